@@ -1,0 +1,1 @@
+"""Pretraining of hybrid language models on Megatron-Core."""

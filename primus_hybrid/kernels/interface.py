@@ -1,0 +1,93 @@
+"""The operations that layers ask of a back end.
+
+Shapes use B rows, S tokens a row, H heads, K key channels and V value channels. Inputs may be strided views, such
+as slices of one fused projection. No state crosses a document boundary.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from primus_hybrid.kernels.documents import Documents
+
+GateActivation = Literal["sigmoid", "silu"]
+
+
+class Kernels(ABC):
+    name: str
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+        """SiLU of a causal depthwise convolution. x [B, S, C], weight [C, width], bias [C]."""
+
+    @abstractmethod
+    def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
+        """KDA's fp32 log-decay. x [B, S, H, K], a_log [H] and dt_bias [H * K] in fp32.
+
+        `-exp(a_log) * softplus(x + dt_bias)`, or `lower_bound * sigmoid(exp(a_log) * (x + dt_bias))`.
+        """
+
+    @abstractmethod
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+    ) -> Tensor:
+        """The gated delta rule; returns [B, S, H, V].
+
+        q and k [B, S, key heads, K] are L2-normalised here (epsilon 1e-6) and q is scaled by K^-0.5. Value head j
+        uses key head j // (H / key heads). v [B, S, H, V]; beta [B, S, H] in (0, 1); log_decay <= 0 in fp32,
+        [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
+        """
+
+    @abstractmethod
+    def state_space(
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+    ) -> Tensor:
+        """Mamba2's scan, `S = exp(dt a) S + dt x b^T` and `y = S c + d x`; returns [B, S, H, V].
+
+        x [B, S, H, V]; dt [B, S, H] > 0, a [H] < 0 and d [H] in fp32; b and c [B, S, groups, state], each group
+        shared by consecutive heads.
+        """
+
+    @abstractmethod
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
+        """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V]."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """RMSNorm over the last dimension."""
+
+    @abstractmethod
+    def norm_then_gate(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: GateActivation) -> Tensor:
+        """`rms_norm(x) * activation(gate)`. x and gate [..., V], weight [V]."""
+
+    @abstractmethod
+    def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+        """`x * silu(gate)`, RMS-normalised within each of `groups` runs of channels. x, gate [..., C], weight [C]."""
+
+    @abstractmethod
+    def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
+        """`silu(gate) * up` for x [..., 2 F] = [gate, up]. A limit caps silu(gate) above and clamps up both ways."""
+
+    @abstractmethod
+    def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        """Each expert's product. x [N, in] sorted by expert, weight [E, out, in], counts [E] on the host (may be 0)."""
+
+    @abstractmethod
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        token_weights: Tensor,
+        vocab_size: int,
+        group: ProcessGroup | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The output projection and its loss, without holding all logits.
+
+        hidden [N, width]; labels [N]; token_weights [N] in fp32. weight [rows, width] is this rank's equal share, in
+        rank order over `group`, of a padded vocabulary; rows from `vocab_size` on never enter the softmax.
+        Returns the differentiable fp32 sum of `token_weights * loss`, and the detached fp32 losses [N]. Every rank
+        gets the same values, but the gradient of `hidden` is its own share's only: the caller sums it over `group`.
+        """
