@@ -1,0 +1,22 @@
+"""One kernel interface and its three back ends."""
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.interface import Kernels
+
+__all__ = ["BACK_ENDS", "Documents", "Kernels", "load_kernels"]
+
+BACK_ENDS = ("reference", "chunked", "fla")
+
+
+def load_kernels(name: str, *, max_triton_stages: int | None = None) -> Kernels:
+    """The back end called `name`. FLA and Triton are imported only for "fla", whose autotuning the limit bounds."""
+    if name == "reference":
+        from primus_hybrid.kernels.reference import ReferenceKernels
+
+        return ReferenceKernels()
+    if name == "chunked":
+        from primus_hybrid.kernels.chunked import ChunkedKernels
+
+        return ChunkedKernels()
+    raise UserError(f"There are no kernels called {name!r}. Choose one of: {', '.join(BACK_ENDS)}.")

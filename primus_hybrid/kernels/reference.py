@@ -1,0 +1,135 @@
+"""Every operation as its formula, a token at a time, differentiated by autograd. Slow; the other back ends match it."""
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.interface import GateActivation, Kernels
+
+L2_NORM_EPS = 1e-6
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in at least fp32."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _share_heads(x: Tensor, heads: int) -> Tensor:
+    """[B, S, groups, D] to [B, S, heads, D]: consecutive heads share a group."""
+    return x.repeat_interleave(heads // x.shape[2], dim=2)
+
+
+def _l2_normalise(x: Tensor) -> Tensor:
+    return x * (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
+
+
+def _rms_normalise(x: Tensor, eps: float) -> Tensor:
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+
+
+def _gather_shares(share: Tensor, group: ProcessGroup) -> Tensor:
+    """All ranks' logits side by side. Only this rank's share carries a gradient."""
+    shares = [torch.empty_like(share) for _ in range(group.size())]
+    dist.all_gather(shares, share.detach(), group=group)
+    shares[group.rank()] = share
+    return torch.cat(shares, dim=-1)
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+        total = torch.zeros_like(widen(x)) if bias is None else widen(bias)
+        for lag, tap in enumerate(reversed(widen(weight).unbind(1))):
+            earlier = torch.where((documents.positions >= lag)[..., None], widen(x).roll(lag, dims=1), 0)
+            total = total + tap * earlier
+        return F.silu(total).to(x.dtype)
+
+    def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
+        shifted = widen(x) + dt_bias.view(x.shape[-2:])
+        rate = a_log.exp()[:, None]
+        if lower_bound is None:
+            return -rate * F.softplus(shifted)
+        return lower_bound * torch.sigmoid(rate * shifted)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+    ) -> Tensor:
+        rows, _, heads, value_dim = v.shape
+        key_dim = k.shape[-1]
+        q = _share_heads(_l2_normalise(widen(q)), heads) * key_dim**-0.5
+        k = _share_heads(_l2_normalise(widen(k)), heads)
+        decay = log_decay.exp() if log_decay.dim() == 4 else log_decay.exp()[..., None]
+        decay = decay * (documents.positions > 0)[..., None, None]
+        state = q.new_zeros(rows, heads, key_dim, value_dim)
+        outputs = []
+        tokens = (x.unbind(1) for x in (q, k, widen(v), decay, widen(beta)))
+        for q_t, k_t, v_t, decay_t, beta_t in zip(*tokens, strict=True):
+            state = decay_t[..., None] * state
+            correction = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
+            state = state + k_t[..., None] * correction[..., None, :]
+            outputs.append((q_t[..., None] * state).sum(-2))
+        return torch.stack(outputs, dim=1).to(v.dtype)
+
+    def state_space(
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+    ) -> Tensor:
+        rows, _, heads, value_dim = x.shape
+        b, c = _share_heads(widen(b), heads), _share_heads(widen(c), heads)
+        decay = (dt * a).exp() * (documents.positions > 0)[..., None]
+        state = b.new_zeros(rows, heads, value_dim, b.shape[-1])
+        outputs = []
+        tokens = (t.unbind(1) for t in (widen(x) * dt[..., None], b, c, decay))
+        for x_t, b_t, c_t, decay_t in zip(*tokens, strict=True):
+            state = decay_t[..., None, None] * state + x_t[..., None] * b_t[..., None, :]
+            outputs.append((state * c_t[..., None, :]).sum(-1))
+        return (torch.stack(outputs, dim=1) + d[:, None] * widen(x)).to(x.dtype)
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
+        heads = q.shape[2]
+        scores = torch.einsum("bihk,bjhk->bhij", widen(q), _share_heads(widen(k), heads)) * scale
+        index = torch.arange(q.shape[1], device=q.device)
+        lag = index[:, None] - index
+        visible = (lag >= 0) & (lag <= documents.positions[..., None])
+        weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+        return torch.einsum("bhij,bjhv->bihv", weights, _share_heads(widen(v), heads)).to(v.dtype)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return (_rms_normalise(widen(x), eps) * widen(weight)).to(x.dtype)
+
+    def norm_then_gate(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: GateActivation) -> Tensor:
+        opening = torch.sigmoid(widen(gate)) if activation == "sigmoid" else F.silu(widen(gate))
+        return (_rms_normalise(widen(x), eps) * widen(weight) * opening).to(x.dtype)
+
+    def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
+        gated = (widen(x) * F.silu(widen(gate))).unflatten(-1, (groups, -1))
+        return (_rms_normalise(gated, eps).flatten(-2) * widen(weight)).to(x.dtype)
+
+    def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
+        gate, up = widen(x).chunk(2, dim=-1)
+        gate = F.silu(gate)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return (gate * up).to(x.dtype)
+
+    def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        pairs = zip(x.split(counts.tolist()), weight.unbind(), strict=True)
+        return torch.cat([F.linear(tokens, expert) for tokens, expert in pairs])
+
+    def linear_cross_entropy(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        token_weights: Tensor,
+        vocab_size: int,
+        group: ProcessGroup | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        logits = F.linear(widen(hidden), widen(weight))
+        if group is not None and group.size() > 1:
+            logits = _gather_shares(logits, group)
+        losses = F.cross_entropy(logits[:, :vocab_size], labels, reduction="none")
+        return (losses * token_weights).sum(), losses.detach()
