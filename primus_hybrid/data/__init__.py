@@ -1,0 +1,1 @@
+"""Tokenizers, corpus preparation, and the samples that a run reads."""
