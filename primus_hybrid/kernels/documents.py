@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def send(x: Tensor, device: torch.device) -> Tensor:
+    """Copies a host tensor to `device` without waiting for the work queued there."""
+    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+
+
 @dataclass(eq=False)
 class Documents:
     """The document boundaries of `rows` x `length` tokens. Every row begins a document.
@@ -40,7 +45,7 @@ class Documents:
     @cached_property
     def offsets(self) -> Tensor:
         """`host_offsets` as int32 on the device."""
-        return self.host_offsets.int().to(self.device, non_blocking=True)
+        return send(self.host_offsets.int(), self.device)
 
     @cached_property
     def packed(self) -> bool:
@@ -55,4 +60,4 @@ class Documents:
     def positions(self) -> Tensor:
         """[rows, length] int64 on the device: each token's position inside its document."""
         index = torch.arange(self.length)
-        return (index - (index * self.starts).cummax(1).values).to(self.device, non_blocking=True)
+        return send(index - (index * self.starts).cummax(1).values, self.device)

@@ -1,0 +1,25 @@
+"""torch's FlashAttention over packed documents.
+
+`torch.nn.attention.varlen` wraps the same operator, but is missing from older supported releases and changed its
+arguments between the newer ones.
+"""
+
+import torch
+from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+
+
+def can_run_packed(q: Tensor) -> bool:
+    """Whether this device has FlashAttention, with its backward pass, for q [B, S, H, K]."""
+    if not q.is_cuda:
+        return False
+    q = q.transpose(1, 2)
+    return can_use_flash_attention(SDPAParams(q, q, q, None, 0.0, True, False))
+
+
+def packed_flash_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float) -> Tensor:
+    """Causal attention within each document. q, k and v [tokens, H, K]; offsets [documents + 1] in int32."""
+    dropout, causal, debug_mask = 0.0, True, False
+    return torch.ops.aten._flash_attention_forward(
+        q, k, v, offsets, offsets, longest, longest, dropout, causal, debug_mask, scale=scale
+    )[0]

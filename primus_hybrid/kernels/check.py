@@ -1,0 +1,101 @@
+"""Compares a back end's outputs and gradients with the reference, on the device that will train."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.reference import ReferenceKernels
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+
+ROWS, LENGTH = 2, 150
+"""More than two of any back end's chunks, and a multiple of none."""
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    name: str
+    error: float
+    """The largest relative error among the output and the gradients; infinite if the kernel raised or gave a NaN."""
+    tolerance: float
+    detail: str
+    """Which tensor had that error, or what the kernel raised."""
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def tolerance_for(device: torch.device, dtype: torch.dtype) -> float:
+    """A few times the rounding of `dtype`. On a GPU, Triton multiplies fp32 matrices with a 10-bit mantissa."""
+    if dtype.itemsize == 2:
+        return 3e-2
+    return 1e-4 if device.type == "cpu" else 1e-2
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The length of the difference over the length of `expected`."""
+    if actual.shape != expected.shape:
+        return torch.inf
+    error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
+    return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def output_and_gradients(call: Call, kernels: Kernels) -> list[Tensor]:
+    """The output, then each leaf's gradient for a fixed random gradient of the output that bf16 holds exactly."""
+    with torch.enable_grad():
+        out = call.run(kernels)
+    d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
+    return [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out)]
+
+
+def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
+    expected = output_and_gradients(call.to(torch.float32), ReferenceKernels())
+    try:
+        errors = [relative_error(*pair) for pair in zip(output_and_gradients(call, kernels), expected, strict=True)]
+    except Exception as error:  # A kernel that does not compile here is a finding, and the others are still checked.
+        return KernelCheck(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
+    worst = errors.index(max(errors))
+    return KernelCheck(name, errors[worst], tolerance, f"gradient {worst}" if worst else "output")
+
+
+def iter_checks(
+    kernels: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    operations: Iterable[str] | Mapping[str, HeadSizes] | None = None,
+    packed: tuple[bool, ...] = (False, True),
+) -> Iterator[KernelCheck]:
+    """`check_kernels`, one result at a time."""
+    if not isinstance(operations, Mapping):
+        operations = dict.fromkeys(OPERATIONS if operations is None else operations, HeadSizes())
+    if unknown := sorted(set(operations) - set(OPERATIONS)):
+        raise UserError(f"There is no kernel check called {unknown[0]!r}. Choose from: {', '.join(OPERATIONS)}.")
+    for name, sizes in operations.items():
+        for pack in packed:
+            documents = (packed_documents if pack else Documents.whole_rows)(ROWS, LENGTH, device)
+            call = OPERATIONS[name](Samples(documents, dtype, sizes))
+            sees_documents = any(argument is documents for argument in call.arguments)
+            label = f"{name}, packed" if pack and sees_documents else name
+            yield check_call(label, call, kernels, tolerance_for(device, dtype))
+            if not sees_documents:
+                break
+
+
+def check_kernels(
+    kernels: Kernels,
+    device: torch.device,
+    dtype: torch.dtype,
+    operations: Iterable[str] | Mapping[str, HeadSizes] | None = None,
+    packed: tuple[bool, ...] = (False, True),
+) -> list[KernelCheck]:
+    """Checks the named `OPERATIONS` (all by default), on whole rows and on packed documents.
+
+    Map the names to the model's own head sizes to check the very kernels that training will compile. The global
+    random state is left alone.
+    """
+    return list(iter_checks(kernels, device, dtype, operations, packed))

@@ -1,0 +1,156 @@
+"""The output projection and its loss, a slice of tokens at a time.
+
+Each slice's logits become their own gradient in place and are multiplied out at once. That makes three matrix
+products, as for the plain loss, and the backward pass only scales what the forward pass left.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from primus_hybrid.kernels.reference import widen
+
+
+class Softmax(Protocol):
+    """The softmax of this rank's logits [n, columns], of which the first `real` are not padding."""
+
+    log_sum: Tensor
+    """[n] in fp32: the logarithm of this rank's sum of exponentials."""
+
+    def gradient(self, log_sum: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        """`weights * (probabilities - one_hot(labels))`, given all ranks' `log_sum`. May reuse the logits' memory.
+
+        Labels count from this rank's first column; one outside the real columns belongs to another rank.
+        """
+
+
+SoftmaxFactory = Callable[[Tensor, int], Softmax]
+
+
+class TorchSoftmax:
+    def __init__(self, logits: Tensor, real: int) -> None:
+        self.dtype, self.real = logits.dtype, real
+        logits = widen(logits)
+        logits[:, real:] = -torch.inf
+        # The floor keeps a share that is all padding from subtracting infinity from itself.
+        self.peak = logits.amax(-1).clamp_(min=torch.finfo(logits.dtype).min)
+        self.exponentials = logits.sub_(self.peak[:, None]).exp_()
+        self.log_sum = self.exponentials.sum(-1).log_().add_(self.peak)
+
+    def gradient(self, log_sum: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+        gradient = self.exponentials.mul_(((self.peak - log_sum).exp_() * weights)[:, None])
+        own = (labels >= 0) & (labels < self.real)
+        gradient.scatter_add_(1, (labels * own)[:, None], (-weights * own)[:, None].to(gradient.dtype))
+        return gradient.to(self.dtype)
+
+
+def slice_tokens(columns: int, on_cpu: bool) -> int:
+    """Tokens a slice: few enough for a CPU's cache, and on a GPU enough to hide each pass over the weight gradient."""
+    return max(128, 2**22 // columns) if on_cpu else max(1024, 2**29 // columns // 256 * 256)
+
+
+@cache
+def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether this build of torch adds a 16-bit matrix product into an fp32 matrix in one call."""
+    ones = torch.ones(16, 16, device=device, dtype=dtype)
+    total = ones.float()
+    try:
+        torch.addmm(total, ones.T, ones, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 17).all())
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    elif _has_widening_product(left.device, left.dtype):
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.add_(left @ right)
+
+
+def _over_ranks(log_sum: Tensor, label_logit: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
+    mine = torch.stack([log_sum, label_logit])
+    everyone = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(everyone, mine, group=group)
+    log_sums, label_logits = torch.stack(everyone, dim=1)
+    return log_sums.logsumexp(0), label_logits.sum(0)
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        token_weights: Tensor,
+        vocab_size: int,
+        group: ProcessGroup | None,
+        make_softmax: SoftmaxFactory,
+    ) -> tuple[Tensor, Tensor]:
+        columns = len(weight)
+        first = 0 if group is None else group.rank() * columns
+        real = min(max(vocab_size - first, 0), columns)
+        labels = labels - first
+        own = (labels >= 0) & (labels < real)
+        label_columns = (labels * own)[:, None]
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        losses = hidden.new_empty(len(hidden), dtype=wide)
+        d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+        d_weight = weight.new_zeros(weight.shape, dtype=wide) if ctx.needs_input_grad[1] else None
+        size = slice_tokens(columns, hidden.is_cpu)
+        buffer = hidden.new_empty(min(size, len(hidden)), columns)
+        for start in range(0, len(hidden), size):
+            tokens = slice(start, start + size)
+            logits = torch.mm(hidden[tokens], weight.T, out=buffer[: len(hidden) - start])
+            label_logit = logits.gather(1, label_columns[tokens])[:, 0].to(wide) * own[tokens]
+            softmax = make_softmax(logits, real)
+            log_sum = softmax.log_sum
+            if group is not None and group.size() > 1:
+                log_sum, label_logit = _over_ranks(log_sum, label_logit, group)
+            torch.sub(log_sum, label_logit, out=losses[tokens])
+            if d_hidden is None and d_weight is None:
+                continue
+            d_logits = softmax.gradient(log_sum, labels[tokens], token_weights[tokens])
+            if d_hidden is not None:
+                torch.mm(d_logits, weight, out=d_hidden[tokens])
+            if d_weight is not None:
+                _add_product(d_weight, d_logits.T, hidden[tokens])
+        ctx.save_for_backward(d_hidden, d_weight)
+        ctx.dtype = hidden.dtype
+        ctx.mark_non_differentiable(losses)
+        return (losses * token_weights).sum(), losses
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        # One dimension keeps the factor in fp32; a GPU would round a factor with none to the gradient's type.
+        factor = d_total.reshape(1)
+        d_hidden, d_weight = (
+            None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
+            for x in ctx.saved_tensors
+        )
+        return d_hidden, d_weight, None, None, None, None, None
+
+
+def linear_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    token_weights: Tensor,
+    vocab_size: int,
+    group: ProcessGroup | None,
+    make_softmax: SoftmaxFactory,
+) -> tuple[Tensor, Tensor]:
+    """`Kernels.linear_cross_entropy`, with the pass over each slice of logits supplied by the back end."""
+    if not torch.is_grad_enabled():  # A Function cannot see this for itself.
+        hidden, weight = hidden.detach(), weight.detach()
+    return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocab_size, group, make_softmax)

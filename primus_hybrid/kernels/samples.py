@@ -1,0 +1,162 @@
+"""Seeded inputs for every kernel, shared by the start-up check, the benchmarks and the tests."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate, cycle, takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.interface import Kernels
+
+AWKWARD_LENGTHS = (1, 3, 65, 2, 63, 64)
+
+
+@dataclass(frozen=True)
+class HeadSizes:
+    """`heads` heads of `value_dim` channels that share `key_heads` heads of `key_dim` (Mamba2: groups and state)."""
+
+    heads: int = 4
+    key_heads: int = 2
+    key_dim: int = 32
+    value_dim: int = 64
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a kernel. Its floating-point tensors that require a gradient get one."""
+
+    method: str
+    arguments: tuple[Any, ...]
+
+    def leaves(self) -> list[Tensor]:
+        return [x for x in self.arguments if isinstance(x, Tensor) and x.requires_grad]
+
+    def run(self, kernels: Kernels) -> Tensor:
+        result = getattr(kernels, self.method)(*self.arguments)
+        return result[0] if isinstance(result, tuple) else result
+
+    def to(self, dtype: torch.dtype) -> "Call":
+        """The same values in another floating-point type."""
+
+        def convert(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.is_floating_point():
+                return x.detach().to(dtype).requires_grad_(x.requires_grad)
+            return x
+
+        return Call(self.method, tuple(map(convert, self.arguments)))
+
+
+def packed_documents(
+    rows: int, length: int, device: torch.device, lengths: tuple[int, ...] = AWKWARD_LENGTHS
+) -> Documents:
+    """Documents of the given lengths, repeated through the batch and cut at the end of each row."""
+    documents = Documents.whole_rows(rows, length, device)
+    documents.starts.view(-1)[list(takewhile(lambda at: at < rows * length, accumulate(cycle(lengths))))] = True
+    return documents
+
+
+class Samples:
+    """Makes a `Call` for each name in `OPERATIONS`, with values in the ranges that training sees."""
+
+    def __init__(self, documents: Documents, dtype: torch.dtype, sizes: HeadSizes, seed: int = 0) -> None:
+        self.documents, self.dtype, self.sizes = documents, dtype, sizes
+        self.tokens = (documents.rows, documents.length)
+        self.keys = (*self.tokens, sizes.key_heads, sizes.key_dim)
+        self.values = (*self.tokens, sizes.heads, sizes.value_dim)
+        self.channels = sizes.heads * sizes.value_dim
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def normal(self, *shape: int, std: float = 1.0, fp32: bool = False) -> Tensor:
+        return self._leaf(torch.randn(shape, generator=self.generator) * std, fp32)
+
+    def uniform(self, low: float, high: float, *shape: int, fp32: bool = False) -> Tensor:
+        return self._leaf(torch.empty(shape).uniform_(low, high, generator=self.generator), fp32)
+
+    def _leaf(self, x: Tensor, fp32: bool) -> Tensor:
+        return x.to(self.documents.device, torch.float32 if fp32 else self.dtype).requires_grad_()
+
+    def _slice(self, channels: int) -> Tensor:
+        """[B, S, channels] cut from a wider projection, as the mixers pass it."""
+        return self.normal(*self.tokens, channels + 16).detach()[..., :channels].requires_grad_()
+
+    def _rates(self, *shape: int) -> Tensor:
+        """From 0.001 to 1.6 a token, as at initialisation: some heads or channels remember across many chunks."""
+        levels = torch.logspace(-3, 0.2, int(torch.tensor(shape).prod())).view(shape)
+        return levels * (torch.rand(*self.tokens, *shape, generator=self.generator) + 0.5)
+
+    def causal_conv(self, bias: bool = False) -> Call:
+        weight = self.uniform(-0.5, 0.5, self.channels, 4)
+        offset = self.uniform(-0.5, 0.5, self.channels) if bias else None
+        return Call("causal_conv", (self._slice(self.channels), weight, offset, self.documents))
+
+    def log_decay(self, lower_bound: float | None = None) -> Call:
+        heads, key_dim = self.sizes.heads, self.sizes.key_dim
+        x = self._slice(heads * key_dim).detach().unflatten(-1, (heads, key_dim)).requires_grad_()
+        a_log, dt_bias = self.uniform(0, 2.7, heads, fp32=True), self.uniform(-7, 1, heads * key_dim, fp32=True)
+        return Call("log_decay", (x, a_log, dt_bias, lower_bound))
+
+    def delta_rule(self, per_channel: bool) -> Call:
+        q, k, v = self.normal(*self.keys), self.normal(*self.keys), self.normal(*self.values)
+        rates = self._rates(self.sizes.heads, self.sizes.key_dim) if per_channel else self._rates(self.sizes.heads)
+        beta = self.uniform(0.05, 0.95, *self.values[:3])
+        return Call("delta_rule", (q, k, v, self._leaf(-rates, fp32=True), beta, self.documents))
+
+    def state_space(self) -> Call:
+        heads = self.sizes.heads
+        dt, a = self._leaf(self._rates(heads), fp32=True), self.uniform(-2, -1, heads, fp32=True)
+        b, c, d = self.normal(*self.keys), self.normal(*self.keys), self.normal(heads, fp32=True)
+        return Call("state_space", (self.normal(*self.values), dt, a, b, c, d, self.documents))
+
+    def attention(self) -> Call:
+        q, k = self.normal(*self.values[:3], self.sizes.key_dim), self.normal(*self.keys)
+        v = self.normal(*self.keys[:3], self.sizes.value_dim)
+        return Call("attention", (q, k, v, 0.8 * self.sizes.key_dim**-0.5, self.documents))
+
+    def rms_norm(self) -> Call:
+        return Call("rms_norm", (self._slice(self.channels), self.uniform(0.5, 1.5, self.channels), 1e-5))
+
+    def norm_then_gate(self, activation: str) -> Call:
+        gate = self._slice(self.channels).detach().view(self.values).requires_grad_()
+        weight = self.uniform(0.5, 1.5, self.sizes.value_dim)
+        return Call("norm_then_gate", (self.normal(*self.values), gate, weight, 1e-5, activation))
+
+    def gate_then_norm(self) -> Call:
+        x, gate = self.normal(*self.tokens, self.channels), self._slice(self.channels)
+        return Call("gate_then_norm", (x, gate, self.uniform(0.5, 1.5, self.channels), 1e-5, self.sizes.key_heads))
+
+    def swiglu(self, limit: float | None = None) -> Call:
+        return Call("swiglu", (self.normal(*self.tokens, 2 * self.channels), limit))
+
+    def grouped_linear(self, counts: tuple[int, ...] = (37, 0, 1, 90, 0), inputs: int = 64, outputs: int = 96) -> Call:
+        weight = self.normal(len(counts), outputs, inputs, std=inputs**-0.5)
+        return Call("grouped_linear", (self.normal(sum(counts), inputs), weight, torch.tensor(counts)))
+
+    def linear_cross_entropy(self, vocab_size: int = 5000, rows: int = 5120, width: int = 64) -> Call:
+        count, device = self.documents.starts.numel(), self.documents.device
+        labels = torch.randint(vocab_size, (count,), generator=self.generator).to(device)
+        weights = (torch.rand(count, generator=self.generator) - 0.2).clamp(min=0).to(device)
+        hidden, weight = self.normal(count, width), self.normal(rows, width, std=2 * width**-0.5)
+        return Call("linear_cross_entropy", (hidden, weight, labels, weights, vocab_size))
+
+
+OPERATIONS: dict[str, Callable[[Samples], Call]] = {
+    "causal_conv": Samples.causal_conv,
+    "causal_conv_bias": lambda samples: samples.causal_conv(bias=True),
+    "log_decay": Samples.log_decay,
+    "log_decay_bounded": lambda samples: samples.log_decay(lower_bound=-5.0),
+    "kda": lambda samples: samples.delta_rule(per_channel=True),
+    "gdn": lambda samples: samples.delta_rule(per_channel=False),
+    "state_space": Samples.state_space,
+    "attention": Samples.attention,
+    "rms_norm": Samples.rms_norm,
+    "norm_then_sigmoid_gate": lambda samples: samples.norm_then_gate("sigmoid"),
+    "norm_then_silu_gate": lambda samples: samples.norm_then_gate("silu"),
+    "gate_then_norm": Samples.gate_then_norm,
+    "swiglu": Samples.swiglu,
+    "swiglu_limited": lambda samples: samples.swiglu(limit=1.0),
+    "grouped_linear": Samples.grouped_linear,
+    "linear_cross_entropy": Samples.linear_cross_entropy,
+}
