@@ -1,0 +1,91 @@
+"""Combinations of settings that cannot work on any number of devices."""
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.schema import Config
+from primus_hybrid.errors import UserError
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise UserError(message)
+
+
+def _multiple(name: str, value: int, other: str, divisor: int) -> None:
+    _require(value % divisor == 0, f"{name} ({value}) must be a multiple of {other} ({divisor}).")
+
+
+def _check_experts(model: ModelConfig) -> None:
+    groups, used = model.moe_router_num_groups, model.moe_router_group_topk
+    _multiple("num_experts", model.num_experts, "moe_router_num_groups", groups)
+    _require(used <= groups, f"moe_router_group_topk ({used}) must be at most moe_router_num_groups ({groups}).")
+    reachable = model.num_experts // groups * used
+    _require(
+        used <= model.moe_router_topk <= reachable,
+        f"moe_router_topk ({model.moe_router_topk}) must lie between the {used} groups that a token uses and the "
+        f"{reachable} experts in them.",
+    )
+    layers = model.pattern.symbols.count("E")
+    for name in ("moe_swiglu_limits", "moe_shared_swiglu_limits"):
+        given = len(getattr(model, name))
+        _require(given in (0, 1, layers), f"{name} has {given} values. Give one, or one for each of {layers} E layers.")
+
+
+def check_model(model: ModelConfig) -> None:
+    symbols = set(model.pattern.symbols)
+    if symbols & {"K", "G"}:
+        _multiple(
+            "linear_num_value_heads", model.linear_num_value_heads, "linear_num_key_heads", model.linear_num_key_heads
+        )
+    if "M" in symbols:
+        _multiple(
+            "mamba_expand x hidden_size",
+            model.mamba_expand * model.hidden_size,
+            "mamba_head_dim x mamba_num_groups",
+            model.mamba_head_dim * model.mamba_num_groups,
+        )
+    if "+" in symbols:
+        _require(model.qk_pos_emb_head_dim % 2 == 0, "qk_pos_emb_head_dim must be even: RoPE rotates pairs.")
+    if "*" in symbols:
+        heads = model.num_attention_heads
+        _multiple("num_attention_heads", heads, "num_query_groups", model.num_query_groups or heads)
+        if model.kv_channels is None:
+            _multiple("hidden_size", model.hidden_size, "2 x num_attention_heads", 2 * heads)
+        _require((model.kv_channels or 0) % 2 == 0, "kv_channels must be even: RoPE rotates pairs.")
+    if "E" in symbols:
+        _check_experts(model)
+    _require(
+        model.rope_type == "yarn" or model.rotary_scaling_factor == 1,
+        "rotary_scaling_factor has no effect without rope_type=yarn. Set that too, or leave the factor at 1.",
+    )
+
+
+def check(config: Config) -> None:
+    check_model(config.model)
+    optimizer, parallel, logging = config.optimizer, config.parallel, config.logging
+    _require(
+        (optimizer.min_lr or 0) <= optimizer.lr,
+        f"min_lr ({optimizer.min_lr}) is above lr ({optimizer.lr}). Lower it, or leave it out for a tenth of lr.",
+    )
+    has_experts = "E" in config.model.pattern.symbols
+    _require(
+        has_experts or parallel.expert_model_parallel_size == 1,
+        "expert_model_parallel_size is above 1, but the model has no E layers. Use 1, or a MoE model like ling_tiny.",
+    )
+    _require(
+        not (has_experts and config.model.moe_aux_loss_coeff)
+        or parallel.tensor_model_parallel_size * parallel.context_parallel_size == 1,
+        "moe_aux_loss_coeff needs whole samples on a rank, which tensor and context parallelism split. "
+        "Set it to 0 and rely on the expert bias, or use expert and pipeline parallelism only.",
+    )
+    _require(
+        not parallel.overlap_param_gather or (parallel.use_distributed_optimizer and parallel.overlap_grad_reduce),
+        "overlap_param_gather needs use_distributed_optimizer=true and overlap_grad_reduce=true.",
+    )
+    _require(
+        config.training.precision != "fp8" or config.training.transformer_impl != "local",
+        "precision=fp8 needs Transformer Engine. Leave transformer_impl at auto, or use precision=bf16.",
+    )
+    _require(
+        logging.profile_step_end is None or 1 <= (logging.profile_step_start or 0) <= logging.profile_step_end,
+        "profile_step_end needs a profile_step_start that is not after it.",
+    )

@@ -1,0 +1,193 @@
+"""From a name or file and overrides to a checked `Config`.
+
+Lowest priority first: the schema's defaults, the model and hardware presets, the files that an experiment builds on,
+the experiment, the overlay of the GPU, and the command line.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from primus_hybrid.config import catalog, primus
+from primus_hybrid.config.checks import check
+from primus_hybrid.config.devices import detected_profile
+from primus_hybrid.config.files import Ancestry, dump_yaml, read_yaml
+from primus_hybrid.config.overrides import split_overrides
+from primus_hybrid.config.resolve import default_run_dir, resolve
+from primus_hybrid.config.schema import Config
+from primus_hybrid.config.values import Values, flatten, setting_name, setting_value
+from primus_hybrid.errors import UserError
+
+GROUPS = ("model", "hardware")
+COMMAND_LINE = "command line"
+# Setting the first of a pair in a later source makes an earlier source's second one stale.
+SUPERSEDES = {
+    "training.train_tokens": "training.train_iters",
+    "optimizer.lr_warmup_tokens": "optimizer.lr_warmup_iters",
+    "data.train_data_path": "data.mock_data",
+}
+
+
+@dataclass
+class Source:
+    """What one or more files, or a command line, say."""
+
+    presets: dict[str, str] = field(default_factory=dict)
+    values: Values = field(default_factory=dict)
+
+    def then(self, later: "Source") -> "Source":
+        stale = {SUPERSEDES.get(name) for name in later.values}
+        values = {name: value for name, value in self.values.items() if name not in stale}
+        return Source(self.presets | later.presets, values | later.values)
+
+
+def _read_experiment(path: Path, ancestry: Ancestry, children: tuple[Path, ...] = ()) -> Source:
+    document = ancestry.read(path, children)
+    entries = []
+    for name in ("extends", "defaults"):
+        listed = document.pop(name, None) or []
+        entries += listed if isinstance(listed, list) else [listed]
+    entries += [{group: document.pop(group)} for group in GROUPS if isinstance(document.get(group), str)]
+    own = Source(values=flatten(document, str(path)))
+    if own.values.get("hardware.detected"):
+        kept = "hardware.memory_budget_gib"
+        own.values = {k: v for k, v in own.values.items() if k == kept or not k.startswith("hardware.")}
+    source = Source()
+    for entry in entries if "_self_" in entries else [*entries, "_self_"]:
+        if entry == "_self_":
+            source = source.then(own)
+        elif isinstance(entry, dict):
+            for written, name in entry.items():
+                group = str(written).removeprefix("override ").lstrip("/")
+                if group not in GROUPS:
+                    raise UserError(f"{path}: defaults has no group {written!r}. The groups are model and hardware.")
+                source.presets[group] = catalog.preset_name(group, str(name))
+        else:
+            parent, _ = catalog.find_experiment(str(entry), path.parent)
+            source = source.then(_read_experiment(parent, ancestry, (*children, path)))
+    return source
+
+
+def _read_overrides(pairs: list[tuple[str, str]]) -> Source:
+    source = Source()
+    for written, text in pairs:
+        if written in GROUPS:
+            source.presets[written] = catalog.preset_name(written, text)
+        else:
+            name = setting_name(written, COMMAND_LINE)
+            source.values[name] = setting_value(name, text, COMMAND_LINE)
+    return source
+
+
+def _build(values: Values, where: str) -> Config:
+    """OmegaConf checks the nested values and resolves interpolations such as `${oc.env:HOME}`."""
+    nested: dict[str, dict[str, Any]] = {}
+    for name, value in values.items():
+        section, _, setting = name.partition(".")
+        nested.setdefault(section, {})[setting] = value
+    try:
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), nested))
+    except OmegaConfBaseException as error:
+        raise UserError(f"{where}: {error.full_key}: {str(error).splitlines()[0]}") from None
+    assert isinstance(config, Config)
+    return config
+
+
+def _preset(group: str, name: str) -> Values:
+    return flatten({group: catalog.preset_values(group, name)}, f"{group} preset {name}")
+
+
+def _overlay(name: str, profile: str, source: Source) -> Source:
+    """The GPU's batch sizes for a shipped experiment. On real data the GPU must not change the maths."""
+    path = catalog.EXPERIMENTS / profile.upper() / name
+    if not path.is_file():
+        return Source()
+    overlay = _read_experiment(path, Ancestry()).values
+    values = {"training.max_micro_batch_size": overlay["training.micro_batch_size"]}
+    if source.values.get("data.mock_data") or not source.values.get("data.train_data_path"):
+        values["training.global_batch_size"] = overlay["training.global_batch_size"]
+    return Source(values=values)
+
+
+def _origin(load: str, run_dir: str) -> tuple[Path, Config]:
+    """The run whose model and tokenizer a `load` continues. Once begun, the new run no longer needs the old one."""
+    for folder in (Path(run_dir), split_run_reference(load)[0]):
+        if (folder / "config.yaml").is_file() and any(folder.glob("checkpoints/step_*")):
+            return folder, read_run_config(folder)
+    raise UserError(f"load={load}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP.")
+
+
+def split_run_reference(reference: str) -> tuple[Path, int | None]:
+    """`RUN`, `RUN@STEP` or the path of one checkpoint."""
+    folder, at, step = reference.rpartition("@")
+    if at and step.isdigit() and not Path(reference).is_dir():
+        return Path(folder).expanduser(), int(step)
+    path = Path(reference).expanduser()
+    if path.parent.name == "checkpoints" and path.name.removeprefix("step_").isdigit():
+        return path.parent.parent, int(path.name.removeprefix("step_"))
+    return path, None
+
+
+def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """Composes and checks a config. `source` is a shipped experiment's name, one of our files, or one of Primus's."""
+    path, bare_name = catalog.find_experiment(str(source))
+    pairs = list(split_overrides(overrides))
+    notes: list[str] = []
+    if primus.is_experiment(path):
+        translation = primus.translate(path, pairs)
+        written, pairs, notes = Source(translation.presets, translation.values), translation.overrides, translation.notes
+    else:
+        written = _read_experiment(path, Ancestry())
+    typed = _read_overrides(pairs)
+    if "hardware" in typed.presets:
+        written.values = {k: v for k, v in written.values.items() if not k.startswith("hardware.") or "budget" in k}
+    stated = written.then(typed)
+    named = stated.presets.get("hardware") or stated.values.get("hardware.profile")
+    profile = catalog.preset_name("hardware", named or detected_profile())
+    if bare_name:
+        stated = written.then(_overlay(path.name, profile, stated)).then(typed)
+    values = _preset("hardware", profile) | {"hardware.detected": not named}
+    if "model" in stated.presets:
+        values |= _preset("model", stated.presets["model"])
+    run_dir = stated.values.get("checkpoint.run_dir") or default_run_dir(path, stated.values, typed.presets.get("model"))
+    if load := stated.values.get("checkpoint.load"):
+        folder, origin = _origin(load, run_dir)
+        if "model" not in typed.presets:
+            values |= {f"model.{name}": value for name, value in dataclasses.asdict(origin.model).items()}
+            values["model.hybrid_layer_pattern"] = origin.model.hybrid_layer_pattern.replace("|", "")
+            notes.append(f"The model ({origin.model.preset}) is that of {folder}.")
+        stated.values["model.vocab_size"] = origin.model.vocab_size
+        if "data.tokenizer_model" not in typed.values:
+            stated.values["data.tokenizer_model"] = origin.data.tokenizer_model
+    config = _build(values | stated.values | {"checkpoint.run_dir": run_dir}, str(path))
+    config.notes = notes
+    if "training.global_batch_size" not in typed.values:
+        config.defaulted.add("global_batch_size")
+    resolve(config)
+    check(config)
+    return config
+
+
+def read_run_config(run_dir: Path) -> Config:
+    """The config that a run saved, as it is. Nothing in it is interpolated, since it may be a stranger's."""
+    path = run_dir / "config.yaml"
+    if not path.is_file():
+        raise UserError(f"{run_dir} is not a run folder: it has no config.yaml.")
+    config = Config()
+    for name, value in flatten(read_yaml(path), str(path)).items():
+        section, _, setting = name.partition(".")
+        if name != "hardware.environment":
+            setattr(getattr(config, section), setting, value)
+    return config
+
+
+def config_yaml(config: Config) -> str:
+    sections = dataclasses.asdict(config)
+    if not config.annotation.source:
+        del sections["annotation"]
+    return dump_yaml(sections)

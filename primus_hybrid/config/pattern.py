@@ -1,0 +1,44 @@
+"""Layer patterns, in Megatron-Core's symbols."""
+
+from dataclasses import dataclass
+
+from primus_hybrid.errors import UserError
+
+LAYER_NAMES = {"K": "KDA", "G": "GDN", "M": "Mamba2", "+": "MLA", "*": "attention", "-": "MLP", "E": "MoE"}
+MAX_LAYERS = 4096
+
+
+@dataclass(frozen=True)
+class Pattern:
+    stages: tuple[str, ...]
+    """The trunk's sublayers, cut at each `|`."""
+    mtp: str
+    """The sublayers of one multi-token prediction block."""
+    mtp_depth: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Pattern":
+        if len(text) > MAX_LAYERS:
+            raise UserError(f"hybrid_layer_pattern has {len(text)} symbols; the limit is {MAX_LAYERS}.")
+        trunk, *blocks = text.split("/")
+        unknown = sorted(set(trunk.replace("|", "") + "".join(blocks)) - set(LAYER_NAMES))
+        if unknown:
+            known = ", ".join(f"{symbol} ({name})" for symbol, name in LAYER_NAMES.items())
+            raise UserError(f"hybrid_layer_pattern {text!r} has {unknown[0]!r} where a layer belongs. Use {known}.")
+        if not trunk.replace("|", ""):
+            raise UserError("hybrid_layer_pattern has no layers. Give one, such as +-K-, or a preset with model=NAME.")
+        if len(set(blocks)) > 1 or "" in blocks:
+            raise UserError(f"hybrid_layer_pattern {text!r}: the blocks after each / must be equal and not empty.")
+        return cls(tuple(trunk.split("|")), blocks[0] if blocks else "", len(blocks))
+
+    @property
+    def trunk(self) -> str:
+        return "".join(self.stages)
+
+    @property
+    def symbols(self) -> str:
+        """Every sublayer in order, the multi-token prediction blocks included."""
+        return self.trunk + self.mtp * self.mtp_depth
+
+    def __str__(self) -> str:
+        return "|".join(self.stages) + f"/{self.mtp}" * self.mtp_depth

@@ -1,0 +1,1 @@
+def is_experiment(p): return False

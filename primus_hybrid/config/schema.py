@@ -1,0 +1,178 @@
+"""Every setting of a run. Names are Megatron's wherever Megatron has one."""
+
+import dataclasses
+from dataclasses import dataclass, field
+
+from primus_hybrid.config.keys import key
+from primus_hybrid.config.model import ModelConfig
+
+
+@dataclass
+class DataConfig:
+    train_data_path: list[str] = key(
+        [], "Text, JSONL, Parquet, a folder or a Megatron prefix. Several paths, each after a weight or not, blend."
+    )
+    valid_data_path: list[str] = key([], "Validation data, in the same forms.")
+    mock_data: bool | None = key(None, "Train on synthetic tokens. Default: when there is no `train_data_path`.")
+    tokenizer_model: str = key("bytes", "`bytes`, a Hugging Face name or a folder.")
+    text_field: str = key("text", "The JSONL field or Parquet column that holds the text.")
+    data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
+    reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
+    eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")
+
+
+@dataclass
+class TrainingConfig:
+    seq_length: int = key(2048, "Tokens a sample.", least=1)
+    global_batch_size: int = key(8, "Samples a step, over all devices.", least=1)
+    micro_batch_size: int | str = key("auto", "Samples a device holds at once; `auto` asks the planner.", least=1)
+    max_micro_batch_size: int | None = key(None, "Upper limit for `auto`.", least=1)
+    train_tokens: int | None = key(None, "Length of the whole schedule in tokens; `10B` and `1e10` work.", least=1)
+    train_iters: int | None = key(None, "Last step. Default: `train_tokens`, or 50 on synthetic tokens.", least=1)
+    seed: int = key(1234, "Decides the initial weights and the order of the data.", least=0)
+    precision: str = key("bf16", "bf16 and fp8 keep fp32 master weights.", choices=("fp32", "bf16", "fp8"))
+    recompute_granularity: str | None = key(
+        None, "`full` keeps each sublayer's input only and recomputes the rest.", choices=("full",)
+    )
+    kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
+    transformer_impl: str = key(
+        "auto",
+        "`auto` takes Transformer Engine on a GPU when it is installed.",
+        choices=("auto", "local", "transformer_engine"),
+    )
+    eval_interval: int = key(1000, "Steps between validations. The last step is always validated.", least=1)
+    eval_iters: int = key(32, "Global batches a validation, or all the data if that is less. 0 is none.", least=0)
+    exit_interval: int | None = key(None, "Save and stop at the next multiple of this step count.", least=1)
+    exit_duration_in_mins: float | None = key(None, "Save and stop after this much wall time.", above=0)
+    max_skipped_steps: int = key(3, "Non-finite steps in a row that are skipped; one more ends the run.", least=0)
+
+
+@dataclass
+class OptimizerConfig:
+    lr: float = key(2e-4, "Peak learning rate of AdamW.", least=0)
+    min_lr: float | None = key(None, "Rate after the decay. Default: a tenth of `lr`.", least=0)
+    lr_warmup_tokens: int = key(0, "Length of the linear warm-up in tokens.", least=0)
+    lr_warmup_iters: int | None = key(None, "The same in steps; wins over the tokens.", least=0)
+    lr_decay_iters: int | None = key(
+        None, "Step at which the decay ends. Default: `train_tokens`, or else the first launch's last step.", least=1
+    )
+    lr_decay_style: str = key(
+        "cosine", "`WSD` is warm-up, stable, linear decay.", choices=("cosine", "WSD", "linear", "constant")
+    )
+    lr_wsd_decay_iters: int | None = key(None, "Steps of WSD's decay. Default: a fifth of `lr_decay_iters`.", least=1)
+    weight_decay: float = key(0.1, "Applies to matrices; never to norms, biases, `A_log`, `dt_bias` or `D`.", least=0)
+    adam_beta1: float = key(0.9, "AdamW's first moment.", least=0, below=1)
+    adam_beta2: float = key(0.95, "AdamW's second moment.", least=0, below=1)
+    adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0)
+    clip_grad: float = key(1.0, "Largest gradient norm; 0 is no clipping.", least=0)
+
+
+@dataclass
+class ParallelConfig:
+    tensor_model_parallel_size: int = key(1, "Devices that share each layer's heads and channels (TP).", least=1)
+    sequence_parallel: bool = key(False, "Under TP, also share out the residual stream. MoE turns it on.")
+    pipeline_model_parallel_size: int = key(1, "Devices that share the depth (PP).", least=1)
+    virtual_pipeline_model_parallel_size: int | None = key(
+        None, "Interleaved stages a device. Default: what the pattern's stage marks give, or 1.", least=1
+    )
+    context_parallel_size: int = key(1, "Devices that share each micro-batch's tokens (CP).", least=1)
+    expert_model_parallel_size: int = key(1, "Devices that share the routed experts (EP).", least=1)
+    use_distributed_optimizer: bool = key(True, "Share master weights and moments over the data-parallel ranks.")
+    overlap_grad_reduce: bool = key(True, "Reduce gradients during the backward pass.")
+    overlap_param_gather: bool = key(
+        False, "Gather updated weights during the next forward pass. Needs the two settings above."
+    )
+    distributed_timeout_minutes: float = key(30.0, "A step or collective that takes longer ends the run.", above=0)
+    max_restarts: int = key(0, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0)
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_model_parallel_size * self.pipeline_model_parallel_size * self.context_parallel_size
+
+
+@dataclass
+class CheckpointConfig:
+    run_dir: str = key("", "The run folder. Default: under `runs/`, named after the experiment, model and data.")
+    save_checkpoints: bool = key(True, "False writes none, not even at the end; for speed trials.")
+    save_interval: int = key(1000, "Steps between checkpoints. The last step is always saved.", least=1)
+    keep_last: int | None = key(None, "Newest checkpoints to keep besides milestones. Default: all.", least=1)
+    save_retain_interval: int | None = key(None, "Multiples of this step are milestones: saved and kept.", least=1)
+    keep_steps: list[int] = key([], "Further milestones.", least=1)
+    async_save: bool = key(True, "Copy the state to host memory and write it while training goes on.")
+    load: str | None = key(None, "Start a new run from `RUN` or `RUN@STEP`, with its model and tokenizer.")
+    no_load_optim: bool = key(False, "With `load`, take the weights only.")
+
+
+@dataclass
+class LoggingConfig:
+    log_interval: int = key(10, "Steps between lines when the output is not a terminal.", least=1)
+    tensorboard: bool = key(True, "Write TensorBoard events into the run folder.")
+    wandb_project: str | None = key(None, "Log to this Weights & Biases project.")
+    wandb_exp_name: str | None = key(None, "The run's name there. Default: the run folder's.")
+    profile_step_start: int | None = key(None, "First step of a torch profiler trace, put in the run folder.", least=1)
+    profile_step_end: int | None = key(None, "Its last step. Default: the first.", least=1)
+    record_kernel_shapes: str | None = key(None, "Write the shapes the kernels saw to this YAML file, for `bench`.")
+
+
+@dataclass
+class Variable:
+    value: str = ""
+    reason: str = ""
+    dense_only: bool = False
+
+
+@dataclass
+class HardwareConfig:
+    profile: str = key("cpu", "The profile these values came from. Choose one with `hardware=NAME`.")
+    detected: bool = key(False, "Set when the profile was detected, so that another machine detects its own.")
+    memory_gib: float | None = key(None, "Memory of one device; null takes what the machine reports.", above=0)
+    memory_budget_gib: float | None = key(None, "Memory one rank may use. Wins over any reported figure.", above=0)
+    peak_tflops: float | None = key(None, "Dense bf16 rate of one device.", above=0)
+    peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
+    link_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device inside a node.", above=0)
+    network_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device between nodes.", above=0)
+    assumed_mfu: float = key(0.3, "Share of the peak rate that time estimates assume.", above=0)
+    kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
+    max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)
+    environment: dict[str, Variable] = key({}, "Variables set before torch starts, unless the user has set them.")
+
+
+@dataclass
+class AnnotationConfig:
+    """What an overlay's batch sizes cost. It describes the file and has no effect on a run."""
+
+    source: str | None = key(None, "Where the figures came from.", choices=("estimated", "measured"))
+    gpus: int | None = key(None, "Devices that the batch sizes are for.", least=1)
+    peak_gib: float | None = key(None, "Memory of the fullest device.", least=0)
+    tokens_per_s: float | None = key(None, "Measured speed a device.", least=0)
+
+
+@dataclass
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    training: TrainingConfig = field(default_factory=TrainingConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+    hardware: HardwareConfig = field(default_factory=HardwareConfig)
+    annotation: AnnotationConfig = field(default_factory=AnnotationConfig)
+
+    def __post_init__(self) -> None:
+        # How the values came about. Neither is a setting, so neither is saved.
+        self.notes: list[str] = []
+        self.defaulted: set[str] = set()
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.training.global_batch_size * self.training.seq_length
+
+
+SETTINGS: dict[str, dataclasses.Field] = {
+    f"{section.name}.{setting.name}": setting
+    for section in dataclasses.fields(Config)
+    for setting in dataclasses.fields(section.type)  # type: ignore[arg-type]
+}
+"""Every setting by its dotted name."""
+SECTIONS = tuple(section.name for section in dataclasses.fields(Config))

@@ -1,0 +1,127 @@
+"""Turning the names and values that people write into those of the schema."""
+
+import math
+import re
+import types
+import typing
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from primus_hybrid.config.files import parse_yaml
+from primus_hybrid.config.keys import nearest
+from primus_hybrid.config.schema import SECTIONS, SETTINGS
+from primus_hybrid.errors import UserError
+
+Values = dict[str, Any]
+"""Settings by dotted name."""
+
+BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
+_MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def setting_name(name: str, where: str) -> str:
+    """The dotted name of a setting that is given bare or dotted."""
+    if name in SETTINGS:
+        return name
+    if name in BARE_NAMES:
+        return BARE_NAMES[name]
+    bare = name.rpartition(".")[2]
+    guess = nearest(bare, BARE_NAMES if "." in name else [*BARE_NAMES, *SECTIONS])
+    raise UserError(f"{where}: unknown key {name!r}. Did you mean {BARE_NAMES[guess] if '.' in name else guess}?")
+
+
+def _scalar(kind: type, value: Any) -> Any:
+    if isinstance(value, list | dict) or value is None:
+        raise ValueError
+    text = str(value).strip()
+    if kind is bool:
+        return _BOOLEANS[text.lower()]
+    if kind is int:
+        suffix = text[-1] if text[-1:].isalpha() else ""
+        number = Decimal(text.removesuffix(suffix)) * _MAGNITUDES[suffix]
+        if abs(number) >= 2**63 or number != int(number):
+            raise ValueError
+        return int(number)
+    if kind is float and not math.isfinite(float(text)):
+        raise ValueError
+    return float(text) if kind is float else str(value)
+
+
+def split_paths(text: str) -> list[str]:
+    """One path, which may hold spaces, or Megatron's form of a blend: words apart by white space."""
+
+    def exists(path: str) -> bool:
+        return len(path) < 256 and (Path(path).exists() or Path(f"{path}.idx").exists())
+
+    words = text.split()
+    if not exists(text) and (not words or re.fullmatch(r"[\d.eE+-]+", words[0]) or all(map(exists, words))):
+        return words
+    return [text]
+
+
+def _list(kind: type, value: Any, name: str) -> list[Any]:
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        value = parse_yaml(value, name)
+    elif isinstance(value, str):
+        value = split_paths(value) if kind is str else value.replace(",", " ").split()
+    return [_scalar(kind, item) for item in (value if isinstance(value, list) else [value])]
+
+
+def _check_range(name: str, value: Any, where: str) -> None:
+    rules = SETTINGS[name].metadata
+    if rules["choices"] and value not in rules["choices"]:
+        raise UserError(f"{where}: {name} cannot be {value!r}. Use one of {', '.join(rules['choices'])}.")
+    if isinstance(value, int | float):
+        for words, bound, holds in (
+            ("at least", rules["least"], lambda bound: value >= bound),
+            ("above", rules["above"], lambda bound: value > bound),
+            ("below", rules["below"], lambda bound: value < bound),
+        ):
+            if bound is not None and not holds(bound):
+                raise UserError(f"{where}: {name} is {value}, but must be {words} {bound}.")
+
+
+def setting_value(name: str, value: Any, where: str) -> Any:
+    """`value`, which is text from a command line or anything from YAML, in the setting's own type and range."""
+    declared: Any = SETTINGS[name].type
+    kinds = typing.get_args(declared) if isinstance(declared, types.UnionType) else (declared,)
+    kind, container = kinds[0], typing.get_origin(kinds[0])
+    if container is dict:
+        return value
+    if value is None or (isinstance(value, str) and value.lower() in ("null", "none", "~")):
+        if type(None) in kinds or container is list:
+            return [] if container is list else None
+        if kind is not str or value is None:
+            raise UserError(f"{where}: {name} needs a value.")
+    if kinds == (int, str) and value == "auto":
+        return value
+    item_kind = typing.get_args(kind)[0] if container else kind
+    try:
+        converted = _list(item_kind, value, name) if container else _scalar(kind, value)
+    except (ValueError, KeyError, ArithmeticError):
+        expected = _KINDS[item_kind] + (" or auto" if kinds == (int, str) else "")
+        expected += ", or a list of such" if container else ""
+        raise UserError(f"{where}: {name} must be {expected}, not {value!r}.") from None
+    if kind is str:
+        converted = {c.lower(): c for c in SETTINGS[name].metadata["choices"]}.get(converted.lower(), converted)
+    for item in converted if container else [converted]:
+        _check_range(name, item, where)
+    return converted
+
+
+def flatten(document: dict[str, Any], where: str) -> Values:
+    """The settings of one file. They sit in sections or, like overrides, stand bare."""
+    values: Values = {}
+    for section, content in document.items():
+        if section in SECTIONS and not isinstance(content, dict | None):
+            raise UserError(f"{where}: {section} is a section, and holds indented `key: value` lines.")
+        entries = {f"{section}.{k}": v for k, v in (content or {}).items()} if section in SECTIONS else {section: content}
+        for written, value in entries.items():
+            name = setting_name(str(written), where)
+            if name in values:
+                raise UserError(f"{where}: {name} is given twice. Remove one.")
+            values[name] = setting_value(name, value, where)
+    return values

@@ -1,0 +1,2 @@
+defaults: [h100, _self_]
+memory_gib: 140

@@ -1,0 +1,4 @@
+defaults: [base/instinct@_here_, _self_]
+memory_gib: 192
+peak_tflops: 1307
+peak_fp8_tflops: 2614

@@ -1,0 +1,2 @@
+defaults: [mi300x, _self_]
+memory_gib: 256

@@ -1,0 +1,3 @@
+# Gated DeltaNet with one MLA block.
+defaults: [gdn_tiny, _self_]
+hybrid_layer_pattern: "+-G-G-G-"

@@ -1,0 +1,30 @@
+# Ling 3.0 flash: bounded-decay KDA, gated MLA, MoE and one MTP block.
+defaults: [base/moe@_here_, _self_]
+hybrid_layer_pattern: "K-K-KEKEKE+EKEKEKEKEKE+EKEKEKEKEKE+EKEKEKEKEKE+EKEKEKEKEKE+EKEKEKEKEKE+EKEKEKEKEKE+E/+E"
+hidden_size: 2560
+ffn_hidden_size: 6144
+vocab_size: 157184
+layernorm_epsilon: 1.0e-6
+max_position_embeddings: 262144
+linear_num_key_heads: 32
+linear_num_value_heads: 32
+linear_key_head_dim: 128
+linear_value_head_dim: 128
+kda_two_stage_gates: false
+kda_safe_gate: true
+kda_lower_bound: -5.0
+num_attention_heads: 32
+q_lora_rank: null
+kv_lora_rank: 512
+qk_head_dim: 128
+qk_pos_emb_head_dim: 64
+v_head_dim: 128
+mla_output_gate: true
+rotary_base: 6000000
+num_experts: 512
+moe_ffn_hidden_size: 768
+moe_shared_expert_intermediate_size: 768
+moe_router_topk: 8
+moe_router_num_groups: 8
+moe_router_group_topk: 4
+moe_router_topk_scaling_factor: 2.5

@@ -1,0 +1,3 @@
+# Pure Mamba2 without MLPs.
+defaults: [base/tiny@_here_, _self_]
+hybrid_layer_pattern: "MMMMMMMM"

@@ -1,0 +1,99 @@
+"""Shapes of MLA and grouped-query attention."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
+
+
+@dataclass(frozen=True)
+class MLAShape(LayerShape):
+    """Rows of `q_proj` and `q_b_proj` are [plain, rotated] a head, those of `kv_b_proj` [key, value] a head, and
+    those of `kv_a_proj` [latent, shared rotated key]. RoPE rotates adjacent pairs."""
+
+    hidden: int
+    num_heads: int
+    q_rank: int | None
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+    gate: bool
+
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        return cls(
+            model.hidden_size,
+            model.num_attention_heads,
+            model.q_lora_rank,
+            model.kv_lora_rank,
+            model.qk_head_dim,
+            model.qk_pos_emb_head_dim,
+            model.v_head_dim,
+            model.mla_output_gate,
+        )
+
+    @property
+    def key_dim(self) -> int:
+        return self.nope_dim + self.rope_dim
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        queries = self.num_heads * self.key_dim
+        if self.q_rank:
+            tensors = {
+                "q_a_proj": TensorSpec((self.q_rank, self.hidden)),
+                "q_a_norm": norm_spec(self.q_rank),
+                "q_b_proj": TensorSpec((queries, self.q_rank)),
+            }
+        else:
+            tensors = {"q_proj": TensorSpec((queries, self.hidden))}
+        if self.gate:
+            tensors["g_proj"] = TensorSpec((self.num_heads, self.hidden))
+        return tensors | {
+            "kv_a_proj": TensorSpec((self.kv_rank + self.rope_dim, self.hidden)),
+            "kv_a_norm": norm_spec(self.kv_rank),
+            "kv_b_proj": TensorSpec((self.num_heads * (self.nope_dim + self.value_dim), self.kv_rank)),
+            "o_proj": TensorSpec((self.hidden, self.num_heads * self.value_dim), split=1),
+        }
+
+    def heads(self) -> dict[str, int]:
+        return {"num_attention_heads": self.num_heads}
+
+    def mixing_flops(self, seq_length: int) -> float:
+        return self.num_heads * (self.key_dim + self.value_dim) * (seq_length + 1) / 2
+
+    def activations(self, work: Workload) -> Activations:
+        return Activations(0)
+
+
+@dataclass(frozen=True)
+class AttentionShape(LayerShape):
+    """Rows of `qkv_proj` are in Megatron's order: for each group its query heads, its key and its value.
+    RoPE pairs channel i with i + head_dim / 2."""
+
+    hidden: int
+    num_heads: int
+    groups: int
+    head_dim: int
+
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        heads = model.num_attention_heads
+        head_dim = model.kv_channels or model.hidden_size // heads
+        return cls(model.hidden_size, heads, model.num_query_groups or heads, head_dim)
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {
+            "qkv_proj": TensorSpec(((self.num_heads + 2 * self.groups) * self.head_dim, self.hidden)),
+            "o_proj": TensorSpec((self.hidden, self.num_heads * self.head_dim), split=1),
+        }
+
+    def heads(self) -> dict[str, int]:
+        return {"num_query_groups": self.groups}
+
+    def mixing_flops(self, seq_length: int) -> float:
+        return self.num_heads * self.head_dim * (seq_length + 1)
+
+    def activations(self, work: Workload) -> Activations:
+        return Activations(0)

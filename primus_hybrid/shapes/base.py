@@ -1,0 +1,102 @@
+"""What every layer states about itself without torch: its tensors, FLOPs and activation memory."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from primus_hybrid.config.model import ModelConfig
+
+Init = Literal["normal", "uniform", "ones", "zeros", "a_log", "dt_bias"]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """One whole tensor, as checkpoints and exports see it whatever the layout."""
+
+    shape: tuple[int, ...]
+    split: int | None = 0
+    """The axis that tensor parallelism shares out; None is a copy on every rank."""
+    init: Init = "normal"
+    """`normal` uses `init_method_std`, and `uniform` lies within one over the root of `fan_in`."""
+    fan_in: int = 1
+    fp32: bool = False
+    """Kept in fp32 in a bf16 run."""
+    experts: int = 0
+    """If not 0, the name holds `{}` and stands for this many tensors, shared out by expert parallelism."""
+    trained: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * max(self.experts, 1)
+
+
+def norm_spec(width: int, split: int | None = None) -> TensorSpec:
+    return TensorSpec((width,), split, "ones")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One micro-batch on one device."""
+
+    rows: int
+    seq_length: int
+    itemsize: int
+    """Bytes an activation."""
+    gpu: bool
+    tp: int = 1
+    cp: int = 1
+    sequence_parallel: bool = False
+
+    @property
+    def tokens(self) -> float:
+        """Tokens that this rank's projections see."""
+        return self.rows * self.seq_length / self.cp
+
+    @property
+    def stream_tokens(self) -> float:
+        """Tokens of the residual stream that this rank holds."""
+        return self.tokens / self.tp if self.sequence_parallel else self.tokens
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes on one device."""
+
+    kept: float
+    """From the forward pass until the backward pass."""
+    scratch: float = 0
+    """Further bytes alive for a moment during this layer's backward pass."""
+
+
+class LayerShape(ABC):
+    """A sublayer's sizes. The pre-norm and the residual connection around it are not included."""
+
+    @classmethod
+    @abstractmethod
+    def from_model(cls, model: ModelConfig) -> Self: ...
+
+    @abstractmethod
+    def tensors(self) -> dict[str, TensorSpec]: ...
+
+    @abstractmethod
+    def activations(self, work: Workload) -> Activations: ...
+
+    def heads(self) -> dict[str, int]:
+        """The head counts, by setting, that TP x CP must divide."""
+        return {}
+
+    def mixing_flops(self, seq_length: int) -> float:
+        """Multiply-adds a token of the forward pass that involve no weight matrix."""
+        return 0
+
+    def parameters(self) -> int:
+        return sum(spec.size for spec in self.tensors().values() if spec.trained)
+
+    def matrix_weights(self) -> int:
+        """Matrix and convolution weights that one token meets."""
+        return sum(spec.size for spec in self.tensors().values() if len(spec.shape) == 2)
+
+    def flops(self, seq_length: int) -> float:
+        """FLOPs a token, forward and backward: 2 a multiply-add, and the backward pass twice the forward."""
+        return 6 * (self.matrix_weights() + self.mixing_flops(seq_length))

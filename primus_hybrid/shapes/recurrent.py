@@ -1,0 +1,154 @@
+"""Shapes of KDA, Gated DeltaNet and Mamba2."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
+
+
+@dataclass(frozen=True)
+class DeltaShape(LayerShape):
+    """What KDA and GDN share."""
+
+    hidden: int
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @staticmethod
+    def sizes(model: ModelConfig) -> tuple[int, int, int, int, int, int]:
+        return (
+            model.hidden_size,
+            model.linear_num_key_heads,
+            model.linear_num_value_heads,
+            model.linear_key_head_dim,
+            model.linear_value_head_dim,
+            model.linear_conv_kernel_dim,
+        )
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_dim
+
+    @property
+    def values(self) -> int:
+        return self.value_heads * self.value_dim
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        widths = {"q": self.keys, "k": self.keys, "v": self.values}
+        return {
+            **{f"{name}_proj": TensorSpec((width, self.hidden)) for name, width in widths.items()},
+            **{
+                f"{name}_conv": TensorSpec((width, self.conv_width), init="uniform", fan_in=self.conv_width)
+                for name, width in widths.items()
+            },
+            "b_proj": TensorSpec((self.value_heads, self.hidden)),
+            "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
+            "o_norm": norm_spec(self.value_dim),
+            "o_proj": TensorSpec((self.hidden, self.values), split=1),
+        }
+
+    def heads(self) -> dict[str, int]:
+        return {"linear_num_key_heads": self.key_heads}
+
+    def mixing_flops(self, seq_length: int) -> float:
+        # The recurrence meets the state three times a token: to predict the value, to write, and to read.
+        return 3 * self.value_heads * self.key_dim * self.value_dim
+
+    def activations(self, work: Workload) -> Activations:
+        return Activations(0)
+
+
+@dataclass(frozen=True)
+class KDAShape(DeltaShape):
+    low_rank: bool
+    lower_bound: float | None
+    gate_bias: bool
+
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        lower_bound = model.kda_lower_bound if model.kda_safe_gate else None
+        return cls(*cls.sizes(model), model.kda_two_stage_gates, lower_bound, model.kda_gate_bias)
+
+    @property
+    def decays(self) -> int:
+        return self.value_heads * self.key_dim
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        tensors = super().tensors() | {"dt_bias": TensorSpec((self.decays,), init="dt_bias", fp32=True)}
+        for gate, width in (("f", self.decays), ("g", self.values)):
+            if self.low_rank:
+                tensors[f"{gate}_a_proj"] = TensorSpec((self.value_dim, self.hidden))
+                tensors[f"{gate}_b_proj"] = TensorSpec((width, self.value_dim), init="uniform", fan_in=self.value_dim)
+            else:
+                tensors[f"{gate}_proj"] = TensorSpec((width, self.hidden))
+        if self.gate_bias:
+            tensors["g_bias"] = TensorSpec((self.values,), init="uniform", fan_in=self.value_dim)
+        return tensors
+
+
+@dataclass(frozen=True)
+class GDNShape(DeltaShape):
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        return cls(*cls.sizes(model))
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        return super().tensors() | {
+            "a_proj": TensorSpec((self.value_heads, self.hidden)),
+            "g_proj": TensorSpec((self.values, self.hidden)),
+            "dt_bias": TensorSpec((self.value_heads,), init="dt_bias", fp32=True),
+        }
+
+
+@dataclass(frozen=True)
+class Mamba2Shape(LayerShape):
+    hidden: int
+    inner: int
+    head_dim: int
+    state: int
+    groups: int
+    conv_width: int
+
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        return cls(
+            model.hidden_size,
+            model.mamba_expand * model.hidden_size,
+            model.mamba_head_dim,
+            model.mamba_state_dim,
+            model.mamba_num_groups,
+            model.linear_conv_kernel_dim,
+        )
+
+    @property
+    def num_heads(self) -> int:
+        return self.inner // self.head_dim
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        tensors = {"z_proj": TensorSpec((self.inner, self.hidden))}
+        for name, width in (("x", self.inner), ("B", self.groups * self.state), ("C", self.groups * self.state)):
+            tensors[f"{name}_proj"] = TensorSpec((width, self.hidden))
+            tensors[f"{name}_conv"] = TensorSpec((width, self.conv_width), init="uniform", fan_in=self.conv_width)
+            tensors[f"{name}_conv_bias"] = TensorSpec((width,), init="uniform", fan_in=self.conv_width)
+        return tensors | {
+            "dt_proj": TensorSpec((self.num_heads, self.hidden)),
+            "A_log": TensorSpec((self.num_heads,), init="a_log", fp32=True),
+            "dt_bias": TensorSpec((self.num_heads,), init="dt_bias", fp32=True),
+            "D": TensorSpec((self.num_heads,), init="ones", fp32=True),
+            "o_norm": norm_spec(self.inner, split=0),
+            "o_proj": TensorSpec((self.hidden, self.inner), split=1),
+        }
+
+    def heads(self) -> dict[str, int]:
+        return {"mamba_num_groups": self.groups}
+
+    def mixing_flops(self, seq_length: int) -> float:
+        # One write to the state and one read a token.
+        return 2 * self.inner * self.state
+
+    def activations(self, work: Workload) -> Activations:
+        return Activations(0)

@@ -1,0 +1,98 @@
+"""The whole model as a sum of its layers."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Self
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.shapes.attention import AttentionShape, MLAShape
+from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec
+from primus_hybrid.shapes.feed_forward import MLPShape, MoEShape
+from primus_hybrid.shapes.recurrent import GDNShape, KDAShape, Mamba2Shape
+
+SHAPES: dict[str, type[LayerShape]] = {
+    "K": KDAShape,
+    "G": GDNShape,
+    "M": Mamba2Shape,
+    "+": MLAShape,
+    "*": AttentionShape,
+    "-": MLPShape,
+    "E": MoEShape,
+}
+
+
+def padded_vocab_size(vocab_size: int, tp: int) -> int:
+    """Rows of the embedding in memory. Checkpoints, exports and the softmax never see the padding."""
+    multiple = 128 * tp
+    return -(-vocab_size // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    hidden: int
+    vocab_size: int
+    tied: bool
+    layers: tuple[LayerShape, ...]
+    mtp_blocks: tuple[tuple[LayerShape, ...], ...]
+
+    @classmethod
+    def from_model(cls, model: ModelConfig) -> Self:
+        moe_index = itertools.count()
+
+        def shapes(symbols: str) -> tuple[LayerShape, ...]:
+            return tuple(
+                MoEShape.from_model(model, next(moe_index)) if symbol == "E" else SHAPES[symbol].from_model(model)
+                for symbol in symbols
+            )
+
+        pattern = model.pattern
+        layers = shapes(pattern.trunk)
+        blocks = tuple(shapes(pattern.mtp) for _ in range(pattern.mtp_depth))
+        return cls(model.hidden_size, model.vocab_size, not model.untie_embeddings_and_output_weights, layers, blocks)
+
+    @property
+    def all_layers(self) -> tuple[LayerShape, ...]:
+        return (*self.layers, *itertools.chain(*self.mtp_blocks))
+
+    def specs(self) -> dict[str, TensorSpec]:
+        """Every tensor by its checkpoint name, a layer's experts as one entry."""
+
+        def stack(prefix: str, layers: tuple[LayerShape, ...]) -> dict[str, TensorSpec]:
+            return {
+                f"{prefix}layers.{index}.{name}": spec
+                for index, layer in enumerate(layers)
+                for name, spec in ({"norm": norm_spec(self.hidden)} | layer.tensors()).items()
+            }
+
+        table = TensorSpec((self.vocab_size, self.hidden))
+        specs = {"embedding": table, **stack("", self.layers), "final_norm": norm_spec(self.hidden)}
+        if not self.tied:
+            specs["output"] = table
+        for depth, block in enumerate(self.mtp_blocks):
+            prefix = f"mtp.{depth}."
+            specs |= {prefix + name: norm_spec(self.hidden) for name in ("enorm", "hnorm", "final_norm")}
+            specs |= {prefix + "eh_proj": TensorSpec((self.hidden, 2 * self.hidden)), **stack(prefix, block)}
+        return specs
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        """Every tensor by its checkpoint name, each expert on its own."""
+        return {
+            name.format(expert): spec for name, spec in self.specs().items() for expert in range(max(spec.experts, 1))
+        }
+
+    def parameters(self) -> int:
+        return sum(spec.size for spec in self.specs().values() if spec.trained)
+
+    def active_parameters(self) -> int:
+        idle = sum(layer.idle_parameters for layer in self.all_layers if isinstance(layer, MoEShape))
+        return self.parameters() - idle
+
+    def head_flops(self, seq_length: int) -> float:
+        """FLOPs a token after the trunk: the output head, and every MTP block with its own use of that head."""
+        head = 6 * self.vocab_size * self.hidden
+        return head + sum(
+            head + 12 * self.hidden**2 + sum(layer.flops(seq_length) for layer in block) for block in self.mtp_blocks
+        )
+
+    def flops_per_token(self, seq_length: int) -> float:
+        return sum(layer.flops(seq_length) for layer in self.layers) + self.head_flops(seq_length)
