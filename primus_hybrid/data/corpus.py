@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -114,9 +115,9 @@ def _read_text(path: Path, text_field: str, advance: Callable[[int], object]) ->
             raise UserError(f"{path}, line {number}: a NUL byte, so this is not UTF-8 text. Save the file as UTF-8.")
         if not lines and line.isspace():
             continue
-        if size >= PIECE_CHARS and not line.isspace() and (_ends_in_word(lines[-1]) or size >= 16 * PIECE_CHARS):
-            yield Piece("".join(lines)[:-1], ends_document=False)
-            lines, size = ["\n"], 0
+        if size >= PIECE_CHARS and (cut := _cut_in(line, force=size >= 16 * PIECE_CHARS)):
+            yield Piece("".join(lines) + line[:cut], ends_document=False)
+            lines, size, line = [], 0, line[cut:]
         lines.append(line)
         size += len(line)
     while lines and lines[-1].isspace():
@@ -125,9 +126,11 @@ def _read_text(path: Path, text_field: str, advance: Callable[[int], object]) ->
         yield Piece("".join(lines).removesuffix("\n"))
 
 
-def _ends_in_word(line: str) -> bool:
-    """No usual tokenizer merges a letter with the line break after it, so a cut there leaves the ids as they are."""
-    return line[-2:-1].isalnum()
+def _cut_in(line: str, force: bool) -> int:
+    """Where to part a text, or 0. No usual tokenizer merges a word with the space after it, so no id changes."""
+    if match := re.search(r"\w(?= \S)", line):
+        return match.end()
+    return len(line.rstrip()) - 1 if force and line.strip() else 0
 
 
 def _read_jsonl(path: Path, text_field: str, advance: Callable[[int], object]) -> Iterator[Piece]:

@@ -28,8 +28,9 @@ class Tokenizer:
         self.name = name
         self.backend = backend
         self.eod_token = eod_token
-        self.eod: int = backend.token_to_id(eod_token)
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
+        vocabulary = backend.get_vocab()
+        self.eod: int = vocabulary[eod_token]
+        self.vocab_size: int = max(vocabulary.values()) + 1
 
     @cached_property
     def definition(self) -> dict:

@@ -1,0 +1,159 @@
+"""Corpora as people save them give the clean file's tokens; broken ones are named by file, line and cause."""
+
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from primus_hybrid.data import corpus
+from primus_hybrid.data.prepare import prepare
+from primus_hybrid.data.tokenizer import load_tokenizer
+from primus_hybrid.errors import RunError, UserError
+
+TEXTS = ["First line\nsecond line", "Ünïcödé 漢字 שלום 🙂", "separators \u2028 and \x85 stay", "<|endoftext|>"]
+BYTES = load_tokenizer("bytes")
+BOM = b"\xef\xbb\xbf"
+
+
+def jsonl(texts=TEXTS, field="text") -> bytes:
+    return "".join(json.dumps({"id": 1, field: text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def zstd(data: bytes) -> bytes:
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def parquet(values, field="text") -> bytes:
+    sink = pa.BufferOutputStream()
+    pq.write_table(pa.table({field: values}), sink, row_group_size=3)
+    return sink.getvalue().to_pybytes()
+
+
+def expected_tokens(texts) -> list[int]:
+    return [token for text in texts for token in [*text.encode(), 256]]
+
+
+def prepared_tokens(folder: Path, name: str, content: bytes, tokenizer=BYTES, **options) -> list[int]:
+    (folder / name).write_bytes(content)
+    prepare([folder / name], folder / "out", tokenizer, **options)
+    return np.fromfile(folder / "out.bin", dtype=np.uint16).tolist()
+
+
+SAME_CORPUS = {
+    "clean.jsonl": jsonl(),
+    "with spaces and 漢字.JSONL": jsonl(),
+    "bom.jsonl": BOM + jsonl(),
+    "joined.jsonl": BOM + jsonl(TEXTS[:2]) + BOM + jsonl(TEXTS[2:]),
+    "crlf.jsonl": jsonl().replace(b"\n", b"\r\n"),
+    "blank-lines.jsonl": b"\n" + jsonl().replace(b"\n", b"\n \n"),
+    "no-final-newline.jsonl": jsonl()[:-1],
+    "blank-documents.jsonl": jsonl(["", *TEXTS, " \n"]),
+    "two-members.json.gz": gzip.compress(jsonl(TEXTS[:1])) + gzip.compress(jsonl(TEXTS[1:])),
+    "two-frames.jsonl.zst": zstd(jsonl(TEXTS[:1])) + zstd(jsonl(TEXTS[1:])),
+    "table.parquet": parquet(TEXTS),
+}
+
+
+@pytest.mark.parametrize("name", SAME_CORPUS)
+def test_every_form_of_a_corpus_gives_the_same_tokens(tmp_path, name):
+    assert prepared_tokens(tmp_path, name, SAME_CORPUS[name]) == expected_tokens(TEXTS)
+
+
+@pytest.mark.parametrize("content", [b"a\n\nb\n", b"a\n\nb", BOM + b"a\r\n\r\nb\r\n", b"\n \na\n\nb\n\n\n"])
+def test_a_text_file_is_one_document(tmp_path, content):
+    assert prepared_tokens(tmp_path, "book.txt", content) == expected_tokens(["a\n\nb"])
+
+
+@pytest.mark.parametrize("name, content", [("a.jsonl", jsonl(field="body")), ("a.parquet", parquet(TEXTS, "body"))])
+def test_the_text_field_can_be_chosen(tmp_path, name, content):
+    assert prepared_tokens(tmp_path, name, content, text_field="body") == expected_tokens(TEXTS)
+
+
+def test_a_long_text_file_read_in_pieces_gets_the_ids_of_the_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "PIECE_CHARS", 40)
+    text = "".join(f"Line {number} ends in a word\n\n  and this in a stop.\n" for number in range(50)).strip()
+    gpt2 = load_tokenizer("openai-community/gpt2")
+    assert prepared_tokens(tmp_path, "book.txt", text.encode(), gpt2) == [*gpt2.encode(text), gpt2.eod]
+    assert len(list(corpus.read_pieces(tmp_path / "book.txt", "text", lambda _: None))) > 10
+    assert json.loads((tmp_path / "out.meta.json").read_text())["documents"] == 1
+
+
+def test_a_folder_is_read_in_order_without_hidden_files_readme_or_own_output(tmp_path):
+    for name, content in {
+        "b/c.jsonl": jsonl(["two"]),
+        "a.txt": b"one",
+        "README.md": b"about",
+        ".git/x.txt": b"hidden",
+        "image.png": b"\x89PNG",
+    }.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    for _ in range(2):
+        prepare([tmp_path], tmp_path / "out", BYTES)
+        assert np.fromfile(tmp_path / "out.bin", dtype=np.uint16).tolist() == expected_tokens(["one", "two"])
+
+
+BROKEN = {
+    "cut.jsonl": (jsonl() + b'{"text": "cut', "line 5: not valid JSON"),
+    "field.jsonl": (jsonl(["a"]) + jsonl(["b"], "body"), r"line 2: no field 'text' \(found: id, body\)"),
+    "null.jsonl": (jsonl(["a", None]), "line 2: field 'text' holds null"),
+    "array.json": (b'[{"text": "a"}]', "line 1: not a JSON object"),
+    "nested.jsonl": (b"[" * 100_000, "line 1: not valid JSON"),
+    "surrogate.jsonl": (b'{"text": "\\ud800"}', "line 1: character 1 is not valid UTF-8"),
+    "latin1.txt": ("ok\ncafé".encode("latin-1"), "line 2: character 4 is not valid UTF-8"),
+    "utf16.txt": ("text".encode("utf-16-le"), "line 1: a NUL byte"),
+    "empty.jsonl": (b"\n\n", "is empty"),
+    "cut.jsonl.gz": (gzip.compress(jsonl())[:-12], "cut short"),
+    "cut.jsonl.zst": (zstd(jsonl())[:-5], "cut short"),
+    "cut.parquet": (parquet(TEXTS)[:-9], "cut short"),
+    "column.parquet": (parquet(TEXTS, "body"), "no field 'text'"),
+    "null.parquet": (parquet([*TEXTS, None]), "row 5: field 'text' holds null"),
+    "table.csv": (b"text\na\n", "Known endings"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_corpus_is_named_and_leaves_nothing(tmp_path, name):
+    content, cause = BROKEN[name]
+    with pytest.raises(UserError, match=cause) as error:
+        prepared_tokens(tmp_path, name, content)
+    assert name in str(error.value)
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+@pytest.mark.parametrize("name, content", [("a.jsonl", jsonl(["x" * 200])), ("a.parquet", parquet(["x" * 200]))])
+def test_an_oversized_document_is_refused(tmp_path, monkeypatch, name, content):
+    monkeypatch.setattr(corpus, "MAX_DOCUMENT_CHARS", 100)
+    with pytest.raises(UserError, match="1: longer than the limit of 100"):
+        prepared_tokens(tmp_path, name, content)
+
+
+def test_an_interrupted_prepare_keeps_the_earlier_result(tmp_path, monkeypatch):
+    prepared_tokens(tmp_path, "a.jsonl", jsonl())
+    before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
+
+    def interrupt(texts):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(BYTES, "encode_batch", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        prepare([tmp_path / "a.jsonl"], tmp_path / "out", BYTES)
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_only_the_same_command_replaces_output_unasked(tmp_path):
+    prepared_tokens(tmp_path, "a.txt", b"old")
+    assert prepared_tokens(tmp_path, "a.txt", b"new") == expected_tokens(["new"])
+    with pytest.raises(UserError, match="--overwrite"):
+        prepared_tokens(tmp_path, "b.txt", b"other")
+    assert prepared_tokens(tmp_path, "b.txt", b"other", overwrite=True) == expected_tokens(["other"])
+
+
+def test_an_unwritable_place_is_named(tmp_path):
+    (tmp_path / "a.txt").write_text("text")
+    with pytest.raises(RunError, match="Cannot write"):
+        prepare([tmp_path / "a.txt"], tmp_path / "a.txt" / "out", BYTES)
