@@ -1,0 +1,5 @@
+"""Export to transformers and llama.cpp, and import from transformers and FLA.
+
+An export takes two steps. `rewrites` turns the model into one that computes the same function and has only features
+that the target knows. A name table, which imports read backwards, then renames and reshapes its tensors.
+"""
