@@ -19,4 +19,13 @@ def load_kernels(name: str, *, max_triton_stages: int | None = None) -> Kernels:
         from primus_hybrid.kernels.chunked import ChunkedKernels
 
         return ChunkedKernels()
+    if name == "fla":
+        from primus_hybrid.compat import triton_tuning
+
+        triton_tuning.use_one_cache_a_rank()
+        if max_triton_stages is not None:
+            triton_tuning.limit_stages(max_triton_stages)
+        from primus_hybrid.kernels.gpu.backend import FlaKernels
+
+        return FlaKernels()
     raise UserError(f"There are no kernels called {name!r}. Choose one of: {', '.join(BACK_ENDS)}.")

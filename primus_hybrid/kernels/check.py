@@ -45,18 +45,33 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 
-def output_and_gradients(call: Call, kernels: Kernels) -> list[Tensor]:
-    """The output, then each leaf's gradient for a fixed random gradient of the output that bf16 holds exactly."""
+def output_and_gradients(call: Call, kernels: Kernels, d_out: Tensor) -> list[Tensor]:
+    """The output, then the gradient of each of the call's leaves."""
     with torch.enable_grad():
         out = call.run(kernels)
-    d_out = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(out)
-    return [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out)]
+    return [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype))]
+
+
+def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor, list[Tensor]]:
+    """A gradient for the output that bf16 holds exactly, and the reference's `output_and_gradients` for it.
+
+    It is noise plus the output itself. With noise alone, a gradient that is one sum over all tokens could come out
+    near 0 by chance, and its rounding would look like a fault.
+    """
+    call = call.to(dtype)
+    with torch.enable_grad():
+        out = call.run(ReferenceKernels())
+    noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+    d_out = (noise + out.detach() / out.detach().square().mean().sqrt().clamp(min=1e-30)).bfloat16().to(dtype)
+    gradients = torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype))
+    return d_out, [out.detach(), *gradients]
 
 
 def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
-    expected = output_and_gradients(call.to(torch.float32), ReferenceKernels())
+    d_out, expected = expectation(call)
     try:
-        errors = [relative_error(*pair) for pair in zip(output_and_gradients(call, kernels), expected, strict=True)]
+        actual = output_and_gradients(call, kernels, d_out)
+        errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
     except Exception as error:  # A kernel that does not compile here is a finding, and the others are still checked.
         return KernelCheck(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
     worst = errors.index(max(errors))

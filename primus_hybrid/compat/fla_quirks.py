@@ -1,0 +1,32 @@
+"""What calling FLA safely needs to know about its insides."""
+
+from functools import lru_cache
+from typing import Any
+
+from fla import utils
+from torch import Tensor
+
+
+def scalar_decay_is_miscompiled() -> bool:
+    """Triton from 3.4 to 3.7.0 gives wrong gradients on Hopper for FLA's kernels with one decay a head."""
+    return utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
+
+
+class _HostOffsets(Tensor):
+    """FLA derives a table of chunks from the host's offsets, and moves it with a `.to` that waits for the device.
+
+    Whatever is derived from a tensor of this class has this class too, and moves without waiting.
+    """
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        plain = self.as_subclass(Tensor)
+        if len(args) != 1 or not isinstance(like := args[0], Tensor):
+            return plain.to(*args, **kwargs)
+        plain = plain.to(like.dtype)
+        return (plain.pin_memory() if like.is_cuda else plain).to(like.device, non_blocking=True)
+
+
+@lru_cache(maxsize=8)
+def boundaries(offsets: Tensor, host_offsets: Tensor) -> dict[str, Tensor]:
+    """FLA's arguments for packed documents. It caches its tables by identity, so every layer gets the same objects."""
+    return {"cu_seqlens": offsets, "cu_seqlens_cpu": host_offsets.as_subclass(_HostOffsets)}

@@ -1,0 +1,79 @@
+"""Repairs to Triton's interpreter, without which it cannot run FLA's kernels, or runs them wrongly in bf16."""
+
+import ast
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import ASTTransformer, InterpretedFunction, InterpreterBuilder, TensorHandle
+
+
+def _make_counters_tensors() -> None:
+    """A compiled loop's counter is a tensor. The interpreter makes it one only if it is assigned to."""
+
+    def visit_loop(transformer: Any, loop: ast.For) -> ast.AST:
+        if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) in ("range", "tl.range"):
+            counter = ast.unparse(loop.target)
+            loop.body[:0] = ast.increment_lineno(ast.parse(f"{counter} = {counter}"), loop.lineno - 1).body
+        return transformer.generic_visit(loop)
+
+    ASTTransformer.visit_For = visit_loop
+
+
+def _widen(x: TensorHandle) -> TensorHandle:
+    if x.dtype.scalar != tl.bfloat16:
+        return x
+    return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+
+def _round(data: np.ndarray) -> TensorHandle:
+    return TensorHandle(torch.tensor(data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _compute_bf16() -> None:
+    """numpy has no bf16, so the interpreter holds the bits as integers, and then does integer arithmetic on them."""
+    cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+
+    def convert(builder: Any, x: TensorHandle, dtype: Any, rounding: Any = None) -> TensorHandle:
+        return _round(_widen(x).data) if dtype.scalar == tl.bfloat16 else cast(builder, _widen(x), dtype)
+
+    def combine(builder: Any, left: TensorHandle, right: TensorHandle, operation: Any) -> TensorHandle:
+        result = binary(builder, _widen(left), _widen(right), operation)
+        return _round(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
+    InterpreterBuilder.binary_op = combine
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widen(a), _widen(b), *rest)
+    InterpreterBuilder.get_bf16 = lambda builder, value: _round(np.array([value], dtype=np.float32))
+
+
+def _prepare_once_a_launch() -> None:
+    """The interpreter inspects all of `triton.language` at every call of a helper, which is most of its time."""
+    prepared: set[str] = set()
+    launch = InterpretedFunction.run
+
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        prepared.clear()
+        with np.errstate(all="ignore"):  # Kernels overflow in lanes that they then mask.
+            return launch(kernel, *args, **kwargs)
+
+    def call(helper: Any, *args: Any, **kwargs: Any) -> Any:
+        if helper.fn.__module__ not in prepared:
+            prepared.add(helper.fn.__module__)
+            interpreter._patch_lang(helper.fn)
+        return helper.rewrite()(*args, **kwargs)
+
+    InterpretedFunction.run, InterpretedFunction.__call__ = run, call
+
+
+def repair() -> None:
+    _make_counters_tensors()
+    _compute_bf16()
+    _prepare_once_a_launch()
+    # It multiplies in full precision whatever is asked for, but refuses the name that FLA uses on a GPU.
+    builder = interpreter.interpreter_builder
+    precisions = (*builder.options.allowed_dot_input_precisions, "bf16x3")
+    builder.options = replace(builder.options, allowed_dot_input_precisions=precisions)

@@ -1,0 +1,1 @@
+"""The Triton kernels. Importing `backend` imports FLA, which takes seconds."""

@@ -1,0 +1,57 @@
+"""The check before step 1 passes good kernels and catches each kind of bad one."""
+
+import pytest
+import torch
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels.check import check_kernels
+from primus_hybrid.kernels.chunked import ChunkedKernels
+from primus_hybrid.kernels.samples import HeadSizes
+
+CPU = torch.device("cpu")
+
+
+def failures(kernels, dtype=torch.bfloat16):
+    return {check.name: check.detail for check in check_kernels(kernels, CPU, dtype, ["gdn"]) if not check.ok}
+
+
+def test_good_kernels_pass_without_touching_the_random_state():
+    state = torch.get_rng_state()
+    checks = check_kernels(load_kernels("chunked"), CPU, torch.float32, {"kda": HeadSizes(2, 2, 8, 8)})
+    assert [(check.name, check.ok) for check in checks] == [("kda", True), ("kda, packed", True)]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("factor", [0.9, torch.nan])
+def test_a_wrong_gradient_behind_a_right_output_is_caught(factor):
+    class Wrong(ChunkedKernels):
+        def delta_rule(self, q, k, v, log_decay, beta, documents):
+            log_decay = log_decay.clone()
+            log_decay.register_hook(lambda gradient: gradient * factor)
+            return super().delta_rule(q, k, v, log_decay, beta, documents)
+
+    assert failures(Wrong()) == {"gdn": "gradient 4", "gdn, packed": "gradient 4"}
+
+
+def test_state_that_crosses_documents_is_caught():
+    class Leaky(ChunkedKernels):
+        def delta_rule(self, *arguments):
+            return super().delta_rule(*arguments[:-1], Documents.whole_rows(*arguments[-1].starts.shape, CPU))
+
+    assert list(failures(Leaky())) == ["gdn, packed"]
+
+
+def test_a_kernel_that_raises_is_reported():
+    class Broken(ChunkedKernels):
+        def delta_rule(self, *arguments):
+            raise RuntimeError("out of resources")
+
+    assert failures(Broken())["gdn, packed"] == "RuntimeError: out of resources"
+
+
+def test_unknown_names_are_refused():
+    with pytest.raises(UserError, match=r"'cuda'.*chunked"):
+        load_kernels("cuda")
+    with pytest.raises(UserError, match=r"'kad'.*kda"):
+        check_kernels(load_kernels("chunked"), CPU, torch.float32, ["kad"])

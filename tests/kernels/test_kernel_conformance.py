@@ -1,0 +1,136 @@
+"""What every fast back end must do. `test_kernel_triton.py` runs this file again on FLA's kernels, interpreted."""
+
+import os
+
+import pytest
+import torch
+
+from primus_hybrid.compat import triton_offline
+from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels.check import check_call, expectation, output_and_gradients, relative_error, tolerance_for
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+
+CPU = torch.device("cpu")
+SIZES = HeadSizes(heads=2, key_heads=1, key_dim=16, value_dim=32)
+SCANS = ["kda", "gdn", "state_space"]
+MIXING = [*SCANS, "causal_conv_bias", "attention"]
+DECAYS = [0.0, -5.0, -30.0, -1000.0]
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        return load_kernels("chunked")
+    triton_offline.interpret()
+    if target := os.environ.get("TEST_TRITON_TARGET"):
+        triton_offline.pose_as(triton_offline.TARGETS[target])
+    kernels = load_kernels("fla")
+    kernels.broadcast_decay = "TEST_BROADCAST_DECAY" in os.environ
+    return kernels
+
+
+def sample(operation, documents, dtype=torch.float32, sizes=SIZES, seed=0):
+    return OPERATIONS[operation](Samples(documents, dtype, sizes, seed))
+
+
+def assert_matches(kernels, call, dtype=torch.float32):
+    check = check_call(call.method, call, kernels, tolerance_for(CPU, dtype))
+    assert check.ok, check
+
+
+def assert_matches_or_vanishes(kernels, call):
+    """Gradients of a decay that leaves nothing are 0, so they are measured against the size of the output."""
+    d_out, expected = expectation(call, torch.float64)
+    for actual, wanted in zip(output_and_gradients(call, kernels, d_out), expected, strict=True):
+        assert actual.isfinite().all()
+        assert (actual - wanted).norm() <= 1e-4 * max(wanted.norm(), 0.1 * expected[0].norm())
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_packed_fp32(kernels, operation):
+    assert_matches(kernels, sample(operation, packed_documents(1, 72, CPU, (1, 3, 66))))
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_packed_bf16(kernels, operation):
+    call = sample(operation, packed_documents(2, 70, CPU, (3, 67, 70)), torch.bfloat16)
+    assert_matches(kernels, call, torch.bfloat16)
+    assert call.run(kernels).dtype == call.run(load_kernels("reference")).dtype
+
+
+@pytest.mark.parametrize("length", [1, 3, 63, 64, 65])
+@pytest.mark.parametrize("operation", MIXING)
+def test_any_length(kernels, operation, length):
+    assert_matches_or_vanishes(kernels, sample(operation, Documents.whole_rows(2 if length < 64 else 1, length, CPU)))
+
+
+@pytest.mark.parametrize("sizes", [HeadSizes(4, 2, 24, 12), HeadSizes(1, 1, 32, 32)], ids=["grouped", "single"])
+@pytest.mark.parametrize("operation", [*SCANS, "attention", "gate_then_norm", "log_decay"])
+def test_head_sizes(kernels, operation, sizes):
+    assert_matches(kernels, sample(operation, packed_documents(2, 20, CPU, (7, 33)), sizes=sizes))
+
+
+@pytest.mark.parametrize("decay", [*DECAYS, "by channel", "by token"])
+@pytest.mark.parametrize("operation", SCANS)
+def test_any_decay(kernels, operation, decay):
+    call = sample(operation, Documents.whole_rows(1, 70, CPU))
+    target = call.arguments[1 if operation == "state_space" else 3].detach()
+    levels = torch.tensor([-0.01, -1000.0, 0.0, -5.0, -30.0])
+    if decay == "by channel":
+        log_decay = levels[torch.arange(target[0, 0].numel()) % 5].view_as(target[0, 0]).expand_as(target)
+    elif decay == "by token":
+        chances = torch.tensor([10.0, 1, 10, 1, 1])
+        draws = chances.multinomial(target.numel(), True, generator=torch.Generator().manual_seed(0))
+        log_decay = levels[draws].view_as(target)
+    else:
+        log_decay = torch.full_like(target, decay)
+    if operation == "state_space":
+        rate = log_decay.amin((0, 1))
+        call.arguments[2].detach().copy_(rate)
+        target.copy_((log_decay / rate).nan_to_num(1.0))
+    else:
+        target.copy_(log_decay)
+    assert_matches_or_vanishes(kernels, call)
+
+
+@pytest.mark.parametrize("operation", MIXING)
+def test_documents_are_isolated(kernels, operation):
+    """Replacing one document changes no bit of the next, which sends it no gradient and equals itself alone."""
+    first, length = 37, 70
+    documents = packed_documents(1, length, CPU, (first, length))
+    call, other = sample(operation, documents), sample(operation, documents, seed=1)
+    by_token = [torch.is_tensor(x) and x.shape[:2] == (1, length) for x in call.arguments]
+    out = call.run(kernels)[:, first:]
+    inputs = [x for x, token in zip(call.arguments, by_token, strict=True) if token]
+    assert not any(gradient[:, :first].any() for gradient in torch.autograd.grad(out.square().sum(), inputs))
+
+    with torch.no_grad():
+        for x, replacement, token in zip(call.arguments, other.arguments, by_token, strict=True):
+            if token:
+                x[:, :first] = replacement[:, :first]
+        assert torch.equal(call.run(kernels)[:, first:], out)
+        alone = [x[:, first:] if token else x for x, token in zip(call.arguments[:-1], by_token, strict=False)]
+        alone = Call(call.method, (*alone, Documents.whole_rows(1, length - first, CPU))).run(kernels)
+    assert relative_error(out.detach(), alone) < 1e-5
+
+
+def test_experts_with_no_tokens_at_all(kernels):
+    weight, x = torch.ones(3, 16, 8, requires_grad=True), torch.ones(0, 8, requires_grad=True)
+    out = kernels.swiglu(kernels.grouped_linear(x, weight, torch.zeros(3, dtype=torch.long)))
+    out.sum().backward()
+    assert out.shape == (0, 8)
+    assert torch.equal(weight.grad, torch.zeros_like(weight))
+
+
+def test_loss_over_several_slices_ignores_padded_rows(kernels, monkeypatch):
+    monkeypatch.setattr("primus_hybrid.kernels.cross_entropy.slice_tokens", lambda *_: 8)
+    call = Samples(Documents.whole_rows(1, 21, CPU), torch.float32, SIZES).linear_cross_entropy(50, 64)
+    hidden, weight, labels, *_ = call.arguments
+    weight.detach()[50:] *= 1000
+    assert_matches(kernels, call)
+    total, losses = kernels.linear_cross_entropy(*call.arguments)
+    assert not torch.autograd.grad(total, weight)[0][50:].any()
+    expected = torch.nn.functional.cross_entropy(hidden @ weight[:50].T, labels, reduction="none")
+    torch.testing.assert_close(losses, expected.detach())
+    with torch.no_grad():
+        assert torch.equal(kernels.linear_cross_entropy(*call.arguments)[1], losses)

@@ -1,0 +1,167 @@
+"""The GPU back end without a GPU: interpreted, compiled ahead of time, and traced on tensors that hold no data."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from primus_hybrid.compat import triton_offline
+from primus_hybrid.errors import UserError
+from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels.check import check_call, relative_error
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
+
+
+def run_python(*arguments, **environment):
+    result = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
+    return result.stdout
+
+
+def run_conformance(selection, **environment):
+    tests = Path(__file__).with_name("test_kernel_conformance.py")
+    options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-k", selection]
+    assert " passed" in run_python("-m", "pytest", str(tests), *options, TRITON_INTERPRET="1", **environment)
+
+
+def test_every_kernel_conforms_in_the_interpreter():
+    run_conformance("packed_fp32 or test_loss or test_experts")
+
+
+@pytest.mark.slow
+def test_awkward_inputs_conform_in_the_interpreter():
+    run_conformance("test_any or test_head_sizes or isolated")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_each_vendors_bf16_path_conforms_in_the_interpreter(target):
+    run_conformance("packed_bf16", TEST_TRITON_TARGET=target)
+
+
+@pytest.mark.slow
+def test_the_hopper_workaround_conforms_in_the_interpreter():
+    run_conformance("(packed or channel) and (gdn or state_space)", TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", triton_offline.TARGETS)
+def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
+    compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
+    for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", "swiglu", "log_decay", "log_sum"):
+        assert any(part in name for name in compiled), (part, compiled)
+
+
+def compile_everything(name):
+    """Meta tensors have no values, so a kernel wrapper that read one back, as `.item()` does, would raise."""
+    target = triton_offline.TARGETS[name]
+    binaries = triton_offline.compile_only(target)
+    kernels = load_kernels("fla", max_triton_stages=2 if target.backend == "hip" else None)
+    for operation in OPERATIONS.values():
+        call = operation(Samples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64)))
+        if call.method != "attention":  # Not a Triton kernel.
+            out = call.run(kernels)
+            torch.autograd.grad(out, call.leaves(), torch.empty_like(out))
+    assert all(binary.asm["hsaco" if target.backend == "hip" else "cubin"] for binary in binaries)
+    assert all(binary.metadata.shared <= target.shared_memory for binary in binaries)
+    print(*sorted({binary.name for binary in binaries}))
+
+
+def test_chunk_tables_are_sent_without_waiting():
+    from fla.ops.utils import prepare_chunk_indices
+
+    from primus_hybrid.compat.fla_quirks import boundaries
+
+    class Transfers(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten._to_copy.default and kwargs.get("device") == META:
+                waits.append(not kwargs.get("non_blocking"))
+            return function(*args, **(kwargs or {}))
+
+    waits = []
+    host, device = torch.tensor([0, 3, 100]), torch.empty(3, dtype=torch.int32, device=META)
+    with Transfers():
+        prepare_chunk_indices(device, 64, cu_seqlens_cpu=host)
+        table = prepare_chunk_indices(chunk_size=64, **boundaries(device, host))
+    assert waits == [True, False], "If FLA itself no longer waits, the workaround can go."
+    assert (type(table), table.shape, table.dtype) == (torch.Tensor, (3, 2), torch.int32)
+
+
+@pytest.mark.parametrize(
+    ("hopper", "fixed", "expected"), [(True, False, True), (True, True, False), (False, False, False)]
+)
+def test_the_hopper_workaround_is_chosen_where_fla_refuses(monkeypatch, hopper, fixed, expected):
+    monkeypatch.setattr("fla.utils.IS_NVIDIA_HOPPER", hopper)
+    monkeypatch.setattr("fla.utils.TRITON_ABOVE_3_7_1", fixed)
+    assert load_kernels("fla").broadcast_decay == expected
+
+
+def test_a_micro_batch_past_32_bit_offsets_is_refused():
+    x, weight = torch.empty(64, 8192, 32, 128, device=META), torch.empty(4096, 4, device=META)
+    documents, kernels = Documents.whole_rows(64, 8192, META), load_kernels("fla")
+    with pytest.raises(UserError, match="Lower micro_batch_size"):
+        kernels.delta_rule(x, x, x, x, x[..., 0], documents)
+    with pytest.raises(UserError, match="a convolution 2,147,483,648 elements"):  # A narrow slice of a wide matrix.
+        kernels.causal_conv(x.flatten(2)[..., :8], weight[:8], None, documents)
+
+
+def test_the_stage_limit_prefers_configurations_that_the_kernel_lists(monkeypatch):
+    from triton import Config
+    from triton.runtime.autotuner import Autotuner
+
+    def stages(*listed):
+        configs = [Config({}, num_stages=count) for count in listed]
+        return [config.num_stages for config in Autotuner(stages, [], configs, [], None, None).prune_configs({})]
+
+    monkeypatch.setattr(Autotuner, "prune_configs", Autotuner.prune_configs)
+    load_kernels("fla", max_triton_stages=2)
+    assert stages(1, 3, 4) == [1]
+    assert stages(3, 4) == [2]
+
+
+def test_each_rank_has_its_own_cache(monkeypatch, tmp_path):
+    for name, value in {"WORLD_SIZE": "16", "RANK": "9", "TRITON_CACHE_DIR": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    load_kernels("fla")
+    load_kernels("fla")
+    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "rank-9")
+
+
+def test_the_grouped_product_of_a_gpu_is_called_rightly(monkeypatch):
+    """torch has a slow version of that operator for CPUs."""
+    monkeypatch.setattr("primus_hybrid.kernels.gpu.backend.has_grouped_mm", lambda *_: True)
+    call = Samples(Documents.whole_rows(1, 1, CPU), torch.float32, HeadSizes()).grouped_linear()
+    assert check_call("grouped", call, load_kernels("fla"), 1e-5).ok
+    (d_x,) = torch.autograd.grad(call.run(load_kernels("fla")).sum(), call.leaves()[0])
+    assert relative_error(d_x[0], call.leaves()[1][0].sum(0).detach()) < 1e-5
+
+
+def test_packed_flash_attention_is_causal_and_differentiable(monkeypatch):
+    class Arguments(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names = (argument.name for argument in function._schema.arguments)
+            seen[function.__name__] = dict(zip(names, args, strict=False)) | (kwargs or {})
+            return function(*args, **(kwargs or {}))
+
+    seen = {}
+    monkeypatch.setattr("primus_hybrid.kernels.attention.can_run_packed", lambda _: True)
+    call = Samples(packed_documents(2, 100, META), torch.bfloat16, HeadSizes(4, 2, 44, 32)).attention()
+    with Arguments():
+        out = call.run(load_kernels("chunked"))
+        torch.autograd.grad(out.sum(), call.leaves())
+    assert out.shape == (2, 100, 4, 32)
+    for name in ("_flash_attention_forward.default", "_flash_attention_backward.default"):
+        passed = seen[name]
+        assert passed["query"].shape == passed["value"].shape == (200, 4, 48)
+        assert [passed[key] for key in ("max_q", "dropout_p", "is_causal", "scale")] == [65, 0, True, call.arguments[3]]
+
+
+if __name__ == "__main__":
+    compile_everything(sys.argv[1])
