@@ -69,9 +69,8 @@ def gguf_obstacles(model: ModelConfig) -> list[str]:
         obstacles.append("llama.cpp runs these experts only beside KDA: use - for E in hybrid_layer_pattern.")
     if architecture == "granitehybrid" and model.mamba_expand != 2:
         obstacles.append("llama.cpp's Mamba2 with MLPs needs mamba_expand=2.")
-    yarn = (model.beta_fast, model.beta_slow, model.mscale_all_dim)
-    if symbols & {"+", "*"} and model.rope_type == "yarn" and yarn != (32, 1, 0):
-        obstacles.append("llama.cpp's YaRN needs beta_fast=32 beta_slow=1 mscale_all_dim=0.")
+    if symbols & {"+", "*"} and model.rope_type == "yarn" and (model.beta_fast, model.beta_slow) != (32, 1):
+        obstacles.append("llama.cpp's YaRN needs beta_fast=32 beta_slow=1.")
     return obstacles
 
 

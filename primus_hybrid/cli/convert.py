@@ -1,0 +1,50 @@
+"""Export a run to transformers or GGUF, or import a transformers or FLA model."""
+
+import argparse
+import dataclasses
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="RUN, RUN@STEP, or a folder that save_pretrained wrote")
+    parser.add_argument("--to", required=True, choices=("hf", "gguf", "checkpoint"))
+    parser.add_argument("--out", required=True, metavar="PATH", help="a folder, or for gguf a file")
+    parser.add_argument(
+        "--dtype",
+        type=str.lower,
+        choices=("fp32", "bf16", "q8_0", "mxfp4"),
+        help="default: the run's precision; q8_0 and mxfp4 (experts in MXFP4, the rest in Q8_0) are for gguf",
+    )
+    parser.add_argument("--tokenizer", help="for a source that has none: `bytes`, a Hugging Face name, or a folder")
+    parser.add_argument("--no-verify", action="store_true", help="do not reload the result and compare its logits")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at PATH")
+    parser.add_argument("--json", action="store_true", help="print the summary as JSON")
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.compat.quiet import import_megatron
+
+    if not args.no_verify:
+        import_megatron(cpu=True)
+    from primus_hybrid.convert.conversion import convert
+    from primus_hybrid.convert.targets import REMOTE_CODE
+
+    result = convert(
+        args.source,
+        args.to,
+        args.out,
+        dtype=args.dtype,
+        tokenizer=args.tokenizer,
+        verify=not args.no_verify,
+        overwrite=args.overwrite,
+    )
+    if args.json:
+        print(json.dumps(dataclasses.asdict(result)))
+        return
+    print(f"Wrote {result.out} ({result.kind}, {result.dtype}) from {result.source}.\n{result.verification}")
+    if not result.has_tokenizer:
+        print("The source has no tokenizer, so the result has none. --tokenizer adds one.")
+    if result.kind == REMOTE_CODE:
+        print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
+    if args.to == "checkpoint":
+        print(f"Train on from it with: load={result.out}")

@@ -1,0 +1,30 @@
+"""Continue a prompt with a run's model."""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="RUN", help="RUN, RUN@STEP, or an exported transformers folder")
+    parser.add_argument("--prompt", required=True, metavar="TEXT")
+    parser.add_argument("--max-new-tokens", type=int, default=200, metavar="N", help="default: 200")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
+    parser.add_argument("--top-p", type=float, default=0.95, help="sample from this much of the mass (default: 0.95)")
+    parser.add_argument("--seed", type=int, default=0, help="default: 0")
+    parser.add_argument("--json", action="store_true", help="print `prompt`, and the new `text` and `token_ids`")
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.convert.generate import generate
+
+    result = generate(
+        args.source,
+        args.prompt,
+        max_new_tokens=args.max_new_tokens,
+        temperature=args.temperature,
+        top_p=args.top_p,
+        seed=args.seed,
+        stream=not args.json,
+    )
+    if args.json:
+        print(json.dumps(result))

@@ -1,0 +1,139 @@
+"""The tensor names of llama.cpp's architectures."""
+
+import torch
+
+from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows
+from primus_hybrid.shapes.attention import AttentionShape, MLAShape
+from primus_hybrid.shapes.recurrent import GDNShape, KDAShape, Mamba2Shape
+
+
+def _weights(**names: str | Rule) -> dict[str, str | Rule]:
+    return {f"{theirs}.weight": ours for theirs, ours in names.items()}
+
+
+def _negative_exp(tensor: torch.Tensor) -> torch.Tensor:
+    return -tensor.exp()
+
+
+def _kda(layer: KDAShape) -> Table:
+    conv = (1, -1, 1, layer.conv_width)
+    gates = {"ssm_f_a": "f_proj", "ssm_g_a": "g_proj"}
+    if layer.low_rank:
+        gates = {f"ssm_{name}": f"{name}_proj" for name in ("f_a", "f_b", "g_a", "g_b")}
+    return {
+        **_weights(attn_norm="norm", ssm_beta="b_proj", ssm_norm="o_norm", attn_output="o_proj", **gates),
+        **{f"attn_{name}.weight": f"{name}_proj" for name in "qkv"},
+        **{f"ssm_conv1d_{name}.weight": Rule([f"{name}_conv"], shape=conv) for name in "qkv"},
+        "ssm_dt.bias": "dt_bias",
+        # Under the bounded decay the rate sits inside a sigmoid and keeps its sign.
+        "ssm_a": Rule(["A_log"], shape=(-1, 1), finish=torch.exp if layer.lower_bound else _negative_exp),
+    }
+
+
+def _mla(layer: MLAShape) -> Table:
+    by_head = (layer.num_heads, -1, layer.kv_rank)
+    return _weights(
+        attn_norm="norm",
+        attn_q="q_proj",
+        attn_q_a="q_a_proj",
+        attn_q_a_norm="q_a_norm",
+        attn_q_b="q_b_proj",
+        attn_kv_a_mqa="kv_a_proj",
+        attn_kv_a_norm="kv_a_norm",
+        attn_k_b=Rule(["kv_b_proj"], shape=by_head, finish=lambda heads: heads[:, : layer.nope_dim].mT),
+        attn_v_b=Rule(["kv_b_proj"], shape=by_head, finish=lambda heads: heads[:, layer.nope_dim :]),
+        attn_gate="g_proj",
+        attn_output="o_proj",
+    )
+
+
+def _gdn(layer: GDNShape) -> Table:
+    """llama.cpp orders value heads by (repeat, key head), where we have (key head, repeat)."""
+
+    def order(width: int) -> list[int]:
+        rows = torch.arange(layer.value_heads * width).view(layer.key_heads, -1, width)
+        return rows.transpose(0, 1).flatten().tolist()
+
+    heads, values = order(1), order(layer.value_dim)
+    qkv = [*range(2 * layer.keys), *(2 * layer.keys + row for row in values)]
+    return {
+        **_weights(
+            attn_norm="norm",
+            attn_qkv=Rule(["q_proj", "k_proj", "v_proj"], qkv),
+            attn_gate=Rule(["g_proj"], values),
+            ssm_alpha=Rule(["a_proj"], heads),
+            ssm_beta=Rule(["b_proj"], heads),
+            ssm_conv1d=Rule(["q_conv", "k_conv", "v_conv"], qkv),
+            ssm_norm="o_norm",
+            ssm_out=Rule(["o_proj"], values, axis=1),
+        ),
+        "ssm_dt.bias": Rule(["dt_bias"], heads),
+        "ssm_a": Rule(["A_log"], heads, finish=_negative_exp),
+    }
+
+
+def _mamba2(layer: Mamba2Shape) -> Table:
+    return {
+        **_weights(
+            attn_norm="norm",
+            ssm_in=Rule(["z_proj", "x_proj", "B_proj", "C_proj", "dt_proj"]),
+            ssm_conv1d=Rule(["x_conv", "B_conv", "C_conv"]),
+            ssm_norm=Rule(["o_norm"], shape=(layer.groups, -1)),
+            ssm_out="o_proj",
+        ),
+        "ssm_conv1d.bias": Rule(["x_conv_bias", "B_conv_bias", "C_conv_bias"]),
+        "ssm_dt.bias": "dt_bias",
+        "ssm_a": Rule(["A_log"], shape=(-1, 1), finish=_negative_exp),
+        "ssm_d": Rule(["D"], shape=(-1, 1)),
+    }
+
+
+def _attention(layer: AttentionShape) -> dict[str, str | Rule]:
+    rows = attention_rows(layer.num_heads, layer.groups, layer.head_dim)
+    for name in "qk":  # We rotate channel i with i + head_dim / 2, and llama.cpp rotates neighbours.
+        rows[name] = torch.tensor(rows[name]).view(-1, 2, layer.head_dim // 2).mT.flatten().tolist()
+    projections = {f"attn_{name}": Rule(["qkv_proj"], rows[name]) for name in "qkv"}
+    return _weights(attn_norm="norm", attn_output="o_proj", **projections)
+
+
+def _qwen_inert_attention(layer: AttentionShape) -> Table:
+    gated_queries = Rule([], shape=(2 * layer.num_heads * layer.head_dim, layer.hidden))
+    norm = Rule([], shape=(layer.head_dim,))
+    return _attention(layer) | _weights(attn_q=gated_queries, attn_q_norm=norm, attn_k_norm=norm)
+
+
+_TOP = _weights(token_embd="embedding", output_norm="final_norm", output="output")
+_MLP = _weights(ffn_gate="gate_proj", ffn_up="up_proj", ffn_down="down_proj")
+# A name that ends in /N is expert N's part of one stacked tensor.
+_MOE = {
+    **_weights(ffn_norm="norm", ffn_gate_inp="router"),
+    "exp_probs_b.bias": "expert_bias",
+    **{f"ffn_{name}_exps.weight/{{}}": f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"ffn_{name}_shexp.weight": f"shared_experts.{name}_proj" for name in ("gate", "up", "down")},
+}
+_MTP = {f"nextn.{name}.weight": name for name in ("eh_proj", "enorm", "hnorm")} | _weights(
+    layer_output_norm="final_norm"
+)
+
+_STANDARD = Naming(
+    _TOP,
+    "blk.{}.",
+    {
+        "K": _kda,
+        "M": _mamba2,
+        "+": _mla,
+        "*": _attention,
+        "-": lambda _: _weights(ffn_norm="norm") | _MLP,
+        "E": lambda _: _MOE,
+    },
+    mtp=_MTP,
+)
+_QWEN = Naming(
+    _TOP,
+    "blk.{}.",
+    {"G": _gdn, "*": _qwen_inert_attention, "-": lambda _: _weights(post_attention_norm="norm") | _MLP},
+)
+
+
+def gguf_naming(architecture: str) -> Naming:
+    return _QWEN if architecture == "qwen35" else _STANDARD

@@ -1,0 +1,135 @@
+"""Writes a folder that transformers loads."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from tqdm import tqdm
+from transformers import GenerationConfig, PreTrainedModel
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.pattern import LAYER_NAMES
+from primus_hybrid.convert.hf_configs import hf_config, model_class
+from primus_hybrid.convert.hf_names import NAMINGS
+from primus_hybrid.convert.naming import Rule
+from primus_hybrid.convert.rewrites import fit
+from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
+from primus_hybrid.convert.weights import Weights
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.shapes import ModelShape
+
+SHARD_BYTES = 2 * 10**9
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
+
+def hf_tensors(weights: Weights, model_type: str | None = None) -> dict[str, torch.Tensor]:
+    """Every tensor of the export at once, in fp32."""
+    model_type = model_type or hf_model_type(weights.model)
+    fitted = fit(weights, model_type)
+    return {name: rule.make(fitted) for name, rule in NAMINGS[model_type].rules(fitted.model).items()}
+
+
+def hf_model(weights: Weights, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """The model that an export would load as, with no file in between."""
+    model_type = hf_model_type(weights.model)
+    config = hf_config(fit(weights, model_type).model, model_type)
+    return model_class(model_type).from_pretrained(None, config=config, state_dict=hf_tensors(weights), dtype=dtype)
+
+
+def write_hf(
+    weights: Weights, tokenizer: Tokenizer | None, folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES
+) -> str:
+    """Holds one shard in memory at a time. Returns the model type."""
+    model_type = hf_model_type(weights.model)
+    fitted = fit(weights, model_type)
+    rules = NAMINGS[model_type].rules(fitted.model)
+    folder.mkdir()
+
+    def make(rule: Rule, source: Weights) -> torch.Tensor:
+        return rule.make(source).to(torch.float32 if rule.needs_fp32 else DTYPES[dtype]).contiguous()
+
+    shapes = Weights.shapes_only(fitted.model)
+    sizes = {name: make(rule, shapes).nbytes for name, rule in rules.items()}
+    shards = _plan_shards(sizes, shard_bytes)
+    with tqdm(total=sum(sizes.values()), unit="B", unit_scale=True, desc="Writing", disable=None, leave=False) as bar:
+        for file, names in shards.items():
+            tensors: dict[str, torch.Tensor] = {}
+            for name in names:
+                tensors[name] = _unshared(make(rules[name], fitted), tensors)
+                bar.update(sizes[name])
+            save_file(tensors, folder / file, metadata={"format": "pt"})
+    if len(shards) > 1:
+        files = {name: file for file, names in shards.items() for name in names}
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+
+    eod = tokenizer.eod if tokenizer else None
+    config = hf_config(fitted.model, model_type, eod)
+    config.dtype = DTYPES[dtype]
+    config.save_pretrained(folder)
+    GenerationConfig(eos_token_id=eod, pad_token_id=eod).save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save(folder)
+    if model_type == REMOTE_CODE:
+        shutil.copyfile(Path(__file__).with_name("modeling_primus_hybrid.py"), folder / "modeling_primus_hybrid.py")
+    (folder / "README.md").write_text(_model_card(weights.model, fitted.model, model_type))
+    # safetensors makes its files readable by their owner only.
+    for file in shards:
+        shutil.copymode(folder / "README.md", folder / file)
+    return model_type
+
+
+def _unshared(tensor: torch.Tensor, others: dict[str, torch.Tensor]) -> torch.Tensor:
+    """safetensors refuses two names for one buffer, as an embedding and the head untied from it can be."""
+    return tensor.clone() if any(tensor.data_ptr() == other.data_ptr() for other in others.values()) else tensor
+
+
+def _plan_shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
+    shards: list[list[str]] = [[]]
+    used = 0
+    for name, size in sizes.items():
+        if used and used + size > limit:
+            shards.append([])
+            used = 0
+        shards[-1].append(name)
+        used += size
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
+
+
+def _model_card(model: ModelConfig, fitted: ModelConfig, model_type: str) -> str:
+    trunk = model.pattern.trunk
+    layers = ", ".join(f"{trunk.count(symbol)} {name}" for symbol, name in LAYER_NAMES.items() if symbol in trunk)
+    trained, stored = (ModelShape.from_model(version).parameters() for version in (model, fitted))
+    remote = ", trust_remote_code=True" if model_type == REMOTE_CODE else ""
+    notes = ["It was trained without a start token, and the end-of-sequence token separates documents."]
+    if stored != trained:
+        notes.append(f"The files hold {stored:,} parameters: the same logits, in the form that this class needs.")
+    if model.pattern.mtp:
+        kept = "stored, though transformers does not run them" if fitted.pattern.mtp else "left out"
+        notes.append(f"The multi-token prediction weights are {kept}.")
+    if model_type == "mamba2":
+        notes.append("If your program imports `fla`, load with `transformers.Mamba2ForCausalLM`: FLA takes the name.")
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+---
+
+# {model.preset}
+
+A base language model of {trained:,} parameters ({layers} layers), pretrained with primus-hybrid.
+Its model type is `{model_type}`, and it needs transformers 5.27 or later.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(path{remote})
+model = AutoModelForCausalLM.from_pretrained(path{remote})
+print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=40)[0]))
+```
+
+{" ".join(notes)}
+"""

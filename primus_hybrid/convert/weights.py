@@ -1,0 +1,67 @@
+"""A model whose tensors are read one at a time, under the names of `ModelShape.tensors`."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.targets import Slot
+from primus_hybrid.shapes import ModelShape
+
+Read = Callable[[str], Tensor]
+Edit = Callable[[str, str, Read], Tensor]
+"""From a layer's symbol, a tensor's name in that layer and a reader of the layer's old tensors, to the new tensor."""
+
+_IN_LAYER = re.compile(r"((mtp\.\d+\.)?layers\.(\d+)\.)(.+)")
+
+
+@dataclass(frozen=True)
+class Weights:
+    model: ModelConfig
+    read: Read
+
+    @classmethod
+    def shapes_only(cls, model: ModelConfig) -> "Weights":
+        """Tensors on the meta device, to plan a file before anything is read."""
+        specs = ModelShape.from_model(model).tensors()
+        return cls(model, lambda name: torch.empty(specs[name].shape, device="meta"))
+
+    def with_settings(self, **settings: Any) -> "Weights":
+        return Weights(dataclasses.replace(self.model, **settings), self.read)
+
+    def edited(self, edit: Edit, **settings: Any) -> "Weights":
+        """Every tensor passes through `edit` when it is read. Those outside the layers have the symbol ''."""
+        pattern = self.model.pattern
+
+        def read(name: str) -> Tensor:
+            match = _IN_LAYER.fullmatch(name)
+            if not match:
+                return edit("", name, self.read)
+            prefix, in_mtp, index, leaf = match.groups()
+            symbol = (pattern.mtp if in_mtp else pattern.trunk)[int(index)]
+            return edit(symbol, leaf, lambda sibling: self.read(prefix + sibling))
+
+        return Weights(dataclasses.replace(self.model, **settings), read)
+
+    def rearranged(self, slots: list[Slot], **settings: Any) -> "Weights":
+        """A trunk of the given sublayers. One of zeros adds nothing to the residual stream."""
+        pattern = dataclasses.replace(self.model.pattern, stages=("".join(symbol for symbol, _ in slots),))
+        model = dataclasses.replace(self.model, hybrid_layer_pattern=str(pattern), **settings)
+        specs = ModelShape.from_model(model).specs()
+
+        def read(name: str) -> Tensor:
+            match = _IN_LAYER.fullmatch(name)
+            if not match or match[2]:
+                return self.read(name)
+            source = slots[int(match[3])][1]
+            return self.zeros(specs[name].shape) if source is None else self.read(f"layers.{source}.{match[4]}")
+
+        return Weights(model, read)
+
+    def zeros(self, shape: tuple[int, ...]) -> Tensor:
+        return self.read("final_norm").new_zeros(shape)

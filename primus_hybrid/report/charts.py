@@ -1,0 +1,100 @@
+"""The charts, as SVG. No text of the user's enters them: the page holds their legend."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter
+
+from primus_hybrid.report.runs import Run
+
+# Told apart with the common kinds of colour blindness too.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
+DASHES = ("solid", "dashed", "dotted")
+MAX_POINTS = 400
+_STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+@dataclass(frozen=True)
+class Chart:
+    metric: str
+    title: str
+    unit: str
+    scale: float = 1
+    from_zero: bool = False
+    log: bool = False
+    falls: bool = False
+    """A loss: its first few values would flatten the rest, so the axis need not reach them."""
+
+
+CHARTS = (
+    Chart("loss", "Training loss", "nats a token", falls=True),
+    Chart("val_loss", "Validation loss", "nats a token"),
+    Chart("lr", "Learning rate", "", from_zero=True),
+    Chart("grad_norm", "Gradient norm", "before clipping", log=True),
+    Chart("tokens_per_s", "Throughput", "tokens a second, all devices", from_zero=True),
+    Chart("memory_bytes", "Peak memory", "GiB a device", scale=2**-30, from_zero=True),
+    Chart("expert_load", "Expert load", "busiest expert over the mean"),
+    Chart("mtp_loss", "Multi-token prediction loss", "nats a token", falls=True),
+    Chart("aux_loss", "Auxiliary loss", ""),
+)
+
+
+def line_style(index: int) -> tuple[str, str]:
+    return COLOURS[index % len(COLOURS)], DASHES[index // len(COLOURS) % len(DASHES)]
+
+
+def short_number(value: float) -> str:
+    for size, suffix in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.4g}{suffix}"
+    return f"{value:.4g}"
+
+
+def _plot(axes: Axes, tokens: np.ndarray, values: np.ndarray, index: int) -> None:
+    colour, dashes = line_style(index)
+    if len(values) > MAX_POINTS:
+        # The band keeps the spikes that a mean would hide.
+        edges = np.linspace(0, len(values), MAX_POINTS + 1).astype(int)
+        low, high = (extreme.reduceat(values, edges[:-1]) for extreme in (np.minimum, np.maximum))
+        tokens, values = (np.add.reduceat(array, edges[:-1]) / np.diff(edges) for array in (tokens, values))
+        axes.fill_between(tokens, low, high, color=colour, alpha=0.18, linewidth=0)
+    marker = "o" if len(values) <= 30 else None
+    axes.plot(tokens, values, color=colour, linestyle=dashes, linewidth=1.2, marker=marker, markersize=3)
+
+
+def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
+    """The chart with every run that logged its metric, or None if none did."""
+    series = {index: points for index, run in enumerate(runs) if len((points := run.series(chart.metric))[0])}
+    if not series:
+        return None
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": chart.metric}):  # type: ignore[dict-item]
+        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+        axes = figure.subplots()
+        for index, (tokens, values) in series.items():
+            _plot(axes, tokens, values * chart.scale, index)
+        axes.set(xlabel="tokens", ylabel=chart.unit)
+        axes.set_xlim(0, 1.02 * max(run.rows[-1]["tokens"] for run in runs))
+        axes.grid(color="#e6e6e6", linewidth=0.6)
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_number(value)))
+        _scale_values(axes, chart, [values for _, values in series.values()])
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return "<svg" + svg.getvalue().partition("<svg")[2]
+
+
+def _scale_values(axes: Axes, chart: Chart, series: list[np.ndarray]) -> None:
+    everything = np.concatenate(series)
+    if chart.log and 0 < 100 * everything.min() < everything.max():
+        axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: short_number(value)))
+    if chart.from_zero and everything.max() > 0:
+        axes.set_ylim(0, 1.08 * everything.max() * chart.scale)
+    if chart.falls:
+        low, high = everything.min(), max(values[len(values) // 50 :].max() for values in series)
+        if high > low:
+            axes.set_ylim(low - 0.04 * (high - low), high + 0.04 * (high - low))

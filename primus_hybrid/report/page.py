@@ -1,0 +1,72 @@
+"""Puts the page together. The template escapes everything but the charts."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.report.charts import CHARTS, draw, line_style, short_number
+from primus_hybrid.report.runs import Run
+
+RECENT_STEPS = 20
+
+
+def write_report(folders: Sequence[str | Path], out: Path) -> None:
+    if out.suffix not in (".html", ".htm"):
+        raise UserError(f"--out {out} must name an .html file.")
+    page = render([Run.read(Path(folder).expanduser()) for folder in folders])
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Cannot write {out}: {error.strerror}. Choose another place with --out.") from error
+
+
+def render(runs: Sequence[Run]) -> str:
+    settings = [{name: _shown(value) for name, value in run.settings.items()} for run in runs]
+    rows = {name: [values[name] for values in settings] for name in settings[0] if name != "checkpoint.run_dir"}
+    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
+    return environment.get_template("page.html").render(
+        runs=[
+            {"name": name, "style": line_style(index), "summary": _summary(run)}
+            for index, (name, run) in enumerate(zip(_names(runs), runs, strict=True))
+        ],
+        charts=[(chart.title, svg) for chart in CHARTS if (svg := draw(chart, runs))],
+        differences={name: values for name, values in rows.items() if len(set(values)) > 1},
+        shared={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
+        recent_steps=RECENT_STEPS,
+    )
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _names(runs: Sequence[Run]) -> list[str]:
+    """Each folder's path from where they part."""
+    folders = [run.folder.resolve() for run in runs]
+    root = os.path.commonpath([folder.parent for folder in folders])
+    return [str(folder.relative_to(root)) for folder in folders]
+
+
+def _summary(run: Run) -> dict[str, str]:
+    def figure(metric: str, reduce: Callable[[np.ndarray], Any], form: str) -> str:
+        values = run.series(metric)[1]
+        return format(reduce(values), form) if len(values) else ""
+
+    return {
+        "Model": run.config.model.preset,
+        "Step": f"{run.rows[-1]['step']:,} of {run.config.training.train_iters or 0:,}",
+        "Tokens": short_number(run.rows[-1]["tokens"]),
+        "Loss": figure("loss", lambda values: values[-RECENT_STEPS:].mean(), ".4f"),
+        "Validation loss": figure("val_loss", lambda values: values[-1], ".4f"),
+        "Tokens/s": figure("tokens_per_s", np.median, ",.0f"),
+        "TFLOP/s a device": figure("tflops", np.median, ".3g"),
+        "Peak GiB": figure("memory_bytes", lambda values: values.max() / 2**30, ".2f"),
+        "Skipped steps": f"{sum(bool(row.get('skipped')) for row in run.rows):,}",
+    }

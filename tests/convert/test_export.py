@@ -1,0 +1,144 @@
+"""What `convert --to hf` and `generate` promise besides the logits."""
+
+import json
+
+import pytest
+import torch
+from convert_cases import FAMILIES, random_ids, random_run, random_weights, tiny_config
+from safetensors.torch import load_file
+from transformers.core_model_loading import revert_weight_conversion
+
+from primus_hybrid.api import load_model
+from primus_hybrid.config import load_config
+from primus_hybrid.config.catalog import preset_names
+from primus_hybrid.convert import hf_export
+from primus_hybrid.convert.conversion import convert
+from primus_hybrid.convert.generate import generate
+from primus_hybrid.convert.hf_configs import hf_config, model_class
+from primus_hybrid.convert.hf_export import hf_model, hf_tensors, write_hf
+from primus_hybrid.convert.hf_names import plain_spelling
+from primus_hybrid.convert.rewrites import fit
+from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
+from primus_hybrid.convert.weights import Weights
+from primus_hybrid.errors import RunError, UserError
+
+
+@pytest.fixture
+def run(tmp_path):
+    return random_run(tmp_path / "run", tiny_config("hylo_llama_kda_tiny", "+-K-"))
+
+
+@pytest.mark.parametrize("preset", [name for name in preset_names("model") if not name.endswith("_tiny")])
+def test_full_size_presets_have_the_names_and_shapes_of_their_class(preset):
+    weights = Weights.shapes_only(load_config("quickstart", [f"model={preset}", "mock_data=true"]).model)
+    model_type = hf_model_type(weights.model)
+    assert (model_type == REMOTE_CODE) == preset.startswith(("hylo_llama_gdn", "hylo_llama_mamba"))
+    config = hf_config(fit(weights, model_type).model, model_type)
+    with torch.device("meta"):
+        model = model_class(model_type)(config)
+    theirs = revert_weight_conversion(model, model.state_dict())
+    if config.tie_word_embeddings:
+        del theirs["lm_head.weight"]
+    ours = hf_tensors(weights)
+    mtp = [name for name in ours if model_type == "bailing_hybrid" and f"layers.{config.num_hidden_layers}." in name]
+    assert bool(mtp) == (preset == "ling_3_flash")
+    shapes = {plain_spelling(name): tensor.shape for name, tensor in ours.items() if name not in mtp}
+    assert shapes == {plain_spelling(name): tensor.shape for name, tensor in theirs.items()}
+
+
+@pytest.mark.parametrize("preset", FAMILIES)
+def test_a_bf16_export_keeps_decays_and_biases_in_fp32(tmp_path, preset):
+    result = convert(random_run(tmp_path / "run", tiny_config(preset)), "hf", tmp_path / "hf", dtype="bf16")
+    assert result.max_logit_difference > 0
+    tensors = load_file(tmp_path / "hf/model.safetensors")
+    for name, tensor in tensors.items():
+        if name.endswith(("A_log", "bias", ".D", "norm.weight")):
+            assert tensor.dtype == torch.float32, name
+        elif "proj" in name or "embed" in name:
+            assert tensor.dtype == torch.bfloat16, name
+    model = model_class(result.kind).from_pretrained(tmp_path / "hf")
+    assert model.dtype == torch.bfloat16 and model(random_ids(length=8)).logits.isfinite().all()
+
+
+def test_shards_stay_under_their_limit_and_load(tmp_path):
+    weights = random_weights(tiny_config("kda_tiny"))
+    write_hf(weights, None, tmp_path / "hf", "fp32", shard_bytes=10**6)
+    index = json.loads((tmp_path / "hf/model.safetensors.index.json").read_text())
+    sizes = [sum(t.nbytes for t in load_file(file).values()) for file in (tmp_path / "hf").glob("*.safetensors")]
+    assert len(sizes) > 3 and max(sizes) <= 10**6 and sum(sizes) == index["metadata"]["total_size"]
+    loaded = model_class("kimi_linear").from_pretrained(tmp_path / "hf")
+    assert torch.allclose(loaded(random_ids()).logits, hf_model(weights)(random_ids()).logits, atol=1e-5)
+
+
+def test_the_shipped_modeling_file_ignores_left_padding():
+    model, ids = hf_model(random_weights(tiny_config("hylo_llama_gdn_tiny", "+-G-M"))), random_ids(2, 12)
+    mask = torch.ones_like(ids)
+    mask[0, :5] = 0
+    together = model.generate(ids, attention_mask=mask, max_new_tokens=6, do_sample=False)
+    alone = model.generate(ids[:1, 5:], max_new_tokens=6, do_sample=False)
+    assert torch.equal(together[0, 5:], alone[0])
+
+
+def test_a_mismatch_is_a_failure_and_leaves_nothing(tmp_path, run, monkeypatch):
+    def fit_with_a_wrong_sign(weights, target):
+        return fit(weights, target).edited(lambda _, name, read: -read(name) if name == "A_log" else read(name))
+
+    monkeypatch.setattr(hf_export, "fit", fit_with_a_wrong_sign)
+    with pytest.raises(RunError, match="does not match"):
+        convert(run, "hf", tmp_path / "hf", dtype="fp32")
+    assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_verification_is_skipped_aloud_when_memory_is_short(tmp_path, run, monkeypatch):
+    monkeypatch.setattr("primus_hybrid.convert.verify.BYTES_PER_PARAMETER", 10**9)
+    result = convert(run, "hf", tmp_path / "hf")
+    assert result.max_logit_difference is None and "GiB of free memory" in result.verification
+
+
+def test_nothing_is_overwritten_unasked(tmp_path, run):
+    convert(run, "hf", tmp_path / "hf", verify=False)
+    (tmp_path / "hf/stale").touch()
+    with pytest.raises(UserError, match="--overwrite"):
+        convert(run, "hf", tmp_path / "hf", verify=False)
+    convert(run, "hf", tmp_path / "hf", verify=False, overwrite=True)
+    assert not (tmp_path / "hf/stale").exists() and (tmp_path / "hf/README.md").exists()
+    for source, to, out, cause in [
+        (run, "hf", tmp_path, "not an earlier result"),
+        (run, "gguf", run / "config.yaml", "not an earlier result"),
+        (run, "checkpoint", run, "holds the source"),
+        (tmp_path / "hf", "hf", tmp_path / "hf", "holds the source"),
+        (run, "gguf", tmp_path / "hf", "is a folder"),
+    ]:
+        with pytest.raises(UserError, match=cause):
+            convert(source, to, out, overwrite=True)
+
+
+def test_other_mistakes_are_named(tmp_path, run):
+    with pytest.raises(UserError, match="no --dtype q8_0"):
+        convert(run, "hf", tmp_path / "hf", dtype="q8_0")
+    with pytest.raises(UserError, match="no checkpoint"):
+        convert(tmp_path / "absent", "hf", tmp_path / "hf")
+    with pytest.raises(UserError, match="has only 257"):
+        convert(run, "hf", tmp_path / "hf", tokenizer="openai-community/gpt2")
+    with pytest.raises(UserError, match="no tokenizer"):
+        generate(random_run(tmp_path / "synthetic", tiny_config("kda_tiny", "K"), tokenizer=None), "a")
+
+
+@pytest.mark.parametrize(
+    "preset, pattern, settings",
+    [("kda_tiny", "K-", {}), ("kda_tiny", "K-", {"kda_gate_bias": True}), ("hylo_llama_mamba_tiny", "M+-", {})],
+)
+def test_greedy_generation_with_a_cache_follows_our_logits(tmp_path, preset, pattern, settings):
+    run = random_run(
+        tmp_path / "run", tiny_config(preset, pattern, untie_embeddings_and_output_weights=True, **settings)
+    )
+    new = generate(run, "Hello", max_new_tokens=12, temperature=0)["token_ids"]
+    logits = load_model(run, cpu=True).logits(torch.tensor([[*b"Hello", *new]]))
+    assert len(set(new)) > 3 and logits[0, 4:-1].argmax(-1).tolist() == new
+
+
+def test_sampling_follows_the_seed_and_streams_its_text(run, capsys):
+    first = generate(run, "é", max_new_tokens=20, temperature=2, seed=1, stream=True)
+    assert capsys.readouterr().out == f"é{first['text']}\n"
+    assert generate(run, "é", max_new_tokens=20, temperature=2, seed=1) == first
+    assert generate(run, "é", max_new_tokens=20, temperature=2, seed=2) != first

@@ -1,0 +1,131 @@
+"""A real llama.cpp loads each GGUF, tokenizes as we do and gives our logits."""
+
+import json
+
+import gguf
+import pytest
+import tokenizers
+import torch
+from convert_cases import LIMITS, YARN, our_model, random_ids, random_run, random_weights, tiny_config
+
+from primus_hybrid.convert import llama_logits
+from primus_hybrid.convert.conversion import convert
+from primus_hybrid.convert.gguf_export import write_gguf
+from primus_hybrid.convert.gguf_metadata import _SPLIT
+from primus_hybrid.convert.targets import reachable_targets
+from primus_hybrid.convert.verify import TEXT
+from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.errors import UserError
+
+needs_llama_cpp = pytest.mark.skipif(
+    not llama_logits.is_installed(), reason="needs llama-cpp-python: uv sync --group llama"
+)
+
+HYBRID, BOUNDED = "hylo_llama_kda_tiny", {"kda_safe_gate": True}
+CASES = {
+    "pure kda": ("kimi-linear", "kda_tiny", None, {}),
+    "grouped kda with experts": ("kimi-linear", "kimi_linear_tiny", "KEKE", {"linear_num_key_heads": 2}),
+    "bounded pure kda": ("bailingmoe3", "kda_tiny", "K-", BOUNDED),
+    "kimi linear": ("kimi-linear", "kimi_linear_tiny", None, {"layernorm_epsilon": 1e-5}),
+    "ling": ("bailingmoe3", "ling_tiny", None, LIMITS),
+    "bounded hybrid": ("bailingmoe3", HYBRID, None, BOUNDED | {"mla_layernorm_epsilon": 0.1}),
+    "bounded hybrid with yarn": ("bailingmoe3", HYBRID, "+-K-", BOUNDED | YARN),
+    "bounded hybrid without rope": ("bailingmoe3", HYBRID, "+K-", BOUNDED | {"rope_type": "none"}),
+    "pure gdn": ("qwen35", "gdn_tiny", None, {}),
+    "gdn wide values": ("qwen35", "gdn_tiny", "G-", {"linear_value_head_dim": 32}),
+    "mamba2": ("mamba2", "mamba_tiny", None, {}),
+    "mamba2 with mlp": ("granitehybrid", "mamba_tiny", "M-M-", {}),
+    "mamba2 with attention": ("granitehybrid", "llama_tiny", "M-*-", {}),
+    "llama with yarn": ("llama", "llama_tiny", "*-", YARN),
+    "llama": ("llama", "llama_tiny", None, {}),
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_gives_our_logits(tmp_path, case):
+    architecture, preset, pattern, settings = CASES[case]
+    config = tiny_config(preset, pattern, **settings)
+    weights, tokenizer, ids = random_weights(config), load_tokenizer("bytes"), random_ids()
+    assert reachable_targets(config.model) == {"hf": None, "gguf": None}
+    assert write_gguf(weights, tokenizer, tmp_path / "model.gguf", "fp32") == architecture
+    logits, their_ids = llama_logits.run_llama_cpp(tmp_path / "model.gguf", ids[0].tolist(), TEXT)
+    assert their_ids == tokenizer.encode(TEXT)
+    assert (our_model(config, weights).logits(ids)[0] - torch.from_numpy(logits)).abs().max() < 1e-3
+
+
+def split_like(digits: str) -> Tokenizer:
+    """GPT-2's vocabulary behind the pre-tokenizer of Llama 3 or Qwen2, whose own files are gated."""
+    tokenizer = load_tokenizer("openai-community/gpt2")
+    steps = tokenizers.pre_tokenizers
+    split = steps.Split(tokenizers.Regex(_SPLIT % digits), "isolated")
+    tokenizer.backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
+    return tokenizer
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", r"\p{N}{1,3}", r"\p{N}"]
+)
+def test_llama_cpp_tokenizes_as_we_do(tmp_path, name):
+    tokenizer = load_tokenizer(name) if "/" in name else split_like(name)
+    config = tiny_config("mamba_tiny", "M", vocab_size=tokenizer.vocab_size + 3)
+    write_gguf(random_weights(config), tokenizer, tmp_path / "model.gguf", "fp32")
+    assert llama_logits.run_llama_cpp(tmp_path / "model.gguf", [1], TEXT)[1] == tokenizer.encode(TEXT)
+
+
+def test_a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused(tmp_path):
+    tokenizer = split_like(r"\p{N}{1,2}")
+    config = tiny_config("mamba_tiny", "M", vocab_size=tokenizer.vocab_size)
+    with pytest.raises(UserError, match="does not know how"):
+        write_gguf(random_weights(config), tokenizer, tmp_path / "model.gguf", "fp32")
+
+
+@needs_llama_cpp
+def test_a_run_without_a_tokenizer_exports(tmp_path):
+    run = random_run(tmp_path / "run", tiny_config("mamba_tiny", "M", vocab_size=300), tokenizer=None)
+    assert convert(run, "gguf", tmp_path / "model.gguf").max_logit_difference < 1e-3
+
+
+@pytest.mark.parametrize(
+    "dtype, matrices, experts", [("bf16", "BF16", "BF16"), ("q8_0", "Q8_0", "Q8_0"), ("mxfp4", "Q8_0", "MXFP4")]
+)
+def test_small_types_hold_the_weights_to_their_precision(tmp_path, dtype, matrices, experts):
+    weights = random_weights(tiny_config("ling_tiny"))
+    write_gguf(weights, None, tmp_path / "model.gguf", dtype)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
+    for name in ("blk.0.ssm_a", "blk.0.ssm_dt.bias", "blk.1.exp_probs_b.bias", "blk.1.ffn_gate_inp.weight"):
+        assert stored[name].tensor_type.name == "F32"
+    assert "blk.3.nextn.eh_proj.weight" in stored
+    stacked = torch.stack([weights.read(f"layers.3.experts.{expert}.up_proj") for expert in range(16)])
+    for name, storage, expected in [
+        ("blk.0.attn_q.weight", matrices, weights.read("layers.0.q_proj")),
+        ("blk.1.ffn_up_exps.weight", experts, stacked),
+    ]:
+        assert stored[name].tensor_type.name == storage
+        found = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
+        assert (found - expected).norm() / expected.norm() < {"BF16": 2**-8, "Q8_0": 2**-7, "MXFP4": 2**-2}[storage]
+
+
+@pytest.mark.parametrize(
+    "preset, settings, remedy",
+    [
+        (HYBRID, {}, "kda_safe_gate=true"),
+        (HYBRID, BOUNDED | {"num_attention_heads": 2}, "num_attention_heads=4"),
+        (HYBRID, BOUNDED | YARN | {"beta_fast": 4.0}, "beta_fast=32"),
+        ("kda_tiny", {"kda_gate_bias": True}, "kda_gate_bias=false"),
+        ("ling_tiny", {"moe_router_topk": 6}, "moe_router_topk=4"),
+        ("mamba_tiny", {"hybrid_layer_pattern": "M-", "mamba_expand": 1}, "mamba_expand=2"),
+    ],
+)
+def test_a_refusal_names_the_setting_that_lifts_it(tmp_path, preset, settings, remedy):
+    config = tiny_config(preset, **settings)
+    with pytest.raises(UserError, match=remedy):
+        write_gguf(random_weights(config), None, tmp_path / "model.gguf", "fp32")
+    name, value = remedy.split("=")
+    assert reachable_targets(tiny_config(preset, **settings | {name: json.loads(value)}).model)["gguf"] is None
+
+
+@pytest.mark.parametrize("preset", ["hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny"])
+def test_hybrids_that_llama_cpp_lacks_are_refused(preset):
+    assert "no architecture for" in reachable_targets(tiny_config(preset).model)["gguf"]

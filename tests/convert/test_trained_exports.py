@@ -1,0 +1,103 @@
+"""From real training steps, through the commands, to stock transformers in a fresh process."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from convert_cases import FAMILIES
+from test_gguf import needs_llama_cpp
+from test_import import THEIR_CONFIGS, their_model
+
+from primus_hybrid.cli import main
+
+ROOT = Path(__file__).parents[2]
+TEXT = "The naïve way to define a class <|endoftext|> is with the class statement, as this sentence shows."
+SHORT_RUN = ["--config", "quickstart", "hardware=cpu", "train_iters=3", "lr_warmup_iters=0", "seq_length=32"]
+SHORT_RUN += ["global_batch_size=4", "micro_batch_size=2", "tensorboard=false", "eval_iters=0"]
+
+
+@pytest.fixture(autouse=True)
+def private_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*words):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out) if "--json" in words else None
+
+    return run
+
+
+def check_in_stock_transformers(cli, runs: dict[Path, str]) -> None:
+    # Loading a KDA model imports FLA, which then answers for `mamba2`. So that one goes first.
+    order = sorted(runs, key=lambda run: runs[run] != "mamba2")
+    for run in order:
+        result = cli("convert", run, "--to", "hf", "--out", f"{run}-hf", "--dtype", "fp32", "--json")
+        assert result["max_logit_difference"] < 1e-4
+    script = Path(__file__).with_name("stock_transformers.py")
+    found = json.loads(subprocess.check_output([sys.executable, script, TEXT, *(f"{run}-hf" for run in order)]))
+    for run, model_type in runs.items():
+        ours, theirs = cli("eval", run, "--text", TEXT, "--json"), found[f"{run}-hf"]
+        assert (theirs["model_type"], theirs["token_ids"]) == (model_type, ours["token_ids"])
+        assert theirs["logprobs"] == pytest.approx(ours["logprobs"], abs=1e-4), run
+        assert theirs["cache_error"] < 1e-4, run
+        assert theirs["loaded_sums"] == pytest.approx(theirs["stored_sums"], rel=1e-12), run
+
+
+def test_every_family_after_training(tmp_path, cli):
+    for preset in FAMILIES:
+        cli("train", *SHORT_RUN, f"model={preset}", f"run_dir={tmp_path / preset}")
+    check_in_stock_transformers(cli, {tmp_path / preset: model_type for preset, model_type in FAMILIES.items()})
+    assert (
+        len(cli("generate", tmp_path / "ling_tiny", "--prompt", "a", "--max-new-tokens", 3, "--json")["token_ids"]) == 3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["tensor", "pipeline", "expert"])
+def test_every_family_saved_by_two_ranks(tmp_path, cli, layout):
+    presets = ["kimi_linear_tiny", "ling_tiny"] if layout == "expert" else list(FAMILIES)
+    for preset in presets:
+        words = [f"model={preset}", f"run_dir={tmp_path / preset}", f"{layout}_model_parallel_size=2", "--nproc=2"]
+        subprocess.run([sys.executable, "-m", "primus_hybrid", "train", *SHORT_RUN, *words], check=True)
+    check_in_stock_transformers(cli, {tmp_path / preset: FAMILIES[preset] for preset in presets})
+
+
+@pytest.mark.parametrize("model_type", THEIR_CONFIGS)
+def test_an_imported_model_trains_on(tmp_path, cli, model_type):
+    their_model(tmp_path / "theirs", model_type)
+    cli("convert", tmp_path / "theirs", "--to", "checkpoint", "--out", tmp_path / "start", "--tokenizer", "bytes")
+    cli("train", *SHORT_RUN, f"load={tmp_path / 'start'}", f"run_dir={tmp_path / 'run'}", "lr=1e-3", "min_lr=1e-3")
+    before, after = (cli("eval", tmp_path / name, "--text", TEXT, "--json")["loss"] for name in ("start", "run"))
+    assert after < before - 0.05
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_a_bf16_run_reaches_every_gguf_type(tmp_path, cli):
+    cli("train", *SHORT_RUN, "model=ling_tiny", "precision=bf16", f"run_dir={tmp_path / 'run'}")
+    sizes = []
+    for dtype in ("fp32", "bf16", "q8_0", "mxfp4"):
+        out = tmp_path / f"{dtype}.gguf"
+        words = [tmp_path / "run", "--to", "gguf", "--out", out, "--dtype", dtype, "--json"]
+        result = json.loads(subprocess.check_output([sys.executable, ROOT / "tools/convert", *words]))
+        assert result["verification"].startswith("Verified")
+        sizes.append(os.path.getsize(out))
+    assert sizes == sorted(set(sizes), reverse=True)
+
+
+@pytest.mark.slow
+def test_the_recipe_scores_its_export(tmp_path):
+    pytest.importorskip("lm_eval", reason="needs lm-eval: uv sync --group lm-eval")
+    corpus = ROOT / "tests/data/format_1/corpus.jsonl"
+    words = [corpus, "--held-out", corpus, "--out", tmp_path, "train_iters=3", "seq_length=32", "hardware=cpu"]
+    subprocess.run([sys.executable, ROOT / "recipes/corpus_to_model.py", *words], check=True)
+    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert 0 < scores["held_out"]["bits_per_byte,none"] < 9
