@@ -1,1 +1,35 @@
-"""Pretraining of hybrid language models on Megatron-Core."""
+"""Pretraining of hybrid language models on Megatron-Core. The names below are the public interface."""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "load_config": "config",
+    "Config": "config",
+    "build_model": "api",
+    "load_model": "api",
+    "train": "api",
+    "register_mixer": "api",
+    "LayerShape": "shapes",
+    "TensorSpec": "shapes",
+    "Workload": "shapes",
+    "Activations": "shapes",
+    "Layer": "layers.base",
+    "LayerContext": "layers.base",
+    "Documents": "kernels",
+    "UserError": "errors",
+    "RunError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    """Names load on first use, so that commands which need no torch start quickly."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if _HOMES[name] == "layers.base":
+        from primus_hybrid.compat.quiet import import_megatron
+        from primus_hybrid.config.devices import visible_gpus
+
+        import_megatron(cpu=not visible_gpus())
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

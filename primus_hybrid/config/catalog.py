@@ -15,7 +15,9 @@ from primus_hybrid.errors import UserError
 PACKAGE = Path(__file__).parent.parent
 PRESETS = PACKAGE / "presets"
 # The wheel carries the experiments inside the package; a checkout keeps them at its top.
-EXPERIMENTS = next(path for path in (PACKAGE / "examples/configs", PACKAGE.parent / "examples/configs") if path.is_dir())
+EXPERIMENTS = next(
+    path for path in (PACKAGE / "examples/configs", PACKAGE.parent / "examples/configs") if path.is_dir()
+)
 PRIMUS_EXPERIMENT_NAMES = {"mamba_370M-pretrain": "mamba_370M_BF16-pretrain"}
 
 

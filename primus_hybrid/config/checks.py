@@ -54,6 +54,10 @@ def check_model(model: ModelConfig) -> None:
     if "E" in symbols:
         _check_experts(model)
     _require(
+        model.rope_type != "yarn" or model.mscale == 1 or model.mscale_all_dim > 0,
+        "mscale without mscale_all_dim means different things to Megatron and transformers. Give both, or mscale=1.",
+    )
+    _require(
         model.rope_type == "yarn" or model.rotary_scaling_factor == 1,
         "rotary_scaling_factor has no effect without rope_type=yarn. Set that too, or leave the factor at 1.",
     )

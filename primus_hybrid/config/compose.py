@@ -73,7 +73,7 @@ def _read_experiment(path: Path, ancestry: Ancestry, children: tuple[Path, ...] 
     return source
 
 
-def _read_overrides(pairs: list[tuple[str, str]]) -> Source:
+def read_overrides(pairs: list[tuple[str, str]]) -> Source:
     source = Source()
     for written, text in pairs:
         if written in GROUPS:
@@ -84,14 +84,18 @@ def _read_overrides(pairs: list[tuple[str, str]]) -> Source:
     return source
 
 
-def _build(values: Values, where: str) -> Config:
-    """OmegaConf checks the nested values and resolves interpolations such as `${oc.env:HOME}`."""
+def _nest(values: Values) -> dict[str, dict[str, Any]]:
     nested: dict[str, dict[str, Any]] = {}
     for name, value in values.items():
         section, _, setting = name.partition(".")
         nested.setdefault(section, {})[setting] = value
+    return nested
+
+
+def _build(values: Values, where: str) -> Config:
+    """OmegaConf checks the nested values and resolves interpolations such as `${oc.env:HOME}`."""
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), nested))
+        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _nest(values)))
     except OmegaConfBaseException as error:
         raise UserError(f"{where}: {error.full_key}: {str(error).splitlines()[0]}") from None
     assert isinstance(config, Config)
@@ -138,12 +142,14 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     path, bare_name = catalog.find_experiment(str(source))
     pairs = list(split_overrides(overrides))
     notes: list[str] = []
+    exports: dict[str, str] = {}
     if primus.is_experiment(path):
         translation = primus.translate(path, pairs)
-        written, pairs, notes = Source(translation.presets, translation.values), translation.overrides, translation.notes
+        written = Source(translation.presets, translation.values)
+        pairs, notes, exports = translation.overrides, translation.notes, translation.exports
     else:
         written = _read_experiment(path, Ancestry())
-    typed = _read_overrides(pairs)
+    typed = read_overrides(pairs)
     if "hardware" in typed.presets:
         written.values = {k: v for k, v in written.values.items() if not k.startswith("hardware.") or "budget" in k}
     stated = written.then(typed)
@@ -154,7 +160,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     values = _preset("hardware", profile) | {"hardware.detected": not named}
     if "model" in stated.presets:
         values |= _preset("model", stated.presets["model"])
-    run_dir = stated.values.get("checkpoint.run_dir") or default_run_dir(path, stated.values, typed.presets.get("model"))
+    run_dir = stated.values.get("checkpoint.run_dir") or default_run_dir(
+        path, stated.values, typed.presets.get("model")
+    )
     if load := stated.values.get("checkpoint.load"):
         folder, origin = _origin(load, run_dir)
         if "model" not in typed.presets:
@@ -165,7 +173,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         if "data.tokenizer_model" not in typed.values:
             stated.values["data.tokenizer_model"] = origin.data.tokenizer_model
     config = _build(values | stated.values | {"checkpoint.run_dir": run_dir}, str(path))
-    config.notes = notes
+    config.notes, config.exports = notes, exports
     if "training.global_batch_size" not in typed.values:
         config.defaulted.add("global_batch_size")
     resolve(config)
@@ -191,3 +199,15 @@ def config_yaml(config: Config) -> str:
     if not config.annotation.source:
         del sections["annotation"]
     return dump_yaml(sections)
+
+
+def overlay_yaml(source: str, overrides: Sequence[str], extra: Values) -> str:
+    """A file that says what `source` with these overrides says, and then `extra`."""
+    path, bare_name = catalog.find_experiment(source)
+    if primus.is_experiment(path):
+        document = dataclasses.asdict(load_config(source, overrides))
+        return dump_yaml({section: document[section] | _nest(extra).get(section, {}) for section in document})
+    typed = read_overrides(list(split_overrides(overrides)))
+    base = path.stem if bare_name else str(path.resolve())
+    defaults = [base, *({group: name} for group, name in typed.presets.items()), "_self_"]
+    return dump_yaml({"defaults": defaults, **_nest(typed.values | extra)})

@@ -127,7 +127,7 @@ class HardwareConfig:
     detected: bool = key(False, "Set when the profile was detected, so that another machine detects its own.")
     memory_gib: float | None = key(None, "Memory of one device; null takes what the machine reports.", above=0)
     memory_budget_gib: float | None = key(None, "Memory one rank may use. Wins over any reported figure.", above=0)
-    peak_tflops: float | None = key(None, "Dense bf16 rate of one device.", above=0)
+    peak_tflops: float = key(0.3, "Dense bf16 rate of one device.", above=0)
     peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
     link_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device inside a node.", above=0)
     network_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device between nodes.", above=0)
@@ -160,9 +160,10 @@ class Config:
     annotation: AnnotationConfig = field(default_factory=AnnotationConfig)
 
     def __post_init__(self) -> None:
-        # How the values came about. Neither is a setting, so neither is saved.
+        # These are no settings, and are never saved: how the values came about, and a Primus file's variables.
         self.notes: list[str] = []
         self.defaulted: set[str] = set()
+        self.exports: dict[str, str] = {}
 
     @property
     def tokens_per_step(self) -> int:

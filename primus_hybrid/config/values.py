@@ -118,7 +118,9 @@ def flatten(document: dict[str, Any], where: str) -> Values:
     for section, content in document.items():
         if section in SECTIONS and not isinstance(content, dict | None):
             raise UserError(f"{where}: {section} is a section, and holds indented `key: value` lines.")
-        entries = {f"{section}.{k}": v for k, v in (content or {}).items()} if section in SECTIONS else {section: content}
+        entries = (
+            {f"{section}.{k}": v for k, v in (content or {}).items()} if section in SECTIONS else {section: content}
+        )
         for written, value in entries.items():
             name = setting_name(str(written), where)
             if name in values:

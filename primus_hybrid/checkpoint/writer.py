@@ -1,0 +1,81 @@
+"""Writing one file of a checkpoint, and a whole run from imported weights."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from primus_hybrid.checkpoint.folder import (
+    UNFINISHED,
+    WEIGHT,
+    Manifest,
+    commit,
+    file_record,
+    flush,
+    step_folder,
+    write_atomically,
+)
+from primus_hybrid.checkpoint.region import Region
+from primus_hybrid.config import Config, config_yaml
+from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.shapes import ModelShape
+
+IMPORT_FILE_BYTES = 1 << 29
+
+
+@dataclass
+class Shard:
+    """A run of values, from `start` in the flattened `region` of the tensor `name`."""
+
+    name: str
+    region: Region
+    start: int
+    values: dict[str, Tensor]
+    """The run of the weight, and of each moment."""
+
+
+def write_file(run_dir: Path, step: int, number: int, shards: list[Shard]) -> dict[str, dict[str, Any]]:
+    """Writes shards on the host into the step's unfinished folder, and gives the file's entry for the manifest."""
+    tensors = {f"{kind}/{shard.name}": values for shard in shards for kind, values in shard.values.items()}
+    for name, values in tensors.items():
+        if not all(extreme.isfinite() for extreme in values.aminmax()):
+            raise RunError(f"{name} is not finite, so step {step} was not saved. Earlier checkpoints are untouched.")
+    path = step_folder(run_dir, step, UNFINISHED) / f"part_{number:05d}.safetensors"
+    runs = {shard.name: (shard.region.offset, shard.region.shape, shard.start) for shard in shards}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        save_file(tensors, path, {"runs": json.dumps(runs)})
+        # safetensors makes its files private. Whoever may read the folder may read this.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+        flush(path)
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Cannot write {path}: {error}. Earlier checkpoints are untouched; free some space or mend the folder, "
+            "and run the same command again."
+        ) from None
+    return {path.name: file_record(path)}
+
+
+def write_imported_run(folder: Path, config: Config, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Makes `folder` a run whose step 0 holds these weights, one tensor in memory at a time plus one file's worth."""
+    missing = ModelShape.from_model(config.model).tensors()
+    manifest = Manifest(step=0)
+    pending: list[Shard] = []
+    pending_bytes = 0
+    for name, tensor in tensors:
+        if name not in missing or tuple(tensor.shape) != missing.pop(name).shape:
+            raise UserError(f"The model has no place for {name} of shape {tuple(tensor.shape)}.")
+        pending.append(Shard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()}))
+        pending_bytes += 4 * tensor.numel()
+        if pending_bytes >= IMPORT_FILE_BYTES or not missing:
+            manifest.files |= write_file(folder, 0, len(manifest.files), pending)
+            pending, pending_bytes = [], 0
+    if missing:
+        raise UserError(f"The weights lack {next(iter(missing))} and {len(missing) - 1} more tensors.")
+    write_atomically(folder / "config.yaml", config_yaml(config))
+    commit(folder, manifest)

@@ -1,0 +1,101 @@
+"""The `primus-cli` command. Each subcommand is one module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from primus_hybrid.config.keys import nearest
+from primus_hybrid.errors import RunError, UserError
+
+COMMANDS = (
+    *("train", "prepare", "eval", "generate", "report", "convert"),
+    *("presets", "validate", "plan", "tune", "slurm", "doctor"),
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. `{self.prog} --help` shows the usage.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="primus-cli",
+        description="Pretrain hybrid language models.",
+        epilog="Begin with: primus-cli train --config quickstart",
+    )
+    parser.add_argument("--version", action="version", version=f"primus-hybrid {version('primus-hybrid')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        text = module.__doc__ or ""
+        command = commands.add_parser(
+            name,
+            help=text.splitlines()[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.set_defaults(run_command=module.run)
+    return parser
+
+
+def _from_primus_form(words: list[str]) -> list[str]:
+    """`primus-cli [direct [--env K=V] [--single] --] train pretrain ...` is `primus-cli train ...`."""
+    if "--" in words and "direct" in words[: words.index("--")]:
+        launcher = _Parser(prog="primus-cli direct", allow_abbrev=False)
+        launcher.add_argument("mode", choices=["direct"])
+        launcher.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
+        launcher.add_argument("--single", action="store_true")
+        launcher.add_argument("--dry-run", action="store_true")
+        options, unused = launcher.parse_known_args(words[: words.index("--")])
+        if unused:
+            print(f"note: these launcher options have no effect here: {' '.join(unused)}", file=sys.stderr)
+        for name, equals, value in (entry.partition("=") for entry in options.env):
+            if name and equals:
+                os.environ[name] = value
+        words = words[words.index("--") + 1 :] + ["--nproc=1"] * options.single + ["--dry-run"] * options.dry_run
+    if words[:1] == ["container"] or words[:2] == ["train", "posttrain"]:
+        raise UserError(
+            "Only pretraining is offered, in place: run `primus-cli train --config FILE` in your container."
+        )
+    return ["train", *words[2:]] if words[:2] == ["train", "pretrain"] else words
+
+
+def _dispatch(words: list[str]) -> None:
+    words, parser = _from_primus_form(words), _parser()
+    if words and not words[0].startswith("-") and words[0] not in COMMANDS:
+        raise UserError(f"There is no command {words[0]!r}. Did you mean {nearest(words[0], COMMANDS)}?")
+    args, rest = parser.parse_known_args(words)
+    if args.command is None:
+        parser.print_help()
+        return
+    if hasattr(args, "overrides"):
+        args.overrides = rest
+    elif rest:
+        raise UserError(
+            f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."
+        )
+    args.run_command(args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        _dispatch(list(sys.argv[1:] if argv is None else argv))
+    except (UserError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        return 141
+    except OSError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

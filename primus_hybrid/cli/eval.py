@@ -1,0 +1,68 @@
+"""Measure a run's loss on a corpus or a text, in nats a token.
+
+primus-cli eval runs/quickstart --text "The quick brown fox" --json
+primus-cli eval runs/quickstart@100 --data held_out.jsonl --seq-length 4096 --by-position
+"""
+
+import argparse
+import json
+import math
+from typing import Any
+
+from primus_hybrid.cli.options import positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or RUN@STEP")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--data", metavar="FILE", help="anything that train_data_path takes")
+    source.add_argument("--text", help="also gives the token ids, and the log-probability of each after the first")
+    parser.add_argument(
+        "--seq-length", type=positive, help="tokens a sample; may exceed training's (default: the run's)"
+    )
+    parser.add_argument("--max-samples", type=positive, metavar="N", help="stop after this many samples")
+    parser.add_argument("--by-position", action="store_true", help="also give the loss by length of context")
+    parser.add_argument("--text-field", help="the field or column that holds the text (default: the run's)")
+    parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 for --data on a GPU, else fp32")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _show_positions(result: dict[str, Any]) -> None:
+    pairs = list(zip(result["loss_by_position"], result["tokens_by_position"], strict=True))
+    print(f"{'positions':>16} {'loss':>8} {'tokens':>12}")
+    start = 0
+    while start < len(pairs):
+        stop = min(max(2 * start, 16), len(pairs))
+        if tokens := sum(count for _, count in pairs[start:stop]):
+            loss = sum(loss * count for loss, count in pairs[start:stop] if count) / tokens
+            print(f"{f'{start}-{stop - 1}':>16} {loss:8.4f} {tokens:12,}")
+        start = stop
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.api import load_model
+    from primus_hybrid.config import read_run_config, split_run_reference
+    from primus_hybrid.config.devices import visible_gpus
+    from primus_hybrid.data.samples import open_samples
+    from primus_hybrid.training.corpus import run_tokenizer
+
+    run_dir = split_run_reference(args.run)[0]
+    saved = read_run_config(run_dir)
+    tokenizer = run_tokenizer(run_dir)
+    model = load_model(args.run, precision=args.precision or ("bf16" if args.data and visible_gpus() else "fp32"))
+    from primus_hybrid.training.evaluation import score_samples, score_text
+
+    if args.text is not None:
+        result = score_text(model, tokenizer.encode(args.text))
+    else:
+        length, field = args.seq_length or saved.training.seq_length, args.text_field or saved.data.text_field
+        samples = open_samples([args.data], tokenizer, seq_length=length, seed=0, shuffle=False, text_field=field)
+        result = score_samples(model, samples, length, args.max_samples, args.by_position)
+    if args.json:
+        print(json.dumps(result))
+        return
+    tokens = result.get("tokens") or len(result["logprobs"])
+    print(f"loss {result['loss']:.4f} nats a token (perplexity {math.exp(result['loss']):.4g}) over {tokens:,} tokens")
+    if args.by_position:
+        by_token = {"loss_by_position": [-p for p in result.get("logprobs", [])], "tokens_by_position": [1] * tokens}
+        _show_positions(result if args.data else by_token)

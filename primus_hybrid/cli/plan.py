@@ -1,0 +1,115 @@
+"""Predict a run's memory, batch size and time on any hardware. Needs no GPU.
+
+primus-cli plan --config hylo_llama_kda_1B_BF16-pretrain.yaml hardware=mi300x --gpus 8
+primus-cli plan --config ling_3_flash_BF16-pretrain.yaml hardware=mi355x --gpus 64 --search
+"""
+
+import argparse
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from primus_hybrid.cli.options import add_config, positive
+
+if TYPE_CHECKING:
+    from primus_hybrid.planning.plan import Plan
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument(
+        "--gpus", type=positive, metavar="N", help="devices in all (default: those here, or the layout's)"
+    )
+    parser.add_argument("--search", action="store_true", help="rank the parallel layouts that fit")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def _figures(plan: "Plan") -> dict[str, Any]:
+    from primus_hybrid.planning.layout import staged_pattern
+    from primus_hybrid.planning.plan import layout_overrides
+    from primus_hybrid.planning.speed import assumption
+    from primus_hybrid.shapes import ModelShape
+
+    config, training = plan.config, plan.config.training
+    shape = ModelShape.from_model(config.model)
+    tokens = (training.train_iters or 0) * config.tokens_per_step
+    if "train_iters" in config.defaulted:
+        tokens = training.train_tokens or tokens
+    return {
+        "model": config.model.preset,
+        "hardware": config.hardware.profile,
+        "gpus": plan.ranks,
+        "overrides": layout_overrides(plan),
+        "stages": list(staged_pattern(config).stages),
+        "parameters": shape.parameters(),
+        "active_parameters": shape.active_parameters(),
+        "flops_per_token": round(shape.flops_per_token(training.seq_length)),
+        "memory_bytes": plan.memory.total,
+        "memory": dataclasses.asdict(plan.memory),
+        "budget_bytes": plan.budget.bytes,
+        "fits": plan.fits,
+        "micro_batch_size": plan.micro_batch_size,
+        "max_micro_batch_size": plan.max_micro_batch_size,
+        "global_batch_size": training.global_batch_size,
+        "tokens": tokens,
+        "estimated_seconds": tokens / config.tokens_per_step * plan.step_seconds,
+        "estimated_tokens_per_s_per_device": config.tokens_per_step / plan.step_seconds / plan.ranks,
+        "assumption": assumption(config),
+    }
+
+
+def _show(plan: "Plan", gpu: bool) -> None:
+    from primus_hybrid.config.devices import GIB
+    from primus_hybrid.planning.plan import USABLE_SHARE, remedy
+    from primus_hybrid.units import count, duration
+
+    f = _figures(plan)
+    parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in f["memory"].items())
+    print(f"model: {f['model']}, {f['parameters']:,} parameters ({count(f['active_parameters'])} active)")
+    print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP a token at seq_length={plan.config.training.seq_length}")
+    print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
+    print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
+    print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
+    print(
+        f"fits: yes, up to micro_batch_size={plan.max_micro_batch_size}"
+        if plan.fits
+        else f"fits: no. {remedy(plan, gpu)}"
+    )
+    print(f"time: about {duration(f['estimated_seconds'])} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
+
+
+def run(args: argparse.Namespace) -> None:
+    import math
+
+    from primus_hybrid.config import load_config
+    from primus_hybrid.config.devices import GIB, visible_gpus
+    from primus_hybrid.planning.layout import fewest_ranks
+    from primus_hybrid.planning.machine import profile_budget
+    from primus_hybrid.planning.plan import make_plan, search_layouts
+    from primus_hybrid.planning.speed import assumption
+    from primus_hybrid.units import duration
+
+    config = load_config(args.config, args.overrides)
+    gpu = config.hardware.profile != "cpu"
+    here = len(visible_gpus()) if config.hardware.detected else 0
+    ranks = args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
+    budget = profile_budget(config, ranks)
+    for note in config.notes:
+        print(f"note: {note}", file=sys.stderr)
+    if not args.search:
+        plan = make_plan(config, ranks, budget, gpu)
+        print(json.dumps(_figures(plan))) if args.json else _show(plan, gpu)
+        return
+    found = [_figures(plan) for plan in search_layouts(config, ranks, budget, gpu)]
+    if args.json:
+        print(json.dumps({"fits": bool(found), "layouts": found}))
+    elif not found:
+        print(
+            f"No layout fits {ranks} x {config.hardware.profile} with {budget}. Try more --gpus or a shorter seq_length."
+        )
+    else:
+        print(f"{'estimated':>12} {'GiB':>6}  overrides")
+        for f in found:
+            print(f"{duration(f['estimated_seconds']):>12} {f['memory_bytes'] / GIB:6.1f}  {f['overrides']}")
+        print(f"Times assume {assumption(config)}.")

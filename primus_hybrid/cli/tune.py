@@ -1,0 +1,56 @@
+"""Measure micro-batch sizes on this machine, and write the fastest as an experiment overlay.
+
+The global batch, and so the maths, stays as it is. Train with: primus-cli train --config OVERLAY
+"""
+
+import argparse
+from pathlib import Path
+
+from primus_hybrid.cli.options import add_config, positive
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks (default: one a visible GPU)")
+    parser.add_argument("--steps", type=positive, default=3, help="timed steps a trial (default: 3)")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="the overlay (default: NAME-tuned.yaml here)")
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.config import catalog, load_config
+    from primus_hybrid.config.compose import overlay_yaml
+    from primus_hybrid.config.devices import GIB
+    from primus_hybrid.errors import UserError
+    from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget
+    from primus_hybrid.planning.tune import Trial, tune
+    from primus_hybrid.training.topology import Topology
+
+    config = load_config(args.config, args.overrides)
+    check_back_ends(config)
+    source = catalog.find_experiment(args.config)[0]
+    out = args.out or Path(f"{source.stem}-tuned.yaml")
+    if out.exists() and (not args.overwrite or out.samefile(source)):
+        raise UserError(f"{out} exists. Give another --out, or --overwrite unless it is the config itself.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    ranks = Topology.requested(config, args.nproc).local_ranks
+    # A shipped overlay's limit is an estimate, which is what this command is there to replace.
+    if not any("max_micro_batch_size" in word.replace("-", "_") for word in args.overrides):
+        config.training.max_micro_batch_size = None
+
+    def show(trial: Trial) -> None:
+        figures = f"{trial.memory_bytes / GIB:.2f} GiB, {trial.tokens_per_s:,.0f} tokens/s/device"
+        print(f"micro_batch_size={trial.micro_batch_size}: {trial.failure or figures}", flush=True)
+
+    best = tune(config, ranks, machine_budget(config, ranks), args.steps, show)
+    measured = {
+        "training.micro_batch_size": best.micro_batch_size,
+        "training.global_batch_size": config.training.global_batch_size,
+        "annotation.source": "measured",
+        "annotation.gpus": ranks,
+        "annotation.peak_gib": round(best.memory_bytes / GIB, 2),
+        "annotation.tokens_per_s": round(best.tokens_per_s, 1),
+    }
+    text = overlay_yaml(args.config, args.overrides, measured)
+    out.write_text(f"# Measured by primus-cli tune on {ranks} x {device_name(config)}.\n{text}", encoding="utf-8")
+    print(f"Wrote {out} with micro_batch_size={best.micro_batch_size}.")

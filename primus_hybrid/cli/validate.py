@@ -1,0 +1,48 @@
+"""Check config files without training, and tell which export targets each can reach.
+
+With no file named, checks every shipped experiment and overlay. Overrides (key=value) apply to each file.
+"""
+
+import argparse
+import sys
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("configs", nargs="*", metavar="NAME_OR_FILE", help="an experiment, a model preset or a file")
+    parser.add_argument("--config", action="append", default=[], help="the same, spelt as for train")
+
+
+def run(args: argparse.Namespace) -> None:
+    from pathlib import Path
+
+    from primus_hybrid.config import catalog, load_config
+    from primus_hybrid.convert.targets import reachable_targets
+    from primus_hybrid.errors import UserError
+    from primus_hybrid.planning.layout import check_layout, fewest_ranks
+
+    overrides = [word for word in args.configs if "=" in word and not Path(word).exists()]
+    named = [word for word in args.configs if word not in overrides] + args.config
+    overlays = [str(path.relative_to(catalog.EXPERIMENTS)) for path in catalog.overlay_paths()]
+    names, failures = named or [*catalog.experiment_names(), *overlays], 0
+    for name in names:
+        try:
+            if name in catalog.preset_names("model") and not Path(name).exists():
+                config = load_config("quickstart", [f"model={name}", *overrides])
+            else:
+                config = load_config(name, overrides)
+            check_layout(config, config.annotation.gpus or fewest_ranks(config))
+        except UserError as error:
+            if len(names) == 1:
+                raise
+            print(f"failed  {name}: {error}", file=sys.stderr)
+            failures += 1
+            continue
+        targets = reachable_targets(config.model)
+        print(
+            f"ok  {name}  (exports to {', '.join(target for target, why in targets.items() if not why) or 'nothing'})"
+        )
+        if named:
+            for line in [*(f"no {target}: {why}" for target, why in targets.items() if why), *config.notes]:
+                print(f"    {line}")
+    if failures:
+        raise UserError(f"{failures} of {len(names)} configs are not valid.")

@@ -1,0 +1,1 @@
+"""Everything that reaches into the internals of Megatron-Core, torch, Triton or FLA."""

@@ -1,0 +1,67 @@
+"""Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from megatron.core.transformer import multi_token_prediction
+from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
+from megatron.core.transformer.moe.router import TopKRouter
+from torch import Tensor, nn
+
+
+def allow_mtp_without_transformer_engine() -> None:
+    """Without Transformer Engine this test calls `isinstance` on a mock. We never build inference linears."""
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+
+
+class Router(TopKRouter):
+    """Keeps the auxiliary loss as a token-weighted sum, which adds up to the same figure in every layout."""
+
+    aux_loss_sum: Tensor | float = 0.0
+
+    def attach_and_log_load_balancing_loss(
+        self, activation: Tensor, aux_loss_coeff: float, aux_loss: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        weighted = aux_loss * len(activation)
+        self.aux_loss_sum = self.aux_loss_sum + weighted.detach() / aux_loss_coeff
+        return MoEAuxLossAutoScaler.apply(activation, weighted)
+
+
+def use_fused_adamw(optimizer: Any) -> None:
+    """Puts torch's fused AdamW, with its state allocated, inside one of Megatron's optimizers.
+
+    Megatron would choose among three Adams by what is installed, each with its own state, and never the fused one of
+    torch. Every parameter gets a step counter of its own, which Megatron's loader would make one shared tensor.
+    """
+    settings = optimizer.config
+    groups = [
+        {"params": g["params"], "weight_decay": settings.weight_decay * g["wd_mult"]} for g in optimizer.param_groups
+    ]
+    adam = torch.optim.AdamW(
+        groups, betas=(settings.adam_beta1, settings.adam_beta2), eps=settings.adam_eps, fused=True
+    )
+    for group in groups:
+        for master in group["params"]:
+            adam.state[master] = {
+                "step": master.new_zeros(()),
+                "exp_avg": torch.zeros_like(master),
+                "exp_avg_sq": torch.zeros_like(master),
+            }
+    optimizer.optimizer = adam
+
+
+def master_shards(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[tuple[nn.Parameter, int, Tensor]]:
+    """(parameter, start, master): the fp32 values that this rank updates, from `start` in the flattened parameter."""
+    if isinstance(optimizer, DistributedOptimizer):
+        owned = optimizer.model_float16_groups + optimizer.model_fp32_groups
+        shards = optimizer.shard_fp32_from_float16_groups + optimizer.shard_fp32_groups
+        for group, masters in zip(owned, shards, strict=True):
+            for parameter, master in zip(group, masters, strict=True):
+                yield parameter, optimizer._get_model_param_range_map(parameter)["param"].start, master
+    else:
+        for parameter in parameters:
+            master = getattr(parameter, "main_param", parameter)
+            if master in optimizer.optimizer.state:
+                yield parameter, 0, master

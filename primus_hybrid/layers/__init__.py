@@ -1,0 +1,1 @@
+"""The sublayers, built from Megatron-Core's parallel linears and our kernels."""

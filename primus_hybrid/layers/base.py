@@ -1,0 +1,194 @@
+"""What all layers are built from. A layer names tensors of its shape; their sharding and checkpoint keys follow."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    copy_to_tensor_model_parallel_region,
+    gather_from_tensor_model_parallel_region,
+    set_tensor_model_parallel_attributes,
+)
+from megatron.core.tensor_parallel.mappings import all_to_all
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor, nn
+
+from primus_hybrid.config import ModelConfig
+from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.shapes import LayerShape, TensorSpec
+
+FP8_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class LayerContext:
+    model: ModelConfig
+    megatron: TransformerConfig
+    groups: ProcessGroupCollection
+    kernels: Kernels
+    engine: Any = None
+    """Megatron-Core's provider of Transformer Engine modules, if the run uses them."""
+    layer_number: int = 1
+    in_mtp: bool = False
+
+    def linear_class(self, column: bool, local_shape: Sequence[int]) -> type:
+        # A matrix that FP8 products cannot take stays in bf16.
+        if self.engine is None or (self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)):
+            return ColumnParallelLinear if column else RowParallelLinear
+        return self.engine.column_parallel_linear() if column else self.engine.row_parallel_linear()
+
+
+class Layer(MegatronModule):
+    """A sublayer without its pre-norm and residual connection.
+
+    `forward` maps [tokens, 1, hidden] to the same shape. The micro-batch is flattened row after row, and a rank holds
+    one run of it under context and sequence parallelism. `documents` always describes the whole micro-batch.
+    """
+
+    def __init__(self, shape: LayerShape, context: LayerContext) -> None:
+        super().__init__(context.megatron)
+        self.context = context
+        self.kernels = context.kernels
+        self.tp_group, self.cp_group = context.groups.tp, context.groups.cp
+        self.specs = shape.tensors()
+        self.parts: dict[Tensor, list[tuple[str, TensorSpec]]] = {}
+        """The named tensors that lie one after another in each parameter."""
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        raise NotImplementedError
+
+    def local_shape(self, spec: TensorSpec) -> tuple[int, ...]:
+        return tuple(n // self.tp_group.size() if axis == spec.split else n for axis, n in enumerate(spec.shape))
+
+    def widths(self, *names: str) -> list[int]:
+        """Rows of each named tensor on this tensor-parallel rank."""
+        return [self.local_shape(self.specs[name])[0] for name in names]
+
+    def adopt(self, tensor: Tensor, *names: str) -> None:
+        self.parts[tensor] = [(name, self.specs[name]) for name in names]
+
+    def parameter(self, *names: str) -> nn.Parameter:
+        """The named tensors as one parameter, joined along their first axis."""
+        spec = self.specs[names[0]]
+        dtype = torch.float32 if spec.fp32 else self.config.params_dtype
+        parameter = nn.Parameter(torch.empty(sum(self.widths(*names)), *self.local_shape(spec)[1:], dtype=dtype))
+        if spec.split is not None:
+            set_tensor_model_parallel_attributes(parameter, True, spec.split, 1)
+        self.adopt(parameter, *names)
+        return parameter
+
+    def column(self, *names: str, from_latent: bool = False) -> nn.Module:
+        """The named matrices as one column-parallel linear, over the residual stream or over `whole_latent`."""
+        config = self.config
+        if from_latent:
+            config = copy.copy(config)
+            config.sequence_parallel = False
+        rows, columns = sum(self.widths(*names)), self.specs[names[0]].shape[1]
+        linear_class = self.context.linear_class(True, (rows, columns))
+        return self._linear(linear_class, names, columns, rows * self.tp_group.size(), config, gather_output=False)
+
+    def row(self, name: str) -> nn.Module:
+        rows, columns = self.specs[name].shape
+        linear_class = self.context.linear_class(False, self.local_shape(self.specs[name]))
+        return self._linear(linear_class, [name], columns, rows, self.config, input_is_parallel=True)
+
+    def _linear(
+        self,
+        linear_class: type,
+        names: Sequence[str],
+        inputs: int,
+        outputs: int,
+        config: TransformerConfig,
+        **kind: bool,
+    ) -> nn.Module:
+        linear = linear_class(
+            inputs,
+            outputs,
+            config=config,
+            init_method=config.init_method,
+            bias=False,
+            skip_bias_add=False,
+            is_expert=False,
+            tp_group=self.tp_group,
+            **kind,
+        )
+        self.adopt(linear.weight, *names)
+        return linear
+
+    def whole_latent(self, x: Tensor) -> Tensor:
+        """All channels of a latent that `column` computed in shares."""
+        return x if self.tp_group.size() == 1 else gather_from_tensor_model_parallel_region(x, self.tp_group)
+
+    def shared_by_heads(self, x: Tensor) -> Tensor:
+        """Marks a value that every rank applies to its own heads, so that its gradient is summed over the ranks."""
+        return x if self.tp_group.size() == 1 else copy_to_tensor_model_parallel_region(x, self.tp_group)
+
+    def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
+        """[own tokens, 1, channels] to [rows, length, own channels]: context parallelism trades tokens for heads.
+
+        `widths` are those of the parts joined in x. Each part is shared out on its own.
+        """
+        cp = self.cp_group.size()
+        if cp > 1:
+            parts = x.flatten(1).split(list(widths or [x.shape[-1]]), -1)
+            by_rank = torch.cat([part.unflatten(-1, (cp, -1)).transpose(0, 1) for part in parts], -1)
+            x = all_to_all(self.cp_group, by_rank)
+        return x.reshape(documents.rows, documents.length, -1)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """The inverse of `to_heads`: [rows, length, ...] to [own tokens, 1, channels]."""
+        cp = self.cp_group.size()
+        tokens = x.shape[0] * x.shape[1] // cp
+        if cp > 1:
+            x = all_to_all(self.cp_group, x.reshape(cp, tokens, -1)).transpose(0, 1)
+        return x.reshape(tokens, 1, -1)
+
+    def for_own_heads(self, parameter: Tensor) -> Tensor:
+        """The rows of a per-channel or per-head parameter that belong to the channels `to_heads` returned."""
+        cp = self.cp_group
+        if cp.size() == 1:
+            return parameter
+        widths = [self.local_shape(spec)[0] for _, spec in self.parts[parameter]]
+        return torch.cat([part.chunk(cp.size())[cp.rank()] for part in parameter.split(widths)])
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Sequence[Any] = (), metadata: dict | None = None
+    ) -> dict[str, ShardedTensorFactory]:
+        state = self.state_dict(keep_vars=True)
+        return {prefix + k: self._factory(prefix, k, v) for k, v in state.items() if not k.endswith("_extra_state")}
+
+    def _factory(self, prefix: str, local_name: str, tensor: Tensor) -> ShardedTensorFactory:
+        if tensor not in self.parts:
+            raise TypeError(f"{type(self).__name__}.{local_name} was not made by parameter(), column() or row().")
+        parts, tp, groups = self.parts[tensor], self.tp_group, self.context.groups
+
+        def build(key: str, data: Tensor, replica_id: Any, flattened_range: slice | None) -> list[ShardedTensor]:
+            shapes = [self.local_shape(spec) for _, spec in parts]
+            views = data.detach().view(-1).split([math.prod(shape) for shape in shapes])
+            return [
+                ShardedTensor.from_rank_offsets(
+                    key.removesuffix(local_name) + name,
+                    view.view(shape),
+                    *([] if spec.split is None else [(spec.split, tp.rank(), tp.size())]),
+                    replica_id=replica_id,
+                )
+                for (name, spec), shape, view in zip(parts, shapes, views, strict=True)
+            ]
+
+        def merge(loaded: list[Tensor]) -> Tensor:
+            return torch.cat([part.flatten() for part in loaded]).view(tensor.shape)
+
+        spec = parts[0][1]
+        if spec.experts:
+            replica = (0, 0, groups.expt_dp.rank())
+        else:
+            replica = (0, tp.rank() if spec.split is None else 0, groups.dp_cp.rank())
+        return ShardedTensorFactory(prefix + local_name, tensor, build, merge, replica)

@@ -1,0 +1,87 @@
+"""The two gated delta rule mixers. KDA decays each key channel at its own rate; Gated DeltaNet decays a whole head."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from primus_hybrid.kernels import Documents
+from primus_hybrid.kernels.interface import GateActivation
+from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.shapes import DeltaShape, GDNShape, KDAShape
+
+
+class DeltaMixer(Layer):
+    gate_activation: GateActivation
+
+    def __init__(self, shape: DeltaShape, context: LayerContext, decay: str, gate: str) -> None:
+        super().__init__(shape, context)
+        self.key_dim, self.value_dim = shape.key_dim, shape.value_dim
+        self.qkv_widths = self.widths("q_proj", "k_proj", "v_proj")
+        self.in_widths = [sum(self.qkv_widths), *self.widths(decay, gate, "b_proj")]
+        self.in_proj = self.column("q_proj", "k_proj", "v_proj", decay, gate, "b_proj")
+        self.conv = self.parameter("q_conv", "k_conv", "v_conv")
+        self.A_log = self.parameter("A_log")
+        self.dt_bias = self.parameter("dt_bias")
+        self.o_norm = self.parameter("o_norm")
+        self.o_proj = self.row("o_proj")
+
+    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
+        raise NotImplementedError
+
+    def gate(self, projected: Tensor) -> Tensor:
+        return projected
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        qkv, decay, gate, beta = self.in_proj(x)[0].split(self.in_widths, -1)
+        qkv = self.to_heads(qkv, documents, self.qkv_widths)
+        qkv = self.kernels.causal_conv(qkv, self.for_own_heads(self.conv), None, documents)
+        q, k, v = qkv.split([width // self.cp_group.size() for width in self.qkv_widths], -1)
+        out = self.kernels.delta_rule(
+            q.unflatten(-1, (-1, self.key_dim)),
+            k.unflatten(-1, (-1, self.key_dim)),
+            v.unflatten(-1, (-1, self.value_dim)),
+            self.log_decay(decay, documents),
+            self.to_heads(beta, documents).float().sigmoid(),
+            documents,
+        )
+        out = self.kernels.norm_then_gate(
+            self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),
+            self.gate(gate).unflatten(-1, (-1, self.value_dim)),
+            self.shared_by_heads(self.o_norm),
+            self.config.layernorm_epsilon,
+            self.gate_activation,
+        )
+        return self.o_proj(out.flatten(-2))[0]
+
+
+class KDA(DeltaMixer):
+    gate_activation = "sigmoid"
+
+    def __init__(self, shape: KDAShape, context: LayerContext) -> None:
+        super().__init__(shape, context, *(("f_a_proj", "g_a_proj") if shape.low_rank else ("f_proj", "g_proj")))
+        self.lower_bound = shape.lower_bound
+        self.f_b_proj = self.column("f_b_proj", from_latent=True) if shape.low_rank else None
+        self.g_b_proj = self.column("g_b_proj", from_latent=True) if shape.low_rank else None
+        self.g_bias = self.parameter("g_bias") if shape.gate_bias else None
+
+    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
+        if self.f_b_proj is not None:
+            projected = self.f_b_proj(self.whole_latent(projected))[0]
+        projected = self.to_heads(projected, documents).unflatten(-1, (-1, self.key_dim))
+        a_log, dt_bias = self.for_own_heads(self.A_log), self.for_own_heads(self.dt_bias)
+        return self.kernels.log_decay(projected, a_log, dt_bias, self.lower_bound)
+
+    def gate(self, projected: Tensor) -> Tensor:
+        if self.g_b_proj is not None:
+            projected = self.g_b_proj(self.whole_latent(projected))[0]
+        return projected if self.g_bias is None else projected + self.g_bias
+
+
+class GDN(DeltaMixer):
+    gate_activation = "silu"
+
+    def __init__(self, shape: GDNShape, context: LayerContext) -> None:
+        super().__init__(shape, context, "a_proj", "g_proj")
+
+    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
+        step = F.softplus(self.to_heads(projected, documents).float() + self.for_own_heads(self.dt_bias))
+        return -self.for_own_heads(self.A_log).exp() * step

@@ -1,0 +1,120 @@
+"""The dense SwiGLU MLP, and Megatron-Core's mixture of experts over our grouped products."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import Tensor, nn
+
+from primus_hybrid.compat.megatron import Router
+from primus_hybrid.kernels import Documents
+from primus_hybrid.layers.base import FP8_ALIGNMENT, Layer, LayerContext
+from primus_hybrid.shapes import MLPShape, MoEShape
+
+
+class MLP(Layer):
+    def __init__(self, shape: MLPShape, context: LayerContext) -> None:
+        super().__init__(shape, context)
+        self.limit = shape.limit
+        self.in_proj = self.column("gate_proj", "up_proj")
+        self.down_proj = self.row("down_proj")
+
+    def forward(self, x: Tensor, documents: Documents | None = None) -> Tensor:
+        return self.down_proj(self.kernels.swiglu(self.in_proj(x)[0], self.limit))[0]
+
+
+class GroupedLinear(nn.Module):
+    """One matrix for each of this rank's experts."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int, context: LayerContext) -> None:
+        super().__init__()
+        self.kernels = context.kernels
+        self.weight = nn.Parameter(torch.empty(experts, outputs, inputs, dtype=context.megatron.params_dtype))
+        set_tensor_model_parallel_attributes(self.weight, True, 0, 1)
+        # Experts are not split by TP. Where their copies are not the dense layers', Megatron must reduce them apart.
+        self.weight.allreduce = context.groups.ep.size() * context.groups.tp.size() == 1  # type: ignore[attr-defined]
+        self.holders = [(self.weight, range(experts))]
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        return self.kernels.grouped_linear(x, self.weight, counts)
+
+
+class EngineGroupedLinear(nn.Module):
+    """The same through Transformer Engine, which also computes it in FP8."""
+
+    def __init__(self, experts: int, inputs: int, outputs: int, context: LayerContext) -> None:
+        super().__init__()
+        config = context.megatron
+        self.alignment = FP8_ALIGNMENT if config.fp8 else 1
+        self.linear = (
+            context.engine.grouped_mlp_modules(True)
+            .keywords["submodules"]
+            .linear_fc1(
+                experts,
+                inputs,
+                outputs,
+                config=config,
+                init_method=config.init_method,
+                bias=False,
+                skip_bias_add=False,
+                is_expert=True,
+                pg_collection=context.groups,
+            )
+        )
+        self.holders = [(getattr(self.linear, f"weight{index}"), range(index, index + 1)) for index in range(experts)]
+
+    def forward(self, x: Tensor, counts: Tensor) -> Tensor:
+        sizes = counts.tolist()
+        if all(size % self.alignment == 0 for size in sizes):
+            return self.linear(x, sizes)[0]
+        padded = [F.pad(part, (0, 0, 0, -len(part) % self.alignment)) for part in x.split(sizes)]
+        padded_sizes = [len(part) for part in padded]
+        outputs = self.linear(torch.cat(padded), padded_sizes)[0].split(padded_sizes)
+        return torch.cat([output[:size] for output, size in zip(outputs, sizes, strict=True)])
+
+
+class Experts(nn.Module):
+    def __init__(self, count: int, shape: MoEShape, context: LayerContext) -> None:
+        super().__init__()
+        self.kernels, self.limit = context.kernels, shape.limit
+        linear = GroupedLinear if context.engine is None else EngineGroupedLinear
+        self.in_proj = linear(count, shape.hidden, 2 * shape.width, context)
+        self.down_proj = linear(count, shape.width, shape.hidden, context)
+
+    def forward(self, x: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
+        hidden = self.kernels.swiglu(self.in_proj(x, counts), self.limit)
+        return self.down_proj((hidden * weights[:, None]).to(x.dtype), counts), None
+
+
+class MoE(Layer):
+    def __init__(self, shape: MoEShape, context: LayerContext) -> None:
+        super().__init__(shape, context)
+
+        def shared_expert(**_: Any) -> MLP:
+            assert shape.shared is not None
+            mlp = MLP(shape.shared, context)
+            for tensor, parts in mlp.parts.items():
+                self.adopt(tensor, *(f"shared_experts.{name}" for name, _ in parts))
+            return mlp
+
+        submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape, context), shared_expert, Router)
+        self.moe = MoELayer(self.config, submodules, context.layer_number, context.groups, context.in_mtp)
+        self.adopt(self.moe.router.weight, "router")
+        self.adopt(self.moe.router.expert_bias, "expert_bias")
+        experts, first = self.moe.experts, self.moe.local_expert_indices[0]
+        for linear, names in ((experts.in_proj, ("gate_proj", "up_proj")), (experts.down_proj, ("down_proj",))):
+            for weight, held in linear.holders:
+                self.parts[weight] = [
+                    (f"experts.{first + index}.{name}", self.specs[f"experts.{{}}.{name}"])
+                    for index in held
+                    for name in names
+                ]
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        if not self.config.moe_aux_loss_coeff:
+            return self.moe(x)[0]
+        # The router computes its per-sample loss over the first axis.
+        by_sample = x.view(documents.rows, documents.length, -1).transpose(0, 1).contiguous()
+        return self.moe(by_sample)[0].transpose(0, 1).reshape(x.shape)

@@ -1,0 +1,43 @@
+"""The Mamba2 mixer."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from primus_hybrid.kernels import Documents
+from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.shapes import Mamba2Shape
+
+
+class Mamba2(Layer):
+    def __init__(self, shape: Mamba2Shape, context: LayerContext) -> None:
+        super().__init__(shape, context)
+        self.shape = shape
+        self.conv_widths = self.widths("x_proj", "B_proj", "C_proj")
+        self.in_widths = [*self.widths("z_proj"), sum(self.conv_widths), *self.widths("dt_proj")]
+        self.in_proj = self.column("z_proj", "x_proj", "B_proj", "C_proj", "dt_proj")
+        self.conv = self.parameter("x_conv", "B_conv", "C_conv")
+        self.conv_bias = self.parameter("x_conv_bias", "B_conv_bias", "C_conv_bias")
+        self.A_log = self.parameter("A_log")
+        self.dt_bias = self.parameter("dt_bias")
+        self.D = self.parameter("D")
+        self.o_norm = self.parameter("o_norm")
+        self.o_proj = self.row("o_proj")
+
+    def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        own = self.for_own_heads
+        z, xbc, dt = self.in_proj(x)[0].split(self.in_widths, -1)
+        xbc = self.to_heads(xbc, documents, self.conv_widths)
+        xbc = self.kernels.causal_conv(xbc, own(self.conv), own(self.conv_bias), documents)
+        x, b, c = xbc.split([width // self.cp_group.size() for width in self.conv_widths], -1)
+        y = self.kernels.state_space(
+            x.unflatten(-1, (-1, self.shape.head_dim)),
+            F.softplus(self.to_heads(dt, documents).float() + own(self.dt_bias)),
+            -own(self.A_log).exp(),
+            b.unflatten(-1, (-1, self.shape.state)),
+            c.unflatten(-1, (-1, self.shape.state)),
+            own(self.D),
+            documents,
+        )
+        groups = self.shape.groups // self.tp_group.size()
+        y = self.kernels.gate_then_norm(self.to_tokens(y), z, self.o_norm, self.config.layernorm_epsilon, groups)
+        return self.o_proj(y)[0]

@@ -1,0 +1,57 @@
+"""Rotary positions, plain and with YaRN."""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from primus_hybrid.config import ModelConfig
+from primus_hybrid.kernels import Documents
+
+
+def _magnitude(model: ModelConfig, strength: float) -> float:
+    return 1 + 0.1 * strength * math.log(model.rotary_scaling_factor) if model.rope_type == "yarn" else 1.0
+
+
+def mla_softmax_scale(model: ModelConfig) -> float:
+    return (model.qk_head_dim + model.qk_pos_emb_head_dim) ** -0.5 * _magnitude(model, model.mscale_all_dim) ** 2
+
+
+def _frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
+    plain = [model.rotary_base ** (-2 * pair / dim) for pair in range(dim // 2)]
+    if model.rope_type != "yarn":
+        return tuple(plain)
+
+    def pair_with(turns: float) -> float:
+        """The pair that makes this many turns over the original context."""
+        return dim / 2 * math.log(model.original_max_position_embeddings / (2 * math.pi * turns), model.rotary_base)
+
+    first, last = max(math.floor(pair_with(model.beta_fast)), 0), min(math.ceil(pair_with(model.beta_slow)), dim - 1)
+    scaled = [min(max((pair - first) / (last - first or 1e-3), 0), 1) for pair in range(dim // 2)]
+    return tuple(f * (1 - s + s / model.rotary_scaling_factor) for f, s in zip(plain, scaled, strict=True))
+
+
+@lru_cache(maxsize=8)
+def _table(frequencies: tuple[float, ...], amplitude: float, length: int, device: torch.device) -> Tensor:
+    """[length, 2, pairs]: cosines and sines. The angles are made in fp64, so that far positions keep their precision."""
+    angles = torch.arange(length, dtype=torch.float64)[:, None] * torch.tensor(frequencies, dtype=torch.float64)
+    return (amplitude * torch.stack([angles.cos(), angles.sin()], 1)).float().to(device)
+
+
+class Rope:
+    """Rotates [rows, length, heads, dim] by each token's position inside its document."""
+
+    def __init__(self, model: ModelConfig, dim: int, adjacent_pairs: bool) -> None:
+        self.enabled, self.adjacent_pairs = model.rope_type != "none", adjacent_pairs
+        self.frequencies = _frequencies(model, dim)
+        self.amplitude = _magnitude(model, model.mscale) / _magnitude(model, model.mscale_all_dim)
+
+    def __call__(self, x: Tensor, documents: Documents) -> Tensor:
+        """The result holds the first channels of all pairs, then the second. Queries and keys agree on that."""
+        if not self.enabled:
+            return x
+        table = _table(self.frequencies, self.amplitude, documents.length, x.device)
+        cos, sin = table[documents.positions][:, :, None].unbind(-2)
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if self.adjacent_pairs else x.chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)

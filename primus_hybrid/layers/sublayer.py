@@ -1,0 +1,106 @@
+"""One entry of the pattern as Megatron-Core's `HybridStack` sees it: a pre-norm, a layer and a residual connection."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import MegatronModule
+from torch import Tensor, nn
+
+from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.layers.attention import MLA, GroupedQueryAttention
+from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.layers.delta import GDN, KDA
+from primus_hybrid.layers.feed_forward import MLP, MoE
+from primus_hybrid.layers.mamba import Mamba2
+from primus_hybrid.shapes import (
+    AttentionShape,
+    GDNShape,
+    KDAShape,
+    LayerShape,
+    Mamba2Shape,
+    MLAShape,
+    MLPShape,
+    ModelShape,
+    MoEShape,
+)
+
+LAYERS: dict[type[LayerShape], type[Layer]] = {
+    KDAShape: KDA,
+    GDNShape: GDN,
+    Mamba2Shape: Mamba2,
+    MLAShape: MLA,
+    AttentionShape: GroupedQueryAttention,
+    MLPShape: MLP,
+    MoEShape: MoE,
+}
+
+
+@dataclasses.dataclass
+class PackedDocuments(PackedSeqParams):
+    """Carries the document boundaries through Megatron-Core to every layer."""
+
+    documents: Documents | None = None
+
+    @classmethod
+    def of(cls, documents: Documents) -> "PackedDocuments":
+        offsets, longest = documents.offsets, documents.longest
+        return cls("thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest, documents=documents)
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, kernels: Kernels, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__()
+        self.kernels, self.eps = kernels, eps
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        # Under sequence parallelism each rank sees its own tokens, and Megatron sums the gradients so marked.
+        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.rms_norm(x, self.weight, self.eps)
+
+
+class StreamNorm:
+    """Makes a norm of the residual stream. It is a class because Megatron's specs construct nothing else."""
+
+    def __new__(cls, context: LayerContext, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
+        if context.engine is None:
+            return RMSNorm(context.kernels, config, hidden_size, eps)
+        return context.engine.layer_norm(rms_norm=True)(config=config, hidden_size=hidden_size, eps=eps)
+
+
+class Sublayer(MegatronModule):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        context: LayerContext,
+        shape: ModelShape,
+        layer_number: int,
+        is_mtp_layer: bool = False,
+        name: str = "",
+        **_: Any,
+    ) -> None:
+        super().__init__(config)
+        self.layer_number, self.tp_group = layer_number, context.groups.tp
+        # MTP blocks differ only in their MoE layers' limits, and Megatron names those layers mtp.layers.DEPTH...
+        layers = shape.mtp_blocks[int(name.split(".")[2]) if name else 0] if is_mtp_layer else shape.layers
+        own = layers[layer_number - 1]
+        self.norm: Any = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
+        self.layer = LAYERS[type(own)](
+            own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
+        )
+
+    def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
+        return hidden_states + self.layer(self.norm(hidden_states), packed_seq_params.documents)
+
+    def sharded_state_dict(
+        self, prefix: str = "", sharded_offsets: Sequence[Any] = (), metadata: dict | None = None
+    ) -> dict[str, Any]:
+        state = super().sharded_state_dict(prefix, sharded_offsets, metadata)
+        inner = {name: value for name, value in state.items() if name.startswith(f"{prefix}layer.")}
+        replace_prefix_for_sharding(inner, f"{prefix}layer.", prefix)
+        return state

@@ -1,0 +1,1 @@
+"""Answers before launch, without torch: layouts, memory, batch sizes and time."""

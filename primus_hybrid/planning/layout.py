@@ -1,0 +1,158 @@
+"""Whether a parallel layout can work, and where its pipeline stages end."""
+
+import dataclasses
+import itertools
+import math
+from functools import cache
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.pattern import Pattern
+from primus_hybrid.errors import UserError
+from primus_hybrid.shapes import ModelShape
+
+
+def divisors(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})
+
+
+def _listed(values: list[int]) -> str:
+    return ", ".join(map(str, values))
+
+
+def virtual_stages(config: Config) -> int:
+    """Pipeline stages that one device holds."""
+    parallel = config.parallel
+    pp = parallel.pipeline_model_parallel_size
+    if pp == 1:
+        return 1
+    return parallel.virtual_pipeline_model_parallel_size or max(len(config.model.pattern.stages) // pp, 1)
+
+
+@cache
+def _balanced_ends(costs: tuple[float, ...], stages: int) -> list[int]:
+    """Where to cut `costs` into runs, none empty, so that the dearest costs least."""
+
+    def cut(limit: float) -> list[int]:
+        ends: list[int] = []
+        total = 0.0
+        for index, cost in enumerate(costs):
+            must_cut = len(costs) - index == stages - len(ends) - 1
+            if total and (total + cost > limit or must_cut):
+                ends.append(index)
+                total = 0
+            total += cost
+        return [*ends, len(costs)]
+
+    low, high = max(costs) - 1, sum(costs)
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(cut(middle)) <= stages else (middle, high)
+    return cut(high)
+
+
+def staged_pattern(config: Config) -> Pattern:
+    """The pattern with one stage for each device and chunk: as the user cut it, or else balanced by FLOPs."""
+    pattern = config.model.pattern
+    count = config.parallel.pipeline_model_parallel_size * virtual_stages(config)
+    if count == 1:
+        return dataclasses.replace(pattern, stages=(pattern.trunk,))
+    if len(pattern.stages) > 1:
+        return pattern
+    shape, length = ModelShape.from_model(config.model), config.training.seq_length
+    costs = [layer.flops(length) for layer in shape.layers]
+    costs[-1] += shape.head_flops(length)
+    ends = itertools.pairwise([0, *_balanced_ends(tuple(costs), count)])
+    return dataclasses.replace(pattern, stages=tuple(pattern.trunk[start:end] for start, end in ends))
+
+
+def data_parallel_size(config: Config, ranks: int) -> int:
+    return ranks // config.parallel.ranks_per_replica
+
+
+def _check_heads(config: Config) -> None:
+    shape, parallel = ModelShape.from_model(config.model), config.parallel
+    tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
+    heads = {name: count for layer in shape.all_layers for name, count in layer.heads().items()}
+    for name, count in heads.items():
+        if count % (tp * cp):
+            raise UserError(
+                f"tensor_model_parallel_size x context_parallel_size = {tp * cp} does not divide {name} ({count}). "
+                f"For this model the product can be {_listed(divisors(math.gcd(*heads.values())))}."
+            )
+    if tp > 1:
+        split = {name: spec.shape[spec.split] for name, spec in shape.specs().items() if spec.split is not None}
+        split = {name: size for name, size in split.items() if name not in ("embedding", "output")}
+        for name, size in split.items():
+            if size % tp:
+                allowed = divisors(math.gcd(*split.values(), *heads.values()))
+                raise UserError(
+                    f"tensor_model_parallel_size={tp} does not divide the width {size} of {name}. "
+                    f"For this model it can be {_listed(allowed)}."
+                )
+    shares = cp * (tp if parallel.sequence_parallel else 1)
+    if (length := config.training.seq_length) % shares:
+        raise UserError(
+            f"seq_length={length} cannot be shared among {shares} context- and sequence-parallel ranks. "
+            f"Use a multiple of {shares}, such as {length + -length % shares}."
+        )
+
+
+def _check_stages(config: Config) -> None:
+    pattern, pp = config.model.pattern, config.parallel.pipeline_model_parallel_size
+    count = pp * virtual_stages(config)
+    if pp == 1 and (config.parallel.virtual_pipeline_model_parallel_size or 1) > 1:
+        raise UserError("virtual_pipeline_model_parallel_size needs a pipeline_model_parallel_size of 2 or more.")
+    if count > 1 and len(pattern.stages) > 1 and (len(pattern.stages) != count or "" in pattern.stages):
+        raise UserError(
+            f"hybrid_layer_pattern marks {len(pattern.stages)} stages, but the pipeline has {count} and none may be "
+            f"empty. Use a pipeline_model_parallel_size among {_listed(divisors(len(pattern.stages)))}, or remove "
+            "the marks to have the stages balanced."
+        )
+    if count > len(pattern.trunk):
+        raise UserError(f"{len(pattern.trunk)} layers cannot fill {count} pipeline stages. Use at most that many.")
+
+
+def fewest_ranks(config: Config) -> int:
+    """Every rank count that the layout admits is a multiple of this."""
+    parallel = config.parallel
+    experts = parallel.expert_model_parallel_size * parallel.pipeline_model_parallel_size
+    return math.lcm(parallel.ranks_per_replica, experts)
+
+
+def micro_batch_sizes(config: Config, ranks: int) -> list[int]:
+    """The micro-batch sizes that make up the global batch on these ranks."""
+    # The interleaved schedule takes micro-batches in rounds of one a device.
+    rounds = config.parallel.pipeline_model_parallel_size if virtual_stages(config) > 1 else 1
+    share, rest = divmod(config.training.global_batch_size, data_parallel_size(config, ranks) * rounds)
+    return [] if rest else divisors(share)
+
+
+def check_layout(config: Config, ranks: int) -> None:
+    """Refuses what cannot work on this many ranks, with values that would."""
+    _check_heads(config)
+    _check_stages(config)
+    parallel, training = config.parallel, config.training
+    ep = parallel.expert_model_parallel_size
+    if config.model.num_experts % ep:
+        raise UserError(
+            f"expert_model_parallel_size={ep} does not divide num_experts ({config.model.num_experts}). "
+            f"It can be {_listed(divisors(config.model.num_experts))}."
+        )
+    if ranks % (fewest := fewest_ranks(config)):
+        sizes = ", ".join(f"{k}={v}" for k, v in vars(parallel).items() if k.endswith("_size") and (v or 1) > 1)
+        raise UserError(
+            f"{sizes} needs {fewest} ranks or a multiple of that, not {ranks}. Change the sizes or the rank count "
+            "(--nproc and NNODES; --gpus for plan)."
+        )
+    replicas, allowed = data_parallel_size(config, ranks), micro_batch_sizes(config, ranks)
+    batch, micro = training.global_batch_size, training.micro_batch_size
+    if not allowed or micro not in ("auto", *allowed):
+        rounds = parallel.pipeline_model_parallel_size if virtual_stages(config) > 1 else 1
+        unit = replicas * rounds * (1 if micro == "auto" else int(micro))
+        interleaved = f" x {rounds} interleaved devices" if rounds > 1 else ""
+        other = f", or a micro_batch_size among {_listed(allowed)}" if allowed else ""
+        raise UserError(
+            f"global_batch_size={batch} is no multiple of micro_batch_size ({micro}) x {replicas} data-parallel "
+            f"rank(s){interleaved}. Use a global_batch_size such as {batch + -batch % unit}{other}."
+        )

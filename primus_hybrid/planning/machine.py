@@ -1,0 +1,91 @@
+"""What a config's hardware section means on this machine: device, back ends, memory budget and environment."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.devices import GIB, host_memory, visible_gpus
+from primus_hybrid.errors import UserError
+
+
+@dataclass(frozen=True)
+class Budget:
+    bytes: int
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.bytes / GIB:.1f} GiB ({self.source})"
+
+
+def runs_on_gpu(config: Config) -> bool:
+    return config.hardware.profile != "cpu" and bool(visible_gpus())
+
+
+def device_name(config: Config) -> str:
+    return visible_gpus()[0].name if runs_on_gpu(config) else "CPU"
+
+
+def kernel_backend(config: Config) -> str:
+    if config.training.kernel_backend != "auto":
+        return config.training.kernel_backend
+    return config.hardware.kernels if runs_on_gpu(config) else "chunked"
+
+
+def uses_transformer_engine(config: Config) -> bool:
+    installed = importlib.util.find_spec("transformer_engine") is not None
+    return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
+
+
+def check_back_ends(config: Config) -> None:
+    training = config.training
+    if not uses_transformer_engine(config):
+        for setting, value, instead in (
+            ("precision", "fp8", "bf16"),
+            ("transformer_impl", "transformer_engine", "auto"),
+        ):
+            if getattr(training, setting) == value:
+                raise UserError(
+                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/hardware.md for the install). "
+                    f"Use {setting}={instead} here."
+                )
+    if kernel_backend(config) == "fla" and not runs_on_gpu(config):
+        raise UserError("kernel_backend=fla needs a GPU. Use kernel_backend=chunked here.")
+
+
+def profile_budget(config: Config, local_ranks: int = 1) -> Budget:
+    """Memory for one rank on the config's hardware, which need not be this machine's."""
+    hardware = config.hardware
+    if hardware.memory_budget_gib:
+        return Budget(int(hardware.memory_budget_gib * GIB), "stated by memory_budget_gib")
+    if hardware.profile == "cpu" or (hardware.detected and hardware.profile != "strix_halo") or not hardware.memory_gib:
+        return _reported_budget(config, local_ranks)
+    return Budget(int(hardware.memory_gib * GIB), f"the {hardware.profile} profile")
+
+
+def machine_budget(config: Config, local_ranks: int) -> Budget:
+    """Memory for one rank of a run that starts here."""
+    if config.hardware.memory_budget_gib or runs_on_gpu(config):
+        return profile_budget(config, local_ranks)
+    return _reported_budget(config, local_ranks)
+
+
+def _reported_budget(config: Config, local_ranks: int) -> Budget:
+    if runs_on_gpu(config):
+        return Budget(min(gpu.memory_bytes for gpu in visible_gpus()), "reported by the GPU")
+    shared = f", shared by {local_ranks} ranks" if local_ranks > 1 else ""
+    return Budget(host_memory() // local_ranks, f"reported by this machine{shared}")
+
+
+def apply_environment(config: Config) -> None:
+    """Sets the profile's variables. Call before torch starts. A variable that the user has set always wins."""
+    for name, value in config.exports.items():
+        os.environ.setdefault(name, value)
+    if not runs_on_gpu(config):
+        return
+    has_experts = "E" in config.model.pattern.symbols
+    for name, variable in config.hardware.environment.items():
+        # torch also reads its allocator's settings under two older names.
+        names = (name, name.replace("_ALLOC", "_CUDA_ALLOC"), name.replace("_ALLOC", "_HIP_ALLOC"))
+        if not (variable.dense_only and has_experts) and not any(known in os.environ for known in names):
+            os.environ[name] = variable.value

@@ -1,0 +1,122 @@
+"""Peak memory of live tensors on the fullest device."""
+
+from dataclasses import dataclass
+
+from primus_hybrid.config import Config
+from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Bytes."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    loss: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.loss
+
+
+class MemoryModel:
+    def __init__(self, config: Config, ranks: int, gpu: bool) -> None:
+        self.config, self.ranks, self.gpu = config, ranks, gpu
+        self.parallel = config.parallel
+        self.tp, self.pp = self.parallel.tensor_model_parallel_size, self.parallel.pipeline_model_parallel_size
+        self.shape = ModelShape.from_model(config.model)
+        self.itemsize = 4 if config.training.precision == "fp32" else 2
+        self.table_rows = padded_vocab_size(self.shape.vocab_size, self.tp) // self.tp
+        layers = iter(self.shape.layers)
+        self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
+        self.stages[-1] += [layer for block in self.shape.mtp_blocks for layer in block]
+        self._state = [self._state_bytes(device) for device in range(self.pp)]
+
+    def _local_size(self, spec: TensorSpec) -> float:
+        if spec.experts:
+            return spec.size / self.parallel.expert_model_parallel_size
+        return spec.size if spec.split is None else spec.size / self.tp
+
+    def _state_bytes(self, device: int) -> tuple[int, int, int]:
+        """Weights, fp32 gradients, and AdamW's moments with the fp32 master weights."""
+        shape, first, last = self.shape, device == 0, device == self.pp - 1
+        specs = [
+            spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.tensors().values()
+        ]
+        # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
+        tables = (first or (last and (shape.tied or bool(shape.mtp_blocks)))) + (last and not shape.tied)
+        dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
+        dense += tables * self.table_rows * shape.hidden + last * len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp
+        experts = sum(self._local_size(spec) for spec in specs if spec.experts)
+        updated = dense + experts
+        if self.parallel.use_distributed_optimizer:
+            per_stage = self.ranks / self.pp
+            updated = dense / (per_stage / self.tp) + experts / (per_stage / self.parallel.expert_model_parallel_size)
+        per_update = 8 if self.itemsize == 4 else 12
+        return int((dense + experts) * self.itemsize), int((dense + experts) * 4), int(updated * per_update)
+
+    def _sublayer(self, layer: LayerShape, work: Workload) -> Activations:
+        stream = work.stream_tokens * self.shape.hidden * work.itemsize
+        own = layer.activations(work)
+        # The norm keeps its input and the first projection the norm's output.
+        kept = own.kept + 2 * stream
+        # Two gradients of the stream are alive, and sequence parallelism gathers input and gradient whole.
+        scratch = own.scratch + 2 * stream + (2 * stream * self.tp if work.sequence_parallel else 0)
+        if self.config.training.recompute_granularity:
+            return Activations(stream, kept + scratch)
+        return Activations(kept, scratch)
+
+    def _in_flight(self, device: int, micro_batches: int) -> int:
+        """Forward passes of a stage that wait for their backward pass on this device."""
+        chunks = len(self.stages) // self.pp
+        if chunks == 1:
+            return min(self.pp - device, micro_batches)
+        return min(2 * (self.pp - device - 1) + (chunks - 1) * self.pp + 1, micro_batches * chunks)
+
+    def _loss(self, work: Workload) -> tuple[float, float]:
+        """Bytes while the fused loss runs, and those of the head's gradient that stay through the backward pass."""
+        rows, hidden, heads = self.table_rows, self.shape.hidden, 1 + len(self.shape.mtp_blocks)
+        slice_tokens = max(1024, 2**29 // rows // 256 * 256) if self.gpu else max(128, 2**22 // rows)
+        logits = min(work.tokens, slice_tokens) * rows * (self.itemsize if self.gpu else 4)
+        saved = heads * (4 * rows * hidden + work.tokens * hidden * self.itemsize)
+        handed_on = rows * hidden * self.itemsize
+        return saved + max(logits, handed_on), handed_on if self.shape.tied else 0
+
+    def _device(self, device: int, micro_batch_size: int) -> Memory:
+        training, parallel = self.config.training, self.parallel
+        work = Workload(
+            micro_batch_size,
+            training.seq_length,
+            self.itemsize,
+            self.gpu,
+            self.tp,
+            parallel.context_parallel_size,
+            parallel.sequence_parallel,
+        )
+        stream = work.stream_tokens * self.shape.hidden * self.itemsize
+        stages = [[self._sublayer(layer, work) for layer in stage] for stage in self.stages[device :: self.pp]]
+        kept = [sum(layer.kept for layer in stage) + stream for stage in stages]
+        micro_batches = max(training.global_batch_size // data_parallel_size(self.config, self.ranks) // work.rows, 1)
+        waiting = (self._in_flight(device, micro_batches) - 1) * sum(kept) / len(kept)
+        # Going backward, a layer's scratch comes on top of what it and the layers before it kept.
+        backward = before = 0.0
+        for layer in stages[-1]:
+            before += layer.kept
+            backward = max(backward, before + layer.scratch)
+        moments = [(waiting + backward, 0.0)]
+        table = self.table_rows * self.shape.hidden * self.itemsize
+        tied_gradient = 0.0
+        if device == self.pp - 1:
+            running, tied_gradient = self._loss(work)
+            heads = (1 + 7 * len(self.shape.mtp_blocks)) * stream
+            moments = [(waiting + backward, tied_gradient), (waiting + kept[-1] + heads, running)]
+        if device == 0:
+            moments.append((waiting + stream, table + 2 * tied_gradient))
+        activations, loss = max(moments, key=sum)
+        return Memory(*self._state[device], int(activations), int(loss))
+
+    def peak(self, micro_batch_size: int) -> Memory:
+        return max((self._device(device, micro_batch_size) for device in range(self.pp)), key=lambda m: m.total)

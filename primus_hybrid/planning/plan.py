@@ -1,0 +1,133 @@
+"""What a run will cost, and the micro-batch that it can afford."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.checks import check
+from primus_hybrid.config.devices import GIB
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.layout import check_layout, divisors, micro_batch_sizes
+from primus_hybrid.planning.machine import Budget
+from primus_hybrid.planning.memory import Memory, MemoryModel
+from primus_hybrid.planning.speed import GPUS_PER_NODE, step_seconds
+
+USABLE_SHARE = 0.9
+"""Of the budget. The rest is left to the allocator, the runtime and communication buffers."""
+LARGEST_MICRO_BATCH = 1 << 16
+AUTO_TOKENS = {True: 1 << 17, False: 1 << 12}
+"""More tokens than this in a micro-batch gain nothing on a GPU, or on a CPU, so `auto` stops there."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    ranks: int
+    budget: Budget
+    micro_batch_size: int
+    max_micro_batch_size: int
+    """The largest that fits, whether or not it divides the global batch; 0 if none does."""
+    memory: Memory
+    step_seconds: float
+
+    @property
+    def fits(self) -> bool:
+        return self.memory.total <= USABLE_SHARE * self.budget.bytes
+
+    @property
+    def hopeless(self) -> bool:
+        return self.memory.total > self.budget.bytes
+
+
+def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool) -> Plan:
+    check_layout(config, ranks)
+    training, model = config.training, MemoryModel(config, ranks, gpu)
+    usable = USABLE_SHARE * budget.bytes
+    largest = bisect.bisect_right(range(1, LARGEST_MICRO_BATCH + 1), usable, key=lambda size: model.peak(size).total)
+    size = training.micro_batch_size
+    if isinstance(size, str):
+        tokens = AUTO_TOKENS[gpu] * config.parallel.context_parallel_size
+        limit = min(largest, training.max_micro_batch_size or tokens // training.seq_length)
+        # Smaller micro-batches leave a pipeline less idle, so among those that fit the faster one wins.
+        allowed = [size for size in micro_batch_sizes(config, ranks) if size <= max(limit, 1)]
+        size = min(reversed(allowed), key=lambda size: step_seconds(config, ranks, size, gpu))
+    return Plan(config, ranks, budget, size, largest, model.peak(size), step_seconds(config, ranks, size, gpu))
+
+
+def _layouts(config: Config, ranks: int) -> Iterator[Config]:
+    has_experts = "E" in config.model.pattern.symbols
+    in_node = [size for size in divisors(ranks) if size <= GPUS_PER_NODE]
+    for tp, cp, pp, ep, recompute in itertools.product(
+        in_node, in_node, divisors(ranks), divisors(ranks) if has_experts else [1], (None, "full")
+    ):
+        if tp * cp > GPUS_PER_NODE or ranks % (tp * cp * pp) or ranks % (ep * pp):
+            continue
+        parallel = dataclasses.replace(
+            config.parallel,
+            tensor_model_parallel_size=tp,
+            sequence_parallel=tp > 1,
+            context_parallel_size=cp,
+            pipeline_model_parallel_size=pp,
+            virtual_pipeline_model_parallel_size=None,
+            expert_model_parallel_size=ep,
+        )
+        training = dataclasses.replace(config.training, micro_batch_size="auto", recompute_granularity=recompute)
+        yield dataclasses.replace(config, parallel=parallel, training=training)
+
+
+def search_layouts(config: Config, ranks: int, budget: Budget, gpu: bool, count: int = 10) -> list[Plan]:
+    """The fastest layouts that fit, by the estimate of `step_seconds`."""
+    bounded = []
+    for candidate in _layouts(config, ranks):
+        try:
+            check(candidate)
+            check_layout(candidate, ranks)
+        except UserError:
+            continue
+        best_case = min(step_seconds(candidate, ranks, size, gpu) for size in micro_batch_sizes(candidate, ranks))
+        bounded.append((best_case, candidate))
+    plans: list[Plan] = []
+    for best_case, candidate in sorted(bounded, key=lambda entry: entry[0]):
+        if len(plans) >= count and best_case >= plans[count - 1].step_seconds:
+            break
+        if (plan := make_plan(candidate, ranks, budget, gpu)).fits:
+            bisect.insort(plans, plan, key=lambda plan: plan.step_seconds)
+    return plans[:count]
+
+
+def layout_overrides(plan: Plan) -> str:
+    parallel, training = plan.config.parallel, plan.config.training
+    words = [f"{name}={size}" for name, size in vars(parallel).items() if name.endswith("_size") and (size or 1) > 1]
+    words += ["sequence_parallel=true"] * parallel.sequence_parallel
+    words += ["recompute_granularity=full"] * bool(training.recompute_granularity)
+    return " ".join([*words, f"micro_batch_size={plan.micro_batch_size}"])
+
+
+def remedy(plan: Plan, gpu: bool) -> str:
+    """What would make a run fit, the smallest change first."""
+    config = plan.config
+    if smaller := [size for size in micro_batch_sizes(config, plan.ranks) if size <= plan.max_micro_batch_size]:
+        return f"micro_batch_size={smaller[-1]} fits."
+    if found := search_layouts(config, plan.ranks, plan.budget, gpu, count=1):
+        return f"This fits: {layout_overrides(found[0])}."
+    if gpu:
+        for ranks in (plan.ranks * 2**doublings for doublings in range(1, 8)):
+            if found := search_layouts(config, ranks, plan.budget, gpu, count=1):
+                return f"It fits on {ranks} such GPUs with {layout_overrides(found[0])}."
+    return (
+        "Try a GPU (primus-cli plan with hardware=NAME --gpus N shows what fits), fewer layers "
+        f"(hybrid_layer_pattern={config.model.pattern.trunk[:4]}) with a shorter seq_length, or a smaller model=NAME."
+    )
+
+
+def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
+    if plan.hopeless:
+        memory = plan.memory
+        state = memory.weights + memory.gradients + memory.optimizer
+        raise UserError(
+            f"This run needs about {memory.total / GIB:.1f} GiB a device ({state / GIB:.1f} for weights, gradients "
+            f"and optimizer), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."
+        )

@@ -1,0 +1,1 @@
+"""From a config to process groups, the parallel model and its optimizer."""

@@ -1,0 +1,60 @@
+"""Samples as the model takes them: flattened, with targets, loss weights and document boundaries."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from primus_hybrid.config import Config
+from primus_hybrid.kernels import Documents
+from primus_hybrid.layers.sublayer import PackedDocuments
+from primus_hybrid.recipe.runtime import Runtime
+
+
+@dataclass
+class MicroBatch:
+    """T is this context-parallel rank's share of the tokens. Head 0 is the main one, and head d the d-th of MTP."""
+
+    tokens: Tensor
+    """[1, T]"""
+    labels: Tensor
+    """[heads, T]"""
+    weights: Tensor
+    """[heads, T]: 1 where the label counts, else 0."""
+    packed: PackedDocuments
+
+
+def targets(tokens: np.ndarray, starts: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and weights [heads, rows, length] for samples [rows, length + 1]."""
+    data, length = config.data, tokens.shape[1] - 1
+    heads = 1 + config.model.pattern.mtp_depth
+    labels = np.zeros((heads, len(tokens), length), np.int64)
+    weights = np.zeros(labels.shape, np.float32)
+    document = starts.cumsum(1)
+    for head in range(min(heads, length)):
+        reach = length - head
+        labels[head, :, :reach] = tokens[:, head + 1 :]
+        counts = ~starts[:, head + 1 :] if data.eod_mask_loss else True
+        if head and data.reset_at_documents:
+            counts = document[:, head + 1 :] == document[:, :reach]
+        weights[head, :, :reach] = counts
+    return labels, weights
+
+
+def micro_batch(
+    tokens: np.ndarray, starts: np.ndarray, config: Config, runtime: Runtime, rows_that_count: int | None = None
+) -> MicroBatch:
+    """From samples [rows, length + 1]. Rows from `rows_that_count` on only fill the batch."""
+    labels, weights = targets(tokens, starts, config)
+    weights[:, len(tokens) if rows_that_count is None else max(rows_that_count, 0) :] = 0
+    boundaries = starts[:, :-1] & config.data.reset_at_documents
+    boundaries[:, 0] = True
+    cp, device = runtime.groups.cp, runtime.device
+
+    def own(array: np.ndarray) -> Tensor:
+        share = torch.from_numpy(array).flatten(1).chunk(cp.size(), 1)[cp.rank()].contiguous()
+        return share if device.type == "cpu" else share.pin_memory().to(device, non_blocking=True)
+
+    packed = PackedDocuments.of(Documents(torch.from_numpy(boundaries), device))
+    return MicroBatch(own(tokens[None, :, :-1]), own(labels), own(weights), packed)

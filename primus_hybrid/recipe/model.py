@@ -1,0 +1,165 @@
+"""The model as one rank holds it."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
+from torch import Tensor, nn
+
+from primus_hybrid.checkpoint import Checkpoint
+from primus_hybrid.compat.megatron import Router
+from primus_hybrid.config import Config
+from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.planning.layout import virtual_stages
+from primus_hybrid.recipe.batch import MicroBatch, micro_batch
+from primus_hybrid.recipe.init import initial_tensor
+from primus_hybrid.recipe.pieces import Piece, find_pieces
+from primus_hybrid.recipe.runtime import Runtime
+from primus_hybrid.recipe.specs import megatron_pattern, stack_spec, transformer_config
+from primus_hybrid.shapes import ModelShape, padded_vocab_size
+
+Values = Callable[[Piece], Tensor]
+"""Gives a piece's fp32 values."""
+
+
+class ParallelModel:
+    """`chunks` are this rank's pipeline stages, each a Megatron-Core `HybridModel`. Weights start out unset."""
+
+    def __init__(self, config: Config, runtime: Runtime, device: torch.device | None = None) -> None:
+        self.config, self.runtime = config, runtime
+        self.shape = ModelShape.from_model(config.model)
+        self.specs = self.shape.tensors()
+        self.megatron = transformer_config(config, engine=runtime.engine is not None)
+        groups, count = runtime.groups, virtual_stages(config)
+        spec = stack_spec(
+            LayerContext(config.model, self.megatron, groups, runtime.kernels, runtime.engine), self.shape
+        )
+        with device or runtime.device:
+            self.chunks = [
+                HybridModel(
+                    self.megatron,
+                    spec,
+                    padded_vocab_size(self.shape.vocab_size, groups.tp.size()),
+                    config.training.seq_length,
+                    hybrid_layer_pattern=megatron_pattern(config),
+                    pre_process=groups.pp.rank() == 0 and index == 0,
+                    post_process=groups.pp.rank() == groups.pp.size() - 1 and index == count - 1,
+                    share_embeddings_and_output_weights=self.shape.tied,
+                    pg_collection=groups,
+                    vp_stage=index if count > 1 else None,
+                )
+                for index in range(count)
+            ]
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        return [piece for chunk in self.chunks for piece in find_pieces(chunk, self.specs, self.runtime.groups.dp_cp)]
+
+    @cached_property
+    def routers(self) -> list[Router]:
+        return [module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)]
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    def initial_values(self, piece: Piece) -> Tensor:
+        seed, std = self.config.training.seed, self.config.model.init_method_std
+        return initial_tensor(piece.name, self.specs[piece.name], seed, std)[piece.region.slices]
+
+    @staticmethod
+    def values_in(checkpoint: Checkpoint) -> Values:
+        return lambda piece: checkpoint.read(piece.name, region=piece.region)
+
+    def fill(self, values: Values, also: Callable[[Piece, Tensor], None] | None = None) -> None:
+        """Sets every weight. `also` sees each piece's fp32 values, before they are rounded to the weight's type."""
+        for parameter in self.parameters():
+            parameter.detach().zero_()  # The vocabulary's padding is no piece.
+
+        def fill_one(piece: Piece) -> None:
+            tensor = values(piece)
+            piece.view(piece.holder).copy_(tensor)
+            if also:
+                also(piece, tensor)
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(fill_one, self.pieces))
+
+    def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda holder: holder) -> dict[str, Tensor]:
+        """The weights, or `of` each such as its gradient, gathered whole on every rank. For small models."""
+        own = [
+            (piece.name, piece.region, piece.view(tensor).float().cpu().clone())
+            for piece in self.pieces
+            if piece.first_in_replica and piece.first_replica and (tensor := of(piece.holder)) is not None
+        ]
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, own)
+        whole: dict[str, Tensor] = {}
+        for name, region, values in (entry for entries in gathered for entry in entries):
+            whole.setdefault(name, torch.full(self.specs[name].shape, torch.nan))[region.slices] = values
+        return whole
+
+    def _head_inputs(self, chunk: HybridModel, hidden: Tensor, batch: MicroBatch, mtp: bool) -> Iterator[Tensor]:
+        """[T, hidden] for the main head, then for each MTP head."""
+        states: tuple[Tensor, ...] = (hidden,)
+        if mtp and chunk.mtp_process:
+            joined = chunk.mtp(
+                batch.tokens, batch.tokens, hidden, None, packed_seq_params=batch.packed, embedding=chunk.embedding
+            )
+            states += joined.chunk(len(batch.labels))[1:]
+        tp = self.runtime.groups.tp
+        for state in states:
+            # Each rank's share of the vocabulary gives a share of this gradient; both of these sum them.
+            if self.megatron.sequence_parallel:
+                state = gather_from_sequence_parallel_region(state, group=tp)
+            elif tp.size() > 1:
+                state = copy_to_tensor_model_parallel_region(state, tp)
+            yield state.flatten(0, 1)
+
+    def _run(
+        self, chunk: nn.Module, batch: MicroBatch, head: Callable[[Iterator[Tensor], Tensor], Any], mtp: bool
+    ) -> Any:
+        def process(hidden_states: Tensor, output_layer: nn.Module, output_weight: Tensor | None, **_: Any) -> Any:
+            weight = output_layer.weight if output_weight is None else output_weight
+            return head(self._head_inputs(self.chunks[-1], hidden_states, batch, mtp), weight)  # type: ignore[arg-type]
+
+        # There is no position embedding, so the tokens stand in for the positions that Megatron asks for.
+        return chunk(
+            batch.tokens,
+            batch.tokens,
+            None,
+            packed_seq_params=batch.packed,
+            compute_mtp_loss=False,
+            output_processor=process,
+        )
+
+    def losses(self, chunk: nn.Module, batch: MicroBatch, mtp: bool = True) -> Any:
+        """Runs one stage. The last gives each head's summed loss [heads] and the main head's losses [T]."""
+        tp = self.runtime.groups.tp
+
+        def head(states: Iterator[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
+            results = [
+                self.runtime.kernels.linear_cross_entropy(
+                    state, weight, labels, weights, self.shape.vocab_size, tp if tp.size() > 1 else None
+                )
+                for state, labels, weights in zip(states, batch.labels, batch.weights, strict=False)
+            ]
+            return torch.stack([total for total, _ in results]), results[0][1]
+
+        return self._run(chunk, batch, head, mtp)
+
+    def logits(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
+        """[rows, length, vocabulary] for tokens [rows, length], on one rank. `starts` marks documents' first tokens."""
+        if dist.get_world_size() > 1:
+            raise RuntimeError("logits() needs the whole model on one rank.")
+        marks = np.zeros(tokens.shape, bool) if starts is None else starts.cpu().numpy()
+        samples = (np.pad(array, ((0, 0), (0, 1))) for array in (tokens.cpu().numpy(), marks))
+        batch = micro_batch(next(samples), next(samples), self.config, self.runtime)
+        flat = self._run(self.chunks[0], batch, lambda states, weight: F.linear(next(states), weight), mtp=False)
+        return flat[:, : self.shape.vocab_size].unflatten(0, tuple(tokens.shape))

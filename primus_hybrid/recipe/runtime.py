@@ -1,0 +1,102 @@
+"""This process's device, kernels and process groups."""
+
+import datetime
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
+
+from primus_hybrid.compat import cpu
+from primus_hybrid.compat.megatron import allow_mtp_without_transformer_engine
+from primus_hybrid.config import Config
+from primus_hybrid.errors import UserError
+from primus_hybrid.kernels import Kernels, load_kernels
+from primus_hybrid.planning.layout import virtual_stages
+from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu, uses_transformer_engine
+
+_current_layout: tuple[Any, ...] | None = None
+
+
+@dataclass
+class Runtime:
+    device: torch.device
+    kernels: Kernels
+    groups: ProcessGroupCollection
+    engine: Any
+    """Megatron-Core's provider of Transformer Engine modules, or None."""
+
+
+def _device(config: Config) -> torch.device:
+    if not runs_on_gpu(config):
+        cpu.install()
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise UserError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install the torch build for it "
+            "(see docs/hardware.md), or add hardware=cpu."
+        )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _join_ranks(device: torch.device, timeout: datetime.timedelta) -> None:
+    # Small messages between the hosts go over gloo, and never make a GPU wait.
+    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        return
+    store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
+    # The launcher's store outlives a restart, and with it the addresses of the ranks that died.
+    store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
+
+
+def _make_groups(config: Config) -> None:
+    global _current_layout
+    parallel = config.parallel
+    layout = (
+        parallel.tensor_model_parallel_size,
+        parallel.pipeline_model_parallel_size,
+        virtual_stages(config),
+        parallel.context_parallel_size,
+        parallel.expert_model_parallel_size,
+    )
+    if layout == _current_layout and parallel_state.is_initialized():
+        return
+    parallel_state.destroy_model_parallel()
+    tp, pp, chunks, cp, ep = _current_layout = layout
+    parallel_state.initialize_model_parallel(
+        tp,
+        pp,
+        chunks if chunks > 1 else None,
+        context_parallel_size=cp,
+        expert_model_parallel_size=ep,
+        expert_tensor_parallel_size=1,
+        distributed_timeout_minutes=parallel.distributed_timeout_minutes,
+        create_gloo_process_groups=False,
+    )
+
+
+def start_runtime(config: Config) -> Runtime:
+    """Joins the other ranks, if the environment names any, and forms the groups of the config's layout."""
+    device = _device(config)
+    if not dist.is_initialized():
+        _join_ranks(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
+    _make_groups(config)
+    allow_mtp_without_transformer_engine()
+    # Nothing in the model is random, but Megatron's recompute and MTP insist on seeded generators.
+    model_parallel_cuda_manual_seed(config.training.seed)
+    engine = None
+    if uses_transformer_engine(config):
+        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+        engine = TESpecProvider()
+    kernels = load_kernels(kernel_backend(config), max_triton_stages=config.hardware.max_triton_stages)
+    return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)

@@ -1,0 +1,1 @@
+"""The training loop and what surrounds it: launch, run folders, checkpoints and metrics."""

@@ -1,0 +1,96 @@
+"""What a run shows: an opening summary, then a progress bar on a terminal or plain lines in a log."""
+
+import sys
+import time
+
+from tqdm import tqdm
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.devices import GIB
+from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.planning.machine import device_name, kernel_backend, uses_transformer_engine
+from primus_hybrid.planning.plan import Plan
+from primus_hybrid.shapes import ModelShape
+from primus_hybrid.training.corpus import Corpus
+from primus_hybrid.training.metrics import Record
+from primus_hybrid.units import count, duration
+
+
+def summary(plan: Plan, corpus: Corpus, start: str) -> str:
+    config, parallel, training = plan.config, plan.config.parallel, plan.config.training
+    shape = ModelShape.from_model(config.model)
+    active = f" ({shape.active_parameters():,} active)" if shape.active_parameters() != shape.parameters() else ""
+    linears = "Transformer Engine" if uses_transformer_engine(config) else "Megatron-Core"
+    sizes = {
+        "DP": data_parallel_size(config, plan.ranks),
+        "TP+SP" if parallel.sequence_parallel else "TP": parallel.tensor_model_parallel_size,
+        "PP": parallel.pipeline_model_parallel_size,
+        "CP": parallel.context_parallel_size,
+        "EP": parallel.expert_model_parallel_size,
+    }
+    layout = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "one process"
+    tokens = (training.train_iters or 0) * config.tokens_per_step
+    data = corpus.train.description
+    if config.data.mock_data:
+        data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
+    elif corpus.train.num_tokens:
+        data += f"; {tokens / corpus.train.num_tokens:.2g} passes"
+    lines = {
+        "model": f"{config.model.preset}, {staged_pattern(config)}, {shape.parameters():,} parameters{active}",
+        "hardware": f"{plan.ranks} x {device_name(config)} (profile {config.hardware.profile}), "
+        f"{kernel_backend(config)} kernels, {linears} linears, budget {plan.budget}",
+        "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB a device",
+        "data": data,
+        "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
+        f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
+        "run": f"{config.checkpoint.run_dir}, {start}",
+    }
+    return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *(f"note: {n}" for n in config.notes)])
+
+
+class Console:
+    """Silent on every rank but the first."""
+
+    def __init__(self, speaks: bool) -> None:
+        self.speaks = speaks
+        self._bar: tqdm | None = None
+
+    def say(self, text: str) -> None:
+        if self.speaks:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def start(self, config: Config, step: int) -> None:
+        self._first, self._last, self._every = step + 1, config.training.train_iters or 0, config.logging.log_interval
+        if self.speaks and sys.stdout.isatty():
+            layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
+            self._bar = tqdm(total=self._last, initial=step, file=sys.stdout, bar_format=layout, dynamic_ncols=True)
+
+    def show(self, record: Record) -> None:
+        step = record["step"]
+        # The first step compiles and warms up, and says little about the rest.
+        if step == self._first:
+            self._since, pace = time.monotonic(), record["seconds"]
+        else:
+            pace = (time.monotonic() - self._since) / (step - self._first)
+        speed = (
+            f"{record['tokens_per_s_per_device']:,.0f} tokens/s/device  {record['tflops']:.3g} TFLOP/s  "
+            f"{duration(pace * (self._last - step))} left"
+        )
+        if self._bar is not None:
+            self._bar.set_description_str(f"loss {record['loss']:.4f}  {speed}", refresh=False)
+            self._bar.update()
+        elif step % self._every == 0 or step in (self._first, self._last):
+            self.say(
+                f"step {step}/{self._last}  loss {record['loss']:.4f}  grad_norm {record['grad_norm']:.3f}  "
+                f"lr {record['lr']:.2e}  {speed}"
+            )
+        if "val_loss" in record:
+            self.say(f"step {step}/{self._last}  val_loss {record['val_loss']:.4f}")
+        if record.get("skipped"):
+            self.say(f"warning: step {step} was skipped: its loss or gradient is not finite.")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

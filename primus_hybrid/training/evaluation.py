@@ -1,0 +1,55 @@
+"""Losses of a trained model, in one process."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from primus_hybrid.data.samples import Samples
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.plan import AUTO_TOKENS
+from primus_hybrid.recipe.batch import micro_batch
+from primus_hybrid.recipe.model import ParallelModel
+
+
+@torch.no_grad()
+def _token_losses(model: ParallelModel, tokens: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Losses and their weights, [rows, length], for samples [rows, length + 1]."""
+    batch = micro_batch(tokens, starts, model.config, model.runtime)
+    _, losses = model.losses(model.chunks[0], batch, mtp=False)
+    return losses.view(len(tokens), -1).double().cpu().numpy(), batch.weights[0].view(len(tokens), -1).cpu().numpy()
+
+
+def score_text(model: ParallelModel, token_ids: list[int]) -> dict[str, Any]:
+    if len(token_ids) < 2:
+        raise UserError("--text needs at least two tokens: the first is only given, never predicted.")
+    tokens = np.array([token_ids])
+    losses = _token_losses(model, tokens, np.zeros(tokens.shape, bool))[0][0]
+    return {"loss": losses.mean(), "token_ids": token_ids, "logprobs": (-losses).tolist()}
+
+
+def score_samples(
+    model: ParallelModel, samples: Samples, length: int, most: int | None, by_position: bool
+) -> dict[str, Any]:
+    """Over one pass, or over its first `most` samples. A position counts from the start of the token's context."""
+    count = min(samples.samples_per_pass, most or samples.samples_per_pass)
+    # A corpus shorter than one sample wraps round, and the repeats must not count.
+    scored = min(length, (samples.num_tokens or length + 1) - 1)
+    rows = max(AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4) // length, 1)
+    sums, counts = np.zeros(length), np.zeros(length)
+    for first in tqdm(range(0, count, rows), unit="batch", disable=None, leave=False):
+        tokens, starts = (array[:, : scored + 1] for array in samples.read(first, min(rows, count - first)))
+        losses, weights = _token_losses(model, tokens, starts)
+        index = np.arange(scored)
+        resets = starts[:, :-1] & model.config.data.reset_at_documents
+        positions = (index - np.maximum.accumulate(index * resets, axis=1)).ravel()
+        sums += np.bincount(positions, (losses * weights).ravel(), length)
+        counts += np.bincount(positions, weights.ravel(), length)
+    if not counts.any():
+        raise UserError("The data holds no token to predict. Give a longer text.")
+    result: dict[str, Any] = {"loss": sums.sum() / counts.sum(), "tokens": int(counts.sum())}
+    if by_position:
+        result["loss_by_position"] = [total / n if n else None for total, n in zip(sums, counts, strict=True)]
+        result["tokens_by_position"] = counts.astype(int).tolist()
+    return result

@@ -1,0 +1,109 @@
+"""Where each step's figures go: `metrics.jsonl`, and the dashboards, none of which may ever stop training."""
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import queue
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from primus_hybrid.config import Config
+
+Record = dict[str, Any]
+CLOSE_SECONDS = 30
+
+
+class Dashboard(Protocol):
+    def log(self, step: int, figures: dict[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, config: Config, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.writer = SummaryWriter(Path(config.checkpoint.run_dir) / "tensorboard", purge_step=first_step)
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self.writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self.writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, config: Config, first_step: int) -> None:
+        import wandb
+
+        run_dir = Path(config.checkpoint.run_dir).resolve()
+        # A resumed run goes on under the same id. A fresh start in the same folder gets a new one.
+        id_file = run_dir / "wandb_id"
+        if first_step == 1 or not id_file.exists():
+            id_file.write_text(hashlib.sha256(os.urandom(16)).hexdigest()[:16])
+        self.run = wandb.init(
+            project=config.logging.wandb_project,
+            name=config.logging.wandb_exp_name or run_dir.name,
+            id=id_file.read_text(),
+            resume="allow",
+            dir=run_dir,
+            config=dataclasses.asdict(config),
+            settings=wandb.Settings(silent=True, console="off", login_timeout=1),
+        )
+
+    def log(self, step: int, figures: dict[str, float]) -> None:
+        self.run.log(figures, step=step)
+
+    def close(self) -> None:
+        self.run.finish()
+
+
+class Metrics:
+    def __init__(self, config: Config, first_step: int, say: Callable[[str], None]) -> None:
+        self.say = say
+        self.file = (Path(config.checkpoint.run_dir) / "metrics.jsonl").open("ab", buffering=0)
+        self.dashboards: list[tuple[threading.Thread, queue.SimpleQueue[Record | None]]] = []
+        for kind, wanted in (
+            (TensorBoard, config.logging.tensorboard),
+            (WeightsAndBiases, config.logging.wandb_project),
+        ):
+            if wanted:
+                records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
+                thread = threading.Thread(target=self._feed, args=(kind, config, first_step, records), daemon=True)
+                self.dashboards.append((thread, records))
+                thread.start()
+
+    def _feed(self, kind: Any, config: Config, first_step: int, records: "queue.SimpleQueue[Record | None]") -> None:
+        try:
+            dashboard: Dashboard = kind(config, first_step)
+            for record in iter(records.get, None):
+                figures = {k: float(v) for k, v in record.items() if k != "step" and v is not None}
+                dashboard.log(record["step"], figures)
+            dashboard.close()
+        except Exception as error:
+            self.say(f"warning: {kind.__name__} is off, and training goes on: {error}")
+
+    def log(self, record: Record) -> None:
+        # JSON has no NaN.
+        record = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        line = json.dumps(record).encode() + b"\n"
+        while line:
+            line = line[self.file.write(line) :]
+        for thread, records in self.dashboards:
+            if thread.is_alive():
+                records.put(record)
+
+    def flush(self) -> None:
+        """Call before a checkpoint, which must never be ahead of the metrics."""
+        os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        self.file.close()
+        for thread, records in self.dashboards:
+            records.put(None)
+            thread.join(CLOSE_SECONDS)

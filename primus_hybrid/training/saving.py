@@ -1,0 +1,108 @@
+"""Saving a run's checkpoints in the background, and finding the one to resume from."""
+
+import datetime
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+
+from primus_hybrid.checkpoint import Checkpoint, Manifest, Shard
+from primus_hybrid.checkpoint.folder import UNFINISHED, DamagedCheckpoint, commit, prune, set_aside, step_folder
+from primus_hybrid.checkpoint.reader import locate
+from primus_hybrid.checkpoint.writer import write_file
+from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.recipe.optimizer import Optimizer
+from primus_hybrid.training.topology import Topology
+
+
+def from_all_ranks(value: Any, group: dist.ProcessGroup) -> list[Any]:
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group=group)
+    return values
+
+
+def newest_whole_checkpoint(
+    reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool
+) -> Checkpoint:
+    """The ranks share the work of verifying. Damaged checkpoints of an `owned` run make way for new ones."""
+    run_dir, steps = locate(reference)
+    damaged = []
+    for step in steps:
+        try:
+            checkpoint = Checkpoint(run_dir, step)
+            checkpoint.manifest.verify(checkpoint.folder, hosts.rank(), hosts.size())
+            own = ""
+        except DamagedCheckpoint as error:
+            own = str(error)
+        damage = next(filter(None, from_all_ranks(own, hosts)), None)
+        if not damage:
+            for bad_step, message in damaged:
+                moved = f" It is now {set_aside(run_dir, bad_step).name}." if owned and hosts.rank() == 0 else ""
+                say(f"warning: {message}{moved} Using step {step} instead.")
+            return checkpoint
+        damaged.append((step, damage))
+    raise UserError(f"{damaged[0][1]} No earlier one is whole. Restore it from a backup, or give another run_dir.")
+
+
+class Saver:
+    def __init__(self, optimizer: Optimizer, fingerprints: dict[str, str]) -> None:
+        self.optimizer, self.fingerprints = optimizer, fingerprints
+        config = optimizer.model.config
+        self.settings, self.run_dir = config.checkpoint, Path(config.checkpoint.run_dir)
+        # The writer thread has its own group, so that its messages never mix with those of training.
+        timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
+        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
+
+    def is_milestone(self, step: int) -> bool:
+        every = self.settings.save_retain_interval
+        return step in self.settings.keep_steps or bool(every and step % every == 0)
+
+    def is_due(self, step: int) -> bool:
+        return step % self.settings.save_interval == 0 or self.is_milestone(step)
+
+    def save(self, step: int, last: bool) -> None:
+        """Returns once training may go on: after a copy to host memory, or after the write if that has no room."""
+        self.wait()
+        shards = list(self.optimizer.shards())
+        size = sum(values.nbytes for shard in shards for values in shard.values.values())
+        room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
+        background = self.settings.async_save and not last and size < room
+        for shard in shards:
+            shard.values = {kind: values.to("cpu", copy=background) for kind, values in shard.values.items()}
+        manifest = Manifest(step, self.optimizer.steps_taken, self.fingerprints)
+        self._pending = self._writer.submit(self._write, manifest, shards)
+        if not background:
+            self.wait()
+
+    def _write(self, manifest: Manifest, shards: list[Shard]) -> None:
+        outcome: dict[str, Any] | RunError
+        try:
+            outcome = write_file(self.run_dir, manifest.step, self._group.rank(), shards)
+        except RunError as error:
+            outcome = error
+        shards.clear()
+        for outcome in from_all_ranks(outcome, self._group):  # noqa: B020
+            if isinstance(outcome, RunError):
+                shutil.rmtree(step_folder(self.run_dir, manifest.step, UNFINISHED), ignore_errors=True)
+                raise outcome
+            manifest.files |= outcome
+        if self._group.rank() == 0:
+            commit(self.run_dir, manifest)
+            if self.settings.keep_last:
+                prune(self.run_dir, self.settings.keep_last, self.is_milestone)
+
+    def poll(self) -> None:
+        """Raises the error of a write that has failed meanwhile."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()

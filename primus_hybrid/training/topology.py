@@ -1,0 +1,58 @@
+"""How many ranks a job has and where, from the environment."""
+
+import os
+from dataclasses import dataclass
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.devices import visible_gpus
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.machine import runs_on_gpu
+
+DEFAULT_PORT = 29500
+
+
+def _number(name: str, default: int, least: int = 1) -> int:
+    text = os.environ.get(name, "").strip()
+    if text and not (text.isdecimal() and int(text) >= least):
+        raise UserError(f"The variable {name} is {text!r}. It must be a whole number of at least {least}.")
+    return int(text) if text else default
+
+
+@dataclass(frozen=True)
+class Topology:
+    nodes: int
+    node: int
+    local_ranks: int
+    launched: bool
+    """This process is a rank that a launcher such as torchrun started."""
+
+    @property
+    def ranks(self) -> int:
+        return _number("WORLD_SIZE", 1) if self.launched else self.nodes * self.local_ranks
+
+    @property
+    def master(self) -> str:
+        if not os.environ.get("MASTER_ADDR"):
+            raise UserError(f"NNODES is {self.nodes}, so MASTER_ADDR must name the node whose NODE_RANK is 0.")
+        return f"{os.environ['MASTER_ADDR']}:{_number('MASTER_PORT', DEFAULT_PORT)}"
+
+    @classmethod
+    def of_this_rank(cls) -> "Topology":
+        local = _number("LOCAL_WORLD_SIZE", 1)
+        return cls(_number("WORLD_SIZE", 1) // local, _number("GROUP_RANK", 0, least=0), local, launched=True)
+
+    @classmethod
+    def requested(cls, config: Config, nproc: int | None) -> "Topology":
+        if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+            return cls.of_this_rank()
+        nodes, node = _number("NNODES", 1), _number("NODE_RANK", 0, least=0)
+        if nodes > 1 and "NODE_RANK" not in os.environ:
+            node = _number("SLURM_NODEID", 0, least=0)
+        if node >= nodes:
+            raise UserError(f"NODE_RANK is {node}, but with NNODES={nodes} it must be below {nodes}.")
+        gpus = len(visible_gpus()) if runs_on_gpu(config) else 0
+        local = _number("GPUS_PER_NODE", gpus or 1) if nproc is None else nproc
+        if local < 1 or 0 < gpus < local:
+            limit = f"from 1 to the {gpus} visible GPUs" if gpus else "at least 1"
+            raise UserError(f"{local} ranks a node were asked for. --nproc and GPUS_PER_NODE must be {limit}.")
+        return cls(nodes, node, local, launched=False)

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+# Several test processes share the cores, and a result must not depend on a GPU or a launcher that is at hand.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+for _name in ("NNODES", "NODE_RANK", "GPUS_PER_NODE", "RANK", "WORLD_SIZE"):
+    os.environ.pop(_name, None)
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Prepared corpora stay out of the user's cache, and downloaded tokenizers stay in it."""
+    cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
+    os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

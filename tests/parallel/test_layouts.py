@@ -1,0 +1,188 @@
+"""Every layout against one process from the same seed: losses, gradient norms and each gradient tensor."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from support import FAMILIES, on_ranks
+
+from primus_hybrid import load_config
+
+TP, PP = "tensor_model_parallel_size=2", "pipeline_model_parallel_size=2"
+CP, EP = "context_parallel_size=2", "expert_model_parallel_size=2"
+SP, RECOMPUTE = "sequence_parallel=true", "recompute_granularity=full"
+INTERLEAVED = "virtual_pipeline_model_parallel_size=2"
+LAYOUTS = {
+    "micro-batch": (1, ["micro_batch_size=4"]),
+    "recompute": (1, [RECOMPUTE]),
+    "DP": (2, []),
+    "DP-plain": (2, ["use_distributed_optimizer=false", "overlap_grad_reduce=false"]),
+    "DP-late-gather": (2, ["overlap_param_gather=true"]),
+    "TP": (2, [TP]),
+    "TP-SP": (2, [TP, SP]),
+    "PP": (2, [PP]),
+    "PP-interleaved": (2, [PP, INTERLEAVED]),
+    "CP": (2, [CP]),
+    "EP": (2, [EP]),
+    "TPxPP": (4, [TP, PP, RECOMPUTE]),
+    "TPxCP": (4, [TP, CP, SP, RECOMPUTE]),
+    "TPxEP": (4, [TP, EP]),
+    "PPxEP": (4, [PP, EP, RECOMPUTE]),
+    "CPxEP": (4, [CP, EP, "use_distributed_optimizer=false"]),
+    "DPxPP-interleaved": (4, [PP, INTERLEAVED, "overlap_param_gather=true"]),
+    "DPxTP": (4, [TP, SP]),
+}
+MOE = ("kimi_linear_tiny", "ling_tiny")
+LENGTH = 64
+COMMON = [
+    f"seq_length={LENGTH}",
+    "micro_batch_size=2",
+    "lr=1e-3",
+    "lr_warmup_iters=2",
+    "eod_mask_loss=true",
+    "clip_grad=0.5",
+]
+
+
+class PackedSamples:
+    """Ragged documents, so that the ranks count unequal numbers of tokens. Two samples begin 37, 51 and 40 long."""
+
+    samples_per_pass = 11
+
+    def read(self, first, count):
+        generators = [np.random.default_rng(index) for index in range(first, first + count)]
+        tokens = np.stack([(g.integers(1, 4, LENGTH + 1).cumsum() + g.integers(257)) % 257 for g in generators])
+        starts = np.stack([g.random(LENGTH + 1) < 0.06 for g in generators])
+        for row in range(count):
+            if (index := (first + row) % 8) < 2:
+                starts[row] = np.arange(LENGTH + 1) == (37, 24)[index]
+        return tokens, starts
+
+
+def gather_gradients(model, optimizer):
+    if optimizer.distributed:
+        # Each rank holds the sum of its own share only.
+        for chunk in optimizer.chunks:
+            for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+                for bucket in buffer.buckets:
+                    group = buffer.data_parallel_group
+                    own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
+                    torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group=group)
+    return model.whole_tensors(lambda holder: getattr(holder, "main_grad", None))
+
+
+def trajectory(overrides, steps=5):
+    from primus_hybrid import build_model
+    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.training.schedule import learning_rate
+    from primus_hybrid.training.step import Stepper
+
+    config = load_config("quickstart", [*COMMON, *overrides])
+    model = build_model(config)
+    optimizer = Optimizer(model)
+    stepper = Stepper(model, optimizer, PackedSamples())
+    gradients, update = {}, optimizer.step
+
+    def keep_first_gradients(*args):
+        gradients.update(gradients or gather_gradients(model, optimizer))
+        return update(*args)
+
+    optimizer.step = keep_first_gradients
+    results = [stepper.train(step, learning_rate(config.optimizer, step)) for step in range(1, steps + 1)]
+    val_loss = list(stepper.validate(PackedSamples()))[-1]
+    copies = {(piece.name, piece.region): piece.view(piece.holder).clone() for piece in model.pieces}
+    return results, gradients, val_loss, copies
+
+
+@cache
+def one_process(*overrides):
+    return on_ranks(1, trajectory, overrides)[0]
+
+
+def assert_same(ranks, model_overrides, layout_overrides):
+    expected, expected_gradients, expected_val_loss, _ = one_process(*model_overrides)
+    outcomes = on_ranks(ranks, trajectory, [*model_overrides, *layout_overrides])
+    results, gradients, val_loss, _ = outcomes[0]
+    assert gradients.keys() == expected_gradients.keys()
+    for name, right in expected_gradients.items():
+        assert (gradients[name] - right).norm() <= 1e-4 * right.norm(), name
+    for result, right in zip(results, expected, strict=True):
+        assert result.loss == pytest.approx(right.loss, abs=1e-5)
+        assert result.grad_norm == pytest.approx(right.grad_norm, rel=1e-5)
+        assert result.extras == pytest.approx(right.extras, abs=1e-5)
+    assert val_loss == pytest.approx(expected_val_loss, abs=1e-5)
+    assert_replicas_identical(outcomes)
+
+
+def assert_replicas_identical(outcomes):
+    seen = {}
+    for *_, copies in outcomes:
+        for place, values in copies.items():
+            assert torch.equal(seen.setdefault(place, values), values), place[0]
+
+
+def cases():
+    """The quick tier takes every layout with the richest model, and the layouts that split heads with the others."""
+    for family in [*FAMILIES, "llama_tiny"]:
+        for name, (_, overrides) in LAYOUTS.items():
+            if (EP in overrides and family not in MOE) or (name == "TP" and family in MOE):
+                continue
+            splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny") and name in (
+                "TP",
+                "TPxCP",
+            )
+            quick = family == "ling_tiny" or splits or (family == "kda_tiny" and name == "PP")
+            yield pytest.param(family, name, marks=[] if quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("family", "layout"), list(cases()))
+def test_layout_matches_one_process(family, layout):
+    ranks, overrides = LAYOUTS[layout]
+    assert_same(ranks, [f"model={family}"], overrides)
+
+
+MIXED = ["model=ling_tiny", "hybrid_layer_pattern=KEGM*-+/+E/+E", "untie_embeddings_and_output_weights=false"]
+MIXED += ["mtp_loss_scaling_factor=3", "kda_gate_bias=true", "linear_num_value_heads=8", "linear_key_head_dim=16"]
+MIXED += [
+    "moe_swiglu_limits=[0.05,0,0.1]",
+    "moe_shared_swiglu_limits=0.05",
+    "rope_type=yarn",
+    "rotary_scaling_factor=4",
+]
+
+
+@pytest.mark.parametrize("layout", ["TPxCP", "PPxEP", pytest.param("DPxPP-interleaved", marks=pytest.mark.slow)])
+def test_every_mixer_in_one_tied_stack_with_two_strong_mtp_heads(layout):
+    assert_same(LAYOUTS[layout][0], MIXED, LAYOUTS[layout][1])
+
+
+@pytest.mark.parametrize("layout", ["micro-batch", "PPxEP"])
+def test_a_strong_auxiliary_loss_is_the_same_in_every_layout_that_takes_it(layout):
+    strong = ["model=ling_tiny", "moe_aux_loss_coeff=1"]
+    assert_same(LAYOUTS[layout][0], strong, LAYOUTS[layout][1])
+    with_it, without = (one_process(*overrides)[1]["layers.3.router"] for overrides in (strong, strong[:1]))
+    assert (with_it - without).norm() > without.norm()
+
+
+def test_documents_stay_apart_on_a_middle_stage():
+    assert_same(
+        3, ["hybrid_layer_pattern=-KGM+*-"], ["hybrid_layer_pattern=-|KGM+*|-", "pipeline_model_parallel_size=3"]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "overrides", [[TP], [TP, SP], [PP, *MIXED], [TP, "precision=bf16"]], ids=["TP", "SP", "tied", "bf16"]
+)
+def test_replicas_are_identical_after_twenty_steps(overrides):
+    assert_replicas_identical(on_ranks(2, trajectory, overrides, 20))
+
+
+@pytest.mark.parametrize("layout", ["DP", pytest.param("TPxEP", marks=pytest.mark.slow)])
+def test_bf16_follows_fp32(layout):
+    ranks, overrides = LAYOUTS[layout]
+    results = on_ranks(ranks, trajectory, ["model=ling_tiny", "precision=bf16", *overrides])[0][0]
+    expected = one_process("model=ling_tiny")[0]
+    assert [r.loss for r in results] == pytest.approx([r.loss for r in expected], abs=0.02)
+    assert results[0].grad_norm == pytest.approx(expected[0].grad_norm, rel=0.02)

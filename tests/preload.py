@@ -1,0 +1,14 @@
+"""Imported once by the fork server, so that each test process starts with everything loaded."""
+
+from primus_hybrid.compat.quiet import import_megatron
+
+import_megatron(cpu=True)
+
+import pytest  # noqa: E402, F401
+import torch.distributed.launcher.api  # noqa: E402
+import torch.utils.tensorboard  # noqa: E402, F401
+
+import primus_hybrid.training.startup  # noqa: E402, F401
+from primus_hybrid.config import load_config  # noqa: E402
+
+load_config("quickstart")
