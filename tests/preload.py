@@ -1,5 +1,7 @@
 """Imported once by the fork server, so that each test process starts with everything loaded."""
 
+import gc
+
 from primus_hybrid.compat.quiet import import_megatron
 
 import_megatron(cpu=True)
@@ -12,3 +14,6 @@ import primus_hybrid.training.startup  # noqa: E402, F401
 from primus_hybrid.config import load_config  # noqa: E402
 
 load_config("quickstart")
+
+# The collector would otherwise touch, and so copy, every page in every fork.
+gc.freeze()

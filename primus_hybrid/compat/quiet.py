@@ -1,8 +1,30 @@
-"""Importing torch and Megatron-Core without their notices about optional packages."""
+"""Importing torch and Megatron-Core quickly, and without their notices about optional packages."""
 
+import contextlib
+import importlib
 import logging
 import os
+import sys
 import warnings
+from collections.abc import Iterator
+
+_MODULES = (
+    "distributed",
+    "optimizer",
+    "models.hybrid.hybrid_model",
+    "models.gpt.experimental_attention_variant_module_specs",
+)
+
+
+@contextlib.contextmanager
+def _without_fla() -> Iterator[None]:
+    """Megatron's own GDN and KDA, which we never build, would spend seconds on importing FLA and transformers."""
+    hidden = sys.modules.setdefault("fla", None) is None  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if hidden:
+            del sys.modules["fla"]
 
 
 def import_megatron(cpu: bool) -> None:
@@ -14,13 +36,10 @@ def import_megatron(cpu: bool) -> None:
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            import megatron.core.distributed
-            import megatron.core.models.hybrid.hybrid_model
-            import megatron.core.optimizer  # noqa: F401
+        with warnings.catch_warnings(action="ignore"), _without_fla():
+            for name in _MODULES:
+                importlib.import_module(f"megatron.core.{name}")
     finally:
         logging.disable(disabled)
     warnings.filterwarnings("ignore", module=r"megatron\.")
-    warnings.filterwarnings("ignore", message="Triton is not supported on current platform")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")

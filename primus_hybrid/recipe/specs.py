@@ -92,8 +92,11 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
 
 
 def megatron_pattern(config: Config) -> str:
-    """The pattern with its stages. Megatron knows no registered mixer, so each takes Mamba's place."""
-    return re.sub(r"[^KGM+*E|/-]", "M", str(staged_pattern(config)))
+    """The pattern with its stages. Every symbol leads to our `Sublayer`, which knows the true one.
+
+    Megatron knows no registered mixer, and refuses `*` beside `+`, so those take Mamba's place.
+    """
+    return re.sub(r"[^KGM+E|/-]", "M", str(staged_pattern(config)))
 
 
 def stack_spec(context: LayerContext, shape: ModelShape) -> ModuleSpec:

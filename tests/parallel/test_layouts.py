@@ -1,6 +1,7 @@
 """Every layout against one process from the same seed: losses, gradient norms and each gradient tensor."""
 
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,14 +36,7 @@ LAYOUTS = {
 }
 MOE = ("kimi_linear_tiny", "ling_tiny")
 LENGTH = 64
-COMMON = [
-    f"seq_length={LENGTH}",
-    "micro_batch_size=2",
-    "lr=1e-3",
-    "lr_warmup_iters=2",
-    "eod_mask_loss=true",
-    "clip_grad=0.5",
-]
+COMMON = [f"seq_length={LENGTH}", "micro_batch_size=2", "eod_mask_loss=true", "clip_grad=0.5"]
 
 
 class PackedSamples:
@@ -91,8 +85,8 @@ def trajectory(overrides, steps=5):
     optimizer.step = keep_first_gradients
     results = [stepper.train(step, learning_rate(config.optimizer, step)) for step in range(1, steps + 1)]
     val_loss = list(stepper.validate(PackedSamples()))[-1]
-    copies = {(piece.name, piece.region): piece.view(piece.holder).clone() for piece in model.pieces}
-    return results, gradients, val_loss, copies
+    copies = {(piece.name, piece.region.offset): piece.view(piece.holder).clone() for piece in model.pieces}
+    return [SimpleNamespace(**vars(result)) for result in results], gradients, val_loss, copies
 
 
 @cache
