@@ -185,7 +185,8 @@ class PrimusHybridForCausalLM(PreTrainedModel, GenerationMixin):
         if cache is None and (not self.training if use_cache is None else use_cache):
             cache = DynamicCache(config=self.config)
         masks = {"config": self.config, "inputs_embeds": hidden, "attention_mask": attention_mask, "cache": cache}
-        inputs = dict.fromkeys("KGM", {"attention_mask": create_recurrent_attention_mask(**masks)})
+        recurrent_mask = create_recurrent_attention_mask(**masks)
+        inputs = {symbol: {"attention_mask": recurrent_mask} for symbol in "KGM"}
         for symbol, rotary in self.rotary.items():
             if position_ids is None:
                 seen = 0 if cache is None else cache.get_seq_length()

@@ -8,25 +8,25 @@ from pathlib import Path
 
 import pytest
 from convert_cases import FAMILIES
+from support import ROOT, on_ranks, train, training
 from test_gguf import needs_llama_cpp
 from test_import import THEIR_CONFIGS, their_model
 
 from primus_hybrid.cli import main
 
-ROOT = Path(__file__).parents[2]
 TEXT = "The naïve way to define a class <|endoftext|> is with the class statement, as this sentence shows."
-SHORT_RUN = ["--config", "quickstart", "hardware=cpu", "train_iters=3", "lr_warmup_iters=0", "seq_length=32"]
-SHORT_RUN += ["global_batch_size=4", "micro_batch_size=2", "tensorboard=false", "eval_iters=0"]
+SHORT_RUN = ["train_iters=3", "lr_warmup_iters=0"]
 
 
 @pytest.fixture(autouse=True)
-def private_caches(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def private_module_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
 
 
 @pytest.fixture
 def cli(capsys):
+    """The command in this process, which has paid for importing transformers already."""
+
     def run(*words):
         capsys.readouterr()
         assert main([str(word) for word in words]) == 0, capsys.readouterr().err
@@ -53,7 +53,7 @@ def check_in_stock_transformers(cli, runs: dict[Path, str]) -> None:
 
 def test_every_family_after_training(tmp_path, cli):
     for preset in FAMILIES:
-        cli("train", *SHORT_RUN, f"model={preset}", f"run_dir={tmp_path / preset}")
+        assert train(tmp_path / preset, *SHORT_RUN, f"model={preset}").ok
     check_in_stock_transformers(cli, {tmp_path / preset: model_type for preset, model_type in FAMILIES.items()})
     assert (
         len(cli("generate", tmp_path / "ling_tiny", "--prompt", "a", "--max-new-tokens", 3, "--json")["token_ids"]) == 3
@@ -65,16 +65,19 @@ def test_every_family_after_training(tmp_path, cli):
 def test_every_family_saved_by_two_ranks(tmp_path, cli, layout):
     presets = ["kimi_linear_tiny", "ling_tiny"] if layout == "expert" else list(FAMILIES)
     for preset in presets:
-        words = [f"model={preset}", f"run_dir={tmp_path / preset}", f"{layout}_model_parallel_size=2", "--nproc=2"]
-        subprocess.run([sys.executable, "-m", "primus_hybrid", "train", *SHORT_RUN, *words], check=True)
+        words = training(tmp_path / preset, *SHORT_RUN, f"model={preset}", f"{layout}_model_parallel_size=2")
+        assert on_ranks(2, main, words) == [0, 0]
     check_in_stock_transformers(cli, {tmp_path / preset: FAMILIES[preset] for preset in presets})
 
 
-@pytest.mark.parametrize("model_type", THEIR_CONFIGS)
+@pytest.mark.parametrize(
+    "model_type",
+    [name if name == "bailing_hybrid" else pytest.param(name, marks=pytest.mark.slow) for name in THEIR_CONFIGS],
+)
 def test_an_imported_model_trains_on(tmp_path, cli, model_type):
     their_model(tmp_path / "theirs", model_type)
     cli("convert", tmp_path / "theirs", "--to", "checkpoint", "--out", tmp_path / "start", "--tokenizer", "bytes")
-    cli("train", *SHORT_RUN, f"load={tmp_path / 'start'}", f"run_dir={tmp_path / 'run'}", "lr=1e-3", "min_lr=1e-3")
+    assert train(tmp_path / "run", *SHORT_RUN, f"load={tmp_path / 'start'}", "lr=1e-3", "min_lr=1e-3").ok
     before, after = (cli("eval", tmp_path / name, "--text", TEXT, "--json")["loss"] for name in ("start", "run"))
     assert after < before - 0.05
 
@@ -82,7 +85,7 @@ def test_an_imported_model_trains_on(tmp_path, cli, model_type):
 @pytest.mark.slow
 @needs_llama_cpp
 def test_a_bf16_run_reaches_every_gguf_type(tmp_path, cli):
-    cli("train", *SHORT_RUN, "model=ling_tiny", "precision=bf16", f"run_dir={tmp_path / 'run'}")
+    assert train(tmp_path / "run", *SHORT_RUN, "model=ling_tiny", "precision=bf16").ok
     sizes = []
     for dtype in ("fp32", "bf16", "q8_0", "mxfp4"):
         out = tmp_path / f"{dtype}.gguf"
