@@ -13,7 +13,7 @@ from primus_hybrid.errors import RunError, UserError
 
 COMMANDS = (
     *("train", "prepare", "eval", "generate", "report", "convert"),
-    *("presets", "validate", "plan", "tune", "slurm", "doctor"),
+    *("presets", "validate", "plan", "tune", "slurm", "doctor", "bench"),
 )
 
 

@@ -38,6 +38,7 @@ def _skip_autotuning() -> None:
         return autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     Autotuner.run = run
+    os.environ["PRIMUS_AUTOTUNE"] = "0"
 
 
 def pose_as(target: Target) -> None:

@@ -23,8 +23,7 @@ def load_kernels(name: str, *, max_triton_stages: int | None = None) -> Kernels:
         from primus_hybrid.compat import triton_tuning
 
         triton_tuning.use_one_cache_a_rank()
-        if max_triton_stages is not None:
-            triton_tuning.limit_stages(max_triton_stages)
+        triton_tuning.configure_autotuning(max_triton_stages)
         from primus_hybrid.kernels.gpu.backend import FlaKernels
 
         return FlaKernels()

@@ -42,5 +42,5 @@ def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Document
         lengths = documents.host_offsets.diff().tolist()
         pieces = zip(*(x.view(1, -1, heads, width).split(lengths, dim=1) for x in (q, k, v)), strict=True)
         with sdpa_kernel(ANY_LENGTH):
-            out = torch.cat([_whole_rows(*piece, scale) for piece in pieces], dim=1).view(v.shape)
+            out = torch.cat([_whole_rows(q, k, v, scale) for q, k, v in pieces], dim=1).view(v.shape)
     return out[..., :value_dim] if value_dim < width else out

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,11 +68,33 @@ def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor,
     return d_out, [out.detach(), *gradients]
 
 
+@dataclass(frozen=True)
+class _Enlarged(Call):
+    """A call on one short row, run as the beginning of the last row of a whole micro-batch of its own copies."""
+
+    documents: Documents
+    micro_batch: tuple[int, int]
+
+    def run(self, kernels: Kernels) -> Tensor:
+        (rows, length), short = self.micro_batch, self.documents.length
+        documents = Documents.whole_rows(rows, length, self.documents.device)
+        documents.starts[-1, :short] = self.documents.starts[0]
+
+        def enlarge(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.dim() > 2 and x.shape[:2] == (1, short):
+                return x.repeat(rows, -(-length // short), *[1] * (x.dim() - 2))[:, :length]
+            return documents if x is self.documents else x
+
+        return Call(self.method, tuple(map(enlarge, self.arguments))).run(kernels)[-1:, :short]
+
+
 def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
     d_out, expected = expectation(call)
     try:
         actual = output_and_gradients(call, kernels, d_out)
         errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+    except (UserError, torch.OutOfMemoryError):  # The micro-batch is too large; the kernel is not at fault.
+        raise
     except Exception as error:  # A kernel that does not compile here is a finding, and the others are still checked.
         return KernelCheck(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
     worst = errors.index(max(errors))
@@ -84,17 +107,21 @@ def iter_checks(
     dtype: torch.dtype,
     operations: Iterable[str] | Mapping[str, HeadSizes] | None = None,
     packed: tuple[bool, ...] = (False, True),
+    micro_batch: tuple[int, int] | None = None,
 ) -> Iterator[KernelCheck]:
     """`check_kernels`, one result at a time."""
     if not isinstance(operations, Mapping):
         operations = dict.fromkeys(OPERATIONS if operations is None else operations, HeadSizes())
     if unknown := sorted(set(operations) - set(OPERATIONS)):
         raise UserError(f"There is no kernel check called {unknown[0]!r}. Choose from: {', '.join(OPERATIONS)}.")
+    shape = (1, min(ROWS * LENGTH, micro_batch[1])) if micro_batch else (ROWS, LENGTH)
     for name, sizes in operations.items():
         for pack in packed:
-            documents = (packed_documents if pack else Documents.whole_rows)(ROWS, LENGTH, device)
+            documents = (packed_documents if pack else Documents.whole_rows)(*shape, device)
             call = OPERATIONS[name](Samples(documents, dtype, sizes))
             sees_documents = any(argument is documents for argument in call.arguments)
+            if micro_batch and call.method not in ("grouped_linear", "linear_cross_entropy"):
+                call = _Enlarged(call.method, call.arguments, documents, micro_batch)
             label = f"{name}, packed" if pack and sees_documents else name
             yield check_call(label, call, kernels, tolerance_for(device, dtype))
             if not sees_documents:
@@ -107,10 +134,12 @@ def check_kernels(
     dtype: torch.dtype,
     operations: Iterable[str] | Mapping[str, HeadSizes] | None = None,
     packed: tuple[bool, ...] = (False, True),
+    micro_batch: tuple[int, int] | None = None,
 ) -> list[KernelCheck]:
     """Checks the named `OPERATIONS` (all by default), on whole rows and on packed documents.
 
-    Map the names to the model's own head sizes to check the very kernels that training will compile. The global
-    random state is left alone.
+    Before training, map the names to the model's own head sizes and give its `micro_batch` as (rows, length). FLA
+    chooses kernels by the size of the input, and keeps what it tuned on the first one: this way the check sees the
+    kernels that will train, while the slow reference still runs on a few tokens. The random state is left alone.
     """
-    return list(iter_checks(kernels, device, dtype, operations, packed))
+    return list(iter_checks(kernels, device, dtype, operations, packed, micro_batch))

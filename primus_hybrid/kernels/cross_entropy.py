@@ -37,14 +37,14 @@ class TorchSoftmax:
     def __init__(self, logits: Tensor, real: int) -> None:
         self.dtype, self.real = logits.dtype, real
         logits = widen(logits)
-        logits[:, real:] = -torch.inf
-        # The floor keeps a share that is all padding from subtracting infinity from itself.
-        self.peak = logits.amax(-1).clamp_(min=torch.finfo(logits.dtype).min)
-        self.exponentials = logits.sub_(self.peak[:, None]).exp_()
-        self.log_sum = self.exponentials.sum(-1).log_().add_(self.peak)
+        logits[:, real:] = torch.finfo(logits.dtype).min  # Finite, because a share may be all padding.
+        peak = logits.amax(-1)
+        self.probabilities = torch.softmax(logits, -1, out=logits)
+        # The largest probability is exp(peak) over the sum, and is never small enough to lose digits.
+        self.log_sum = peak - self.probabilities.amax(-1).log_()
 
     def gradient(self, log_sum: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        gradient = self.exponentials.mul_(((self.peak - log_sum).exp_() * weights)[:, None])
+        gradient = self.probabilities.mul_(((self.log_sum - log_sum).exp_() * weights)[:, None])
         own = (labels >= 0) & (labels < self.real)
         gradient.scatter_add_(1, (labels * own)[:, None], (-weights * own)[:, None].to(gradient.dtype))
         return gradient.to(self.dtype)
@@ -70,7 +70,7 @@ def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    elif _has_widening_product(left.device, left.dtype):
+    elif left.is_cuda and _has_widening_product(left.device, left.dtype):
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
         total.add_(left @ right)

@@ -7,7 +7,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_kernels
 from primus_hybrid.kernels.chunked import ChunkedKernels
-from primus_hybrid.kernels.samples import HeadSizes
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes
 
 CPU = torch.device("cpu")
 
@@ -40,6 +40,22 @@ def test_state_that_crosses_documents_is_caught():
             return super().delta_rule(*arguments[:-1], Documents.whole_rows(*arguments[-1].starts.shape, CPU))
 
     assert list(failures(Leaky())) == ["gdn, packed"]
+
+
+@pytest.mark.parametrize("length", [5, 420])
+def test_every_kernel_can_be_checked_at_the_size_of_a_micro_batch(length):
+    operations = dict.fromkeys(OPERATIONS, HeadSizes(2, 1, 8, 8))
+    checks = check_kernels(load_kernels("chunked"), CPU, torch.float32, operations, (True,), (3, length))
+    assert [check.ok for check in checks] == [True] * len(OPERATIONS)
+
+
+def test_a_fault_that_only_a_large_batch_meets_is_caught():
+    class WrongWhenLarge(ChunkedKernels):
+        def delta_rule(self, q, *arguments):
+            return super().delta_rule(q, *arguments) * (2 if len(q) > 2 else 1)
+
+    assert not failures(WrongWhenLarge())
+    assert not check_kernels(WrongWhenLarge(), CPU, torch.bfloat16, ["gdn"], (False,), (3, 64))[0].ok
 
 
 def test_a_kernel_that_raises_is_reported():

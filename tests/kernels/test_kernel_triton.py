@@ -71,6 +71,10 @@ def compile_everything(name):
             torch.autograd.grad(out, call.leaves(), torch.empty_like(out))
     assert all(binary.asm["hsaco" if target.backend == "hip" else "cubin"] for binary in binaries)
     assert all(binary.metadata.shared <= target.shared_memory for binary in binaries)
+    del os.environ["PRIMUS_AUTOTUNE"]  # With autotuning, a kernel's candidates are compiled side by side.
+    before = len(binaries)
+    Samples(Documents.whole_rows(2, 256, META), torch.bfloat16, HeadSizes()).rms_norm().run(kernels)
+    assert len(binaries) > before + 1 or len(os.sched_getaffinity(0)) == 1
     print(*sorted({binary.name for binary in binaries}))
 
 

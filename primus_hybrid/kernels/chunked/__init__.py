@@ -20,6 +20,8 @@ class ChunkedKernels(ReferenceKernels):
     """`log_decay` and the clamped SwiGLU are the reference's formulas, which need no more."""
 
     name = "chunked"
+    chunk = 32
+    """Tokens a chunk, a power of two. The fastest on a CPU for heads of 64 channels."""
 
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         return CausalConv.apply(x, weight, bias, documents)
@@ -27,12 +29,12 @@ class ChunkedKernels(ReferenceKernels):
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
     ) -> Tensor:
-        return recurrences.delta_rule(q, k, v, log_decay, beta, documents)
+        return recurrences.delta_rule(q, k, v, log_decay, beta, documents, self.chunk)
 
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
     ) -> Tensor:
-        return recurrences.state_space(x, dt, a, b, c, d, documents)
+        return recurrences.state_space(x, dt, a, b, c, d, documents, self.chunk)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
         return attention(q, k, v, scale, documents)

@@ -80,7 +80,10 @@ class ChannelDecay(torch.autograd.Function):
         d_q_scores, d_k_scores, d_q_readers, d_k_readers, d_writers, d_total = gradients
         q, k, decay, continues = ctx.saved_tensors
         spans = _Spans(q, k, decay)
-        levels = [(half, readers.clone(), writers.clone(), *rest) for half, readers, writers, *rest in spans.levels()]
+        levels = [
+            (half, readers.clone(), writers.clone(), earlier, later)
+            for half, readers, writers, earlier, later in spans.levels()
+        ]
         # The last writer is not decayed at all. It stays out of the decay's gradient, where it would only cancel.
         d_last = d_writers[..., -1, :]
         d_end = spans.writers.mul_(d_writers)[..., :-1, :].sum(-2) + (spans.totals.view_as(d_total) * d_total)[..., 0]

@@ -12,10 +12,17 @@ from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.reference import widen
 
 
-def _spread(x: Tensor, slots: Tensor, length: int) -> Tensor:
-    """The tokens of x [B, S, C] at rows `slots` of `length` rows of zeros."""
+def _with_gaps(x: Tensor, lengths: list[int], gap: int) -> Tensor:
+    """The documents of x [B, S, C] end to end, with `gap` rows of zeros before, between and after them."""
     tokens = widen(x).flatten(0, 1)
-    return tokens.new_zeros(length, x.shape[-1]).index_copy_(0, slots, tokens)
+    zeros = tokens.new_zeros(gap, x.shape[-1])
+    return torch.cat([zeros, *(part for document in tokens.split(lengths) for part in (document, zeros))])
+
+
+def _without_gaps(x: Tensor, lengths: list[int], gap: int) -> Tensor:
+    """The documents of x [T, C], which lie from its first row on with `gap` other rows between them."""
+    sizes = [size for length in lengths for size in (length, gap)][:-1]
+    return torch.cat(x[: sum(sizes)].split(sizes)[::2])
 
 
 def _correlate(x: Tensor, taps: Tensor) -> Tensor:
@@ -28,27 +35,24 @@ def _correlate(x: Tensor, taps: Tensor) -> Tensor:
 
 
 class CausalConv(torch.autograd.Function):
-    """Documents are laid end to end with `width - 1` zeros between them, so that no tap needs a mask."""
+    """With `width - 1` zeros between the documents, no tap needs a mask."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         taps = widen(weight).T.contiguous()
-        gap = len(taps) - 1
-        document = (documents.positions == 0).flatten().cumsum(0) - 1
-        slots = torch.arange(len(document), device=x.device) + gap * document
-        spread = _spread(x, slots + gap, len(slots) + gap * (len(documents.host_offsets) - 1))
-        total = _correlate(spread, taps)
+        ctx.layout = documents.host_offsets.diff().tolist(), len(taps) - 1
+        spaced = _with_gaps(x, *ctx.layout)
+        total = _correlate(spaced, taps)
         if bias is not None:
             total += bias
-        ctx.save_for_backward(spread, total, taps, slots)
-        return F.silu(total.index_select(0, slots), inplace=True).view(x.shape).to(x.dtype)
+        ctx.save_for_backward(spaced, total, taps)
+        return F.silu(_without_gaps(total, *ctx.layout), inplace=True).view(x.shape).to(x.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        spread, total, taps, slots = ctx.saved_tensors
-        d_spread = _spread(d_out, slots, len(spread))
-        d_total = silu_gradient_(d_spread[: len(total)], total)
-        d_x = _correlate(d_spread, taps.flip(0)).index_select(0, slots).view(d_out.shape)
-        d_taps = [(spread[shift : shift + len(total)] * d_total).sum(0) for shift in range(len(taps))]
+        spaced, total, taps = ctx.saved_tensors
+        d_total = silu_gradient_(_with_gaps(d_out, *ctx.layout)[len(taps) - 1 :], total)
+        d_taps = [torch.linalg.vecdot(spaced[shift:][: len(total)], d_total, dim=0) for shift in range(len(taps))]
+        d_x = _without_gaps(_correlate(d_total, taps.flip(0)), *ctx.layout).view(d_out.shape)
         return d_x, torch.stack(d_taps, dim=1), d_total.sum(0) if ctx.needs_input_grad[2] else None, None

@@ -17,7 +17,6 @@ from primus_hybrid.kernels.chunked.pointwise import l2_normalise
 from primus_hybrid.kernels.chunked.scans import DeltaScan, LinearScan
 from primus_hybrid.kernels.documents import Documents
 
-CHUNK = 32
 CPU_SEGMENT_ELEMENTS = 2**19
 """A CPU works through long inputs in segments of about this many values, which stay in its cache."""
 FORGET = -1e4
@@ -26,15 +25,15 @@ FORGET = -1e4
 Segment = Callable[..., tuple[Tensor, Tensor]]
 
 
-def _to_chunks(x: Tensor, groups: int, dtype: torch.dtype) -> Tensor:
+def _to_chunks(x: Tensor, groups: int, chunk: int, dtype: torch.dtype) -> Tensor:
     """[B, S, H, D] to contiguous [N, B, groups, H / groups, C, D], padded with zeros."""
-    if padding := -x.shape[1] % CHUNK:
+    if padding := -x.shape[1] % chunk:
         x = F.pad(x, (0, 0, 0, 0, 0, padding))
-    x = x.unflatten(2, (groups, -1)).unflatten(1, (-1, CHUNK)).permute(1, 0, 3, 4, 2, 5)
+    x = x.unflatten(2, (groups, -1)).unflatten(1, (-1, chunk)).permute(1, 0, 3, 4, 2, 5)
     return x.to(dtype, memory_format=torch.contiguous_format).contiguous()
 
 
-def _run_segments(segment: Segment, inputs: Sequence[Tensor], documents: Documents) -> Tensor:
+def _run_segments(segment: Segment, inputs: Sequence[Tensor], documents: Documents, chunk: int) -> Tensor:
     """Feeds `segment(state, continues, q, k, v, ...)` the chunks of inputs [B, S, heads, D]; returns [B, S, H, V]."""
     _, k, v = inputs[:3]
     rows, length, heads, value_dim = v.shape
@@ -42,30 +41,30 @@ def _run_segments(segment: Segment, inputs: Sequence[Tensor], documents: Documen
     dtype = torch.promote_types(v.dtype, torch.float32)
     size = length
     if v.is_cpu:
-        size = CHUNK * math.ceil(CPU_SEGMENT_ELEMENTS / (rows * CHUNK * heads * max(key_dim, value_dim)))
+        size = chunk * math.ceil(CPU_SEGMENT_ELEMENTS / (rows * chunk * heads * max(key_dim, value_dim)))
     starts = (documents.positions == 0)[..., None, None]
     state = v.new_zeros(rows * heads, key_dim, value_dim, dtype=dtype)
     outputs = []
     pieces = [x.split(size, dim=1) if size < length else (x,) for x in (starts, *inputs)]
     for starts, *parts in zip(*pieces, strict=True):
-        continues = ~_to_chunks(starts, 1, torch.bool)
-        out, state = segment(state, continues, *(_to_chunks(x, groups, dtype) for x in parts))
+        continues = ~_to_chunks(starts, 1, chunk, torch.bool)
+        out, state = segment(state, continues, *(_to_chunks(x, groups, chunk, dtype) for x in parts))
         outputs.append(out.unflatten(1, (rows, heads)).permute(1, 0, 3, 2, 4).to(v.dtype))
     out = (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).contiguous().flatten(1, 2)
     return out[:, :length] if out.shape[1] > length else out
 
 
 @cache
-def _span_tables(device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _span_tables(chunk: int, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Which tokens t lie in each span j < t <= i, in base 2, for pairs (i, j), then (i, start), then (end, j).
 
     Returns that [C, C C + 2 C] matrix, and an offset that sends the pairs with j > i to 0.
     """
     with torch.inference_mode(False):
-        index = torch.arange(CHUNK, device=device)
+        index = torch.arange(chunk, device=device)
         t, i, j = index[:, None, None], index[:, None], index
         inside = torch.cat([((j < t) & (t <= i)).flatten(1), i <= j, i > j], dim=1)
-        return inside.to(dtype) * math.log2(math.e), F.pad((j > i).flatten().to(dtype) * FORGET, (0, 2 * CHUNK))
+        return inside.to(dtype) * math.log2(math.e), F.pad((j > i).flatten().to(dtype) * FORGET, (0, 2 * chunk))
 
 
 def _head_decays(log_decay: Tensor, continues: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -73,10 +72,11 @@ def _head_decays(log_decay: Tensor, continues: Tensor) -> tuple[Tensor, Tensor, 
 
     Each span is summed afresh: a difference of running sums would lose the weak decays that follow a strong one.
     """
-    inside, offset = _span_tables(log_decay.device, log_decay.dtype)
+    chunk = log_decay.shape[-2]
+    inside, offset = _span_tables(chunk, log_decay.device, log_decay.dtype)
     log_decay = torch.where(continues, log_decay.clamp(min=FORGET), FORGET)
-    decays = torch.addmm(offset, log_decay.view(-1, CHUNK), inside).exp2_().view(*log_decay.shape[:-2], -1, CHUNK)
-    between, from_start, to_end = decays.split([CHUNK, 1, 1], dim=-2)
+    decays = torch.addmm(offset, log_decay.view(-1, chunk), inside).exp2_().view(*log_decay.shape[:-2], -1, chunk)
+    between, from_start, to_end = decays.split([chunk, 1, 1], dim=-2)
     return between, from_start.mT, to_end.mT
 
 
@@ -97,15 +97,19 @@ def _delta_segment(
     return DeltaScan.apply(*_merge_heads(*operands, v, beta), state)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+def delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, chunk: int
+) -> Tensor:
     log_decay = log_decay if log_decay.dim() == 4 else log_decay[..., None]
-    return _run_segments(_delta_segment, (q, k, v, log_decay, beta[..., None]), documents)
+    return _run_segments(_delta_segment, (q, k, v, log_decay, beta[..., None]), documents, chunk)
 
 
-def state_space(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents) -> Tensor:
+def state_space(
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents, chunk: int
+) -> Tensor:
     groups = b.shape[2]
     rate = a.view(groups, -1, 1, 1)
-    skip = d.view(groups, -1, 1, 1) * torch.eye(CHUNK, dtype=d.dtype, device=d.device)
+    skip = d.view(groups, -1, 1, 1) * torch.eye(chunk, dtype=d.dtype, device=d.device)
 
     def segment(state: Tensor, continues: Tensor, c: Tensor, b: Tensor, x: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
         # The step size and the skip connection go into the small operands, so x is only ever multiplied by matrices.
@@ -114,4 +118,4 @@ def state_space(x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tenso
         operands = scores, c * from_start, b * (to_end * dt), from_start[..., -1:, :], x
         return LinearScan.apply(*_merge_heads(*operands), state)
 
-    return _run_segments(segment, (c, b, x, dt[..., None]), documents)
+    return _run_segments(segment, (c, b, x, dt[..., None]), documents, chunk)

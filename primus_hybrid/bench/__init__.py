@@ -1,0 +1,1 @@
+"""Benchmarks. Every measurement runs in a process of its own; the one that directs them never imports torch."""

@@ -1,0 +1,75 @@
+"""Running one measurement in a child process, so that a crash, a hang or a full GPU ends that measurement only."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+class Failure(Exception):
+    """A measurement that gave no result. The message is the reason, in a line."""
+
+
+def _kill_with_children(process: subprocess.Popen) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.kill()
+    process.wait()
+
+
+@dataclass(frozen=True)
+class Children:
+    """How child processes are run."""
+
+    logs: Path
+    """Keeps the output of each child that fails."""
+    deadline: float = float("inf")
+    """On `time.monotonic`'s clock."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+    def within(self, seconds: float) -> "Children":
+        return Children(self.logs, min(self.deadline, time.monotonic() + seconds), self.environment)
+
+    def run(self, command: Sequence[str]) -> None:
+        seconds = min(self.deadline - time.monotonic(), 1e6)
+        if seconds <= 0:
+            raise Failure("no time was left to start")
+        with tempfile.TemporaryFile("w+", errors="replace") as output:
+            environment = {**os.environ, **self.environment}
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+            try:
+                status = process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                status = None
+            finally:
+                if process.poll() is None:
+                    _kill_with_children(process)
+            if status == 0:
+                return
+            output.seek(0)
+            text = output.read()
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=self.logs, prefix="failed-", suffix=".log", delete=False) as log:
+            log.write(text)
+        last_line = (text.strip().splitlines() or [f"exit status {status}"])[-1][:300]
+        if status is None or status < 0:
+            last_line = f"stopped after {seconds:.0f} s" if status is None else f"killed by signal {-status}"
+        raise Failure(f"{last_line} (output in {log.name})")
+
+    def call(self, task: str, **arguments: Any) -> Any:
+        """The result of one of `worker.TASKS`. Arguments and result travel as JSON."""
+        with tempfile.TemporaryDirectory() as folder:
+            result = Path(folder) / "result.json"
+            self.run([sys.executable, "-m", "primus_hybrid.bench.worker", task, json.dumps(arguments), str(result)])
+            return json.loads(result.read_text())

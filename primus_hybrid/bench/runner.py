@@ -1,0 +1,143 @@
+"""One case: the accuracy gate, the real trainer, and the peer."""
+
+import json
+import math
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from primus_hybrid.bench.matrix import Case
+from primus_hybrid.bench.process import Children, Failure
+from primus_hybrid.bench.trace import busiest_kernels
+from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.devices import detected_profile, visible_gpus
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.machine import check_back_ends, machine_budget, runs_on_gpu
+from primus_hybrid.planning.plan import make_plan
+from primus_hybrid.shapes import ModelShape
+
+Result = dict[str, Any]
+"""`name` and `status` (ok, failed or skipped); then a `reason`, or else the figures."""
+
+
+def reason_to_skip(case: Case, config: Config) -> str | None:
+    profile = config.hardware.profile
+    if profile not in ("cpu", detected_profile()):
+        return f"needs {profile} hardware"
+    if case.nodes > 1 and case.nodes > int(os.environ.get("SLURM_JOB_NUM_NODES", "1")):
+        return f"needs {case.nodes} nodes; write jobs with --slurm"
+    if profile != "cpu" and case.devices > len(visible_gpus()):
+        return f"needs {case.devices} GPUs"
+    try:
+        check_back_ends(config)
+    except UserError as error:
+        return str(error)
+    return None
+
+
+def require_falling_loss(losses: list[float | None]) -> None:
+    finite = [loss for loss in losses if loss is not None and math.isfinite(loss)]
+    if len(finite) < len(losses):
+        raise Failure("the loss or a gradient was not finite")
+    last = statistics.mean(finite[-max(len(finite) // 3, 1) :])
+    if last >= finite[0]:
+        raise Failure(f"the loss did not fall: {finite[0]:.3f} at first and {last:.3f} at the end")
+
+
+def _require_right_kernels(case: Case, children: Children) -> None:
+    for check in children.call("gate", experiment=case.experiment, overrides=case.overrides()):
+        if not check["ok"]:
+            raise Failure(f"{check['name']} differs from the reference by {check['error']:.1e}: {check['detail']}")
+
+
+def train_command(case: Case, run_dir: Path, extra: list[str]) -> list[str]:
+    command = [sys.executable, "-m", "primus_hybrid", "train", "--config", case.experiment]
+    command += ["--nproc", str(case.devices), *case.overrides(), f"run_dir={run_dir}", *extra]
+    if case.nodes == 1:
+        return ["env", "NNODES=1", "NODE_RANK=0", *command]
+    on_each_node = f'NNODES={case.nodes} NODE_RANK="$SLURM_NODEID" exec "$@"'
+    return ["srun", f"--nodes={case.nodes}", "--ntasks-per-node=1", "sh", "-c", on_each_node, "sh", *command]
+
+
+def _train(case: Case, children: Children, profile: bool) -> Result:
+    # A profiled step is slower, so it is an extra one.
+    last = case.steps + 1
+    extra = [f"train_iters={last}", f"profile_step_start={last}"] if profile else []
+    # Several nodes need a folder that all of them see.
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=Path.cwd() if case.nodes > 1 else None) as folder:
+        run_dir = Path(folder) / "run"
+        children.run(train_command(case, run_dir, extra))
+        rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()][: case.steps]
+        training = read_run_config(run_dir).training
+        kernels = {"profile": busiest_kernels(run_dir / "trace_rank0.json")} if profile else {}
+    if len(rows) < case.steps:
+        raise Failure(f"training stopped after {len(rows)} of {case.steps} steps")
+    require_falling_loss([None if row.get("skipped") else row["loss"] for row in rows])
+    speeds = [row["tokens_per_s_per_device"] for row in rows[case.warmup_steps :]]
+    return {
+        "micro_batch_size": training.micro_batch_size,
+        "global_batch_size": training.global_batch_size,
+        "seq_length": training.seq_length,
+        "tokens_per_s": statistics.median(speeds),
+        "tokens_per_s_range": [min(speeds), max(speeds)],
+        "peak_memory_bytes": max(row["memory_bytes"] for row in rows),
+        "losses": [row["loss"] for row in rows],
+        **kernels,
+    }
+
+
+def _derived_figures(case: Case, config: Config, result: Result, machine: dict[str, Any]) -> Result:
+    gpu, precision = runs_on_gpu(config), config.training.precision
+    config.training.micro_batch_size = result["micro_batch_size"]
+    tflops = result["tokens_per_s"] * ModelShape.from_model(config.model).flops_per_token(result["seq_length"]) / 1e12
+    peak = {"bf16": config.hardware.peak_tflops, "fp8": config.hardware.peak_fp8_tflops}.get(precision) if gpu else None
+    rate = (
+        machine.get("matmul_tflops", {}).get(precision) if machine.get("profile") == config.hardware.profile else None
+    )
+    return {
+        "tflops": tflops,
+        "mfu": tflops / peak if peak else None,
+        # CPU ranks share the cores that the rate was measured on.
+        "matmul_share": tflops * (1 if gpu else case.devices) / rate if rate else None,
+        "predicted_memory_bytes": make_plan(config, case.ranks, machine_budget(config, case.devices), gpu).memory.total,
+    }
+
+
+def measure_peer(case: Case, result: Result, children: Children) -> Result | None:
+    """The peer's figures, or the `reason` that it has none; None if no other library has this model."""
+    rows = result["micro_batch_size"]
+    try:
+        peer = children.call(
+            "peer",
+            experiment=case.experiment,
+            overrides=case.overrides(),
+            rows=rows,
+            accumulation=result["global_batch_size"] // rows,
+            steps=case.steps,
+            warmup_steps=case.warmup_steps,
+            search=case.settings.get("micro_batch_size") == "max",
+        )
+        if peer:
+            require_falling_loss(peer["losses"])
+    except Failure as failure:
+        return {"reason": str(failure)}
+    return peer and peer | {"speedup": result["tokens_per_s"] / peer["tokens_per_s"]}
+
+
+def run_case(case: Case, children: Children, machine: dict[str, Any], profile: bool = False) -> Result:
+    config, children = case.config(), children.within(60 * case.minutes)
+    if reason := reason_to_skip(case, config):
+        return {"name": case.name, "status": "skipped", "reason": reason}
+    try:
+        if not runs_on_gpu(config):  # On a GPU the trainer makes this check itself, and stops on a mismatch.
+            _require_right_kernels(case, children)
+        result = {"name": case.name, "status": "ok", **_train(case, children, profile)}
+    except Failure as failure:
+        return {"name": case.name, "status": "failed", "reason": str(failure)}
+    result |= _derived_figures(case, config, result, machine)
+    if case.peer and case.ranks == 1 and config.training.precision != "fp8":
+        result["peer"] = measure_peer(case, result, children)
+    return result
