@@ -1,6 +1,7 @@
 """Imported once by the fork server, so that each test process starts with everything loaded."""
 
 import gc
+import os
 
 from primus_hybrid.compat.quiet import import_megatron
 
@@ -17,3 +18,5 @@ load_config("quickstart")
 
 # The collector would otherwise touch, and so copy, every page in every fork.
 gc.freeze()
+# With more ranks than cores, a gloo thread that preempts the holder of a lock spins for a whole time slice.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -16,6 +16,12 @@ def allow_mtp_without_transformer_engine() -> None:
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
 
 
+def drop_unused_head(chunk: Any) -> None:
+    """With MTP, a last stage holds the embedding, yet allocates a head of its own even when the two are tied."""
+    if chunk.share_embeddings_and_output_weights and chunk.mtp_process:
+        chunk.output_layer.weight = None
+
+
 class Router(TopKRouter):
     """Keeps the auxiliary loss as a token-weighted sum, which adds up to the same figure in every layout."""
 

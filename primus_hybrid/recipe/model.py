@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, 
 from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import Checkpoint
-from primus_hybrid.compat.megatron import Router
+from primus_hybrid.compat.megatron import Router, drop_unused_head
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.planning.layout import virtual_stages
@@ -57,6 +57,8 @@ class ParallelModel:
                 )
                 for index in range(count)
             ]
+        for chunk in self.chunks:
+            drop_unused_head(chunk)
 
     @cached_property
     def pieces(self) -> list[Piece]:

@@ -15,7 +15,7 @@ CP, EP = "context_parallel_size=2", "expert_model_parallel_size=2"
 SP, RECOMPUTE = "sequence_parallel=true", "recompute_granularity=full"
 INTERLEAVED = "virtual_pipeline_model_parallel_size=2"
 LAYOUTS = {
-    "micro-batch": (1, ["micro_batch_size=4"]),
+    "micro-batch": (1, ["micro_batch_size=1"]),
     "recompute": (1, [RECOMPUTE]),
     "DP": (2, []),
     "DP-plain": (2, ["use_distributed_optimizer=false", "overlap_grad_reduce=false"]),
@@ -31,18 +31,18 @@ LAYOUTS = {
     "TPxEP": (4, [TP, EP]),
     "PPxEP": (4, [PP, EP, RECOMPUTE]),
     "CPxEP": (4, [CP, EP, "use_distributed_optimizer=false"]),
-    "DPxPP-interleaved": (4, [PP, INTERLEAVED, "overlap_param_gather=true"]),
+    "DPxPP-interleaved": (4, [PP, INTERLEAVED, "micro_batch_size=2", "overlap_param_gather=true"]),
     "DPxTP": (4, [TP, SP]),
 }
 MOE = ("kimi_linear_tiny", "ling_tiny")
 LENGTH = 64
-COMMON = [f"seq_length={LENGTH}", "micro_batch_size=2", "eod_mask_loss=true", "clip_grad=0.5"]
+COMMON = [f"seq_length={LENGTH}", "micro_batch_size=4", "eod_mask_loss=true", "clip_grad=0.5"]
 
 
 class PackedSamples:
     """Ragged documents, so that the ranks count unequal numbers of tokens. Two samples begin 37, 51 and 40 long."""
 
-    samples_per_pass = 11
+    samples_per_pass = 7
 
     def read(self, first, count):
         generators = [np.random.default_rng(index) for index in range(first, first + count)]
