@@ -6,6 +6,7 @@ from typing import Any
 _HOMES = {
     "load_config": "config",
     "Config": "config",
+    "ModelConfig": "config",
     "build_model": "api",
     "load_model": "api",
     "train": "api",

@@ -15,6 +15,7 @@ def run(args: argparse.Namespace) -> None:
     if args.keys:
         print(key_reference(), end="")
         return
+    catalog.compose_presets(*(("model", name) for name in catalog.preset_names("model")))
     print("Models (model=NAME)")
     for name in catalog.preset_names("model"):
         model = ModelConfig(**catalog.preset_values("model", name))

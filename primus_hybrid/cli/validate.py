@@ -24,6 +24,9 @@ def run(args: argparse.Namespace) -> None:
     named = [word for word in args.configs if word not in overrides] + args.config
     overlays = [str(path.relative_to(catalog.EXPERIMENTS)) for path in catalog.overlay_paths()]
     names, failures = named or [*catalog.experiment_names(), *overlays], 0
+    if not named:
+        models = [("model", name) for name in catalog.preset_names("model") if not name.endswith(("_tiny", "_small"))]
+        catalog.compose_presets(*models, *(("hardware", path.parent.name.lower()) for path in catalog.overlay_paths()))
     for name in names:
         try:
             if name in catalog.preset_names("model") and not Path(name).exists():

@@ -19,12 +19,14 @@ EXPERIMENTS = next(
     path for path in (PACKAGE / "examples/configs", PACKAGE.parent / "examples/configs") if path.is_dir()
 )
 PRIMUS_EXPERIMENT_NAMES = {"mamba_370M-pretrain": "mamba_370M_BF16-pretrain"}
+_composed: dict[tuple[str, str], dict[str, Any]] = {}
 
 
 def _stems(folder: Path) -> list[str]:
     return sorted(path.stem for path in folder.glob("*.yaml"))
 
 
+@cache
 def preset_names(group: str) -> list[str]:
     return _stems(PRESETS / group)
 
@@ -62,18 +64,24 @@ def preset_name(group: str, name: str) -> str:
     return ours
 
 
-@cache
+def compose_presets(*wanted: tuple[str, str]) -> None:
+    """Composes each (group, name) with its bases. Starting Hydra costs more than a preset, so ask for many at once."""
+    if missing := [preset for preset in dict.fromkeys(wanted) if preset not in _composed]:
+        # A caller's own Hydra application keeps its state.
+        outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+        try:
+            with initialize_config_dir(str(PRESETS), version_base="1.3"):
+                composed = compose(overrides=[f"+{group}@p{n}={name}" for n, (group, name) in enumerate(missing)])
+        finally:
+            GlobalHydra.instance().hydra = outer
+        for (group, name), values in zip(missing, (composed[f"p{n}"] for n in range(len(missing))), strict=True):
+            plain: Any = OmegaConf.to_container(values)
+            _composed[group, name] = plain | {"preset" if group == "model" else "profile": name}
+
+
 def preset_values(group: str, name: str) -> dict[str, Any]:
-    """A preset composed with its bases."""
-    # A caller's own Hydra application keeps its state.
-    outer, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with initialize_config_dir(str(PRESETS), version_base="1.3"):
-            composed = compose(f"{group}/{name}")
-    finally:
-        GlobalHydra.instance().hydra = outer
-    values: Any = OmegaConf.to_container(composed[group])
-    return values | {"preset" if group == "model" else "profile": name}
+    compose_presets((group, name))
+    return _composed[group, name]
 
 
 def find_experiment(name: str, folder: Path = Path()) -> tuple[Path, bool]:

@@ -4,19 +4,18 @@ Lowest priority first: the schema's defaults, the model and hardware presets, th
 the experiment, the overlay of the GPU, and the command line.
 """
 
+import copy
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
-
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from primus_hybrid.config import catalog, primus
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.devices import detected_profile
-from primus_hybrid.config.files import Ancestry, dump_yaml, read_yaml
+from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, dump_yaml, read_yaml, substitute
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.resolve import default_run_dir, resolve
 from primus_hybrid.config.schema import Config
@@ -47,7 +46,7 @@ class Source:
 
 
 def _read_experiment(path: Path, ancestry: Ancestry, children: tuple[Path, ...] = ()) -> Source:
-    document = ancestry.read(path, children)
+    document = substitute(ancestry.read(path, children), HYDRA_VARIABLE, path)
     entries = []
     for name in ("extends", "defaults"):
         listed = document.pop(name, None) or []
@@ -92,16 +91,13 @@ def _nest(values: Values) -> dict[str, dict[str, Any]]:
     return nested
 
 
-def _build(values: Values, where: str) -> Config:
-    """OmegaConf checks the nested values and resolves interpolations such as `${oc.env:HOME}`."""
-    try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), _nest(values)))
-    except OmegaConfBaseException as error:
-        raise UserError(f"{where}: {error.full_key}: {str(error).splitlines()[0]}") from None
-    assert isinstance(config, Config)
+def _assign(config: Config, values: Values) -> Config:
+    for section, settings in _nest(values).items():
+        vars(getattr(config, section)).update(copy.deepcopy(settings))
     return config
 
 
+@cache
 def _preset(group: str, name: str) -> Values:
     return flatten({group: catalog.preset_values(group, name)}, f"{group} preset {name}")
 
@@ -172,7 +168,7 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         stated.values["model.vocab_size"] = origin.model.vocab_size
         if "data.tokenizer_model" not in typed.values:
             stated.values["data.tokenizer_model"] = origin.data.tokenizer_model
-    config = _build(values | stated.values | {"checkpoint.run_dir": run_dir}, str(path))
+    config = _assign(Config(), values | stated.values | {"checkpoint.run_dir": run_dir})
     config.notes, config.exports = notes, exports
     if "training.global_batch_size" not in typed.values:
         config.defaulted.add("global_batch_size")
@@ -182,16 +178,11 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_run_config(run_dir: Path) -> Config:
-    """The config that a run saved, as it is. Nothing in it is interpolated, since it may be a stranger's."""
+    """The config that a run saved, as it is. It may be a stranger's, so no variable is read into it."""
     path = run_dir / "config.yaml"
     if not path.is_file():
         raise UserError(f"{run_dir} is not a run folder: it has no config.yaml.")
-    config = Config()
-    for name, value in flatten(read_yaml(path), str(path)).items():
-        section, _, setting = name.partition(".")
-        if name != "hardware.environment":
-            setattr(getattr(config, section), setting, value)
-    return config
+    return _assign(Config(), flatten(read_yaml(path), str(path)))
 
 
 def config_yaml(config: Config) -> str:

@@ -1,5 +1,7 @@
 """Reading and writing YAML, within limits that make a runaway file fail at once."""
 
+import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +15,11 @@ MAX_VALUES = 100_000
 """After aliases are expanded."""
 MAX_FILES = 64
 """Files that one config may build on, through `defaults` or `extends`."""
+HYDRA_VARIABLE = re.compile(r"\$\{oc\.env:([^,}]+)(?:, *([^}]*))?\}")
+PRIMUS_VARIABLE = re.compile(r"\$\{([^:}]+)(?::([^}]*))?\}")
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(yaml.CSafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for name, _ in node.value:
@@ -78,6 +82,21 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. A config is YAML of `key: value` lines, as --dry-run prints.")
     return values
+
+
+def substitute(value: Any, variable: re.Pattern[str], path: Path) -> Any:
+    """Puts in environment variables, or their defaults. The result stays text until the schema gives it a type."""
+
+    def look_up(match: re.Match[str]) -> str:
+        if (text := os.environ.get(match[1], match[2])) is None:
+            raise UserError(f"{path} uses {match[0]}, but {match[1]} is not set. Export it, or give a default.")
+        return text
+
+    if isinstance(value, dict):
+        return {name: substitute(item, variable, path) for name, item in value.items()}
+    if isinstance(value, list):
+        return [substitute(item, variable, path) for item in value]
+    return variable.sub(look_up, value) if isinstance(value, str) else value
 
 
 class Ancestry:

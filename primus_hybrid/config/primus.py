@@ -1,6 +1,5 @@
 """Experiment files of AMD's Primus, read as they are and translated into our settings."""
 
-import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from primus_hybrid.config import catalog
 from primus_hybrid.config import primus_keys as keys
-from primus_hybrid.config.files import Ancestry
+from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, substitute
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.config.pattern import MAX_LAYERS
 from primus_hybrid.config.values import BARE_NAMES, Values, setting_value
@@ -27,23 +26,6 @@ class Translation:
     exports: dict[str, str] = field(default_factory=dict)
 
 
-def _substitute(value: Any, path: Path) -> Any:
-    """`${VAR}` and `${VAR:default}`. The result stays text until the schema gives it a type."""
-
-    def variable(match: re.Match[str]) -> str:
-        if (text := os.environ.get(match[1], match[2])) is None:
-            raise UserError(
-                f"{path} uses ${{{match[1]}}}, which is not set. Export it, or write ${{{match[1]}:default}}."
-            )
-        return text
-
-    if isinstance(value, dict):
-        return {name: _substitute(item, path) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_substitute(item, path) for item in value]
-    return re.sub(r"\$\{([^:}]+)(?::([^}]*))?\}", variable, value) if isinstance(value, str) else value
-
-
 def _merge(base: Any, top: Any) -> Any:
     if isinstance(base, dict) and isinstance(top, dict):
         return base | {name: _merge(base.get(name), value) for name, value in top.items()}
@@ -51,7 +33,7 @@ def _merge(base: Any, top: Any) -> Any:
 
 
 def _read(path: Path, ancestry: Ancestry, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    document = _substitute(ancestry.read(path, children), path)
+    document = substitute(ancestry.read(path, children), PRIMUS_VARIABLE, path)
     parents, merged = document.pop("extends", None) or [], {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged = _merge(merged, _read(path.parent / str(parent), ancestry, (*children, path)))
@@ -63,7 +45,7 @@ def is_experiment(path: Path, ancestry: Ancestry | None = None, children: tuple[
     document = ancestry.read(path, children)
     if document.keys() & {"modules", *RUN_FOLDER_KEYS}:
         return True
-    parents = _substitute(document.get("extends") or [], path)
+    parents = substitute(document.get("extends") or [], PRIMUS_VARIABLE, path)
     paths = [path.parent / str(parent) for parent in (parents if isinstance(parents, list) else [parents])]
     return any(parent.is_file() and is_experiment(parent, ancestry, (*children, path)) for parent in paths)
 

@@ -4,13 +4,17 @@ import math
 import re
 import types
 import typing
+from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
 from primus_hybrid.config.files import parse_yaml
 from primus_hybrid.config.keys import nearest
-from primus_hybrid.config.schema import SECTIONS, SETTINGS
+from primus_hybrid.config.schema import SECTIONS, SETTINGS, Variable
 from primus_hybrid.errors import UserError
 
 Values = dict[str, Any]
@@ -20,6 +24,11 @@ BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
 _MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+@dataclass
+class _Environment:
+    environment: dict[str, Variable]
 
 
 def setting_name(name: str, where: str) -> str:
@@ -70,6 +79,18 @@ def _list(kind: type, value: Any, name: str) -> list[Any]:
     return [_scalar(kind, item) for item in (value if isinstance(value, list) else [value])]
 
 
+def _variables(value: Any, where: str) -> Any:
+    """The one nested setting, which OmegaConf checks against the schema's dataclass."""
+    if not isinstance(value, dict):
+        raise UserError(f"{where} holds `NAME: {{value: ...}}` lines, and can be set in a file only.")
+    try:
+        checked = OmegaConf.merge(OmegaConf.structured(_Environment), {"environment": value})
+        plain: Any = OmegaConf.to_container(checked, resolve=False)
+    except OmegaConfBaseException as error:
+        raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
+    return {name: Variable(**variable) for name, variable in plain["environment"].items()}
+
+
 def _check_range(name: str, value: Any, where: str) -> None:
     rules = SETTINGS[name].metadata
     if rules["choices"] and value not in rules["choices"]:
@@ -90,7 +111,7 @@ def setting_value(name: str, value: Any, where: str) -> Any:
     kinds = typing.get_args(declared) if isinstance(declared, types.UnionType) else (declared,)
     kind, container = kinds[0], typing.get_origin(kinds[0])
     if container is dict:
-        return value
+        return _variables(value, f"{where}: {name}")
     if value is None or (isinstance(value, str) and value.lower() in ("null", "none", "~")):
         if type(None) in kinds or container is list:
             return [] if container is list else None

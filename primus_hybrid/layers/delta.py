@@ -6,18 +6,18 @@ from torch import Tensor
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.interface import GateActivation
 from primus_hybrid.layers.base import Layer, LayerContext
-from primus_hybrid.shapes import DeltaShape, GDNShape, KDAShape
+from primus_hybrid.shapes import DeltaShape, KDAShape
 
 
 class DeltaMixer(Layer):
     gate_activation: GateActivation
 
-    def __init__(self, shape: DeltaShape, context: LayerContext, decay: str, gate: str) -> None:
+    def __init__(self, shape: DeltaShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.key_dim, self.value_dim = shape.key_dim, shape.value_dim
-        self.qkv_widths = self.widths("q_proj", "k_proj", "v_proj")
-        self.in_widths = [sum(self.qkv_widths), *self.widths(decay, gate, "b_proj")]
-        self.in_proj = self.column("q_proj", "k_proj", "v_proj", decay, gate, "b_proj")
+        self.qkv_widths = self.widths(*shape.inputs[:3])
+        self.in_widths = [sum(self.qkv_widths), *self.widths(*shape.inputs[3:])]
+        self.in_proj = self.column(*shape.inputs)
         self.conv = self.parameter("q_conv", "k_conv", "v_conv")
         self.A_log = self.parameter("A_log")
         self.dt_bias = self.parameter("dt_bias")
@@ -57,7 +57,7 @@ class KDA(DeltaMixer):
     gate_activation = "sigmoid"
 
     def __init__(self, shape: KDAShape, context: LayerContext) -> None:
-        super().__init__(shape, context, *(("f_a_proj", "g_a_proj") if shape.low_rank else ("f_proj", "g_proj")))
+        super().__init__(shape, context)
         self.lower_bound = shape.lower_bound
         self.f_b_proj = self.column("f_b_proj", from_latent=True) if shape.low_rank else None
         self.g_b_proj = self.column("g_b_proj", from_latent=True) if shape.low_rank else None
@@ -78,9 +78,6 @@ class KDA(DeltaMixer):
 
 class GDN(DeltaMixer):
     gate_activation = "silu"
-
-    def __init__(self, shape: GDNShape, context: LayerContext) -> None:
-        super().__init__(shape, context, "a_proj", "g_proj")
 
     def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
         step = F.softplus(self.to_heads(projected, documents).float() + self.for_own_heads(self.dt_bias))

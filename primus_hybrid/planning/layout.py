@@ -30,8 +30,10 @@ def virtual_stages(config: Config) -> int:
 
 
 @cache
-def _balanced_ends(costs: tuple[float, ...], stages: int) -> list[int]:
-    """Where to cut `costs` into runs, none empty, so that the dearest costs least."""
+def _balanced_ends(shape: ModelShape, seq_length: int, stages: int) -> list[int]:
+    """Where to cut the layers into stages, none empty, so that the dearest has the fewest FLOPs."""
+    costs = [layer.flops(seq_length) for layer in shape.layers]
+    costs[-1] += shape.head_flops(seq_length)
 
     def cut(limit: float) -> list[int]:
         ends: list[int] = []
@@ -59,10 +61,8 @@ def staged_pattern(config: Config) -> Pattern:
         return dataclasses.replace(pattern, stages=(pattern.trunk,))
     if len(pattern.stages) > 1:
         return pattern
-    shape, length = ModelShape.from_model(config.model), config.training.seq_length
-    costs = [layer.flops(length) for layer in shape.layers]
-    costs[-1] += shape.head_flops(length)
-    ends = itertools.pairwise([0, *_balanced_ends(tuple(costs), count)])
+    shape = ModelShape.from_model(config.model)
+    ends = itertools.pairwise([0, *_balanced_ends(shape, config.training.seq_length, count)])
     return dataclasses.replace(pattern, stages=tuple(pattern.trunk[start:end] for start, end in ends))
 
 

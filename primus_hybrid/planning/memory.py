@@ -33,6 +33,9 @@ class MemoryModel:
         layers = iter(self.shape.layers)
         self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
         self.stages[-1] += [layer for block in self.shape.mtp_blocks for layer in block]
+        self._largest_matrix = {
+            layer: max(self._local_size(spec) for spec in layer.specs.values()) for layer in set(self.shape.all_layers)
+        }
         self._state = [self._state_bytes(device) for device in range(self.pp)]
 
     def _local_size(self, spec: TensorSpec) -> float:
@@ -43,9 +46,7 @@ class MemoryModel:
     def _state_bytes(self, device: int) -> tuple[int, int, int]:
         """Weights, fp32 gradients, and AdamW's moments with the fp32 master weights."""
         shape, first, last = self.shape, device == 0, device == self.pp - 1
-        specs = [
-            spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.tensors().values()
-        ]
+        specs = [spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.specs.values()]
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
         tables = (first or (last and (shape.tied or bool(shape.mtp_blocks)))) + (last and not shape.tied)
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
@@ -65,6 +66,8 @@ class MemoryModel:
         kept = own.kept + 2 * stream
         # Two gradients of the stream are alive, and sequence parallelism gathers input and gradient whole.
         scratch = own.scratch + 2 * stream + (2 * stream * self.tp if work.sequence_parallel else 0)
+        # A matrix's gradient exists once more before it is added to the fp32 buffer.
+        scratch += self._largest_matrix[layer] * work.itemsize
         if self.config.training.recompute_granularity:
             return Activations(stream, kept + scratch)
         return Activations(kept, scratch)
@@ -97,7 +100,8 @@ class MemoryModel:
             parallel.sequence_parallel,
         )
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
-        stages = [[self._sublayer(layer, work) for layer in stage] for stage in self.stages[device :: self.pp]]
+        sublayers = {layer: self._sublayer(layer, work) for layer in self._largest_matrix}
+        stages = [[sublayers[layer] for layer in stage] for stage in self.stages[device :: self.pp]]
         kept = [sum(layer.kept for layer in stage) + stream for stage in stages]
         micro_batches = max(training.global_batch_size // data_parallel_size(self.config, self.ranks) // work.rows, 1)
         waiting = (self._in_flight(device, micro_batches) - 1) * sum(kept) / len(kept)

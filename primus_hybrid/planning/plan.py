@@ -1,6 +1,7 @@
 """What a run will cost, and the micro-batch that it can afford."""
 
 import bisect
+import copy
 import dataclasses
 import itertools
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.planning.layout import check_layout, divisors, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget
 from primus_hybrid.planning.memory import Memory, MemoryModel
-from primus_hybrid.planning.speed import GPUS_PER_NODE, step_seconds
+from primus_hybrid.planning.speed import GPUS_PER_NODE, SpeedModel
 
 USABLE_SHARE = 0.9
 """Of the budget. The rest is left to the allocator, the runtime and communication buffers."""
@@ -35,7 +36,7 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.memory.total <= USABLE_SHARE * self.budget.bytes
+        return self.micro_batch_size <= self.max_micro_batch_size
 
     @property
     def hopeless(self) -> bool:
@@ -45,16 +46,24 @@ class Plan:
 def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool) -> Plan:
     check_layout(config, ranks)
     training, model = config.training, MemoryModel(config, ranks, gpu)
+    speed = SpeedModel(config, ranks, gpu)
     usable = USABLE_SHARE * budget.bytes
-    largest = bisect.bisect_right(range(1, LARGEST_MICRO_BATCH + 1), usable, key=lambda size: model.peak(size).total)
+    bound = 1
+    while bound < LARGEST_MICRO_BATCH and model.peak(bound).total <= usable:
+        bound *= 4
+    largest = bisect.bisect_right(range(1, bound), usable, bound // 4, key=lambda size: model.peak(size).total)
+    if gpu:
+        widest = max(model.shape.hidden * model.tp, *(layer.kernel_width() for layer in model.shape.all_layers))
+        shares = model.tp * config.parallel.context_parallel_size
+        largest = min(largest, (2**31 - 1) * shares // (widest * training.seq_length))
     size = training.micro_batch_size
     if isinstance(size, str):
         tokens = AUTO_TOKENS[gpu] * config.parallel.context_parallel_size
         limit = min(largest, training.max_micro_batch_size or tokens // training.seq_length)
         # Smaller micro-batches leave a pipeline less idle, so among those that fit the faster one wins.
         allowed = [size for size in micro_batch_sizes(config, ranks) if size <= max(limit, 1)]
-        size = min(reversed(allowed), key=lambda size: step_seconds(config, ranks, size, gpu))
-    return Plan(config, ranks, budget, size, largest, model.peak(size), step_seconds(config, ranks, size, gpu))
+        size = min(reversed(allowed), key=speed.step_seconds)
+    return Plan(config, ranks, budget, size, largest, model.peak(size), speed.step_seconds(size))
 
 
 def _layouts(config: Config, ranks: int) -> Iterator[Config]:
@@ -75,11 +84,13 @@ def _layouts(config: Config, ranks: int) -> Iterator[Config]:
             expert_model_parallel_size=ep,
         )
         training = dataclasses.replace(config.training, micro_batch_size="auto", recompute_granularity=recompute)
-        yield dataclasses.replace(config, parallel=parallel, training=training)
+        candidate = copy.copy(config)
+        candidate.parallel, candidate.training = parallel, training
+        yield candidate
 
 
 def search_layouts(config: Config, ranks: int, budget: Budget, gpu: bool, count: int = 10) -> list[Plan]:
-    """The fastest layouts that fit, by the estimate of `step_seconds`."""
+    """The fastest layouts that fit, by the estimate of `SpeedModel`."""
     bounded = []
     for candidate in _layouts(config, ranks):
         try:
@@ -87,7 +98,7 @@ def search_layouts(config: Config, ranks: int, budget: Budget, gpu: bool, count:
             check_layout(candidate, ranks)
         except UserError:
             continue
-        best_case = min(step_seconds(candidate, ranks, size, gpu) for size in micro_batch_sizes(candidate, ranks))
+        best_case = min(map(SpeedModel(candidate, ranks, gpu).step_seconds, micro_batch_sizes(candidate, ranks)))
         bounded.append((best_case, candidate))
     plans: list[Plan] = []
     for best_case, candidate in sorted(bounded, key=lambda entry: entry[0]):

@@ -64,7 +64,12 @@ class MLAShape(LayerShape):
         return self.num_heads * (self.key_dim + self.value_dim) * (seq_length + 1) / 2
 
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        heads, latents = self.num_heads, (self.q_rank or 0) + self.kv_rank
+        # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
+        attended = 4 * heads * max(self.key_dim, self.value_dim)
+        queries = heads * self.key_dim if work.tp == 1 and not self.q_rank else 0
+        kept = attended + queries + (1 + self.gate) * heads * self.value_dim + (2 * latents + self.rope_dim) * work.tp
+        return Activations(work.bytes(kept), work.bytes(attended * (1 if work.gpu else 3 / 4)))
 
 
 @dataclass(frozen=True)
@@ -96,4 +101,5 @@ class AttentionShape(LayerShape):
         return self.num_heads * self.head_dim * (seq_length + 1)
 
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        width = self.num_heads * self.head_dim
+        return Activations(work.bytes(5 * width), work.bytes((4 if work.gpu else 3) * width))

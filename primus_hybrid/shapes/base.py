@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal, Self
 
 from primus_hybrid.config.model import ModelConfig
@@ -26,7 +27,7 @@ class TensorSpec:
     """If not 0, the name holds `{}` and stands for this many tensors, shared out by expert parallelism."""
     trained: bool = True
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape) * max(self.experts, 1)
 
@@ -58,6 +59,15 @@ class Workload:
         """Tokens of the residual stream that this rank holds."""
         return self.tokens / self.tp if self.sequence_parallel else self.tokens
 
+    @property
+    def chunk(self) -> int:
+        """Tokens a chunk of the recurrent kernels."""
+        return 64 if self.gpu else 32
+
+    def bytes(self, channels: float, fp32: float = 0) -> float:
+        """Of so many channels a token in the activations' type and in fp32, shared out by tensor parallelism."""
+        return self.tokens * (channels * self.itemsize + fp32 * 4) / self.tp
+
 
 @dataclass(frozen=True)
 class Activations:
@@ -70,7 +80,10 @@ class Activations:
 
 
 class LayerShape(ABC):
-    """A sublayer's sizes. The pre-norm and the residual connection around it are not included."""
+    """A sublayer's sizes. The pre-norm and the residual connection around it are not included.
+
+    Subclasses are frozen dataclasses.
+    """
 
     @classmethod
     @abstractmethod
@@ -90,13 +103,26 @@ class LayerShape(ABC):
         """Multiply-adds a token of the forward pass that involve no weight matrix."""
         return 0
 
+    def kernel_width(self) -> int:
+        """Values a token in the largest tensor that this layer hands to FLA, whose offsets have 32 bits."""
+        return 0
+
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        """`tensors()`, made once: a search over layouts asks many thousand times."""
+        return self.tensors()
+
     def parameters(self) -> int:
-        return sum(spec.size for spec in self.tensors().values() if spec.trained)
+        return sum(spec.size for spec in self.specs.values() if spec.trained)
 
     def matrix_weights(self) -> int:
         """Matrix and convolution weights that one token meets."""
-        return sum(spec.size for spec in self.tensors().values() if len(spec.shape) == 2)
+        return sum(spec.size for spec in self.specs.values() if len(spec.shape) == 2)
+
+    @cached_property
+    def _matrix_weights(self) -> int:
+        return self.matrix_weights()
 
     def flops(self, seq_length: int) -> float:
         """FLOPs a token, forward and backward: 2 a multiply-add, and the backward pass twice the forward."""
-        return 6 * (self.matrix_weights() + self.mixing_flops(seq_length))
+        return 6 * (self._matrix_weights + self.mixing_flops(seq_length))

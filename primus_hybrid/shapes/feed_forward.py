@@ -25,7 +25,7 @@ class MLPShape(LayerShape):
         }
 
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        return Activations(work.bytes((5 if self.limit else 3) * self.width), work.bytes(1.5 * self.width))
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,10 @@ class MoEShape(LayerShape):
         return tensors
 
     @property
+    def expert_parameters(self) -> int:
+        return 3 * self.hidden * self.width * self.experts
+
+    @property
     def idle_parameters(self) -> int:
         """Weights of the experts that a token does not meet."""
         return 3 * self.hidden * self.width * (self.experts - self.top_k)
@@ -74,4 +78,9 @@ class MoEShape(LayerShape):
         return super().matrix_weights() - self.idle_parameters
 
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        """Under an even load. Experts are not split by TP: each rank sends its own tokens to them."""
+        shared = self.shared.activations(work) if self.shared else Activations(0)
+        copies = work.stream_tokens * self.top_k * work.itemsize
+        kept = copies * (self.hidden + (6 if self.limit else 4) * self.width)
+        router = work.stream_tokens * self.experts * 4
+        return Activations(shared.kept + kept + router, max(shared.scratch, 2.5 * copies * self.hidden))

@@ -1,10 +1,16 @@
 """Shapes of KDA, Gated DeltaNet and Mamba2."""
 
+from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
+
+
+def _scan_width(heads: int, key_dim: int, value_dim: int) -> int:
+    """The widest of a token's keys, values, scores in a chunk of 64, and share of that chunk's state."""
+    return heads * max(key_dim, value_dim, 64, key_dim * value_dim // 64)
 
 
 @dataclass(frozen=True)
@@ -17,6 +23,13 @@ class DeltaShape(LayerShape):
     key_dim: int
     value_dim: int
     conv_width: int
+
+    decays_by_channel: ClassVar[bool]
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[str, ...]:
+        """The matrices of the one input projection: q, k, v, the decay, the output gate and beta."""
 
     @staticmethod
     def sizes(model: ModelConfig) -> tuple[int, int, int, int, int, int]:
@@ -59,7 +72,32 @@ class DeltaShape(LayerShape):
         return 3 * self.value_heads * self.key_dim * self.value_dim
 
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        heads, inputs, projected = self.value_heads, 2 * self.keys + self.values, self.projected_width()
+        states = heads * self.key_dim * self.value_dim / work.chunk
+        decays = heads * self.key_dim if self.decays_by_channel else 0
+        if work.gpu:
+            # The projection, the convolution's output, normalised q and k, two triangular factors, the kernel's
+            # output and the gated one; and KDA's gate, its decay's input, the decay and its running sum.
+            narrow = projected + inputs + 2 * self.keys + 2 * heads * work.chunk + 2 * self.values
+            kept = work.bytes(narrow + (decays + self.values if decays else 0), fp32=2 * decays)
+            scratch = work.bytes(2 * states + 4 * heads * self.key_dim + 4 * self.values, fp32=states + 4 * decays)
+            return Activations(kept, scratch)
+        scores = 3 * heads * work.chunk if decays else (4 * heads + 2 * self.key_heads) * work.chunk
+        scan = 2 * self.keys + scores + 3 * heads * self.key_dim + 2 * self.values + states + 3 * decays
+        # The gated norm keeps its input, both factors and their product.
+        kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan)
+        return Activations(kept, work.bytes(0, fp32=2 * states + 2 * heads * self.key_dim))
+
+    def projected_width(self) -> int:
+        """Channels of the one input projection."""
+        return sum(self.specs[name].shape[0] for name in self.inputs)
+
+    def kernel_width(self) -> int:
+        return max(self.projected_width(), _scan_width(self.value_heads, self.key_dim, self.value_dim))
+
+    def keeps_projection(self, work: Workload) -> bool:
+        """Whether something saved for the backward pass is a view of the projection, and so keeps all of it."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -67,6 +105,16 @@ class KDAShape(DeltaShape):
     low_rank: bool
     lower_bound: float | None
     gate_bias: bool
+
+    decays_by_channel = True
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        gates = ("f_a_proj", "g_a_proj") if self.low_rank else ("f_proj", "g_proj")
+        return ("q_proj", "k_proj", "v_proj", *gates, "b_proj")
+
+    def keeps_projection(self, work: Workload) -> bool:
+        return self.low_rank and work.tp == 1
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
@@ -92,6 +140,12 @@ class KDAShape(DeltaShape):
 
 @dataclass(frozen=True)
 class GDNShape(DeltaShape):
+    decays_by_channel = False
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("q_proj", "k_proj", "v_proj", "a_proj", "g_proj", "b_proj")
+
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
         return cls(*cls.sizes(model))
@@ -150,5 +204,19 @@ class Mamba2Shape(LayerShape):
         # One write to the state and one read a token.
         return 2 * self.inner * self.state
 
+    def kernel_width(self) -> int:
+        projected = 2 * self.inner + 2 * self.groups * self.state + self.num_heads
+        return max(projected, _scan_width(self.num_heads, self.state, self.head_dim))
+
     def activations(self, work: Workload) -> Activations:
-        return Activations(0)
+        heads, convolved = self.num_heads, self.inner + 2 * self.groups * self.state
+        projected, states = self.inner + convolved + heads, self.inner * self.state / work.chunk
+        by_head = 2 * heads * self.state
+        if work.gpu:
+            # The projection, the convolution's output, x times dt, B and C for each head, and y before and after
+            # the gate and the norm.
+            kept = work.bytes(projected + convolved + by_head + 4 * self.inner)
+            return Activations(kept, work.bytes(2 * self.inner + by_head, fp32=2 * states))
+        scan = (3 * heads + self.groups) * work.chunk + by_head + convolved + states
+        kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)
+        return Activations(kept, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
@@ -19,6 +20,8 @@ SHAPES: dict[str, type[LayerShape]] = {
     "-": MLPShape,
     "E": MoEShape,
 }
+_KNOWN: dict[str, "ModelShape"] = {}
+"""A search over layouts asks for the same model's shape thousands of times."""
 
 
 def padded_vocab_size(vocab_size: int, tp: int) -> int:
@@ -36,7 +39,13 @@ class ModelShape:
     mtp_blocks: tuple[tuple[LayerShape, ...], ...]
 
     @classmethod
-    def from_model(cls, model: ModelConfig) -> Self:
+    def from_model(cls, model: ModelConfig) -> "ModelShape":
+        if (settings := repr(vars(model))) not in _KNOWN:
+            _KNOWN[settings] = cls._build(model)
+        return _KNOWN[settings]
+
+    @classmethod
+    def _build(cls, model: ModelConfig) -> Self:
         moe_index = itertools.count()
 
         def shapes(symbols: str) -> tuple[LayerShape, ...]:
@@ -56,12 +65,15 @@ class ModelShape:
 
     def specs(self) -> dict[str, TensorSpec]:
         """Every tensor by its checkpoint name, a layer's experts as one entry."""
+        return self._specs
 
+    @cached_property
+    def _specs(self) -> dict[str, TensorSpec]:
         def stack(prefix: str, layers: tuple[LayerShape, ...]) -> dict[str, TensorSpec]:
             return {
                 f"{prefix}layers.{index}.{name}": spec
                 for index, layer in enumerate(layers)
-                for name, spec in ({"norm": norm_spec(self.hidden)} | layer.tensors()).items()
+                for name, spec in ({"norm": norm_spec(self.hidden)} | layer.specs).items()
             }
 
         table = TensorSpec((self.vocab_size, self.hidden))
@@ -77,11 +89,11 @@ class ModelShape:
     def tensors(self) -> dict[str, TensorSpec]:
         """Every tensor by its checkpoint name, each expert on its own."""
         return {
-            name.format(expert): spec for name, spec in self.specs().items() for expert in range(max(spec.experts, 1))
+            name.format(expert): spec for name, spec in self._specs.items() for expert in range(max(spec.experts, 1))
         }
 
     def parameters(self) -> int:
-        return sum(spec.size for spec in self.specs().values() if spec.trained)
+        return sum(spec.size for spec in self._specs.values() if spec.trained)
 
     def active_parameters(self) -> int:
         idle = sum(layer.idle_parameters for layer in self.all_layers if isinstance(layer, MoEShape))

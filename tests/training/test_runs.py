@@ -204,4 +204,4 @@ def test_a_trace_and_the_kernel_shapes_can_be_recorded(tmp_path):
     assert any(
         e.get("name") == "aten::mm" for e in json.loads((tmp_path / "trace_rank0.json").read_text())["traceEvents"]
     )
-    assert "delta_rule" in shapes.read_text()
+    assert [(s["kernel"], s["calls"]) for s in yaml.safe_load(shapes.read_text())["shapes"]] == [("kda", 3 * 2 * 3)]

@@ -1,0 +1,120 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from support import FAMILIES, cli, on_ranks
+
+from primus_hybrid import build_model, load_config
+from primus_hybrid.config import catalog
+from primus_hybrid.planning.layout import check_layout
+from primus_hybrid.shapes import ModelShape
+
+PARAMETERS = {
+    "kda_300M": 303_543_136,
+    "kda_1B": 1_175_137_536,
+    "gdn_300M": 307_767_232,
+    "gdn_1B": 1_203_441_152,
+    "mamba_370M": 368_363_008,
+    "hylo_llama_gdn_300M": 309_280_624,
+    "hylo_llama_gdn_1B": 1_211_278_208,
+    "hylo_llama_kda_1B": 1_431_824_000,
+    "hylo_llama_mamba_300M": 356_733_952,
+    "hylo_llama_mamba_1B": 1_286_886_272,
+    "hylo_llama_mamba_3B": 3_377_311_592,
+    "hylo_llama_mamba_8B": 7_859_674_624,
+    "llama_1B": 1_235_814_400,
+    "kimi_linear_48B": 49_122_675_072,
+    "ling_3_flash": 127_486_384_608,
+}
+MODELS = catalog.preset_names("model")
+
+
+def with_model(name, *overrides):
+    return load_config("quickstart", [f"model={name}", "mock_data=true", *overrides])
+
+
+def built_sizes():
+    sizes = {}
+    for name in MODELS:
+        # One row of padding a rank would hide a miscount, so the tables are counted without theirs.
+        model = build_model(with_model(name), meta=True)
+        tables = 1 if model.shape.tied else 2
+        padding = tables * (model.chunks[0].vocab_size - model.shape.vocab_size) * model.shape.hidden
+        assert all(parameter.is_meta for parameter in model.parameters())
+        sizes[name] = sum(parameter.numel() for parameter in model.parameters()) - padding
+    return sizes
+
+
+def test_every_model_builds_on_the_meta_device_with_its_stated_size():
+    sizes = on_ranks(1, built_sizes)[0]
+    assert sizes == {name: ModelShape.from_model(with_model(name).model).parameters() for name in MODELS}
+    assert {name: sizes[name] for name in PARAMETERS} == PARAMETERS
+
+
+def test_lings_trunk_has_the_released_size():
+    trunk = with_model("ling_3_flash").model.pattern.trunk
+    model = with_model("ling_3_flash", f"hybrid_layer_pattern={trunk}").model
+    assert ModelShape.from_model(model).parameters() == 124_414_191_072
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_name_says_what_the_model_is(name):
+    model = with_model(name).model
+    mixers = set(model.pattern.symbols) - {"-", "E"}
+    recurrent = {"kda": "K", "gdn": "G", "mamba": "M"}
+    if hybrid := re.fullmatch(r"hylo_llama_(kda|gdn|mamba)_\w+", name):
+        assert mixers == {recurrent[hybrid[1]], "+"}
+        assert model.pattern.trunk.count("+") * 8 == len(model.pattern.trunk)
+    else:
+        family = name.partition("_")[0]
+        assert mixers == set((recurrent | {"llama": "*", "kimi": "K+", "ling": "K+"})[family])
+    size = ModelShape.from_model(model).parameters()
+    if stated := re.search(r"_(\d+)([MB])$", name):
+        assert 0.9 < size / (int(stated[1]) * {"M": 1e6, "B": 1e9}[stated[2]]) < 1.5
+    elif name.endswith("_tiny"):
+        assert 0.9e6 < size < 1.3e6
+        assert model.vocab_size == 257
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tiny_models_divide_by_tp_and_cp(name):
+    check_layout(with_model(name, "tensor_model_parallel_size=2", "context_parallel_size=2"), 4)
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_each_experiment_holds_a_whole_schedule_at_any_batch(name):
+    experiment = f"{name}_BF16-pretrain.yaml"
+    assert load_config(experiment).training.train_iters == 50
+    warm_ups = set()
+    for batch in (8, 32):
+        config = load_config(experiment, ["train_data_path=corpus.jsonl", f"global_batch_size={batch}"])
+        assert config.model.preset == name
+        assert config.optimizer.lr_decay_iters == config.training.train_iters
+        tokens = 1e12 if "E" in config.model.pattern.symbols else 1e10
+        assert 0 <= config.training.train_iters * config.tokens_per_step - tokens < config.tokens_per_step
+        warm_ups.add(config.optimizer.lr_warmup_iters * config.tokens_per_step)
+    assert len(warm_ups) == 1
+
+
+def test_the_long_gdn_run_has_100b_tokens():
+    assert load_config("gdn_1B_BF16-100B-pretrain", ["train_data_path=x"]).training.train_iters == 95368
+
+
+def test_validate_passes_every_shipped_file_and_presets_lists_them():
+    assert cli("validate").ok.out.count("ok  ") == len(catalog.experiment_names()) + len(catalog.overlay_paths())
+    listed = cli("presets").ok.out
+    assert all(name in listed for name in [*MODELS, *catalog.experiment_names(), "mi355x", "1,431,824,000"])
+
+
+def test_commands_that_answer_at_once_never_import_torch():
+    script = """
+import sys
+from primus_hybrid.cli import main
+for line in ("presets", "validate kda_1B", "plan --config quickstart --search", "train --config quickstart --dry-run"):
+    assert main(line.split()) == 0
+assert main("train --config hylo_llama_mamba_8B_BF16-pretrain memory_budget_gib=20".split()) == 2
+assert main("train --config quickstart --nproc 3 tensor_model_parallel_size=3".split()) == 2
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -1,0 +1,151 @@
+"""The planner's FLOPs and memory against what the operators really do."""
+
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FAMILIES, on_ranks
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from primus_hybrid import build_model, load_config
+from primus_hybrid.planning.memory import MemoryModel
+
+
+class LiveTensors(TorchDispatchMode):
+    """The bytes of all storages that operators have returned and that are still alive, and their peak."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.live, self.peak = {}, 0, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if isinstance(tensor, torch.Tensor) and id(storage := tensor.untyped_storage()) not in self.sizes:
+                self.sizes[id(storage)] = storage.nbytes()
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self.free, id(storage))
+        self.peak = max(self.peak, self.live)
+        return result
+
+    def free(self, storage):
+        self.live -= self.sizes.pop(storage)
+
+
+def measured_peak(overrides):
+    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    config = load_config("quickstart", overrides)
+    samples = synthetic_samples(config.model.vocab_size, config.training.seq_length, 0)
+    with LiveTensors() as tensors:
+        model = build_model(config)
+        stepper = Stepper(model, Optimizer(model), samples)
+        tensors.peak = 0
+        stepper.train(1, 1e-3)
+    return tensors.peak
+
+
+SIZES = {
+    "short": ["seq_length=64", "micro_batch_size=1", "global_batch_size=4"],
+    "long": ["seq_length=256", "micro_batch_size=2", "global_batch_size=4"],
+    "wide": ["seq_length=128", "micro_batch_size=2", "global_batch_size=4", "hidden_size=256", "vocab_size=8000"],
+}
+SIZES["wide"] += ["ffn_hidden_size=768", "linear_key_head_dim=64", "linear_value_head_dim=64", "mamba_state_dim=64"]
+VARIANTS = {
+    "plain": (1, []),
+    "recompute": (1, ["recompute_granularity=full"]),
+    "TP": (2, ["tensor_model_parallel_size=2"]),
+    "PP": (2, ["pipeline_model_parallel_size=2"]),
+    "distributed-optimizer": (2, []),
+}
+
+
+def cases():
+    """The quick tier takes one size and one variant for each family, in turn."""
+    for index, family in enumerate([*FAMILIES, "llama_tiny"]):
+        for s, size in enumerate(SIZES):
+            for v, variant in enumerate(VARIANTS):
+                quick = (s, v) == (index % len(SIZES), index % len(VARIANTS))
+                yield pytest.param(family, size, variant, marks=[] if quick else [pytest.mark.slow])
+
+
+def predicted_over_measured(family, size, variant):
+    ranks, layout = VARIANTS[variant]
+    overrides = [f"model={family}", "mock_data=true", *SIZES[size], *layout]
+    config = load_config("quickstart", overrides)
+    predicted = MemoryModel(config, ranks, gpu=False).peak(config.training.micro_batch_size).total
+    return predicted / max(on_ranks(ranks, measured_peak, overrides))
+
+
+@pytest.mark.parametrize(("family", "size", "variant"), list(cases()))
+def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(family, size, variant):
+    assert predicted_over_measured(family, size, variant) == pytest.approx(1, abs=0.1)
+
+
+def recurrence(q, k, v, decay, beta=None):
+    """Token by token, with every contraction a matrix product, so that the counter sees it."""
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2)[..., None, :] for x in (q, k))
+    state, outputs = torch.zeros(*v[:, 0].shape[:2], k.shape[-1], v.shape[-1], requires_grad=True), []
+    for t in range(v.shape[1]):
+        state, value = state * decay[:, t].exp().view(*state.shape[:2], -1, 1), v[:, t, :, None]
+        if beta is not None:
+            value = beta[:, t, :, None, None] * (value - k[:, t] @ state)
+        state = state + k[:, t].mT @ value
+        outputs.append((q[:, t] @ state)[:, :, 0])
+    return torch.stack(outputs, 1)
+
+
+def as_matrix_products(kernels):
+    """The same functions without the extra work of chunking, or of attention's masked half."""
+
+    def convolve(x, weight, bias, documents):
+        # As a product, because torch's count of a convolution's backward pass ignores its groups.
+        windows = F.pad(x, (0, 0, weight.shape[1] - 1, 0)).unfold(1, weight.shape[1], 1)
+        return F.silu(torch.einsum("bscw,cw->bsc", windows, weight) + (0 if bias is None else bias))
+
+    def delta_rule(q, k, v, decay, beta, documents):
+        q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+        return recurrence(q * k.shape[-1] ** -0.5, k, v, decay, beta)
+
+    def attend(q, k, v, scale, documents):
+        q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
+        rows = [
+            (q[:, :, t : t + 1] @ k[:, :, : t + 1].mT * scale).softmax(-1) @ v[:, :, : t + 1] for t in range(q.shape[2])
+        ]
+        return torch.cat(rows, 2).transpose(1, 2)
+
+    kernels.causal_conv, kernels.delta_rule, kernels.attention = convolve, delta_rule, attend
+    kernels.state_space = lambda x, dt, a, b, c, d, _: recurrence(c, b, x * dt[..., None], dt * a) + d[:, None] * x
+
+
+def counted_over_stated_flops(patterns):
+    import numpy as np
+
+    from primus_hybrid.recipe.batch import micro_batch
+
+    ratios = {}
+    for pattern, *overrides in patterns:
+        settings = ["model=ling_tiny", f"hybrid_layer_pattern={pattern}", "kernel_backend=reference", *overrides]
+        model = build_model(load_config("quickstart", [*settings, "mock_data=true", "vocab_size=128"]))
+        tokens = np.arange(49)[None]
+        batch = micro_batch(tokens, np.zeros(tokens.shape, bool), model.config, model.runtime)
+        expected = model.losses(model.chunks[0], batch)[1]
+        as_matrix_products(model.runtime.kernels)
+        with FlopCounterMode(display=False) as counter:
+            sums, losses = model.losses(model.chunks[0], batch)
+            sums.sum().backward()
+        torch.testing.assert_close(losses, expected)
+        ratios[pattern, *overrides] = counter.get_total_flops() / 48 / model.shape.flops_per_token(48)
+    return ratios
+
+
+def test_flops_are_within_a_twentieth_of_an_operator_level_count():
+    patterns = [[symbol * 2] for symbol in "KGM+*-E"]
+    patterns += [["KK", "kda_two_stage_gates=true"], ["++", "q_lora_rank=64"], ["-/+E"]]
+    ratios = on_ranks(1, counted_over_stated_flops, patterns)[0]
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.05)
