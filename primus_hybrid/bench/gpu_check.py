@@ -48,29 +48,30 @@ def _check_kernels(operations: list[str], children: Children) -> list[Result]:
     return checks
 
 
-def _train_family(model: str, precision: str, children: Children) -> list[Result]:
-    settings = {
-        "model": model,
-        "precision": precision,
-        "seq_length": 128,
-        "micro_batch_size": 2,
-        "reset_at_documents": True,
-    }
-    result = run_case(Case("quickstart", settings, steps=8, warmup_steps=2), children, {})
+def _family_cases(tiny: bool) -> list[Case]:
+    models = ["mamba_tiny"] if tiny else [name for name in preset_names("model") if name.endswith("_tiny")]
+    precision = "fp32" if tiny else "bf16"  # Many CPUs take minutes over a few bf16 steps.
+    settings = {"precision": precision, "seq_length": 128, "micro_batch_size": 2, "reset_at_documents": True}
+    cases = [Case("quickstart", {"model": model, **settings}, steps=8, warmup_steps=2) for model in models]
+    for case in cases:
+        case.config()  # Hydra composes each preset once, and cannot do so on several threads.
+    return cases
+
+
+def _train_family(case: Case, children: Children) -> list[Result]:
+    result = run_case(case, children, {})
     if result["status"] == "ok":
         losses = result["losses"]
         result = {"status": "ok", "reason": f"loss {losses[0]:.2f} -> {losses[-1]:.2f}", "losses": losses}
-    return [result | {"name": model}]
+    return [result | {"name": case.settings["model"]}]
 
 
 def _check_correctness(report: dict[str, Any], children: Children, tiny: bool, out: Path) -> None:
     """None of this is timed, so it shares the GPU and skips autotuning: its cost is compiling, on the CPU."""
     children = dataclasses.replace(children, environment={"PRIMUS_AUTOTUNE": "0", "OMP_NUM_THREADS": "1"})
-    families = ["mamba_tiny"] if tiny else [name for name in preset_names("model") if name.endswith("_tiny")]
-    precision = "fp32" if tiny else "bf16"  # Many CPUs take minutes over a few bf16 steps.
     with ThreadPoolExecutor(1 if tiny else min(len(os.sched_getaffinity(0)), 13)) as pool:
         jobs = {pool.submit(_check_kernels, group, children): "kernels" for group in _kernel_groups(tiny)}
-        jobs |= {pool.submit(_train_family, model, precision, children): "families" for model in families}
+        jobs |= {pool.submit(_train_family, case, children): "families" for case in _family_cases(tiny)}
         for job in as_completed(jobs):
             for entry in job.result():
                 report[jobs[job]].append(entry)

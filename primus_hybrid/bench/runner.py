@@ -1,8 +1,10 @@
 """One case: the accuracy gate, the real trainer, and the peer."""
 
+import dataclasses
 import json
 import math
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -89,9 +91,23 @@ def _train(case: Case, children: Children, profile: bool) -> Result:
     }
 
 
+def _train_what_fits(case: Case, children: Children, profile: bool) -> Result:
+    """`max` is an estimate, so a batch that proves too large is lowered, as a peer's is."""
+    searching = case.settings.get("micro_batch_size") == "max" and "global_batch_size" not in case.settings
+    while True:
+        try:
+            return _train(case, children, profile)
+        except Failure as failure:
+            too_large = re.search("[Oo]ut of memory|Lower micro_batch_size", str(failure))
+            if not (searching and too_large and (size := int(case.config().training.micro_batch_size) * 3 // 4)):
+                raise
+            case = dataclasses.replace(case, settings=case.settings | {"micro_batch_size": size})
+
+
 def _derived_figures(case: Case, config: Config, result: Result, machine: dict[str, Any]) -> Result:
     gpu, precision = runs_on_gpu(config), config.training.precision
     config.training.micro_batch_size = result["micro_batch_size"]
+    config.training.global_batch_size = result["global_batch_size"]
     tflops = result["tokens_per_s"] * ModelShape.from_model(config.model).flops_per_token(result["seq_length"]) / 1e12
     peak = {"bf16": config.hardware.peak_tflops, "fp8": config.hardware.peak_fp8_tflops}.get(precision) if gpu else None
     rate = (
@@ -134,7 +150,7 @@ def run_case(case: Case, children: Children, machine: dict[str, Any], profile: b
     try:
         if not runs_on_gpu(config):  # On a GPU the trainer makes this check itself, and stops on a mismatch.
             _require_right_kernels(case, children)
-        result = {"name": case.name, "status": "ok", **_train(case, children, profile)}
+        result = {"name": case.name, "status": "ok", **_train_what_fits(case, children, profile)}
     except Failure as failure:
         return {"name": case.name, "status": "failed", "reason": str(failure)}
     result |= _derived_figures(case, config, result, machine)

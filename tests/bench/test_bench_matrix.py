@@ -103,6 +103,18 @@ def test_a_case_with_wrong_kernels_never_trains(tmp_path):
     }
 
 
+def test_the_largest_batch_is_lowered_until_it_fits(monkeypatch):
+    def train(case, *_):
+        if (size := case.config().training.micro_batch_size) > 20:
+            raise Failure(f"error: Out of memory at micro_batch_size={size}.")
+        return size
+
+    monkeypatch.setattr(runner, "_train", train)
+    assert 15 <= runner._train_what_fits(Case("quickstart", {"micro_batch_size": "max"}), None, False) <= 20
+    with pytest.raises(Failure, match="micro_batch_size=32"):
+        runner._train_what_fits(Case("quickstart", {"micro_batch_size": 32}), None, False)
+
+
 def test_a_child_that_hangs_is_stopped_with_its_own_children(tmp_path):
     with pytest.raises(Failure, match="stopped after 1 s"):
         Children(tmp_path).within(1).run(["sh", "-c", "sleep 600 & echo $!; wait"])

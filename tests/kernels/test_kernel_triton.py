@@ -1,5 +1,6 @@
 """The GPU back end without a GPU: interpreted, compiled ahead of time, and traced on tensors that hold no data."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -9,7 +10,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from primus_hybrid import build_model
 from primus_hybrid.compat import triton_offline
+from primus_hybrid.config import load_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_call, relative_error
@@ -57,6 +60,30 @@ def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
     compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
     for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", "swiglu", "log_decay", "log_sum"):
         assert any(part in name for name in compiled), (part, compiled)
+
+
+@pytest.mark.slow
+def test_whole_models_get_the_same_gradients_in_the_interpreter():
+    assert run_python(__file__, "models", TRITON_INTERPRET="1").split() == ["ling_tiny", "gdn_tiny", "mamba_tiny"]
+
+
+def compare_models():
+    """The layers hand the kernels strided views and broadcast gradients that no sample has."""
+    triton_offline.interpret()
+    tokens = torch.randint(257, (2, 12), generator=torch.Generator().manual_seed(0))
+    starts = packed_documents(2, 12, CPU, (5, 19)).starts
+    for preset, pattern in {"ling_tiny": "K-+E", "gdn_tiny": "G-", "mamba_tiny": "M"}.items():
+        overrides = [f"model={preset}", f"hybrid_layer_pattern={pattern}", "hardware=cpu"]
+        config = load_config("quickstart", [*overrides, "moe_swiglu_limits=[0.01]", "moe_shared_swiglu_limits=[]"])
+        ours = build_model(config)
+        theirs = type(ours)(config, dataclasses.replace(ours.runtime, kernels=load_kernels("fla")))
+        theirs.fill(theirs.initial_values)
+        gradients = []
+        for model in (theirs, ours):
+            model.logits(tokens, starts).log_softmax(-1)[..., 0].sum().backward()
+            gradients.append([weight.grad for weight in model.parameters()])
+        assert max(relative_error(*pair) for pair in zip(*gradients, strict=True)) < 1e-4
+        print(preset)
 
 
 def compile_everything(name):
@@ -168,4 +195,4 @@ def test_packed_flash_attention_is_causal_and_differentiable(monkeypatch):
 
 
 if __name__ == "__main__":
-    compile_everything(sys.argv[1])
+    compare_models() if sys.argv[1] == "models" else compile_everything(sys.argv[1])

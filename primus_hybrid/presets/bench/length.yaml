@@ -2,7 +2,7 @@
 common:
   experiment: quickstart
   precision: fp32
-  steps: 7
+  steps: 6
   warmup_steps: 2
   layout:
     - {seq_length: 512, micro_batch_size: 10}

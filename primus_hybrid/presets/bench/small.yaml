@@ -4,7 +4,7 @@ common:
   precision: fp32
   seq_length: 512
   micro_batch_size: 4
-  steps: 10
+  steps: 8
   warmup_steps: 2
   peer: true
 cases:
