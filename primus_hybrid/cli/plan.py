@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from primus_hybrid.cli.options import add_config, positive
 
 if TYPE_CHECKING:
+    from primus_hybrid.config import Config
     from primus_hybrid.planning.plan import Plan
 
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _figures(plan: "Plan") -> dict[str, Any]:
+def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
     from primus_hybrid.planning.layout import staged_pattern
     from primus_hybrid.planning.plan import layout_overrides
     from primus_hybrid.planning.speed import assumption
@@ -40,7 +41,7 @@ def _figures(plan: "Plan") -> dict[str, Any]:
         "model": config.model.preset,
         "hardware": config.hardware.profile,
         "gpus": plan.ranks,
-        "overrides": layout_overrides(plan),
+        "overrides": layout_overrides(plan, asked),
         "stages": list(staged_pattern(config).stages),
         "parameters": shape.parameters(),
         "active_parameters": shape.active_parameters(),
@@ -64,7 +65,7 @@ def _show(plan: "Plan", gpu: bool) -> None:
     from primus_hybrid.planning.plan import USABLE_SHARE, remedy
     from primus_hybrid.units import count, duration
 
-    f = _figures(plan)
+    f = _figures(plan, plan.config)
     parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in f["memory"].items())
     print(f"model: {f['model']}, {f['parameters']:,} parameters ({count(f['active_parameters'])} active)")
     print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP a token at seq_length={plan.config.training.seq_length}")
@@ -99,9 +100,9 @@ def run(args: argparse.Namespace) -> None:
         print(f"note: {note}", file=sys.stderr)
     if not args.search:
         plan = make_plan(config, ranks, budget, gpu)
-        print(json.dumps(_figures(plan))) if args.json else _show(plan, gpu)
+        print(json.dumps(_figures(plan, config))) if args.json else _show(plan, gpu)
         return
-    found = [_figures(plan) for plan in search_layouts(config, ranks, budget, gpu)]
+    found = [_figures(plan, config) for plan in search_layouts(config, ranks, budget, gpu)]
     if args.json:
         print(json.dumps({"fits": bool(found), "layouts": found}))
     elif not found:

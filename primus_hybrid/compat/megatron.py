@@ -22,6 +22,12 @@ def drop_unused_head(chunk: Any) -> None:
         chunk.output_layer.weight = None
 
 
+def await_weights(module: nn.Module) -> None:
+    """For a module whose weight is used without calling it. Megatron gathers updated weights in a hook on the call."""
+    for hook in module._forward_pre_hooks.values():
+        hook(module, ())
+
+
 class Router(TopKRouter):
     """Keeps the auxiliary loss as a token-weighted sum, which adds up to the same figure in every layout."""
 

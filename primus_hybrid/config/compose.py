@@ -145,6 +145,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         pairs, notes, exports = translation.overrides, translation.notes, translation.exports
     else:
         written = _read_experiment(path, Ancestry())
+    if path.name == "config.yaml" and (path.parent / "checkpoints").is_dir():
+        # A run's own config means that run, wherever it has been moved.
+        written.values["checkpoint.run_dir"] = str(path.parent)
     typed = read_overrides(pairs)
     if "hardware" in typed.presets:
         written.values = {k: v for k, v in written.values.items() if not k.startswith("hardware.") or "budget" in k}

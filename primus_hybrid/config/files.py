@@ -25,9 +25,13 @@ class _Loader(yaml.CSafeLoader):
         for name, _ in node.value:
             if isinstance(name, yaml.ScalarNode):
                 if name.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{name.value} is given twice", problem_mark=name.start_mark)
+                    raise _problem(f"{name.value} is given twice", name.start_mark)
                 seen.add(name.value)
         return super().construct_mapping(node, deep)
+
+
+def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
 def _check_limits(source: bytes | str) -> None:
@@ -39,7 +43,7 @@ def _check_limits(source: bytes | str) -> None:
         depth = len(open_nodes)
         if isinstance(event, yaml.AliasEvent):
             if any(event.anchor == node[0] for node in open_nodes):
-                raise yaml.MarkedYAMLError(problem="an alias refers to itself", problem_mark=event.start_mark)
+                raise _problem("an alias refers to itself", event.start_mark)
             size, height = anchors.get(event.anchor, (1, 0))
             values, depth = values + size, depth + height
         elif isinstance(event, yaml.CollectionStartEvent):
@@ -54,7 +58,7 @@ def _check_limits(source: bytes | str) -> None:
             open_nodes[-1][2] = max(open_nodes[-1][2], depth)
         if depth > MAX_NESTING or values > MAX_VALUES:
             problem = f"over the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values, aliases expanded"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+            raise _problem(problem, event.start_mark)
 
 
 def parse_yaml(source: bytes | str, where: str) -> Any:

@@ -32,4 +32,4 @@ def _is_override(word: str) -> bool:
     if word.startswith("--"):
         return word[2:3].islower()
     name, equals, _ = word.partition("=")
-    return bool(equals) and name.lstrip("+").replace(".", "_").isidentifier()
+    return bool(equals or name.startswith("~")) and name.lstrip("+~").replace(".", "_").isidentifier()

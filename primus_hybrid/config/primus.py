@@ -34,7 +34,8 @@ def _merge(base: Any, top: Any) -> Any:
 
 def _read(path: Path, ancestry: Ancestry, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     document = substitute(ancestry.read(path, children), PRIMUS_VARIABLE, path)
-    parents, merged = document.pop("extends", None) or [], {}
+    parents = document.pop("extends", None) or []
+    merged: dict[str, Any] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         merged = _merge(merged, _read(path.parent / str(parent), ancestry, (*children, path)))
     return _merge(merged, document)

@@ -82,6 +82,7 @@ class ParallelConfig:
     overlap_param_gather: bool = key(
         False, "Gather updated weights during the next forward pass. Needs the two settings above."
     )
+    ddp_bucket_size: int | None = key(None, "Parameters an overlapped exchange. Default: Megatron's.", least=1)
     distributed_timeout_minutes: float = key(30.0, "A step or collective that takes longer ends the run.", above=0)
     max_restarts: int = key(0, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0)
 

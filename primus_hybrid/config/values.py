@@ -1,6 +1,7 @@
 """Turning the names and values that people write into those of the schema."""
 
 import math
+import os
 import re
 import types
 import typing
@@ -21,6 +22,8 @@ Values = dict[str, Any]
 """Settings by dotted name."""
 
 BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
+HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir", "tokenizer_model"))}
+"""Settings in which `~` is the home folder."""
 _MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -121,13 +124,15 @@ def setting_value(name: str, value: Any, where: str) -> Any:
         return value
     item_kind = typing.get_args(kind)[0] if container else kind
     try:
-        converted = _list(item_kind, value, name) if container else _scalar(kind, value)
+        converted: Any = _list(item_kind, value, name) if container else _scalar(kind, value)
     except (ValueError, KeyError, ArithmeticError):
         expected = _KINDS[item_kind] + (" or auto" if kinds == (int, str) else "")
         expected += ", or a list of such" if container else ""
         raise UserError(f"{where}: {name} must be {expected}, not {value!r}.") from None
     if kind is str:
         converted = {c.lower(): c for c in SETTINGS[name].metadata["choices"]}.get(converted.lower(), converted)
+    if name in HOME_RELATIVE:
+        converted = [os.path.expanduser(path) for path in converted] if container else os.path.expanduser(converted)
     for item in converted if container else [converted]:
         _check_range(name, item, where)
     return converted

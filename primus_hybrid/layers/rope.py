@@ -34,7 +34,7 @@ def _frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
 
 @lru_cache(maxsize=8)
 def _table(frequencies: tuple[float, ...], amplitude: float, length: int, device: torch.device) -> Tensor:
-    """[length, 2, pairs]: cosines and sines. The angles are made in fp64, so that far positions keep their precision."""
+    """[length, 2, pairs]: cosines and sines. Angles are made in fp64, so that far positions stay exact."""
     angles = torch.arange(length, dtype=torch.float64)[:, None] * torch.tensor(frequencies, dtype=torch.float64)
     return (amplitude * torch.stack([angles.cos(), angles.sin()], 1)).float().to(device)
 

@@ -140,7 +140,7 @@ def check_layout(config: Config, ranks: int) -> None:
             f"It can be {_listed(divisors(config.model.num_experts))}."
         )
     if ranks % (fewest := fewest_ranks(config)):
-        sizes = ", ".join(f"{k}={v}" for k, v in vars(parallel).items() if k.endswith("_size") and (v or 1) > 1)
+        sizes = ", ".join(f"{k}={v}" for k, v in vars(parallel).items() if k.endswith("parallel_size") and (v or 1) > 1)
         raise UserError(
             f"{sizes} needs {fewest} ranks or a multiple of that, not {ranks}. Change the sizes or the rank count "
             "(--nproc and NNODES; --gpus for plan)."

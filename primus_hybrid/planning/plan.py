@@ -109,11 +109,14 @@ def search_layouts(config: Config, ranks: int, budget: Budget, gpu: bool, count:
     return plans[:count]
 
 
-def layout_overrides(plan: Plan) -> str:
-    parallel, training = plan.config.parallel, plan.config.training
-    words = [f"{name}={size}" for name, size in vars(parallel).items() if name.endswith("_size") and (size or 1) > 1]
+def layout_overrides(plan: Plan, instead_of: Config) -> str:
+    """The plan's layout, in words that replace that of `instead_of`."""
+    parallel, training, before = plan.config.parallel, plan.config.training, vars(instead_of.parallel)
+    sizes = {name: size or 1 for name, size in vars(parallel).items() if name.endswith("parallel_size")}
+    words = [f"{name}={size}" for name, size in sizes.items() if max(size, before[name] or 1) > 1]
     words += ["sequence_parallel=true"] * parallel.sequence_parallel
-    words += ["recompute_granularity=full"] * bool(training.recompute_granularity)
+    if training.recompute_granularity or instead_of.training.recompute_granularity:
+        words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
     return " ".join([*words, f"micro_batch_size={plan.micro_batch_size}"])
 
 
@@ -123,11 +126,11 @@ def remedy(plan: Plan, gpu: bool) -> str:
     if smaller := [size for size in micro_batch_sizes(config, plan.ranks) if size <= plan.max_micro_batch_size]:
         return f"micro_batch_size={smaller[-1]} fits."
     if found := search_layouts(config, plan.ranks, plan.budget, gpu, count=1):
-        return f"This fits: {layout_overrides(found[0])}."
+        return f"This fits: {layout_overrides(found[0], config)}."
     if gpu:
         for ranks in (plan.ranks * 2**doublings for doublings in range(1, 8)):
             if found := search_layouts(config, ranks, plan.budget, gpu, count=1):
-                return f"It fits on {ranks} such GPUs with {layout_overrides(found[0])}."
+                return f"It fits on {ranks} such GPUs with {layout_overrides(found[0], config)}."
     return (
         "Try a GPU (primus-cli plan with hardware=NAME --gpus N shows what fits), fewer layers "
         f"(hybrid_layer_pattern={config.model.pattern.trunk[:4]}) with a shorter seq_length, or a smaller model=NAME."

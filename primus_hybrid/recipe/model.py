@@ -14,7 +14,7 @@ from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, 
 from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import Checkpoint
-from primus_hybrid.compat.megatron import Router, drop_unused_head
+from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.planning.layout import virtual_stages
@@ -90,7 +90,9 @@ class ParallelModel:
             if also:
                 also(piece, tensor)
 
-        with ThreadPoolExecutor(4) as pool:
+        # A new thread would otherwise open a context on the first GPU.
+        device = self.runtime.device
+        with ThreadPoolExecutor(4, initializer=lambda: device.type == "cuda" and torch.cuda.set_device(device)) as pool:
             list(pool.map(fill_one, self.pieces))
 
     def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda holder: holder) -> dict[str, Tensor]:
@@ -128,8 +130,10 @@ class ParallelModel:
         self, chunk: nn.Module, batch: MicroBatch, head: Callable[[Iterator[Tensor], Tensor], Any], mtp: bool
     ) -> Any:
         def process(hidden_states: Tensor, output_layer: nn.Module, output_weight: Tensor | None, **_: Any) -> Any:
+            last = self.chunks[-1]
+            await_weights(last.embedding.word_embeddings if last.mtp_process and self.shape.tied else output_layer)
             weight = output_layer.weight if output_weight is None else output_weight
-            return head(self._head_inputs(self.chunks[-1], hidden_states, batch, mtp), weight)  # type: ignore[arg-type]
+            return head(self._head_inputs(last, hidden_states, batch, mtp), weight)  # type: ignore[arg-type]
 
         # There is no position embedding, so the tokens stand in for the positions that Megatron asks for.
         return chunk(

@@ -25,6 +25,7 @@ class Optimizer:
         self.distributed = parallel.use_distributed_optimizer and replicated
         ddp = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
+            bucket_size=parallel.ddp_bucket_size,
             use_distributed_optimizer=self.distributed,
             overlap_grad_reduce=parallel.overlap_grad_reduce and replicated,
             overlap_param_gather=parallel.overlap_param_gather and replicated,
@@ -81,7 +82,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float, loss: Tensor) -> tuple[float, bool]:
-        """Clips and updates, unless the loss or a gradient is not finite. Gives the gradient norm, and whether it did."""
+        """Clips and updates, unless the loss or a gradient is not finite. Gives the norm, and whether it did."""
         self.chain.prepare_grads()
         # The one point of a step at which the host waits for the device.
         norm, loss_value = torch.stack([self._grad_norm(), loss.double()]).tolist()

@@ -45,8 +45,7 @@ def _device(config: Config) -> torch.device:
 
 
 def _join_ranks(device: torch.device, timeout: datetime.timedelta) -> None:
-    # Small messages between the hosts go over gloo, and never make a GPU wait.
-    backend = "gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
+    backend = "gloo" if device.type == "cpu" else "nccl"
     if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:

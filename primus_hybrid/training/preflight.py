@@ -28,12 +28,6 @@ class Job:
             refuse_if_hopeless(plan, gpu)
         return plan
 
-    def settle(self) -> Plan:
-        """Plans again, now that the tokenizer has given the vocabulary, and fixes the micro-batch."""
-        plan = self.plan()
-        self.config.training.micro_batch_size = plan.micro_batch_size
-        return plan
-
 
 def rehearse(config: Config, nproc: int | None) -> None:
     """Refuses what a launch would, but for memory and back ends: the run may be meant for another machine."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from primus_hybrid.checkpoint.folder import remove_unfinished, write_atomically
+from primus_hybrid.checkpoint.folder import remove_unfinished, saved_steps, write_atomically
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
@@ -21,6 +21,10 @@ LOCK_GRACE_SECONDS = 3
 @contextlib.contextmanager
 def claim(run_dir: Path) -> Iterator[None]:
     """Tries the folder, and holds it against other jobs. The hold ends with the process, however that ends."""
+    if not (run_dir / "metrics.jsonl").exists() and not saved_steps(run_dir):
+        for name in ("config.yaml", "tokenizer"):
+            if (run_dir / name).exists():
+                raise UserError(f"run_dir {run_dir} holds a {name} that the run would replace. Give another run_dir.")
     try:
         (run_dir / "checkpoints").mkdir(parents=True, exist_ok=True)
         probe = run_dir / "checkpoints" / ".probe"
@@ -62,9 +66,10 @@ def begin(config: Config, tokenizer: Tokenizer | None, step: int) -> None:
     """Makes the folder that of a run which has done exactly `step` steps."""
     run_dir = Path(config.checkpoint.run_dir)
     remove_unfinished(run_dir)
+    # First, because this file is what marks the folder as a run's.
+    write_atomically(run_dir / "metrics.jsonl", _lines_up_to(run_dir / "metrics.jsonl", step))
     if step == 0:
         shutil.rmtree(run_dir / "tokenizer", ignore_errors=True)
         if tokenizer:
             tokenizer.save(run_dir / "tokenizer")
     write_atomically(run_dir / "config.yaml", config_yaml(config))
-    write_atomically(run_dir / "metrics.jsonl", _lines_up_to(run_dir / "metrics.jsonl", step))

@@ -30,7 +30,7 @@ def newest_whole_checkpoint(
 ) -> Checkpoint:
     """The ranks share the work of verifying. Damaged checkpoints of an `owned` run make way for new ones."""
     run_dir, steps = locate(reference)
-    damaged = []
+    damaged: list[tuple[int, str]] = []
     for step in steps:
         try:
             checkpoint = Checkpoint(run_dir, step)

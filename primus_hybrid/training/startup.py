@@ -24,7 +24,7 @@ from primus_hybrid.training import resume, run_folder
 from primus_hybrid.training.console import Console, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
 from primus_hybrid.training.preflight import Job
-from primus_hybrid.training.saving import newest_whole_checkpoint
+from primus_hybrid.training.saving import from_all_ranks, newest_whole_checkpoint
 from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.step import Stepper
 from primus_hybrid.training.trainer import Trainer
@@ -78,9 +78,12 @@ def run_rank(job: Job, report_hang: Callable[[str], None]) -> None:
     with run_folder.claim(Path(config.checkpoint.run_dir)) if leads else contextlib.nullcontext():
         # Before the ranks meet, because preparing text may take longer than they would wait for each other.
         corpus = open_corpus(config)
-        plan = job.settle()
         runtime = start_runtime(config)
+        # Small messages between the hosts go over gloo, and never make a GPU wait.
         hosts = dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=minutes))
+        # The tokenizer has given the vocabulary by now. Nodes may differ in memory, but not in their micro-batch.
+        config.training.micro_batch_size = min(from_all_ranks(job.plan().micro_batch_size, hosts))
+        plan = job.plan()
         checkpoint, done, start = _starting_point(config, corpus, hosts, console)
         if done >= (config.training.train_iters or 0):
             console.say(f"{config.checkpoint.run_dir} has already done {done} steps. A larger train_iters goes on.")

@@ -95,7 +95,7 @@ class Stepper:
         return totals * (self.groups.tp.rank() == 0)
 
     def accumulate_gradients(self, step: int) -> Tensor:
-        """Forward and backward over the step's global batch. Gives the loss, the MTP and auxiliary ones, and the load."""
+        """Runs the step's global batch. Gives the loss, the MTP and auxiliary losses, and the expert load."""
         self.optimizer.zero_grad()
         totals = self._run(self._training_batches(step), train=True)
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)

@@ -14,24 +14,26 @@ TP, PP = "tensor_model_parallel_size=2", "pipeline_model_parallel_size=2"
 CP, EP = "context_parallel_size=2", "expert_model_parallel_size=2"
 SP, RECOMPUTE = "sequence_parallel=true", "recompute_granularity=full"
 INTERLEAVED = "virtual_pipeline_model_parallel_size=2"
+BUCKETS = "ddp_bucket_size=30000"
+"""As small beside these models as the default is beside real ones: the output head has a bucket to itself."""
 LAYOUTS = {
     "micro-batch": (1, ["micro_batch_size=1"]),
     "recompute": (1, [RECOMPUTE]),
     "DP": (2, []),
     "DP-plain": (2, ["use_distributed_optimizer=false", "overlap_grad_reduce=false"]),
-    "DP-late-gather": (2, ["overlap_param_gather=true"]),
+    "DP-late-gather": (2, ["overlap_param_gather=true", BUCKETS]),
     "TP": (2, [TP]),
     "TP-SP": (2, [TP, SP]),
     "PP": (2, [PP]),
     "PP-interleaved": (2, [PP, INTERLEAVED]),
     "CP": (2, [CP]),
-    "EP": (2, [EP]),
+    "EP": (2, [EP, BUCKETS, RECOMPUTE]),
     "TPxPP": (4, [TP, PP, RECOMPUTE]),
     "TPxCP": (4, [TP, CP, SP, RECOMPUTE]),
     "TPxEP": (4, [TP, EP]),
     "PPxEP": (4, [PP, EP, RECOMPUTE]),
     "CPxEP": (4, [CP, EP, "use_distributed_optimizer=false"]),
-    "DPxPP-interleaved": (4, [PP, INTERLEAVED, "micro_batch_size=2", "overlap_param_gather=true"]),
+    "DPxPP-interleaved": (4, [PP, INTERLEAVED, "micro_batch_size=2", "overlap_param_gather=true", BUCKETS]),
     "DPxTP": (4, [TP, SP]),
 }
 MOE = ("kimi_linear_tiny", "ling_tiny")

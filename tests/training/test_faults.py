@@ -220,6 +220,12 @@ def test_an_unwritable_folder_is_found_before_the_first_step(tmp_path, job):
     assert "step" not in train(tmp_path / "file" / "run", *job).refused("Cannot write to run_dir").out
 
 
+def test_a_folder_with_the_users_own_files_is_not_taken_over(tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    train(tmp_path).refused("would replace")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 def truncate(folder):
     os.truncate(max(folder.glob("*.safetensors")), 1000)
     return "is truncated"

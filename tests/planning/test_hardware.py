@@ -1,0 +1,111 @@
+"""Finding the GPU, its profile and its variables, on mocked machines."""
+
+import json
+import os
+
+import pytest
+from support import cli
+
+from primus_hybrid import load_config
+from primus_hybrid.config import catalog, config_yaml, devices
+from primus_hybrid.config.devices import GIB
+from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget
+from primus_hybrid.training.doctor import Setup, findings
+from primus_hybrid.training.topology import Topology
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(devices, "KFD_NODES", tmp_path / "nodes")
+
+    def install(model, gibibytes, count=8):
+        if isinstance(model, str):
+            (tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + f"echo '{model}, {gibibytes * 1024}'\n" * count)
+            (tmp_path / "nvidia-smi").chmod(0o755)
+        for index, version in enumerate([0] + [model] * count if isinstance(model, int) else []):
+            bank = tmp_path / "nodes" / str(index) / "mem_banks" / "0"
+            bank.mkdir(parents=True)
+            (bank.parent.parent / "properties").write_text(f"simd_count 1216\ngfx_target_version {version}\n")
+            (bank / "properties").write_text(f"heap_type 1\nsize_in_bytes {gibibytes * GIB}\n")
+        devices.visible_gpus.cache_clear()
+
+    yield install
+    devices.visible_gpus.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("model", "gibibytes", "profile"),
+    [
+        (90402, 191, "mi300x"),
+        (90402, 255, "mi325x"),
+        (90500, 287, "mi355x"),
+        (90010, 64, "generic"),
+        ("NVIDIA H100 80GB HBM3", 79, "h100"),
+        ("NVIDIA H200", 140, "h200"),
+        ("NVIDIA GeForce RTX 4090", 24, "generic"),
+    ],
+)
+def test_the_gpu_is_detected(machine, model, gibibytes, profile):
+    machine(model, gibibytes)
+    config = load_config("quickstart")
+    assert (config.hardware.profile, kernel_backend(config)) == (profile, "fla")
+    assert machine_budget(config, 8).bytes == gibibytes * GIB
+    assert Topology.requested(config, None).ranks == 8
+    assert kernel_backend(load_config("quickstart", ["hardware=cpu"])) == "chunked"
+
+
+def test_a_detected_gpu_picks_its_overlay_and_only_visible_ones_count(machine):
+    os.environ["HIP_VISIBLE_DEVICES"] = "2,5"
+    machine(90402, 191)
+    config = load_config("kda_1B_BF16-pretrain.yaml")
+    assert (config.training.global_batch_size, Topology.requested(config, None).ranks) == (448, 2)
+
+
+def test_a_saved_config_detects_the_next_machine_but_keeps_a_stated_budget(machine, tmp_path):
+    (tmp_path / "saved.yaml").write_text(config_yaml(load_config("quickstart", ["memory_budget_gib=50"])))
+    machine(110501, 1, count=1)
+    config = load_config(tmp_path / "saved.yaml")
+    assert config.hardware.profile == "strix_halo"
+    assert str(machine_budget(config, 1)) == "50.0 GiB (stated by memory_budget_gib)"
+
+
+def test_the_users_variables_win(machine):
+    machine(90500, 287)
+    os.environ.update(GPU_MAX_HW_QUEUES="8", PYTORCH_HIP_ALLOC_CONF="max_split_size_mb:64")
+    apply_environment(load_config("quickstart"))
+    assert (os.environ["GPU_MAX_HW_QUEUES"], os.environ["RCCL_WARP_SPEED_AUTO"]) == ("8", "0")
+    assert "PYTORCH_ALLOC_CONF" not in os.environ
+
+
+def test_tunable_op_stays_off_for_moe(machine):
+    machine(110501, 96, count=1)
+    apply_environment(load_config("quickstart", ["model=ling_tiny"]))
+    assert "PYTORCH_TUNABLEOP_ENABLED" not in os.environ
+    apply_environment(load_config("quickstart"))
+    assert os.environ["PYTORCH_TUNABLEOP_ENABLED"] == "1"
+
+
+@pytest.mark.parametrize("name", catalog.preset_names("hardware"))
+def test_every_variable_has_its_reason(name):
+    assert all(
+        variable.reason for variable in load_config("quickstart", [f"hardware={name}"]).hardware.environment.values()
+    )
+
+
+def test_doctor_knows_bad_combinations():
+    def found(profile, triton, sees_gpu=True, **environment):
+        versions = {"triton": triton, "megatron-core": "0.21.0", "fla-core": "0.6.2"}
+        return " ".join(finding.text for finding in findings(Setup(profile, versions, sees_gpu, False, environment)))
+
+    assert "3.7.1 or later" in found("h100", "3.6.0")
+    assert found("h100", "3.7.1") == found("mi300x", "3.6.0") == ""
+    assert "a ROCm build" in found("mi300x", "3.6.0", sees_gpu=False)
+    assert "MoE" in found("mi300x", "3.6.0", PYTORCH_TUNABLEOP_ENABLED="1")
+
+
+def test_doctor_checks_this_machine():
+    report = json.loads(cli("doctor", "--json").ok.out)
+    assert (report["versions"]["megatron-core"], report["backend"]) == ("0.21.0", "chunked")
+    assert report["kernels"]["kda, packed"]

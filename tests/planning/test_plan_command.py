@@ -1,0 +1,153 @@
+"""`plan`, `tune`, the overlays, and what is refused before launch."""
+
+import json
+
+import pytest
+from support import cli, records
+
+from primus_hybrid import UserError, load_config
+from primus_hybrid.config import catalog
+from primus_hybrid.config.devices import GIB
+from primus_hybrid.planning import tune as tuning
+from primus_hybrid.planning.layout import check_layout
+from primus_hybrid.planning.machine import Budget, profile_budget
+from primus_hybrid.planning.plan import make_plan
+
+HYLO = "hylo_llama_kda_1B_BF16-pretrain.yaml"
+PRIMUS_BATCHES = {
+    "kda_1B": 448,
+    "gdn_1B": 448,
+    "hylo_llama_gdn_1B": 112,
+    "hylo_llama_kda_1B": 64,
+    "hylo_llama_mamba_1B": 104,
+    "hylo_llama_mamba_3B": 48,
+    "hylo_llama_mamba_8B": 16,
+    "mamba_370M": 416,
+}
+
+
+def plan(config, *words):
+    return json.loads(cli("plan", "--config", config, *words, "--json").ok.out)
+
+
+def planned(config, gpus):
+    return make_plan(config, gpus, profile_budget(config), gpu=True)
+
+
+@pytest.mark.parametrize("path", catalog.overlay_paths(), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_an_overlay_adds_up_fits_and_states_todays_plan(path):
+    config = load_config(path)
+    assert config.hardware.profile == path.parent.name.lower()
+    assert config.training.global_batch_size % (8 * config.training.micro_batch_size) == 0
+    result = planned(config, config.annotation.gpus)
+    assert result.fits
+    if config.annotation.source != "measured":
+        assert config.annotation.peak_gib == round(result.memory.total / GIB, 1), "run tools/write_overlays"
+
+
+def test_every_dense_experiment_has_three_overlays_and_primus_keeps_its_batches():
+    dense = {name for name in catalog.experiment_names() if not name.startswith(("quickstart", "kimi", "ling"))}
+    found = {(path.parent.name, path.stem) for path in catalog.overlay_paths()}
+    assert found == {(gpu, name) for gpu in ("MI300X", "MI325X", "MI355X") for name in dense}
+    for model, batch in PRIMUS_BATCHES.items():
+        assert load_config(f"MI300X/{model}_BF16-pretrain.yaml").training.global_batch_size == batch
+
+
+def test_the_gpu_never_changes_the_maths_of_a_run_on_real_data():
+    def batches(name, *overrides):
+        result = planned(load_config(name, overrides), 8)
+        return result.micro_batch_size, result.config.training.global_batch_size
+
+    name = "kda_1B_BF16-pretrain.yaml"
+    assert batches(name, "hardware=mi300x") == (56, 448)
+    assert batches(name, "hardware=mi300x", "train_data_path=x") == (8, 64)
+    assert batches(f"MI300X/{name}", "train_data_path=x") == (56, 448)
+    assert batches(name, "hardware=h100") == (8, 64)
+    assert batches(name, "hardware=h100", "global_batch_size=1024") == (16, 1024)
+
+
+def test_plan_answers_for_a_machine_that_is_not_here():
+    answer = plan(HYLO, "hardware=mi300x", "--gpus", 8)
+    assert (answer["parameters"], answer["fits"], answer["tokens"]) == (1_431_824_000, True, 10**10)
+    assert sum(answer["memory"].values()) == answer["memory_bytes"]
+    assert answer["memory"]["weights"] == pytest.approx(2 * answer["parameters"], rel=1e-3)
+    assert answer["memory"]["optimizer"] == pytest.approx(12 * answer["parameters"] / 8, rel=1e-3)
+    largest = answer["max_micro_batch_size"]
+    for size in (largest, largest + 1):
+        batch = [f"micro_batch_size={size}", f"global_batch_size={8 * size}"]
+        assert plan(HYLO, "hardware=mi300x", "--gpus", 8, *batch)["fits"] == (size == largest)
+    assert not plan(HYLO, "hardware=mi300x", "memory_budget_gib=20")["fits"]
+    assert "assuming 30% of 1307 TFLOP/s" in cli("plan", "--config", HYLO, "hardware=mi300x").ok.out
+
+
+def test_a_micro_batch_never_reaches_32_bit_offsets():
+    config = load_config(HYLO, ["hardware=mi355x", "recompute_granularity=full", "memory_budget_gib=10000"])
+    assert planned(config, 8).max_micro_batch_size == 2**31 // (8480 * 8192)
+
+
+def test_search_ranks_layouts_that_really_fit():
+    ling = ["ling_3_flash_BF16-pretrain.yaml", "hardware=mi355x"]
+    layouts = plan(*ling, "--gpus", 64, "--search")["layouts"]
+    times = [layout["estimated_seconds"] for layout in layouts]
+    assert (len(times), times) == (10, sorted(times))
+    for layout in layouts:
+        again = planned(load_config(ling[0], [ling[1], *layout["overrides"].split()]), 64)
+        assert (again.fits, again.memory.total) == (True, layout["memory_bytes"])
+    assert plan(*ling, "--gpus", 2, "--search") == {"fits": False, "layouts": []}
+
+
+@pytest.mark.parametrize(("name", "gpus"), [("kimi_linear_48B", 32), ("ling_3_flash", 64)])
+def test_the_multi_node_experiments_fit_their_nodes(name, gpus):
+    assert planned(load_config(f"{name}_BF16-pretrain", ["hardware=mi300x"]), gpus).fits
+
+
+def test_a_run_that_cannot_fit_stops_and_says_what_would(tmp_path):
+    cli("train", "--config", HYLO, "memory_budget_gib=24", cwd=tmp_path).refused("needs about", "--force", "Try")
+    assert not list(tmp_path.iterdir())
+    tight = ["train", "--config", "quickstart", "memory_budget_gib=0.05", "train_iters=1", f"run_dir={tmp_path}"]
+    cli(*tight).refused("micro_batch_size=2 fits", "stated by memory_budget_gib")
+    assert "micro-batches of 2" in cli(*tight, "micro_batch_size=auto").ok.out
+    cli(*tight, "train_iters=2", "--force").ok
+    assert [record["tokens"] for record in records(tmp_path)] == [2048, 4096]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "overrides", "message"),
+    [
+        (3, "tensor_model_parallel_size=3", "can be 1, 2, 4"),
+        (8, "tensor_model_parallel_size=4 context_parallel_size=2", "can be 1, 2, 4"),
+        (2, "tensor_model_parallel_size=2 ffn_hidden_size=511", "width 511"),
+        (2, "context_parallel_size=2 seq_length=33", "such as 34"),
+        (1, "pipeline_model_parallel_size=2", "needs 2 ranks"),
+        (3, "model=ling_tiny expert_model_parallel_size=3", "can be 1, 2, 4, 8, 16"),
+        (4, "", "such as 16, or a micro_batch_size among 1, 2"),
+        (2, "pipeline_model_parallel_size=2 hybrid_layer_pattern=K|-|K", "among 1, 3"),
+        (2, "pipeline_model_parallel_size=2 hybrid_layer_pattern=K|-|K|- global_batch_size=12", "interleaved"),
+        (4, "pipeline_model_parallel_size=4 hybrid_layer_pattern=K-", "2 layers cannot fill"),
+    ],
+)
+def test_an_impossible_layout_is_refused_with_values_that_work(ranks, overrides, message):
+    with pytest.raises(UserError, match=message):
+        check_layout(load_config("quickstart", overrides.split()), ranks)
+
+
+def test_tune_survives_running_out_of_memory_and_closes_in_on_the_limit(monkeypatch):
+    def trial(config, ranks, size, steps):
+        return tuning.Trial(size, size, 100 + size) if size <= 13 else tuning.Trial(size, failure="Out of memory")
+
+    monkeypatch.setattr(tuning, "run_trial", trial)
+    tried = []
+    config = load_config("quickstart", ["global_batch_size=48"])
+    assert tuning.tune(config, 1, Budget(8 * GIB, ""), 1, tried.append).micro_batch_size == 12
+    assert [trial.micro_batch_size for trial in tried] == [1, 2, 4, 8, 16, 12]
+
+
+@pytest.mark.slow
+def test_tune_writes_an_overlay_that_trains(tmp_path):
+    words = ["tune", "--config", "quickstart", "model=gdn_tiny", "seq_length=32", "global_batch_size=2", "--steps=1"]
+    assert cli(*words, cwd=tmp_path).ok.out.count("tokens/s/device") == 2
+    config = load_config(tmp_path / "quickstart-tuned.yaml")
+    assert (config.model.preset, config.training.seq_length, config.annotation.source) == ("gdn_tiny", 32, "measured")
+    assert min(config.annotation.peak_gib, config.annotation.tokens_per_s) > 0
+    cli("train", "--config", "quickstart-tuned.yaml", "train_iters=1", cwd=tmp_path).ok
+    cli(*words, cwd=tmp_path).refused("exists")
