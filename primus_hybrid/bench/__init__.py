@@ -1,1 +1,1 @@
-"""Benchmarks. Every measurement runs in a process of its own; the one that directs them never imports torch."""
+"""Benchmarks. Every measurement runs in a process of its own, and the one that directs them leaves the GPU alone."""

@@ -59,7 +59,7 @@ def _family_cases(tiny: bool) -> list[Case]:
 
 
 def _train_family(case: Case, children: Children) -> list[Result]:
-    result = run_case(case, children, {})
+    result = run_case(case, children, {}, kernels_checked=True)
     if result["status"] == "ok":
         losses = result["losses"]
         result = {"status": "ok", "reason": f"loss {losses[0]:.2f} -> {losses[-1]:.2f}", "losses": losses}
@@ -94,7 +94,7 @@ def _check_speed(report: dict[str, Any], children: Children, tiny: bool, out: Pa
     for index, case in enumerate(cases):
         # A run that hangs leaves time for the others.
         share = (children.deadline - time.monotonic()) * (1 if index == len(cases) - 1 else 0.55)
-        result = run_case(case, children.within(share), report["machine"], profile=True)
+        result = run_case(case, children.within(share), report["machine"], profile=True, kernels_checked=True)
         report["cases"].append(result)
         results.save(report, out)
         say("\n".join([results.row(result, width), *results.profile_lines(result)]))

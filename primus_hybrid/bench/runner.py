@@ -143,12 +143,15 @@ def measure_peer(case: Case, result: Result, children: Children) -> Result | Non
     return peer and peer | {"speedup": result["tokens_per_s"] / peer["tokens_per_s"]}
 
 
-def run_case(case: Case, children: Children, machine: dict[str, Any], profile: bool = False) -> Result:
+def run_case(
+    case: Case, children: Children, machine: dict[str, Any], profile: bool = False, kernels_checked: bool = False
+) -> Result:
     config, children = case.config(), children.within(60 * case.minutes)
     if reason := reason_to_skip(case, config):
         return {"name": case.name, "status": "skipped", "reason": reason}
     try:
-        if not runs_on_gpu(config):  # On a GPU the trainer makes this check itself, and stops on a mismatch.
+        # On a GPU the trainer makes this check itself, and stops on a mismatch.
+        if not (kernels_checked or runs_on_gpu(config)):
             _require_right_kernels(case, children)
         result = {"name": case.name, "status": "ok", **_train_what_fits(case, children, profile)}
     except Failure as failure:
