@@ -4,7 +4,6 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-import transformers
 from safetensors import SafetensorError
 from tqdm import tqdm
 
@@ -12,6 +11,7 @@ from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.checkpoint.folder import saved_steps
 from primus_hybrid.config import Config
 from primus_hybrid.convert import gguf_export, hf_export
+from primus_hybrid.convert.hf_configs import quiet_transformers
 from primus_hybrid.convert.source import Source, open_source
 from primus_hybrid.convert.verify import verify as compare_logits
 from primus_hybrid.data.tokenizer import BYTES
@@ -48,7 +48,7 @@ def convert(
     if dtype not in (None, *DTYPES[to]):
         raise UserError(f"--to {to} has no --dtype {dtype}. It has {', '.join(DTYPES[to])}.")
     _check_destination(out, to, overwrite)
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     opened = open_source(source, tokenizer)
     destination = out.resolve()
     if opened.folder.resolve().is_relative_to(destination):

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from primus_hybrid.convert.hf_configs import quiet_transformers
 from primus_hybrid.convert.hf_export import hf_model
 from primus_hybrid.convert.source import open_source
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -44,7 +45,7 @@ def generate(
     """Continues the prompt until the document ends. A temperature of 0 takes the likeliest token."""
     if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
         raise UserError("--max-new-tokens must be 1 or more, --temperature 0 or more, and --top-p in (0, 1].")
-    transformers.logging.disable_progress_bar()
+    quiet_transformers()
     source = open_source(run)
     tokenizer = source.tokenizer
     if tokenizer is None:

@@ -35,7 +35,7 @@ def write_gguf(weights: Weights, tokenizer: Tokenizer | None, path: Path, dtype:
     """Returns the architecture."""
     architecture, obstacles = gguf_architecture(weights.model), gguf_obstacles(weights.model)
     if architecture is None or obstacles:
-        raise UserError(f"This model has no GGUF form; --to hf works.\n{' '.join(obstacles)} (That needs a new run.)")
+        raise UserError(f"This model has no GGUF form; try --to hf.\n{' '.join(obstacles)} (That needs a new run.)")
     if dtype == "mxfp4" and "E" not in weights.model.pattern.trunk:
         raise UserError("--dtype mxfp4 applies to routed experts, and this model has none. Use --dtype q8_0.")
     fitted = fit(weights, architecture)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import transformers
@@ -86,6 +87,13 @@ def _class(model_type: str, which: int) -> Any:
 
         return getattr(modeling_primus_hybrid, _CLASSES[model_type][which])
     return getattr(transformers, _CLASSES[model_type][which])
+
+
+def quiet_transformers() -> None:
+    """Leaves out loading bars, and the notices that GPU kernels are not in use on a CPU."""
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", module=r"fla\.")
 
 
 def config_class(model_type: str) -> type[PreTrainedConfig]:

@@ -15,25 +15,32 @@ from primus_hybrid.convert.hf_configs import hf_config, model_class
 from primus_hybrid.convert.hf_names import NAMINGS
 from primus_hybrid.convert.naming import Rule
 from primus_hybrid.convert.rewrites import fit
-from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
+from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacle
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape
 
 SHARD_BYTES = 2 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def hf_tensors(weights: Weights, model_type: str | None = None) -> dict[str, torch.Tensor]:
+def _model_type(model: ModelConfig) -> str:
+    if obstacle := hf_obstacle(model):
+        raise UserError(obstacle)
+    return hf_model_type(model)
+
+
+def hf_tensors(weights: Weights) -> dict[str, torch.Tensor]:
     """Every tensor of the export at once, in fp32."""
-    model_type = model_type or hf_model_type(weights.model)
+    model_type = _model_type(weights.model)
     fitted = fit(weights, model_type)
     return {name: rule.make(fitted) for name, rule in NAMINGS[model_type].rules(fitted.model).items()}
 
 
 def hf_model(weights: Weights, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
     """The model that an export would load as, with no file in between."""
-    model_type = hf_model_type(weights.model)
+    model_type = _model_type(weights.model)
     config = hf_config(fit(weights, model_type).model, model_type)
     return model_class(model_type).from_pretrained(None, config=config, state_dict=hf_tensors(weights), dtype=dtype)
 
@@ -42,7 +49,7 @@ def write_hf(
     weights: Weights, tokenizer: Tokenizer | None, folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES
 ) -> str:
     """Holds one shard in memory at a time. Returns the model type."""
-    model_type = hf_model_type(weights.model)
+    model_type = _model_type(weights.model)
     fitted = fit(weights, model_type)
     rules = NAMINGS[model_type].rules(fitted.model)
     folder.mkdir()

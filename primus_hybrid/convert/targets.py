@@ -12,8 +12,13 @@ Slot = tuple[str, int | None]
 
 def reachable_targets(model: ModelConfig) -> dict[str, str | None]:
     """For each export target None, or why the model cannot reach it and which setting would change that."""
-    obstacles = gguf_obstacles(model)
-    return {"hf": None, "gguf": " ".join(obstacles) or None}
+    return {"hf": hf_obstacle(model), "gguf": " ".join(gguf_obstacles(model)) or None}
+
+
+def hf_obstacle(model: ModelConfig) -> str | None:
+    """The shipped modeling file has every built-in layer, but none that `register_mixer` added."""
+    added = sorted(set(model.pattern.trunk) - set("KGM+*-E"))
+    return f"transformers has no layer for {added[0]}: take it out of hybrid_layer_pattern." if added else None
 
 
 def paired_slots(trunk: str) -> list[Slot]:

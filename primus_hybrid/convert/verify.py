@@ -1,6 +1,7 @@
 """Reloads a conversion's result and compares its logits with the source's."""
 
 import gc
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,39 +22,54 @@ from primus_hybrid.shapes import ModelShape
 
 TEXT = "It's 2048 now: the quick brown fox,  who'd naïvely jumped 1,234.5 m,\n\n\tsaid 你好 to the lazy dog."
 TOKENS = 80
-# Limits on the root mean square difference, as a share of the logits' own spread. A wrong name or sign gives tenths.
-TOLERANCES = {"fp32": 1e-3, "bf16": 0.05, "q8_0": 0.1, "mxfp4": 0.25}
+FP32_TOLERANCE = 1e-3
+# How far rounding moves the logits differs widely between models, so it is measured: the source runs again
+# with noise of this relative size on its matrices (for mxfp4 too, where the experts alone are coarser than that).
+ROUNDING = {"fp32": 0, "bf16": 2**-9, "q8_0": 2**-7, "mxfp4": 2**-5}
+# Sound exports of the tiny families and of kda_1B differ by 0.4 to 0.9 times as much as that run.
+ROUNDING_MARGIN = 2
 # One model in fp32 at a time, with room for the tensors that a rewrite adds and for those being loaded.
-BYTES_PER_PARAMETER = 8
+BYTES_PER_PARAMETER = 10
+
+Model = tuple[Callable[[Tensor], Tensor], Iterable[Tensor]]
+"""From ids [1, length] to logits, and the weights."""
 
 
+@torch.no_grad()
 def verify(source: Source, to: str, result: Path, dtype: str) -> tuple[float | None, str]:
     """The largest difference of a logit, or None if it cannot be measured here, and a line that says which."""
     if reason := _obstacle(source, to):
         return None, f"Not verified: {reason}."
-    ids = torch.randint(source.weights.model.vocab_size, (TOKENS,), generator=torch.Generator().manual_seed(0))
-    if source.tokenizer:
-        text_ids = source.tokenizer.encode(TEXT)
-        ids = torch.cat([torch.tensor(text_ids), ids])[:TOKENS]
-    expected = _hf_logits(source.folder, ids) if source.step is None else _run_logits(str(source), ids)
+    text_ids = source.tokenizer.encode(TEXT) if source.tokenizer else []
+    filler = torch.randint(source.weights.model.vocab_size, (TOKENS,), generator=torch.Generator().manual_seed(0))
+    ids = torch.tensor([(text_ids + filler.tolist())[:TOKENS]])
+    expected, rounded = _source_logits(source, ids, ROUNDING[dtype])
     gc.collect()
     if to == "gguf":
-        logits, their_ids = llama_logits.run_llama_cpp(result, ids.tolist(), TEXT if source.tokenizer else None)
-        if source.tokenizer and their_ids != text_ids:
+        logits, their_ids = llama_logits.run_llama_cpp(result, ids[0].tolist(), TEXT if source.tokenizer else None)
+        if their_ids != text_ids:
             raise RunError("llama.cpp tokenizes text differently from the run's tokenizer. Nothing was written.")
         found = torch.from_numpy(logits)
     else:
-        found = _hf_logits(result, ids, ours=True) if to == "hf" else _run_logits(result, ids)
-    largest = (found - expected).abs().max().item()
-    errors = ((found - expected).square().mean(-1) / expected.var(-1)).sqrt()
-    # Rounding sends a few tokens to other experts, which is no fault of the conversion.
-    rerouted = dtype != "fp32" and "E" in source.weights.model.pattern.trunk
-    relative = (errors.median() if rerouted else errors.mean()).item()
-    summary = f"logits differ by at most {largest:.1e} over {TOKENS} tokens ({relative:.1e} of their spread)"
-    if not relative <= TOLERANCES[dtype]:
+        forward, _ = _hf_model(result, ours=True) if to == "hf" else _run_model(result)
+        found = forward(ids)
+
+    def error(logits: Tensor) -> float:
+        """The root mean square difference as a share of the logits' spread."""
+        errors = ((logits - expected).square().mean(-1) / expected.var(-1)).sqrt()
+        # Rounding sends a few tokens to other experts, which is no fault of the conversion.
+        rerouted = dtype != "fp32" and "E" in source.weights.model.pattern.trunk
+        return (errors.median() if rerouted else errors.mean()).item()
+
+    largest, limit = (found - expected).abs().max().item(), FP32_TOLERANCE + ROUNDING_MARGIN * error(rounded)
+    summary = (
+        f"over {TOKENS} tokens the logits differ by at most {largest:.1e}, "
+        f"and typically by {error(found):.1e} of their spread ({dtype} allows this model {limit:.1e})"
+    )
+    if not error(found) <= limit:
         raise RunError(
-            f"The result does not match {source}: {summary}, and {dtype} may differ by {TOLERANCES[dtype]:g}. "
-            "Nothing was written. --dtype fp32 rules out rounding, and --no-verify keeps the result as it is."
+            f"The result does not match {source}: {summary}. Nothing was written. "
+            "--dtype fp32 rules out rounding, and --no-verify keeps the result as it is."
         )
     return largest, f"Verified: {summary}."
 
@@ -69,13 +85,24 @@ def _obstacle(source: Source, to: str) -> str | None:
     return None
 
 
-@torch.no_grad()
-def _run_logits(run: str | Path, ids: Tensor) -> Tensor:
-    return load_model(run, cpu=True).logits(ids[None])[0]
+def _source_logits(source: Source, ids: Tensor, noise: float) -> tuple[Tensor, Tensor]:
+    forward, weights = _hf_model(source.folder) if source.step is None else _run_model(str(source))
+    exact = forward(ids)
+    if not noise:
+        return exact, exact
+    generator = torch.Generator().manual_seed(0)
+    for weight in weights:
+        if weight.ndim > 1:
+            weight.mul_(torch.empty_like(weight).normal_(1, noise, generator=generator))
+    return exact, forward(ids)
 
 
-@torch.no_grad()
-def _hf_logits(folder: Path, ids: Tensor, ours: bool = False) -> Tensor:
+def _run_model(run: str | Path) -> Model:
+    model = load_model(run, cpu=True)
+    return model.logits, model.parameters()
+
+
+def _hf_model(folder: Path, ours: bool = False) -> Model:
     """Code in the folder runs only if we have just written it, and then as a user would run it."""
     model_type = read_hf_config(folder).model_type
     loader: Any = model_class(model_type)
@@ -86,4 +113,4 @@ def _hf_logits(folder: Path, ids: Tensor, ours: bool = False) -> Tensor:
     if report["missing_keys"]:
         raise RunError(f"transformers finds no weights for {sorted(report['missing_keys'])[:3]} in {folder}.")
     # A purely recurrent model that we did not write may be unable to keep a cache.
-    return model(ids[None], use_cache=ours).logits[0]
+    return lambda ids: model(ids, use_cache=ours).logits, model.parameters()

@@ -1,7 +1,9 @@
 """Streams documents out of text, JSON Lines and Parquet files."""
 
+import glob
 import io
 import json
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -50,17 +52,17 @@ def find_files(inputs: Sequence[str | Path]) -> list[Path]:
             raise UserError(f"Cannot tell the format of {path} from its name. Known endings: {KNOWN_SUFFIXES}.")
         else:
             files.append(path)
+    for path in files:
+        if not path.is_file() or not os.access(path, os.R_OK):
+            raise UserError(f"{path} is not a readable file. Check its permissions, or where it links to.")
     return files
 
 
 def _files_in(folder: Path) -> list[Path]:
+    # Unlike Path.rglob, glob leaves out hidden names and follows links to folders.
+    paths = sorted(folder / name for name in glob.iglob("**", root_dir=folder, recursive=True))
     files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if file_format(path)
-        and path.is_file()
-        and not path.name.endswith(SIDECAR_SUFFIX)
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        path for path in paths if file_format(path) and not path.is_dir() and not path.name.endswith(SIDECAR_SUFFIX)
     ]
     if any(file_format(path) != "text" for path in files):
         # Beside records, a README describes the data set and is no part of it.

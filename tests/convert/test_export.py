@@ -11,6 +11,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from primus_hybrid.api import load_model
 from primus_hybrid.config import load_config
 from primus_hybrid.config.catalog import preset_names
+from primus_hybrid.config.pattern import LAYER_NAMES
 from primus_hybrid.convert import hf_export
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.generate import generate
@@ -79,13 +80,14 @@ def test_the_shipped_modeling_file_ignores_left_padding():
     assert torch.equal(together[0, 5:], alone[0])
 
 
-def test_a_mismatch_is_a_failure_and_leaves_nothing(tmp_path, run, monkeypatch):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_mismatch_is_a_failure_and_leaves_nothing(tmp_path, run, monkeypatch, dtype):
     def fit_with_a_wrong_sign(weights, target):
         return fit(weights, target).edited(lambda _, name, read: -read(name) if name == "A_log" else read(name))
 
     monkeypatch.setattr(hf_export, "fit", fit_with_a_wrong_sign)
     with pytest.raises(RunError, match="does not match"):
-        convert(run, "hf", tmp_path / "hf", dtype="fp32")
+        convert(run, "hf", tmp_path / "hf", dtype=dtype)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
@@ -111,6 +113,12 @@ def test_nothing_is_overwritten_unasked(tmp_path, run):
     ]:
         with pytest.raises(UserError, match=cause):
             convert(source, to, out, overwrite=True)
+
+
+def test_a_mixer_of_the_users_own_is_refused(monkeypatch):
+    monkeypatch.setitem(LAYER_NAMES, "X", "Mine")
+    with pytest.raises(UserError, match="no layer for X"):
+        hf_model(Weights(tiny_config("kda_tiny", "X-K-").model, {}.__getitem__))
 
 
 def test_other_mistakes_are_named(tmp_path, run):

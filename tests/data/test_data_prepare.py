@@ -97,6 +97,17 @@ def test_a_folder_is_read_in_order_without_hidden_files_readme_or_own_output(tmp
         assert np.fromfile(tmp_path / "out.bin", dtype=np.uint16).tolist() == expected_tokens(["one", "two"])
 
 
+def test_links_in_a_folder_are_followed_and_a_dead_one_is_named(tmp_path):
+    for name in ("corpus", "elsewhere"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "elsewhere/a.txt").write_text("text")
+    (tmp_path / "corpus/more").symlink_to(tmp_path / "elsewhere")
+    assert corpus.find_files([tmp_path / "corpus"]) == [tmp_path / "corpus/more/a.txt"]
+    (tmp_path / "corpus/b.txt").symlink_to(tmp_path / "gone")
+    with pytest.raises(UserError, match=r"b\.txt is not a readable file"):
+        corpus.find_files([tmp_path / "corpus"])
+
+
 BROKEN = {
     "cut.jsonl": (jsonl() + b'{"text": "cut', "line 5: not valid JSON"),
     "field.jsonl": (jsonl(["a"]) + jsonl(["b"], "body"), r"line 2: no field 'text' \(found: id, body\)"),
