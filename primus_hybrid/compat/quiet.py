@@ -17,26 +17,31 @@ _MODULES = (
 
 
 @contextlib.contextmanager
-def _without_fla() -> Iterator[None]:
-    """Megatron's own GDN and KDA, which we never build, would spend seconds on importing FLA and transformers."""
-    hidden = sys.modules.setdefault("fla", None) is None  # type: ignore[arg-type]
+def _hidden(packages: list[str]) -> Iterator[None]:
+    """Inside, those of the packages that are not loaded yet seem not to be installed."""
+    unloaded = [name for name in packages if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(unloaded))  # type: ignore[arg-type]
     try:
         yield
     finally:
-        if hidden:
-            del sys.modules["fla"]
+        for name in unloaded:
+            del sys.modules[name]
 
 
 def import_megatron(cpu: bool) -> None:
     """Call before anything else imports Megatron-Core: it decorates functions with `torch.compile` on import."""
+    # Megatron's own GDN and KDA, which we never build, would spend seconds on importing FLA and transformers.
+    unwanted = ["fla"]
     if cpu:
+        # Where these are installed, Megatron calls their GPU kernels whatever the device.
+        unwanted += ["transformer_engine", "apex"]
         # Compiling Megatron's small fused functions takes half a minute on a CPU and gains nothing there.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     logging.getLogger("megatron").setLevel(logging.ERROR)
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"), _without_fla():
+        with warnings.catch_warnings(action="ignore"), _hidden(unwanted):
             for name in _MODULES:
                 importlib.import_module(f"megatron.core.{name}")
     finally:

@@ -44,7 +44,7 @@ class TrainingConfig:
     eval_iters: int = key(32, "Global batches a validation, or all the data if that is less. 0 is none.", least=0)
     exit_interval: int | None = key(None, "Save and stop at the next multiple of this step count.", least=1)
     exit_duration_in_mins: float | None = key(None, "Save and stop after this much wall time.", above=0)
-    max_skipped_steps: int = key(3, "Non-finite steps in a row that are skipped; one more ends the run.", least=0)
+    max_skipped_steps: int = key(3, "Non-finite steps in 100 that are skipped; one more ends the run.", least=0)
 
 
 @dataclass

@@ -15,7 +15,7 @@ class Budget:
     source: str
 
     def __str__(self) -> str:
-        return f"{self.bytes / GIB:.1f} GiB ({self.source})"
+        return f"{self.bytes / GIB:.3g} GiB ({self.source})"
 
 
 def runs_on_gpu(config: Config) -> bool:

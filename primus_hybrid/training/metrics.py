@@ -53,7 +53,7 @@ class WeightsAndBiases:
             resume="allow",
             dir=run_dir,
             config=dataclasses.asdict(config),
-            settings=wandb.Settings(silent=True, console="off", login_timeout=1),
+            settings=wandb.Settings(silent=True, console="off", login_timeout=1, init_timeout=CLOSE_SECONDS),
         )
 
     def log(self, step: int, figures: dict[str, float]) -> None:
@@ -86,7 +86,7 @@ class Metrics:
                 dashboard.log(record["step"], figures)
             dashboard.close()
         except Exception as error:
-            self.say(f"warning: {kind.__name__} is off, and training goes on: {error}")
+            self.say(f"warning: {kind.__name__} is off, and training goes on: {str(error) or 'no connection'}")
 
     def log(self, record: Record) -> None:
         # JSON has no NaN.

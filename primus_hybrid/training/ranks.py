@@ -73,7 +73,7 @@ def _first_error(mailbox: Path, exit_codes: dict[int, int]) -> Exception:
                 "The same command resumes from the last checkpoint."
             )
     if not reports:
-        return RunError("The ranks stopped before they began to train.")
+        return RunError("The ranks ended without saving. The same command resumes from the last checkpoint.")
     return (UserError if reports[0].suffix == ".user" else RunError)(reports[0].read_text(encoding="utf-8"))
 
 

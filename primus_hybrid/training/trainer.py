@@ -1,11 +1,13 @@
 """The training loop of one rank."""
 
 import contextlib
+import os
 import resource
 import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,9 @@ from primus_hybrid.training.schedule import learning_rate
 from primus_hybrid.training.signals import Watchdog, on_stop_signal
 from primus_hybrid.training.step import Stepper
 
+SKIP_WINDOW = 100
+"""Steps over which skipped ones count toward `max_skipped_steps`."""
+
 
 class Trainer:
     def __init__(
@@ -28,8 +33,8 @@ class Trainer:
         self.config, self.device = stepper.config, stepper.device
         self.saver = Saver(stepper.optimizer, corpus.fingerprints)
         self.flops_per_token = stepper.model.shape.flops_per_token(self.config.training.seq_length)
-        self.skipped_in_a_row = 0
-        self.signal = 0
+        self.skipped: list[int] = []
+        self.signal, self.signalled_at = 0, 0.0
         self.profiler: torch.profiler.profile | None = None
 
     def run(self, done: int, launched_at: float) -> None:
@@ -47,11 +52,14 @@ class Trainer:
                 if metrics:
                     metrics.log(record)
                 self.console.show(record)
-                self._refuse_divergence(step)
+                if len(self.skipped) > training.max_skipped_steps:
+                    self._give_up()
                 ending = bool(stop) or step == last
                 stall = self._save(step, ending, metrics)
                 if ending:
                     break
+        if self.skipped[-2:] == [last - 1, last]:
+            self._give_up()
         self._say_how_it_ended(step, stop)
 
     @contextlib.contextmanager
@@ -68,7 +76,13 @@ class Trainer:
                 metrics.close()
 
     def _note_signal(self, number: signal.Signals) -> None:
-        self.signal = number
+        # One Ctrl-C reaches a rank twice in a moment, from the terminal and from the launcher.
+        if self.signal == number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:
+            os._exit(130)
+        if not self.signal:
+            self.signal, self.signalled_at = number, time.monotonic()
+            if number == signal.SIGINT and self.console.speaks:
+                os.write(1, b"\nSaving after this step. Ctrl-C again quits without saving.\n")
 
     def _step(self, step: int) -> Record:
         if step == self.config.logging.profile_step_start:
@@ -81,7 +95,9 @@ class Trainer:
         seconds = time.perf_counter() - began
         if step == self.config.logging.profile_step_end:
             self._stop_profiler()
-        self.skipped_in_a_row = 0 if result.updated else self.skipped_in_a_row + 1
+        self.skipped = [earlier for earlier in self.skipped if earlier > step - SKIP_WINDOW]
+        if not result.updated:
+            self.skipped.append(step)
         speed = self.config.tokens_per_step / seconds
         return {
             "step": step,
@@ -120,19 +136,18 @@ class Trainer:
             return "exit_duration_in_mins", memory
         return "exit_interval" if interval and step % interval == 0 else "", memory
 
-    def _refuse_divergence(self, step: int) -> None:
-        if self.skipped_in_a_row > self.config.training.max_skipped_steps:
-            self.saver.wait()
-            raise RunError(
-                f"The loss or a gradient was not finite on {self.skipped_in_a_row} steps in a row, up to step {step}. "
-                "None of them reached the weights. Go back with load=RUN@STEP and a lower lr or another seed."
-            )
+    def _give_up(self) -> NoReturn:
+        self.saver.wait()
+        raise RunError(
+            f"The loss or a gradient was not finite on steps {', '.join(map(str, self.skipped))}. None of them reached "
+            "the weights. Go back with load=RUN@STEP and a lower lr or another seed."
+        )
 
     def _save(self, step: int, ending: bool, metrics: Metrics | None) -> float:
         """Gives the seconds for which training stood still."""
         self.saver.poll()
         # A run that may be diverging keeps its older checkpoints from being pruned, unless it has to stop here.
-        due = self.saver.is_milestone(step) if self.skipped_in_a_row else self.saver.is_due(step)
+        due = self.saver.is_milestone(step) if step in self.skipped else self.saver.is_due(step)
         if not (self.config.checkpoint.save_checkpoints and (ending or due)):
             return 0.0
         began = time.perf_counter()

@@ -68,7 +68,7 @@ def test_a_saved_config_detects_the_next_machine_but_keeps_a_stated_budget(machi
     machine(110501, 1, count=1)
     config = load_config(tmp_path / "saved.yaml")
     assert config.hardware.profile == "strix_halo"
-    assert str(machine_budget(config, 1)) == "50.0 GiB (stated by memory_budget_gib)"
+    assert str(machine_budget(config, 1)) == "50 GiB (stated by memory_budget_gib)"
 
 
 def test_the_users_variables_win(machine):

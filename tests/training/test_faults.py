@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Command, cli, losses, records, train, training
+from support import Command, cli, free_port, losses, records, train, training
 
 STEPS = 8
 SMALL = ["hybrid_layer_pattern=K-", f"train_iters={STEPS}", "save_interval=2"]
@@ -156,6 +156,15 @@ def test_a_dead_rank_restarts_the_job_when_allowed(tmp_path, job, whole):
     assert losses(tmp_path) == losses(whole)
 
 
+@pytest.mark.slow
+def test_two_nodes_restart_together(tmp_path):
+    cluster = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
+    words = training(tmp_path, *SMALL, "max_restarts=1")
+    for node in [Command(*words, env=cluster | {"NODE_RANK": n}, prepare=die_once) for n in (0, 1)]:
+        node.result(120).ok
+    assert [record["step"] for record in records(tmp_path)] == list(range(1, STEPS + 1))
+
+
 def test_without_restarts_a_dead_rank_ends_the_job(tmp_path):
     train(tmp_path, *SMALL, "--nproc=2", prepare=die_once).refused("same command resumes", code=1)
 
@@ -172,10 +181,18 @@ def test_the_failing_ranks_own_error_is_the_one_shown(tmp_path):
 
 
 def hang_at_step_three():
-    def hang(stepper, *args):
-        time.sleep(1000)
+    at_step([3], lambda *args: time.sleep(1000))
 
-    at_step([3], hang)
+
+def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
+    command = Command(*training(tmp_path, *job), prepare=hang_at_step_three)
+    command.wait_until(lambda: logged(tmp_path) == 2)
+    for _ in range(2):
+        time.sleep(1.5)
+        os.killpg(command.pid, signal.SIGINT)
+    result = command.result(60)
+    assert result.code in (1, 130)
+    assert "Traceback" not in result.err
 
 
 @pytest.mark.slow
@@ -185,16 +202,16 @@ def test_a_hung_rank_ends_in_a_timeout(tmp_path, job):
     assert saved(tmp_path) == ["2"]
 
 
-def fill_the_disk_at_step_three():
+def fill_the_disk_at_step_four():
     def limit(*args):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    at_step([4], lambda stepper, *args: (time.sleep(0.5), limit()))
+    at_step([4], limit)
 
 
 def test_a_full_disk_keeps_earlier_checkpoints(tmp_path, job, whole):
-    result = train(tmp_path, *job, "keep_last=1", "async_save=false", prepare=fill_the_disk_at_step_three)
+    result = train(tmp_path, *job, "keep_last=1", "async_save=false", prepare=fill_the_disk_at_step_four)
     result.refused("Cannot write", "step_00000004", "Earlier checkpoints are untouched", code=1)
     assert saved(tmp_path) == ["2"]
     train(tmp_path, *job).ok
@@ -302,6 +319,11 @@ def test_a_few_non_finite_steps_are_skipped_and_logged(tmp_path, job):
 
     for old, new in zip(map(load_file, before), map(load_file, after), strict=True):
         assert all((old[name] == new[name]).all() for name in old)
+
+
+@pytest.mark.parametrize("steps", [(1, 3, 5, 7), (7, 8)], ids=["scattered", "at the end"])
+def test_more_non_finite_steps_end_the_run(tmp_path, steps):
+    train(tmp_path, *SMALL, prepare=partial(poison_gradients, steps)).refused(str(steps)[1:-1], "not finite", code=1)
 
 
 def poison_a_weight():
