@@ -38,6 +38,7 @@ def prepare(
         "format_version": FORMAT_VERSION,
         "tokenizer": tokenizer.name,
         "tokenizer_fingerprint": tokenizer.fingerprint,
+        "vocab_size": tokenizer.vocab_size,
         "inputs": [os.path.relpath(Path(name).expanduser(), prefix.parent) for name in inputs],
         "text_field": text_field,
     }
