@@ -89,9 +89,11 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.planning.machine import profile_budget
     from primus_hybrid.planning.plan import make_plan, search_layouts
     from primus_hybrid.planning.speed import assumption
+    from primus_hybrid.planning.vocabulary import anticipate_vocabulary
     from primus_hybrid.units import duration
 
     config = load_config(args.config, args.overrides)
+    anticipate_vocabulary(config)
     gpu = config.hardware.profile != "cpu"
     here = len(visible_gpus()) if config.hardware.detected else 0
     ranks = args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))

@@ -24,10 +24,14 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.errors import UserError
     from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget
     from primus_hybrid.planning.tune import Trial, tune
+    from primus_hybrid.planning.vocabulary import anticipate_vocabulary
     from primus_hybrid.training.topology import Topology
 
     config = load_config(args.config, args.overrides)
     check_back_ends(config)
+    anticipate_vocabulary(config)
+    for note in config.notes:
+        print(f"note: {note}")
     source = catalog.find_experiment(args.config)[0]
     out = args.out or Path(f"{source.stem}-tuned.yaml")
     if out.exists() and (not args.overwrite or out.samefile(source)):

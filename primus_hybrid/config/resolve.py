@@ -29,6 +29,8 @@ def _resolve_data(config: Config) -> None:
     data = config.data
     if data.mock_data is None:
         data.mock_data = not data.train_data_path
+    if data.mock_data and data.valid_data_path:
+        config.notes.append("A run on synthetic tokens does not validate, so valid_data_path is not read.")
     if not data.mock_data and not data.train_data_path:
         raise UserError("mock_data is false, but there is no data. Give train_data_path=...")
     if not data.mock_data and data.tokenizer_model == "bytes" and not config.checkpoint.load:

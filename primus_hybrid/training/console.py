@@ -8,7 +8,7 @@ from tqdm import tqdm
 from primus_hybrid.config import Config
 from primus_hybrid.config.devices import GIB
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
-from primus_hybrid.planning.machine import device_name, kernel_backend, uses_transformer_engine
+from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.corpus import Corpus
@@ -45,7 +45,10 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
-    return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *(f"note: {n}" for n in config.notes)])
+    notes = list(config.notes)
+    if training.precision != "fp32" and not runs_on_gpu(config):
+        notes.append("precision=fp32 is many times faster on a CPU without bf16 instructions.")
+    return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *(f"note: {note}" for note in notes)])
 
 
 class Console:

@@ -1,5 +1,6 @@
 """From a config to a running trainer, on one rank."""
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -109,3 +110,6 @@ def run_rank(job: Job, report_hang: Callable[[str], None]) -> None:
             if leads and isinstance(runtime.kernels, RecordingKernels):
                 runtime.kernels.save(Path(config.logging.record_kernel_shapes or ""))
             dist.barrier(hosts)
+        if runtime.device.type == "cuda":
+            # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -40,6 +40,26 @@ def test_dropping_the_unused_head_is_still_needed():
     ]
 
 
+def head_is_still_being_gathered():
+    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.recipe import model as recipe
+    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    seen = []
+    late = ["overlap_param_gather=true", "ddp_bucket_size=1000", "untie_embeddings_and_output_weights=true"]
+    model = model_with(*late, "hybrid_layer_pattern=-", "seq_length=8")
+    stepper = Stepper(model, optimizer := Optimizer(model), synthetic_samples(257, 8, 0))
+    buckets, wait = optimizer.chunks[0].param_to_bucket_group, recipe.await_weights
+    recipe.await_weights = lambda head: (seen.append(buckets[head.weight].param_gather_handle is not None), wait(head))
+    stepper.train(1, 1e-3)
+    return seen
+
+
+def test_waiting_for_the_output_head_is_still_needed():
+    assert on_ranks(2, head_is_still_being_gathered) == [[True], [True]]
+
+
 def torch_is_untouched():
     before = torch.zeros, torch.cuda.current_device, torch.Tensor.to
     model_with()

@@ -66,6 +66,19 @@ def test_the_gpu_never_changes_the_maths_of_a_run_on_real_data():
     assert batches(name, "hardware=h100", "global_batch_size=1024") == (16, 1024)
 
 
+def test_a_dry_run_shows_the_micro_batch_that_was_chosen():
+    printed = cli("train", "--config", "kda_1B_BF16-pretrain.yaml", "hardware=mi300x", "--dry-run").ok
+    assert "  micro_batch_size: 56\n" in printed.out
+    assert "on 8 x mi300x" in printed.err
+
+
+def test_plan_takes_the_vocabulary_of_prepared_data(tmp_path):
+    (tmp_path / "text.txt").write_text("a few words")
+    cli("prepare", tmp_path / "text.txt", "--out", tmp_path / "words", "--tokenizer", "bytes").ok
+    assert plan(HYLO, f"train_data_path={tmp_path / 'words'}")["parameters"] == 1_431_824_000 - (128256 - 257) * 2048
+    assert "assumes a vocabulary of 128256" in cli("plan", "--config", HYLO, "train_data_path=later.jsonl").ok.err
+
+
 def test_plan_answers_for_a_machine_that_is_not_here():
     answer = plan(HYLO, "hardware=mi300x", "--gpus", 8)
     assert (answer["parameters"], answer["fits"], answer["tokens"]) == (1_431_824_000, True, 10**10)

@@ -104,19 +104,26 @@ def test_a_kill_inside_a_save_or_a_prune_loses_nothing(tmp_path, job, whole, fau
 def test_kills_at_random_moments(tmp_path, job, seed):
     """Three kills a run, five runs, one rank and two: thirty in all."""
     moments = random.Random(seed)
-    words = [*job, "model=ling_tiny", "hybrid_layer_pattern=KE+-", "train_iters=40", "save_interval=1", "keep_last=2"]
-    train(tmp_path / "whole", *words).ok
-    run, pace = tmp_path / "killed", records(tmp_path / "whole")[-1]["seconds"]
+    words = [
+        *job,
+        "model=ling_tiny",
+        "hybrid_layer_pattern=KE+-",
+        "lr_decay_iters=20",
+        "save_interval=1",
+        "keep_last=2",
+    ]
+    run = tmp_path / "killed"
     for _ in range(3):
         target = logged(run) + moments.randint(0, 6)
-        command = Command(*training(run, *words))
+        command = Command(*training(run, *words, "train_iters=100000"))
         command.wait_until(lambda: logged(run) >= target and "run:" in (command.output / "out").read_text())  # noqa: B023
-        time.sleep(moments.uniform(0, 2 * pace))
-        victim = moments.choice([psutil.Process(command.pid), *psutil.Process(command.pid).children()])
-        victim.kill()
+        time.sleep(moments.uniform(0, 0.3))
+        moments.choice([psutil.Process(command.pid), *psutil.Process(command.pid).children()]).kill()
         assert command.result().code != 0
-    train(run, *words).ok
-    assert [record["step"] for record in records(run)] == list(range(1, 41))
+    last = logged(run) + 5
+    for folder in (run, tmp_path / "whole"):
+        train(folder, *words, f"train_iters={last}").ok
+    assert [record["step"] for record in records(run)] == list(range(1, last + 1))
     assert losses(run) == losses(tmp_path / "whole")
 
 
@@ -197,7 +204,7 @@ def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
 
 @pytest.mark.slow
 def test_a_hung_rank_ends_in_a_timeout(tmp_path, job):
-    result = train(tmp_path, *job, "distributed_timeout_minutes=0.2", prepare=hang_at_step_three)
+    result = train(tmp_path, *job, "distributed_timeout_minutes=0.4", prepare=hang_at_step_three)
     result.refused("Timeout", "hung", code=1)
     assert saved(tmp_path) == ["2"]
 
