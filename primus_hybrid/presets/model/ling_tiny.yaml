@@ -13,3 +13,5 @@ moe_router_topk: 4
 moe_router_num_groups: 4
 moe_router_group_topk: 2
 moe_router_topk_scaling_factor: 2.5
+# Ten times the usual step, because so small a model trains at ten times the usual rate.
+moe_router_bias_update_rate: 0.01
