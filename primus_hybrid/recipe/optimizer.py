@@ -30,7 +30,6 @@ class Optimizer:
             overlap_grad_reduce=parallel.overlap_grad_reduce and replicated,
             overlap_param_gather=parallel.overlap_param_gather and replicated,
         )
-        self.gathers_late = ddp.overlap_param_gather
         self.chunks = [
             DistributedDataParallel(megatron, ddp, chunk, disable_bucketing=index > 0, pg_collection=groups)
             for index, chunk in enumerate(model.chunks)

@@ -70,6 +70,7 @@ def gather_gradients(model, optimizer):
 
 def trajectory(overrides, steps=5):
     from primus_hybrid import build_model
+    from primus_hybrid.compat.megatron import await_weights
     from primus_hybrid.recipe.optimizer import Optimizer
     from primus_hybrid.training.schedule import learning_rate
     from primus_hybrid.training.step import Stepper
@@ -87,6 +88,9 @@ def trajectory(overrides, steps=5):
     optimizer.step = keep_first_gradients
     results = [stepper.train(step, learning_rate(config.optimizer, step)) for step in range(1, steps + 1)]
     val_loss = list(stepper.validate(PackedSamples()))[-1]
+    # A late gather ends when a weight is first used, and validation does not use MTP's.
+    for module in (module for chunk in model.chunks for module in chunk.modules()):
+        await_weights(module)
     copies = {(piece.name, piece.region.offset): piece.view(piece.holder).clone() for piece in model.pieces}
     return [SimpleNamespace(**vars(result)) for result in results], gradients, val_loss, copies
 
