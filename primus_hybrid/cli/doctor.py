@@ -57,9 +57,7 @@ def run(args: argparse.Namespace) -> None:
         for name, variable in hardware.environment.items():
             print(f"  {name}={os.environ.get(name, '')}  {'Yours.' if name in own_variables else variable.reason}")
         for check in checks:
-            print(
-                f"  {'ok    ' if check.ok else 'FAILED'}  {check.name:28}{check.error:.1e}  {'' if check.ok else check.detail}"
-            )
+            print(f"  {check.name:28}{check.error:.1e}  {'ok' if check.ok else f'FAILED: {check.detail}'}")
         for finding in found:
             print(f"{'problem' if finding.fatal else 'note'}: {finding.text}")
     if not all(check.ok for check in checks):

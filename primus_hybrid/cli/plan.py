@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps({"fits": bool(found), "layouts": found}))
     elif not found:
         print(
-            f"No layout fits {ranks} x {config.hardware.profile} with {budget}. Try more --gpus or a shorter seq_length."
+            f"No layout fits {ranks} x {config.hardware.profile} with {budget}. Try more --gpus or a lower seq_length."
         )
     else:
         print(f"{'estimated':>12} {'GiB':>6}  overrides")

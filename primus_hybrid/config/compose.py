@@ -23,6 +23,8 @@ from primus_hybrid.config.values import Values, flatten, setting_name, setting_v
 from primus_hybrid.errors import UserError
 
 GROUPS = ("model", "hardware")
+BUDGET = "hardware.memory_budget_gib"
+"""The one hardware setting that is the user's and never a profile's."""
 COMMAND_LINE = "command line"
 # Setting the first of a pair in a later source makes an earlier source's second one stale.
 SUPERSEDES = {
@@ -41,6 +43,10 @@ class Source:
 
     def then(self, later: "Source") -> "Source":
         stale = {SUPERSEDES.get(name) for name in later.values}
+        # A saved config spells a whole preset out, which would hide one that is chosen afterwards.
+        for group, spelt_out in (("model", "model.preset"), ("hardware", "hardware.profile")):
+            if group in later.presets and spelt_out in self.values:
+                stale |= {name for name in self.values if name.startswith(f"{group}.") and name != BUDGET}
         values = {name: value for name, value in self.values.items() if name not in stale}
         return Source(self.presets | later.presets, values | later.values)
 
@@ -54,8 +60,7 @@ def _read_experiment(path: Path, ancestry: Ancestry, children: tuple[Path, ...] 
     entries += [{group: document.pop(group)} for group in GROUPS if isinstance(document.get(group), str)]
     own = Source(values=flatten(document, str(path)))
     if own.values.get("hardware.detected"):
-        kept = "hardware.memory_budget_gib"
-        own.values = {k: v for k, v in own.values.items() if k == kept or not k.startswith("hardware.")}
+        own.values = {k: v for k, v in own.values.items() if k == BUDGET or not k.startswith("hardware.")}
     source = Source()
     for entry in entries if "_self_" in entries else [*entries, "_self_"]:
         if entry == "_self_":
@@ -65,7 +70,7 @@ def _read_experiment(path: Path, ancestry: Ancestry, children: tuple[Path, ...] 
                 group = str(written).removeprefix("override ").lstrip("/")
                 if group not in GROUPS:
                     raise UserError(f"{path}: defaults has no group {written!r}. The groups are model and hardware.")
-                source.presets[group] = catalog.preset_name(group, str(name))
+                source = source.then(Source({group: catalog.preset_name(group, str(name))}))
         else:
             parent, _ = catalog.find_experiment(str(entry), path.parent)
             source = source.then(_read_experiment(parent, ancestry, (*children, path)))
@@ -149,8 +154,6 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
         # A run's own config means that run, wherever it has been moved.
         written.values["checkpoint.run_dir"] = str(path.parent)
     typed = read_overrides(pairs)
-    if "hardware" in typed.presets:
-        written.values = {k: v for k, v in written.values.items() if not k.startswith("hardware.") or "budget" in k}
     stated = written.then(typed)
     named = stated.presets.get("hardware") or stated.values.get("hardware.profile")
     profile = catalog.preset_name("hardware", named or detected_profile())

@@ -90,9 +90,12 @@ class ParallelModel:
             if also:
                 also(piece, tensor)
 
-        # A new thread would otherwise open a context on the first GPU.
-        device = self.runtime.device
-        with ThreadPoolExecutor(4, initializer=lambda: device.type == "cuda" and torch.cuda.set_device(device)) as pool:
+        def choose_device() -> None:
+            """A new thread would otherwise open a context on the first GPU."""
+            if self.runtime.device.type == "cuda":
+                torch.cuda.set_device(self.runtime.device)
+
+        with ThreadPoolExecutor(4, initializer=choose_device) as pool:
             list(pool.map(fill_one, self.pieces))
 
     def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda holder: holder) -> dict[str, Tensor]:

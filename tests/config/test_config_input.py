@@ -103,6 +103,8 @@ def test_a_dry_run_prints_a_config_that_means_the_same(tmp_path):
     (tmp_path / "again.yaml").write_text(printed.out)
     assert config_yaml(load_config(tmp_path / "again.yaml")) == printed.out
     assert yaml.safe_load(printed.out)["hardware"]["memory_gib"] == 288
+    other = load_config(tmp_path / "again.yaml", ["model=kimi_linear_48B", "hardware=h100"])
+    assert (other.model.hidden_size, other.hardware.memory_gib) == (2304, 79)
 
 
 @pytest.mark.parametrize(
