@@ -39,6 +39,9 @@ LAYOUTS = {
 MOE = ("kimi_linear_tiny", "ling_tiny")
 LENGTH = 64
 COMMON = [f"seq_length={LENGTH}", "micro_batch_size=4", "eod_mask_loss=true", "clip_grad=0.5"]
+# AdamW magnifies the rounding of gradients that lie near its epsilon. At the default of 1e-8, that alone moves a later
+# gradient norm by up to 2e-5 on some CPUs, although the first gradients agree to 4e-6.
+COMMON += ["adam_eps=1e-6"]
 
 
 class PackedSamples:
@@ -139,10 +142,7 @@ def cases():
 @pytest.mark.parametrize(("family", "layout"), list(cases()))
 def test_layout_matches_one_process(family, layout):
     ranks, overrides = LAYOUTS[layout]
-    # AdamW magnifies the rounding of gradients near its epsilon. At the default 1e-8 that alone moves gdn_tiny's second
-    # gradient norm by 1.3e-5 under CP, from first gradients that agree to 3e-6; at 1e-6 it moves by 6e-7.
-    steadied = ["adam_eps=1e-6"] if family == "gdn_tiny" else []
-    assert_same(ranks, [f"model={family}", *steadied], overrides)
+    assert_same(ranks, [f"model={family}"], overrides)
 
 
 MIXED = ["model=ling_tiny", "hybrid_layer_pattern=KEGM*-+/+E/+E", "untie_embeddings_and_output_weights=false"]
