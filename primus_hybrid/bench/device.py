@@ -13,7 +13,9 @@ from typing import Any
 
 import torch
 
+from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
+from primus_hybrid.config.schema import ParallelConfig
 from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.kernels.check import KernelCheck, check_kernels
 from primus_hybrid.kernels.host import tune_process
@@ -96,8 +98,12 @@ def check_operations(config: Config, operations: list[str]) -> list[dict[str, An
 
 
 def check_model_kernels(config: Config) -> list[dict[str, Any]]:
-    """The kernels that this model trains with, at its head sizes."""
-    from primus_hybrid.recipe.kernel_check import operations_used
+    """The kernels that this model trains with, as one process would call them on its micro-batch."""
+    import_megatron(cpu=not runs_on_gpu(config))
+    from primus_hybrid.recipe import kernel_check
+    from primus_hybrid.recipe.runtime import start_runtime
 
-    device, operations = open_device(config), operations_used(config)
-    return _as_json(check_kernels(open_kernels(config), device, activation_type(config), operations))
+    config.parallel = ParallelConfig()
+    if config.training.micro_batch_size == "auto":
+        config.training.micro_batch_size = 1
+    return _as_json(kernel_check.check_model_kernels(config, start_runtime(config)))

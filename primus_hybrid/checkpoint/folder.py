@@ -46,6 +46,8 @@ class Manifest:
     """Of the training data and the tokenizer."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
+    simulated: bool = False
+    """Saved on a simulated GPU, so the values are no model. Only such a manifest holds the key."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -62,6 +64,8 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = dataclasses.asdict(self)
+        if not self.simulated:
+            del values["simulated"]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")
 
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:

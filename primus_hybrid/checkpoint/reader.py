@@ -15,6 +15,7 @@ from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config import read_run_config, split_run_reference
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape, TensorSpec
+from primus_hybrid.simulation import is_simulated
 
 
 class Checkpoint:
@@ -22,6 +23,8 @@ class Checkpoint:
         self.run_dir, self.step = run_dir, step
         self.folder = step_folder(run_dir, step)
         self.manifest = Manifest.read(self.folder)
+        if self.manifest.simulated and not is_simulated():
+            raise UserError(f"{run_dir} holds a simulated run, whose weights are no model. Give another run folder.")
         self.config = read_run_config(run_dir)
 
     @cached_property

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
     *("train", "prepare", "eval", "generate", "report", "convert"),
@@ -82,6 +83,8 @@ def _dispatch(words: list[str]) -> None:
         raise UserError(
             f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."
         )
+    if args.command in ("eval", "generate", "convert", "tune", "bench"):
+        refuse_simulation(f"`{args.command}`")
     args.run_command(args)
 
 

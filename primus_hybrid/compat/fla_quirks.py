@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def scalar_decay_is_miscompiled() -> bool:
-    """Triton from 3.4 to 3.7.0 gives wrong gradients on Hopper for FLA's kernels with one decay a head."""
+    """Triton from 3.4 to 3.7.0 gives wrong gradients on Hopper for FLA's `simple_gla`, so FLA refuses to run it."""
     return utils.IS_NVIDIA_HOPPER and utils.TRITON_ABOVE_3_4_0 and not utils.TRITON_ABOVE_3_7_1
 
 

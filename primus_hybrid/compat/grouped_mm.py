@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from primus_hybrid.kernels.documents import send
+
 
 def has_grouped_mm(x: Tensor, weight: Tensor) -> bool:
     """Whether there is a true grouped kernel. Elsewhere torch would loop too, after waiting for the device."""
@@ -17,9 +19,15 @@ def has_grouped_mm(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    """x [N, in], weight [E, out, in]; ends [E] in int32 on the device: where each expert's tokens stop."""
-    out = torch._grouped_mm(x.contiguous(), weight.contiguous().mT, offs=ends)
+def grouped_mm(x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """x [N, in], weight [E, out, in]; counts [E] on the host: each expert's tokens."""
+    matrices = weight.contiguous().mT
+    idle = (counts == 0).nonzero()[:, 0]
+    if matrices.requires_grad and len(idle):
+        # On Blackwell the kernel leaves an idle expert's gradient unwritten: pytorch issue 172439.
+        idle = send(idle, x.device)
+        matrices.register_hook(lambda gradient: gradient.index_fill_(0, idle, 0))
+    out = torch._grouped_mm(x.contiguous(), matrices, offs=send(counts.cumsum(0, dtype=torch.int32), x.device))
     if out.requires_grad:  # The backward kernels refuse a broadcast gradient.
         out.register_hook(Tensor.contiguous)
     return out

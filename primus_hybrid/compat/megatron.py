@@ -1,9 +1,11 @@
 """Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from megatron.core.extensions import transformer_engine
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
@@ -14,6 +16,14 @@ from torch import Tensor, nn
 def allow_mtp_without_transformer_engine() -> None:
     """Without Transformer Engine this test calls `isinstance` on a mock. We never build inference linears."""
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
+
+
+def allow_engine_prereleases() -> None:
+    """Megatron looks for Transformer Engine's autocast depth by version, and takes AMD's 2.15.0.dev0 for a 2.14."""
+    if transformer_engine.HAVE_TE and hasattr(
+        manager := transformer_engine.FP8GlobalStateManager, "quantization_state"
+    ):
+        transformer_engine._te_autocast_depth = lambda: manager.quantization_state.autocast_depth
 
 
 def drop_unused_head(chunk: Any) -> None:
@@ -32,6 +42,8 @@ class Router(TopKRouter):
     """Keeps the auxiliary loss as a token-weighted sum, which adds up to the same figure in every layout."""
 
     aux_loss_sum: Tensor | float = 0.0
+    # Megatron compiles this count of tokens, which would make a Triton kernel that nothing checks.
+    _apply_expert_bias = inspect.unwrap(TopKRouter._apply_expert_bias)
 
     def attach_and_log_load_balancing_loss(
         self, activation: Tensor, aux_loss_coeff: float, aux_loss: Tensor, *args: Any, **kwargs: Any

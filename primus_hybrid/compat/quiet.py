@@ -14,6 +14,9 @@ _MODULES = (
     "models.hybrid.hybrid_model",
     "models.gpt.experimental_attention_variant_module_specs",
 )
+_UNUSED = ["mamba_ssm", "causal_conv1d", "flashinfer", "deep_ep"]
+"""Megatron-Core and FLA import these wherever they are installed, for layers that we never build. `mamba_ssm` loads
+bindings that abort the process in AMD's container."""
 
 
 @contextlib.contextmanager
@@ -28,10 +31,14 @@ def _hidden(packages: list[str]) -> Iterator[None]:
             del sys.modules[name]
 
 
+def without_unused_packages() -> contextlib.AbstractContextManager[None]:
+    return _hidden(_UNUSED)
+
+
 def import_megatron(cpu: bool) -> None:
     """Call before anything else imports Megatron-Core: it decorates functions with `torch.compile` on import."""
     # Megatron's own GDN and KDA, which we never build, would spend seconds on importing FLA and transformers.
-    unwanted = ["fla"]
+    unwanted = ["fla", *_UNUSED]
     if cpu:
         # Where these are installed, Megatron calls their GPU kernels whatever the device.
         unwanted += ["transformer_engine", "apex"]

@@ -178,6 +178,10 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
     config.notes, config.exports = notes, exports
     if "training.global_batch_size" not in typed.values:
         config.defaulted.add("global_batch_size")
+    if "training.micro_batch_size" not in typed.values and config.annotation.source == "estimated":
+        config.defaulted.add("micro_batch_size")
+    if "parallel.overlap_grad_reduce" not in stated.values:
+        config.defaulted.add("overlap_grad_reduce")
     resolve(config)
     check(config)
     return config

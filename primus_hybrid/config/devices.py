@@ -1,8 +1,10 @@
 """Which devices this machine has, found without importing torch."""
 
+import ctypes
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,14 @@ import psutil
 GIB = 1 << 30
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+DRIVER_FILES = (Path("/dev/kfd"), Path("/dev/dxg"))
+"""AMD's, and that of any GPU under WSL."""
+_ASK_TORCH = """
+import torch
+for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+    gpu = torch.cuda.get_device_properties(index)
+    print("gpu", gpu.name, gpu.total_memory, gpu.gcnArchName if torch.version.hip else "", sep="\\t")
+"""
 
 
 @dataclass(frozen=True)
@@ -31,18 +41,46 @@ def _visible(devices: list[Device], *variables: str) -> list[Device]:
     return devices
 
 
-def _nvidia_gpus() -> list[Device]:
+def _nvidia_gpu(name: str, memory_bytes: int) -> Device:
+    return Device(name, memory_bytes, next((known for known in ("h100", "h200") if known in name.lower()), "generic"))
+
+
+def _nvidia_gpus() -> list[Device] | None:
+    """None if `nvidia-smi` is missing or fails."""
     if not shutil.which("nvidia-smi"):
-        return []
+        return None
     query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     answer = subprocess.run(query, capture_output=True, text=True)
-    devices = []
-    for line in answer.stdout.splitlines() if answer.returncode == 0 else []:
-        name, _, mebibytes = line.rpartition(", ")
-        profile = next((known for known in ("h100", "h200") if known in name.lower()), "generic")
-        # A GPU that shares the host's memory reports none of its own.
-        devices.append(Device(name, int(mebibytes) << 20 if mebibytes.isdigit() else host_memory(), profile))
+    if answer.returncode:
+        return None
+    lines = (line.rpartition(", ") for line in answer.stdout.splitlines())
+    # A GPU that shares the host's memory reports none of its own.
+    devices = [_nvidia_gpu(name, int(size) << 20 if size.isdigit() else host_memory()) for name, _, size in lines]
     return _visible(devices, "CUDA_VISIBLE_DEVICES")
+
+
+def _has_a_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return any(path.exists() for path in DRIVER_FILES)
+    return True
+
+
+def _gpus_of_torch() -> list[Device]:
+    """Asked in another process, because the profile's variables must be set before torch starts in this one."""
+    answer = subprocess.run([sys.executable, "-P", "-c", _ASK_TORCH], capture_output=True, text=True)
+    lines = (line.split("\t")[1:] for line in answer.stdout.splitlines() if line.startswith("gpu\t"))
+    return [
+        _amd_gpu(arch.split(":")[0], int(size)) if arch.startswith("gfx") else _nvidia_gpu(name, int(size))
+        for name, size, arch in lines
+    ]
+
+
+def _amd_gpu(arch: str, memory: int) -> Device:
+    instinct = "mi325x" if memory > 224 * GIB else "mi300x" if memory > 160 * GIB else "generic"
+    profile = {"gfx942": instinct, "gfx950": "mi355x", "gfx1151": "strix_halo"}.get(arch, "generic")
+    return Device(f"AMD {arch}", memory, profile)
 
 
 def _properties(path: Path) -> dict[str, int]:
@@ -59,15 +97,15 @@ def _amd_gpus() -> list[Device]:
         if version:
             memory = sum(_properties(bank)["size_in_bytes"] for bank in node.glob("mem_banks/*/properties"))
             arch = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-            instinct = "mi325x" if memory > 224 * GIB else "mi300x" if memory > 160 * GIB else "generic"
-            profile = {"gfx942": instinct, "gfx950": "mi355x", "gfx1151": "strix_halo"}.get(arch, "generic")
-            devices.append(Device(f"AMD {arch}", memory, profile))
+            devices.append(_amd_gpu(arch, memory))
     return _visible(_visible(devices, "ROCR_VISIBLE_DEVICES"), "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 
 
 @cache
 def visible_gpus() -> list[Device]:
-    return _nvidia_gpus() or _amd_gpus()
+    """A container may have a driver but neither `nvidia-smi` nor AMD's list of devices. Only torch knows then."""
+    nvidia = _nvidia_gpus()
+    return nvidia or _amd_gpus() or (_gpus_of_torch() if nvidia is None and _has_a_driver() else [])
 
 
 def host_memory() -> int:

@@ -66,6 +66,9 @@ def _resolve_layout(config: Config) -> None:
     parallel.sequence_parallel = parallel.tensor_model_parallel_size > 1 and (
         parallel.sequence_parallel or "E" in pattern.symbols
     )
+    # Asking for the overlapped gather is asking for the overlapped reduction, which it needs.
+    if "overlap_grad_reduce" in config.defaulted and not config.hardware.safe_to_overlap:
+        parallel.overlap_grad_reduce = parallel.overlap_param_gather or not parallel.use_distributed_optimizer
 
 
 def resolve(config: Config) -> None:

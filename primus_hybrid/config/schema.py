@@ -78,7 +78,7 @@ class ParallelConfig:
     context_parallel_size: int = key(1, "Devices that share each micro-batch's tokens (CP).", least=1)
     expert_model_parallel_size: int = key(1, "Devices that share the routed experts (EP).", least=1)
     use_distributed_optimizer: bool = key(True, "Share master weights and moments over the data-parallel ranks.")
-    overlap_grad_reduce: bool = key(True, "Reduce gradients during the backward pass.")
+    overlap_grad_reduce: bool = key(True, "Reduce gradients during the backward pass. Off by default on Instinct GPUs.")
     overlap_param_gather: bool = key(
         False, "Gather updated weights during the next forward pass. Needs the two settings above."
     )
@@ -135,6 +135,10 @@ class HardwareConfig:
     assumed_mfu: float = key(0.3, "Share of the peak rate that time estimates assume.", above=0)
     kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
     max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)
+    hopper_workaround: bool | None = key(
+        None, "Run Mamba2 through FLA's per-channel kernels. Default: on Hopper with Triton 3.4 to 3.7.0."
+    )
+    safe_to_overlap: bool = key(True, "False turns `overlap_grad_reduce` off unless it is stated.")
     environment: dict[str, Variable] = key({}, "Variables set before torch starts, unless the user has set them.")
 
 

@@ -1,5 +1,6 @@
 """One kernel interface and its three back ends."""
 
+from primus_hybrid.compat.quiet import without_unused_packages
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.interface import Kernels
@@ -9,7 +10,7 @@ __all__ = ["BACK_ENDS", "Documents", "Kernels", "load_kernels"]
 BACK_ENDS = ("reference", "chunked", "fla")
 
 
-def load_kernels(name: str, *, max_triton_stages: int | None = None) -> Kernels:
+def load_kernels(name: str, *, max_triton_stages: int | None = None, hopper_workaround: bool | None = None) -> Kernels:
     """The back end called `name`. FLA and Triton are imported only for "fla", whose autotuning the limit bounds."""
     if name == "reference":
         from primus_hybrid.kernels.reference import ReferenceKernels
@@ -24,7 +25,8 @@ def load_kernels(name: str, *, max_triton_stages: int | None = None) -> Kernels:
 
         triton_tuning.use_one_cache_a_rank()
         triton_tuning.configure_autotuning(max_triton_stages)
-        from primus_hybrid.kernels.gpu.backend import FlaKernels
+        with without_unused_packages():
+            from primus_hybrid.kernels.gpu.backend import FlaKernels
 
-        return FlaKernels()
+        return FlaKernels(hopper_workaround)
     raise UserError(f"There are no kernels called {name!r}. Choose one of: {', '.join(BACK_ENDS)}.")

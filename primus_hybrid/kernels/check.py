@@ -1,17 +1,18 @@
 """Compares a back end's outputs and gradients with the reference, on the device that will train."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.full_size import NOT_BY_TOKEN, FullSize
 from primus_hybrid.kernels.interface import Kernels
 from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.uses import Use
 
 ROWS, LENGTH = 2, 150
 """More than two of any back end's chunks, and a multiple of none."""
@@ -38,11 +39,18 @@ def tolerance_for(device: torch.device, dtype: torch.dtype) -> float:
     return 1e-4 if device.type == "cpu" else 1e-2
 
 
-def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """The length of the difference over the length of `expected`."""
+def _length(parts: Iterable[Tensor]) -> Tensor:
+    return torch.stack([part.norm() for part in parts]).norm()
+
+
+def relative_error(actual: Tensor, expected: Tensor, stray: Tensor | float = 0) -> float:
+    """The length of the difference, and of `stray`, over the length of `expected`."""
     if actual.shape != expected.shape:
         return torch.inf
-    error = (actual.double() - expected.double()).norm() / expected.double().norm().clamp(min=1e-30)
+    # In parts, because a model's output matrix in fp64 would take gigabytes.
+    left, right = (x.flatten().split(1 << 24) for x in (actual, expected))
+    difference = _length(a.double() - b.double() for a, b in zip(left, right, strict=True))
+    error = (difference + stray) / _length(part.double() for part in right).clamp(min=1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf))
 
 
@@ -68,37 +76,44 @@ def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor,
     return d_out, [out.detach(), *gradients]
 
 
-@dataclass(frozen=True)
-class _Enlarged(Call):
-    """A call on one short row, run as the beginning of the last row of a whole micro-batch of its own copies."""
-
-    documents: Documents
-    micro_batch: tuple[int, int]
-
-    def run(self, kernels: Kernels) -> Tensor:
-        (rows, length), short = self.micro_batch, self.documents.length
-        documents = Documents.whole_rows(rows, length, self.documents.device)
-        documents.starts[-1, :short] = self.documents.starts[0]
-
-        def enlarge(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.dim() > 2 and x.shape[:2] == (1, short):
-                return x.repeat(rows, -(-length // short), *[1] * (x.dim() - 2))[:, :length]
-            return documents if x is self.documents else x
-
-        return Call(self.method, tuple(map(enlarge, self.arguments))).run(kernels)[-1:, :short]
-
-
-def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
-    d_out, expected = expectation(call)
+def _worst(name: str, tolerance: float, errors: Callable[[], dict[str, float]]) -> KernelCheck:
     try:
-        actual = output_and_gradients(call, kernels, d_out)
-        errors = [relative_error(*pair) for pair in zip(actual, expected, strict=True)]
+        found = errors()
     except (UserError, torch.OutOfMemoryError):  # The micro-batch is too large; the kernel is not at fault.
         raise
     except Exception as error:  # A kernel that does not compile here is a finding, and the others are still checked.
         return KernelCheck(name, torch.inf, tolerance, f"{type(error).__name__}: {error}")
-    worst = errors.index(max(errors))
-    return KernelCheck(name, errors[worst], tolerance, f"gradient {worst}" if worst else "output")
+    detail = max(found, key=found.__getitem__)
+    return KernelCheck(name, found[detail], tolerance, detail)
+
+
+def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
+    d_out, expected = expectation(call)
+
+    def errors() -> dict[str, float]:
+        pairs = enumerate(zip(output_and_gradients(call, kernels, d_out), expected, strict=True))
+        return {f"gradient {index}" if index else "output": relative_error(*pair) for index, pair in pairs}
+
+    return _worst(name, tolerance, errors)
+
+
+def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
+    """Checks the very kernels that this use launches, forward and backward."""
+    sample = FullSize(use, device)
+    d_out, (right_out, *right_gradients) = expectation(sample.part)
+    by_token = d_out.dim() > 0  # The loss is one sum, in which the other tokens weigh nothing.
+
+    def errors() -> dict[str, float]:
+        out, *gradients = output_and_gradients(sample.call, kernels, sample.spread(d_out) if by_token else d_out)
+        # Any output that is not finite makes this NaN.
+        found = {"output": relative_error(sample.take(out) if by_token else out, right_out, (out * 0).sum())}
+        for name, actual, right in zip(sample.leaf_names, gradients, right_gradients, strict=True):
+            part, stray = (actual, 0.0) if name in NOT_BY_TOKEN else (sample.take(actual), sample.elsewhere(actual))
+            found[f"gradient of {name}"] = relative_error(part, right, stray)
+        return found
+
+    types = [x.dtype for x in sample.call.leaves()]
+    return _worst(str(use), max(tolerance_for(device, dtype) for dtype in types), errors)
 
 
 def iter_checks(
@@ -114,16 +129,16 @@ def iter_checks(
         operations = dict.fromkeys(OPERATIONS if operations is None else operations, HeadSizes())
     if unknown := sorted(set(operations) - set(OPERATIONS)):
         raise UserError(f"There is no kernel check called {unknown[0]!r}. Choose from: {', '.join(OPERATIONS)}.")
-    shape = (1, min(ROWS * LENGTH, micro_batch[1])) if micro_batch else (ROWS, LENGTH)
     for name, sizes in operations.items():
         for pack in packed:
-            documents = (packed_documents if pack else Documents.whole_rows)(*shape, device)
+            documents = (packed_documents if pack else Documents.whole_rows)(*(micro_batch or (ROWS, LENGTH)), device)
             call = OPERATIONS[name](Samples(documents, dtype, sizes))
             sees_documents = any(argument is documents for argument in call.arguments)
-            if micro_batch and call.method not in ("grouped_linear", "linear_cross_entropy"):
-                call = _Enlarged(call.method, call.arguments, documents, micro_batch)
             label = f"{name}, packed" if pack and sees_documents else name
-            yield check_call(label, call, kernels, tolerance_for(device, dtype))
+            if micro_batch:
+                yield replace(check_use(Use.of(call.method, *call.arguments), kernels, device), name=label)
+            else:
+                yield check_call(label, call, kernels, tolerance_for(device, dtype))
             if not sees_documents:
                 break
 
@@ -138,8 +153,7 @@ def check_kernels(
 ) -> list[KernelCheck]:
     """Checks the named `OPERATIONS` (all by default), on whole rows and on packed documents.
 
-    Before training, map the names to the model's own head sizes and give its `micro_batch` as (rows, length). FLA
-    chooses kernels by the size of the input, and keeps what it tuned on the first one: this way the check sees the
-    kernels that will train, while the slow reference still runs on a few tokens. The random state is left alone.
+    The names may map to head sizes. With a `micro_batch` of (rows, length), the kernels run at that size and the
+    reference on a few of its tokens. The random state is left alone.
     """
     return list(iter_checks(kernels, device, dtype, operations, packed, micro_batch))

@@ -1,5 +1,6 @@
 """Seeded inputs for every kernel, shared by the start-up check, the benchmarks and the tests."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate, cycle, takewhile
@@ -58,6 +59,11 @@ def packed_documents(
     return documents
 
 
+def decay_levels(*shape: int) -> Tensor:
+    """From 0.001 to 1.6 a token, as at initialisation: some heads or channels remember across many chunks."""
+    return torch.logspace(-3, 0.2, math.prod(shape)).view(shape)
+
+
 class Samples:
     """Makes a `Call` for each name in `OPERATIONS`, with values in the ranges that training sees."""
 
@@ -83,9 +89,7 @@ class Samples:
         return self.normal(*self.tokens, channels + 16).detach()[..., :channels].requires_grad_()
 
     def _rates(self, *shape: int) -> Tensor:
-        """From 0.001 to 1.6 a token, as at initialisation: some heads or channels remember across many chunks."""
-        levels = torch.logspace(-3, 0.2, int(torch.tensor(shape).prod())).view(shape)
-        return levels * (torch.rand(*self.tokens, *shape, generator=self.generator) + 0.5)
+        return decay_levels(*shape) * (torch.rand(*self.tokens, *shape, generator=self.generator) + 0.5)
 
     def causal_conv(self, bias: bool = False) -> Call:
         weight = self.uniform(-0.5, 0.5, self.channels, 4)

@@ -24,8 +24,7 @@ from torch import Tensor, nn
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.shapes import LayerShape, TensorSpec
-
-FP8_ALIGNMENT = 16
+from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from primus_hybrid.compat.megatron import Router
 from primus_hybrid.kernels import Documents
-from primus_hybrid.layers.base import FP8_ALIGNMENT, Layer, LayerContext
+from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import MLPShape, MoEShape
+from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 
 class MLP(Layer):

@@ -9,6 +9,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 
 def divisors(number: int) -> list[int]:
@@ -90,7 +91,7 @@ def _check_heads(config: Config) -> None:
                     f"tensor_model_parallel_size={tp} does not divide the width {size} of {name}. "
                     f"For this model it can be {_listed(allowed)}."
                 )
-    shares = cp * (tp if parallel.sequence_parallel else 1)
+    shares = _token_shares(config)
     if (length := config.training.seq_length) % shares:
         raise UserError(
             f"seq_length={length} cannot be shared among {shares} context- and sequence-parallel ranks. "
@@ -120,12 +121,34 @@ def fewest_ranks(config: Config) -> int:
     return math.lcm(parallel.ranks_per_replica, experts)
 
 
+def _token_shares(config: Config) -> int:
+    """Ranks that share one micro-batch's tokens."""
+    parallel = config.parallel
+    return parallel.context_parallel_size * (parallel.tensor_model_parallel_size if parallel.sequence_parallel else 1)
+
+
+def _suits_fp8(config: Config, micro_batch_size: int) -> bool:
+    tokens = micro_batch_size * config.training.seq_length
+    return config.training.precision != "fp8" or tokens % (FP8_ALIGNMENT * _token_shares(config)) == 0
+
+
+def _check_fp8(config: Config, ranks: int) -> None:
+    training, unit = config.training, FP8_ALIGNMENT * _token_shares(config)
+    size, length = training.micro_batch_size, training.seq_length
+    sizes = [1, *micro_batch_sizes(config, ranks)] if size == "auto" else [int(size)]
+    if not any(_suits_fp8(config, rows) for rows in sizes):
+        raise UserError(
+            f"precision=fp8 needs micro_batch_size ({size}) x seq_length ({length}) to be a multiple of {unit}. "
+            f"Use a seq_length such as {length + -length % unit}, or precision=bf16."
+        )
+
+
 def micro_batch_sizes(config: Config, ranks: int) -> list[int]:
     """The micro-batch sizes that make up the global batch on these ranks."""
     # The interleaved schedule takes micro-batches in rounds of one a device.
     rounds = config.parallel.pipeline_model_parallel_size if virtual_stages(config) > 1 else 1
     share, rest = divmod(config.training.global_batch_size, data_parallel_size(config, ranks) * rounds)
-    return [] if rest else divisors(share)
+    return [] if rest else [size for size in divisors(share) if _suits_fp8(config, size)]
 
 
 def check_layout(config: Config, ranks: int) -> None:
@@ -145,6 +168,7 @@ def check_layout(config: Config, ranks: int) -> None:
             f"{sizes} needs {fewest} ranks or a multiple of that, not {ranks}. Change the sizes or the rank count "
             "(--nproc and NNODES; --gpus for plan)."
         )
+    _check_fp8(config, ranks)
     replicas, allowed = data_parallel_size(config, ranks), micro_batch_sizes(config, ranks)
     batch, micro = training.global_batch_size, training.micro_batch_size
     if not allowed or micro not in ("auto", *allowed):

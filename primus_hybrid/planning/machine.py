@@ -2,7 +2,11 @@
 
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
+from importlib import metadata
+
+from packaging.version import Version
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.devices import GIB, host_memory, visible_gpus
@@ -35,6 +39,17 @@ def kernel_backend(config: Config) -> str:
 def uses_transformer_engine(config: Config) -> bool:
     installed = importlib.util.find_spec("transformer_engine") is not None
     return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
+
+
+def uses_hopper_workaround(config: Config) -> bool:
+    """What the kernels will decide, for the config's hardware with the Triton that is installed here."""
+    hardware = config.hardware
+    if hardware.hopper_workaround is not None:
+        return hardware.hopper_workaround
+    if not re.search(r"\bG?H\d", device_name(config) if hardware.profile == "generic" else hardware.profile.upper()):
+        return False
+    tritons = [found.version for name in ("triton", "pytorch-triton") for found in metadata.distributions(name=name)]
+    return any(Version("3.4") <= Version(Version(found).base_version) < Version("3.7.1") for found in tritons[:1])
 
 
 def check_back_ends(config: Config) -> None:

@@ -1,53 +1,68 @@
 """The comparison with the reference kernels that a GPU run passes before its first step."""
 
+import dataclasses
+import gc
+from typing import cast
+
+import numpy as np
 import torch
 
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
-from primus_hybrid.kernels.check import check_kernels
-from primus_hybrid.kernels.samples import HeadSizes
+from primus_hybrid.kernels import Kernels
+from primus_hybrid.kernels.check import KernelCheck, check_use
+from primus_hybrid.kernels.uses import Use, UseRecorder
+from primus_hybrid.recipe.batch import micro_batch
+from primus_hybrid.recipe.model import ParallelModel
 from primus_hybrid.recipe.runtime import Runtime
-from primus_hybrid.shapes import AttentionShape, DeltaShape, KDAShape, Mamba2Shape, MLAShape, ModelShape, MoEShape
 
 
-def operations_used(config: Config) -> dict[str, HeadSizes]:
-    """The model's kernels, at the head sizes that one rank gives them."""
-    share = config.parallel.tensor_model_parallel_size * config.parallel.context_parallel_size
-    used = dict.fromkeys(("rms_norm", "swiglu", "linear_cross_entropy"), HeadSizes())
+@torch.no_grad()
+def kernel_uses(config: Config, runtime: Runtime) -> list[Use]:
+    """What this rank's layers ask of the kernels, found by running a micro-batch forward through a spare model.
 
-    def add(names: list[str], heads: int, key_heads: int, key_dim: int, value_dim: int) -> None:
-        used.update(dict.fromkeys(names, HeadSizes(heads // share, key_heads // share, key_dim, value_dim)))
+    A run that packs documents still meets micro-batches of whole rows, which take other kernels.
+    """
+    recorder, device, groups = UseRecorder(runtime.kernels), runtime.device, runtime.groups
+    model = ParallelModel(config, dataclasses.replace(runtime, kernels=cast(Kernels, recorder)))
+    generator = torch.Generator(device).manual_seed(0)
+    for parameter in model.parameters():
+        parameter.normal_(0, 0.02, generator=generator)
+    size = int(config.training.micro_batch_size), config.training.seq_length + 1
+    tokens = np.random.default_rng(0).integers(model.shape.vocab_size, size=size)
+    for packed in {False, config.data.reset_at_documents}:
+        starts = np.zeros(size, bool)
+        starts[:, 1] = packed
+        batch = micro_batch(tokens, starts, config, runtime)
+        own_tokens = batch.tokens.numel() // (groups.tp.size() if config.parallel.sequence_parallel else 1)
+        for chunk in model.chunks:
+            if not chunk.pre_process:
+                stream = torch.empty(
+                    own_tokens, 1, model.shape.hidden, dtype=model.megatron.params_dtype, device=device
+                )
+                chunk.set_input_tensor(stream.normal_(generator=generator))
+            model.losses(chunk, batch)
+    return recorder.uses
 
-    for layer in ModelShape.from_model(config.model).all_layers:
-        if isinstance(layer, DeltaShape):
-            names = ["gdn", "norm_then_silu_gate"]
-            if isinstance(layer, KDAShape):
-                names = ["kda", "norm_then_sigmoid_gate", "log_decay_bounded" if layer.lower_bound else "log_decay"]
-            add([*names, "causal_conv"], layer.value_heads, layer.key_heads, layer.key_dim, layer.value_dim)
-        elif isinstance(layer, Mamba2Shape):
-            names = ["state_space", "causal_conv_bias", "gate_then_norm"]
-            add(names, layer.num_heads, layer.groups, layer.state, layer.head_dim)
-        elif isinstance(layer, MLAShape):
-            add(["attention"], layer.num_heads, layer.num_heads, layer.key_dim, layer.value_dim)
-        elif isinstance(layer, AttentionShape):
-            add(["attention"], layer.num_heads, layer.groups, layer.head_dim, layer.head_dim)
-        elif isinstance(layer, MoEShape):
-            used |= dict.fromkeys(("grouped_linear", "swiglu_limited"), HeadSizes())
-    return used
+
+def check_model_kernels(config: Config, runtime: Runtime) -> list[KernelCheck]:
+    """All ranks call this together. It leaves the random state alone."""
+    on_gpu = runtime.device.type == "cuda"
+    with torch.random.fork_rng([runtime.device] if on_gpu else []):
+        uses = kernel_uses(config, runtime)
+    gc.collect()  # The spare model's modules refer to each other.
+    checks = [check_use(use, runtime.kernels, runtime.device) for use in uses]
+    if on_gpu:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    return checks
 
 
-def require_right_kernels(config: Config, runtime: Runtime) -> None:
-    training = config.training
-    checks = check_kernels(
-        runtime.kernels,
-        runtime.device,
-        torch.float32 if training.precision == "fp32" else torch.bfloat16,
-        operations_used(config),
-        packed=(False, True) if config.data.reset_at_documents else (False,),
-        micro_batch=(int(training.micro_batch_size), training.seq_length),
-    )
+def require_right_kernels(config: Config, runtime: Runtime) -> list[KernelCheck]:
+    checks = check_model_kernels(config, runtime)
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"
             "`primus-cli doctor` looks for the cause; kernel_backend=chunked trains without them, more slowly."
         )
+    return checks

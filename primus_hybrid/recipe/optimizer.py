@@ -83,7 +83,7 @@ class Optimizer:
     def step(self, lr: float, loss: Tensor) -> tuple[float, bool]:
         """Clips and updates, unless the loss or a gradient is not finite. Gives the norm, and whether it did."""
         self.chain.prepare_grads()
-        # The one point of a step at which the host waits for the device.
+        # The host waits for the device here, because it decides whether to update.
         norm, loss_value = torch.stack([self._grad_norm(), loss.double()]).tolist()
         if not (math.isfinite(norm) and math.isfinite(loss_value)):
             return norm, False

@@ -12,7 +12,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from primus_hybrid.compat import cpu
-from primus_hybrid.compat.megatron import allow_mtp_without_transformer_engine
+from primus_hybrid.compat.megatron import allow_engine_prereleases, allow_mtp_without_transformer_engine
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Kernels, load_kernels
@@ -69,7 +69,9 @@ def _make_groups(config: Config) -> None:
     )
     if layout == _current_layout and parallel_state.is_initialized():
         return
-    parallel_state.destroy_model_parallel()
+    if parallel_state.is_initialized():
+        allow_engine_prereleases()
+        parallel_state.destroy_model_parallel()
     tp, pp, chunks, cp, ep = _current_layout = layout
     parallel_state.initialize_model_parallel(
         tp,
@@ -97,5 +99,10 @@ def start_runtime(config: Config) -> Runtime:
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
         engine = TESpecProvider()
-    kernels = load_kernels(kernel_backend(config), max_triton_stages=config.hardware.max_triton_stages)
+    hardware = config.hardware
+    kernels = load_kernels(
+        kernel_backend(config),
+        max_triton_stages=hardware.max_triton_stages,
+        hopper_workaround=hardware.hopper_workaround,
+    )
     return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)

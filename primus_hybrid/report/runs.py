@@ -24,6 +24,8 @@ class Run:
         rows = _read_metrics(folder / "metrics.jsonl")
         if not rows:
             raise UserError(f"{folder} has logged no step yet. Try again after its first one.")
+        if any(row.get("simulated") for row in rows):
+            raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
         return cls(folder, config, rows)
 
     @property

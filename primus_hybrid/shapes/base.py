@@ -9,6 +9,8 @@ from typing import Literal, Self
 from primus_hybrid.config.model import ModelConfig
 
 Init = Literal["normal", "uniform", "ones", "zeros", "a_log", "dt_bias"]
+FP8_ALIGNMENT = 16
+"""Every size of a matrix product in FP8 is a multiple of this."""
 
 
 @dataclass(frozen=True)

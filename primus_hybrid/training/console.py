@@ -7,10 +7,12 @@ from tqdm import tqdm
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.devices import GIB
+from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.corpus import Corpus
 from primus_hybrid.training.metrics import Record
 from primus_hybrid.units import count, duration
@@ -46,9 +48,18 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
     notes = list(config.notes)
+    if config.hardware.profile != "cpu" and not runs_on_gpu(config):
+        notes.append(f"The profile is {config.hardware.profile}, but no GPU is visible, so this trains on the CPU.")
     if training.precision != "fp32" and not runs_on_gpu(config):
         notes.append("precision=fp32 is many times faster on a CPU without bf16 instructions.")
     return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *(f"note: {note}" for note in notes)])
+
+
+def kernel_summary(checks: list[KernelCheck]) -> str:
+    if is_simulated():
+        return f"kernels: {len(checks)} uses ran; simulated, so their values were not compared"
+    worst = max(checks, key=lambda check: check.error / check.tolerance)
+    return f"kernels: {len(checks)} uses agree with the reference; the furthest is {worst.name}, by {worst.error:.1e}"
 
 
 class Console:
@@ -65,7 +76,7 @@ class Console:
 
     def start(self, config: Config, step: int) -> None:
         self._first, self._last, self._every = step + 1, config.training.train_iters or 0, config.logging.log_interval
-        if self.speaks and sys.stdout.isatty():
+        if self.speaks and sys.stdout.isatty() and not is_simulated():
             layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
             self._bar = tqdm(total=self._last, initial=step, file=sys.stdout, bar_format=layout, dynamic_ncols=True)
 
@@ -80,6 +91,9 @@ class Console:
             f"{record['tokens_per_s_per_device']:,.0f} tokens/s/device  {record['tflops']:.3g} TFLOP/s  "
             f"{duration(pace * (self._last - step))} left"
         )
+        if is_simulated():
+            self.say(f"step {step}/{self._last}  simulated, so it has no loss and no speed")
+            return
         if self._bar is not None:
             self._bar.set_description_str(f"loss {record['loss']:.4f}  {speed}", refresh=False)
             self._bar.update()

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from primus_hybrid.config import Config
+from primus_hybrid.simulation import is_simulated
 
 Record = dict[str, Any]
 CLOSE_SECONDS = 30
@@ -72,7 +73,8 @@ class Metrics:
             (TensorBoard, config.logging.tensorboard),
             (WeightsAndBiases, config.logging.wandb_project),
         ):
-            if wanted:
+            # On a dashboard, a simulation would look like any other run.
+            if wanted and not is_simulated():
                 records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
                 thread = threading.Thread(target=self._feed, args=(kind, config, first_step, records), daemon=True)
                 self.dashboards.append((thread, records))
@@ -91,7 +93,7 @@ class Metrics:
     def log(self, record: Record) -> None:
         # JSON has no NaN.
         record = {name: value if math.isfinite(value) else None for name, value in record.items()}
-        line = json.dumps(record).encode() + b"\n"
+        line = json.dumps(record | ({"simulated": True} if is_simulated() else {})).encode() + b"\n"
         while line:
             line = line[self.file.write(line) :]
         for thread, records in self.dashboards:

@@ -45,7 +45,7 @@ def _rank_main(job: Job, mailbox: Path) -> None:
         (mailbox / f"{attempt}-{rank}.{kind}").write_text(message, encoding="utf-8")
 
     try:
-        if not runs_on_gpu(job.config) and "OMP_NUM_THREADS" not in os.environ:
+        if "OMP_NUM_THREADS" not in os.environ:
             import torch
 
             torch.set_num_threads(max(len(os.sched_getaffinity(0)) // job.topology.local_ranks, 1))

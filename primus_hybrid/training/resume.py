@@ -24,7 +24,7 @@ def _model_settings(config: Config) -> dict[str, object]:
 
 
 def keep_saved_schedule(config: Config) -> None:
-    """Gives a resumed run its saved global batch and decay length, unless others were asked for."""
+    """Gives a resumed run its saved batch sizes, overlap and decay length, unless others were asked for."""
     run_dir = Path(config.checkpoint.run_dir)
     if not any(run_dir.glob("checkpoints/step_*[0-9]")):
         return
@@ -34,6 +34,10 @@ def keep_saved_schedule(config: Config) -> None:
         config.notes.append(f"The run keeps its global batch of {batch}, not {config.training.global_batch_size}.")
         config.training.global_batch_size = batch
         resolve_schedule(config)
+    if "micro_batch_size" in config.defaulted and saved.annotation.source:
+        config.training.micro_batch_size = saved.training.micro_batch_size
+    if "overlap_grad_reduce" in config.defaulted and not config.parallel.overlap_param_gather:
+        config.parallel.overlap_grad_reduce = saved.parallel.overlap_grad_reduce
     if "lr_decay_iters" in config.defaulted and config.optimizer.lr_decay_iters != saved.optimizer.lr_decay_iters:
         config.optimizer.lr_decay_iters = saved.optimizer.lr_decay_iters
         config.notes.append(f"The decay still ends at step {saved.optimizer.lr_decay_iters}; lr_decay_iters moves it.")

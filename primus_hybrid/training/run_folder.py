@@ -9,18 +9,30 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from primus_hybrid.checkpoint.folder import remove_unfinished, saved_steps, write_atomically
+from primus_hybrid.checkpoint.folder import Manifest, remove_unfinished, saved_steps, step_folder, write_atomically
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
+from primus_hybrid.simulation import is_simulated
 
 LOCK_GRACE_SECONDS = 3
 """The ranks of a job that was just killed need a moment to go."""
 
 
+def _refuse_a_real_run(run_dir: Path) -> None:
+    """A simulation would replace its figures with zeros, and prune its checkpoints in favour of empty ones."""
+    metrics = run_dir / "metrics.jsonl"
+    logged = metrics.exists() and any(b'"simulated": true' not in line for line in metrics.read_bytes().splitlines())
+    saved = any(not Manifest.read(step_folder(run_dir, step)).simulated for step in saved_steps(run_dir))
+    if saved or logged:
+        raise UserError(f"{run_dir} holds a real run, which a simulated one would spoil. Give another run_dir.")
+
+
 @contextlib.contextmanager
 def claim(run_dir: Path) -> Iterator[None]:
     """Tries the folder, and holds it against other jobs. The hold ends with the process, however that ends."""
+    if is_simulated():
+        _refuse_a_real_run(run_dir)
     if not (run_dir / "metrics.jsonl").exists() and not saved_steps(run_dir):
         for name in ("config.yaml", "tokenizer"):
             if (run_dir / name).exists():

@@ -2,8 +2,9 @@
 
 import datetime
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from primus_hybrid.checkpoint.reader import locate
 from primus_hybrid.checkpoint.writer import write_file
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.recipe.optimizer import Optimizer
+from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.topology import Topology
 
 
@@ -48,6 +50,27 @@ def newest_whole_checkpoint(
     raise UserError(f"{damaged[0][1]} No earlier one is whole. Restore it from a backup, or give another run_dir.")
 
 
+def _bytes(shard: Shard) -> int:
+    return sum(values.nbytes for values in shard.values.values())
+
+
+def _in_files_of(limit: float, shards: Iterable[Shard]) -> list[list[Shard]]:
+    """A shard that is larger than the limit has a file to itself."""
+    files: list[list[Shard]] = [[]]
+    size = 0
+    for shard in shards:
+        size += _bytes(shard)
+        if size > limit and files[-1]:
+            files.append([])
+            size = _bytes(shard)
+        files[-1].append(shard)
+    return files
+
+
+def _on_host(shards: list[Shard], copy: bool) -> list[Shard]:
+    return [replace(s, values={kind: x.to("cpu", copy=copy) for kind, x in s.values.items()}) for s in shards]
+
+
 class Saver:
     def __init__(self, optimizer: Optimizer, fingerprints: dict[str, str]) -> None:
         self.optimizer, self.fingerprints = optimizer, fingerprints
@@ -69,24 +92,24 @@ class Saver:
     def save(self, step: int, last: bool) -> None:
         """Returns once training may go on: after a copy to host memory, or after the write if that has no room."""
         self.wait()
-        shards = list(self.optimizer.shards())
-        size = sum(values.nbytes for shard in shards for values in shard.values.values())
         room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
-        background = self.settings.async_save and not last and size < room
-        for shard in shards:
-            shard.values = {kind: values.to("cpu", copy=background) for kind, values in shard.values.items()}
-        manifest = Manifest(step, self.optimizer.steps_taken, self.fingerprints)
-        self._pending = self._writer.submit(self._write, manifest, shards)
-        if not background:
-            self.wait()
+        files = _in_files_of(room, self.optimizer.shards())
+        manifest = Manifest(step, self.optimizer.steps_taken, self.fingerprints, simulated=is_simulated())
+        if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
+            self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
+        else:
+            self._write(manifest, files)
 
-    def _write(self, manifest: Manifest, shards: list[Shard]) -> None:
+    def _write(self, manifest: Manifest, files: list[list[Shard]]) -> None:
+        """Only one file's shards are copied to the host at a time."""
         outcome: dict[str, Any] | RunError
         try:
-            outcome = write_file(self.run_dir, manifest.step, self._group.rank(), shards)
+            written: dict[str, Any] = {}
+            for number in range(self._group.rank(), len(files) * self._group.size(), self._group.size()):
+                written |= write_file(self.run_dir, manifest.step, number, _on_host(files.pop(0), copy=False))
+            outcome = written
         except RunError as error:
             outcome = error
-        shards.clear()
         for outcome in from_all_ranks(outcome, self._group):  # noqa: B020
             if isinstance(outcome, RunError):
                 shutil.rmtree(step_folder(self.run_dir, manifest.step, UNFINISHED), ignore_errors=True)

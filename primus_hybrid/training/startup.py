@@ -22,7 +22,7 @@ from primus_hybrid.recipe.optimizer import Optimizer
 from primus_hybrid.recipe.runtime import start_runtime
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training import resume, run_folder
-from primus_hybrid.training.console import Console, summary
+from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
 from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.saving import from_all_ranks, newest_whole_checkpoint
@@ -91,7 +91,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None]) -> None:
             return
         console.say(summary(plan, corpus, start))
         if runtime.device.type == "cuda":
-            require_right_kernels(config, runtime)
+            console.say(kernel_summary(require_right_kernels(config, runtime)))
         if config.logging.record_kernel_shapes:
             runtime.kernels = RecordingKernels(runtime.kernels)
         model = ParallelModel(config, runtime)

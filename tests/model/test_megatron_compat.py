@@ -153,4 +153,4 @@ def check_before_training(broken):
 @pytest.mark.parametrize("broken", [False, True])
 def test_a_wrong_gradient_stops_a_run_before_its_first_step(broken):
     (message,) = on_ranks(1, check_before_training, broken)
-    assert "state_space (gradient" in message if broken else message is None
+    assert "state_space on 2 x 40 x 8 x 32 (gradient" in message if broken else message is None

@@ -17,7 +17,7 @@ from primus_hybrid.compat.grouped_mm import grouped_mm, has_grouped_mm
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.chunked import ChunkedKernels
 from primus_hybrid.kernels.cross_entropy import linear_cross_entropy
-from primus_hybrid.kernels.documents import Documents, send
+from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.gpu.gates import LogDecay, ScaleHeads
 from primus_hybrid.kernels.gpu.softmax import TritonSoftmax
 from primus_hybrid.kernels.gpu.swiglu import SwiGLU
@@ -58,9 +58,9 @@ class FlaKernels(ChunkedKernels):
 
     name = "fla"
 
-    def __init__(self) -> None:
-        self.broadcast_decay = fla_quirks.scalar_decay_is_miscompiled()
-        """Run one decay a head through the kernels for one decay a channel: the same function, somewhat slower."""
+    def __init__(self, broadcast_decay: bool | None = None) -> None:
+        self.broadcast_decay = fla_quirks.scalar_decay_is_miscompiled() if broadcast_decay is None else broadcast_decay
+        """Run Mamba2 through the kernels for one decay a channel: the same function, with more time and memory."""
 
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         _require_32_bit_offsets("a convolution", x.shape[0] * x.shape[1] * max(x.shape[2], x.stride(1)))
@@ -79,8 +79,6 @@ class FlaKernels(ChunkedKernels):
         # A 16-bit KDA run skips the floor: it would copy the layer's largest tensor to gain less than it rounds away.
         if log_decay.dim() == 3 or v.dtype == torch.float32:
             log_decay = log_decay.clamp(min=STRONGEST_DECAY)
-        if log_decay.dim() == 3 and self.broadcast_decay:
-            log_decay = log_decay[..., None].expand(-1, -1, -1, k.shape[-1])
         scan = chunk_kda if log_decay.dim() == 4 else chunk_gated_delta_rule
         inputs = _end_to_end(documents, q, k, v, log_decay, beta)
         return scan(*inputs, use_qk_l2norm_in_kernel=True, **_boundaries(documents))[0].view(v.shape)
@@ -116,7 +114,7 @@ class FlaKernels(ChunkedKernels):
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         if not has_grouped_mm(x, weight):
             return super().grouped_linear(x, weight, counts)
-        return grouped_mm(x, weight, send(counts.cumsum(0, dtype=torch.int32), x.device))
+        return grouped_mm(x, weight, counts)
 
     def linear_cross_entropy(
         self,

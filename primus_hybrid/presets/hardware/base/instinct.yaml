@@ -4,6 +4,8 @@ link_gb_per_s: 300
 network_gb_per_s: 40
 # FLA's backward kernels are reported to hang while autotuning at three or more stages.
 max_triton_stages: 2
+# Primus reports segmentation faults on MI300X from overlapped reduction beside the distributed optimizer.
+safe_to_overlap: false
 environment:
   HSA_ENABLE_SDMA: {value: "1", reason: Copies use the DMA engines.}
   HSA_NO_SCRATCH_RECLAIM: {value: "1", reason: "Scratch memory stays allocated, for stability."}

@@ -1,0 +1,106 @@
+"""Finds out how a model calls its kernels: with which sizes, types, strides and settings."""
+
+import inspect
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.interface import Kernels
+
+ALIGNMENT = 128
+"""No kernel is specialised on more of a tensor's address than its remainder by this many elements."""
+
+
+@dataclass(frozen=True)
+class TensorLayout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class DocumentLayout:
+    rows: int
+    length: int
+    packed: bool
+
+
+def _without_values(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        offset = int(argument.storage_offset()) % ALIGNMENT
+        return TensorLayout(tuple(argument.shape), argument.stride(), offset, argument.dtype)
+    if isinstance(argument, Documents):
+        return DocumentLayout(argument.rows, argument.length, argument.packed)
+    return argument
+
+
+@dataclass(frozen=True)
+class Use:
+    """All that can decide which compiled kernels a call launches. It holds no values."""
+
+    method: str
+    arguments: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, method: str, *args: Any, **kwargs: Any) -> "Use":
+        bound = inspect.signature(getattr(Kernels, method)).bind(None, *args, **kwargs)
+        bound.apply_defaults()
+        return cls(method, tuple((name, _without_values(x)) for name, x in list(bound.arguments.items())[1:]))
+
+    @property
+    def input(self) -> TensorLayout:
+        return self.arguments[0][1]
+
+    @property
+    def documents(self) -> DocumentLayout | None:
+        return dict(self.arguments).get("documents")
+
+    @property
+    def routed(self) -> bool:
+        """Whether the input may be the experts' tokens, of which every call has another number, or none."""
+        return self.method == "grouped_linear" or (self.method == "swiglu" and len(self.input.shape) == 2)
+
+    def with_rows(self, rows: int) -> "Use":
+        (name, layout), *others = self.arguments
+        return Use(self.method, ((name, replace(layout, shape=(rows, *layout.shape[1:]))), *others))
+
+    def __str__(self) -> str:
+        packed = ", packed" if self.documents and self.documents.packed else ""
+        return f"{self.method} on {' x '.join(map(str, self.input.shape))}{packed}"
+
+
+class UseRecorder:
+    """Stands in for the `Kernels` that it is given, and notes each distinct use of any of their operations."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._uses: dict[Use, Use] = {}
+
+    @property
+    def uses(self) -> list[Use]:
+        return list(self._uses.values())
+
+    def __getattr__(self, name: str) -> Any:
+        attribute = getattr(self._kernels, name)
+        if name not in Kernels.__abstractmethods__:
+            return attribute
+
+        def record(*args: Any, **kwargs: Any) -> Any:
+            use = Use.of(name, *args, **kwargs)
+            self._uses.setdefault(use.with_rows(0) if use.routed else use, use)
+            try:
+                return attribute(*args, **kwargs)
+            except (UserError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:
+                raise RunError(
+                    f"On this machine the {self._kernels.name} kernels cannot run {use}: {type(error).__name__}: "
+                    f"{error}\n`primus-cli doctor` looks for the cause."
+                ) from error
+
+        return record
