@@ -1,6 +1,6 @@
 """Runs a command on simulated H100s, which compute nothing.
 
-    tools/simulate_gpu primus-cli train --config hylo_llama_kda_1B_BF16-pretrain.yaml train_iters=2 save_checkpoints=false
+    tools/simulate_gpu primus-cli train --config kda_1B_BF16-pretrain.yaml train_iters=2 save_checkpoints=false
 
 Everything above the driver is real: torch's CUDA operators and allocator, its NCCL groups, Megatron-Core and FLA's
 Python. That shows crashes, peak memory, waits of the host and unchecked kernels. Losses and speeds mean nothing.

@@ -5,6 +5,7 @@ that is not written here raises when it is called.
 """
 
 import enum
+import math
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -33,10 +34,16 @@ def _torch_type(dtype: Any) -> Any:
     return next(ours for ours, theirs in constants.TE_DType.items() if int(theirs) == int(dtype))
 
 
+def _size(x: Any) -> tuple[int, ...]:
+    """An FP8 tensor may hold only its transpose, whose first axis is the tensor's last."""
+    if not hasattr(x, "_fp8_dtype"):
+        return tuple(x.shape)
+    return (*x._transpose.shape[1:], len(x._transpose)) if x._data is None else tuple(x._data.shape)
+
+
 def _matrix(x: Any) -> tuple[int, int]:
     """Rows and columns, with the leading axes flattened. cuBLAS refuses FP8 matrices of other sizes."""
-    size = x.size()
-    rows, columns = size[:-1].numel(), size[-1]
+    rows, columns = math.prod(_size(x)[:-1]), _size(x)[-1]
     if hasattr(x, "_fp8_dtype") and (rows % 8 or columns % FP8_ALIGNMENT):
         raise RuntimeError(f"An FP8 product cannot take a matrix of {rows} x {columns}.")
     return rows, columns
@@ -46,8 +53,8 @@ def _product_size(a: Any, transpose_a: bool, b: Any, transpose_b: bool) -> tuple
     """As in cuBLAS, whose matrices lie by columns, the result is `b @ a`."""
     (inner, columns), (rows, other) = _matrix(a)[:: -1 if transpose_a else 1], _matrix(b)[:: -1 if transpose_b else 1]
     if inner != other:
-        raise RuntimeError(f"Matrices of {tuple(a.size())} and {tuple(b.size())} cannot be multiplied.")
-    return (rows, columns) if transpose_b else (*b.size()[:-1], columns)
+        raise RuntimeError(f"Matrices of {_size(a)} and {_size(b)} cannot be multiplied.")
+    return (rows, columns) if transpose_b else (*_size(b)[:-1], columns)
 
 
 def generic_gemm(a: Any, transpose_a: bool, b: Any, transpose_b: bool, out: Any, *rest: Any, **_: Any) -> list[Any]:
@@ -112,7 +119,14 @@ def _extension(version: tuple[int, ...]) -> ModuleType:
     functions = (generic_gemm, te_general_grouped_gemm, create_empty_quantized_tensor, quantize, split_quantize)
     vars(module).update({f.__name__: f for f in (*functions, fp8_transpose, rmsnorm_fwd, rmsnorm_bwd)})
     types = ["kByte", "kInt32", "kFloat32", "kFloat16", "kBFloat16", "kFloat8E4M3", "kFloat8E5M2", "kFloat4E2M1"]
-    module.DType = enum.IntEnum("DType", types + ["kFloat8E8M0", "kFloat8UE5M3"] * (version >= (2, 21)))
+    module.DType = enum.IntEnum("DType", types + ["kFloat8E8M0", "kFloat8UE5M3"] * (version >= (2, 21)), start=0)
+    # The Python indexes its lists of quantizers by these two.
+    forward = [f"GEMM{n}_{role}" for n in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")]
+    module.FP8FwdTensors = enum.IntEnum("FP8FwdTensors", forward, start=0)
+    backward = [f"GRAD_{role}{n}" for n in (1, 2, 3) for role in ("OUTPUT", "INPUT")]
+    module.FP8BwdTensors = enum.IntEnum("FP8BwdTensors", backward, start=0)
+    attention = ["No_Backend", "F16_arbitrary_seqlen", "FP8"] + ["F16_max512_seqlen"] * (version < (2, 21))
+    module.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", [f"NVTE_{name}" for name in attention])
     module.get_cublasLt_version = lambda: 130000
     module.get_cudnn_version = lambda: 92000
     module.get_num_cublas_streams = lambda: 4
