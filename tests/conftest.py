@@ -2,12 +2,24 @@ import os
 
 import pytest
 
-# Several test processes share the cores, and a result must not depend on a GPU or a launcher that is at hand.
+# Several test processes share the cores, and a result must not depend on a launcher that is at hand.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
 for _name in ("NNODES", "NODE_RANK", "GPUS_PER_NODE", "RANK", "WORLD_SIZE"):
     os.environ.pop(_name, None)
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "simulated_runs")
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "gpu":
+        os.environ.setdefault("PRIMUS_AUTOTUNE", "0")
+    else:
+        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="", TORCHDYNAMO_DISABLE="1")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Other test files prepare the process for a CPU when they are imported."""
+    if config.option.markexpr == "gpu" and collection_path.suffix == ".py" and collection_path.parent.name != "gpu":
+        return True
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,6 +10,9 @@ import shutil
 import pytest
 from support import ROOT, cli, losses
 
+from primus_hybrid.config import config_yaml, load_config
+from primus_hybrid.training.resume import keep_saved_schedule
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -26,3 +29,25 @@ def test_format_1_resumes_with_its_optimizer_and_data_position(run):
     cli("train", "--config", run, data, "tensor_model_parallel_size=1", cwd=run.parent).ok
     assert losses(run) == pytest.approx([5.920271, 5.496062, 5.320921, 5.217331], abs=1e-4)
     cli("report", run, "--out", run / "report.html").ok
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [("MI300X/{}.yaml", "micro_batch_size"), ("{}", "max_micro_batch_size")], ids=["path", "name"]
+)
+def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, source, name):
+    """This overlay's micro-batch was 4 in the first release, and every GPU overlapped its reduction."""
+
+    def config(*words):
+        experiment = source.format("hylo_llama_kda_1B_BF16-pretrain")
+        return load_config(experiment, ["hardware=mi300x", f"run_dir={tmp_path}", *words])
+
+    def resumed(*words):
+        keep_saved_schedule(now := config(*words))
+        return getattr(now.training, name), now.parallel.overlap_grad_reduce
+
+    assert resumed() == (8, False)
+    (tmp_path / "checkpoints/step_00000001").mkdir(parents=True)
+    (tmp_path / "config.yaml").write_text(config_yaml(config(f"{name}=4", "overlap_grad_reduce=true")))
+    assert resumed() == (4, True)
+    assert resumed(f"{name}=2", "overlap_grad_reduce=false") == (2, False)
+    assert resumed("hardware=mi355x")[0] == 8

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from fla import utils
+from fla.ops.utils import cumsum, index
 from torch import Tensor
 
 
@@ -29,4 +30,14 @@ class _HostOffsets(Tensor):
 @lru_cache(maxsize=8)
 def boundaries(offsets: Tensor, host_offsets: Tensor) -> dict[str, Tensor]:
     """FLA's arguments for packed documents. It caches its tables by identity, so every layer gets the same objects."""
-    return {"cu_seqlens": offsets, "cu_seqlens_cpu": host_offsets.as_subclass(_HostOffsets)}
+    on_host = vars(offsets)["on_host"] = host_offsets.as_subclass(_HostOffsets)
+    return {"cu_seqlens": offsets, "cu_seqlens_cpu": on_host}
+
+
+def _chunks_from_the_host(offsets: Tensor, chunk_size: int) -> Tensor:
+    return index.prepare_chunk_indices(offsets, chunk_size, cu_seqlens_cpu=getattr(offsets, "on_host", None))
+
+
+def keep_running_sums_from_waiting() -> None:
+    """`chunk_gla` does not hand its table of chunks to its running sum, which then reads the offsets from the GPU."""
+    cumsum.prepare_chunk_indices = _chunks_from_the_host

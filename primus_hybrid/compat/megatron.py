@@ -8,6 +8,7 @@ import torch
 from megatron.core.extensions import transformer_engine
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer import multi_token_prediction
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
@@ -24,6 +25,11 @@ def allow_engine_prereleases() -> None:
         manager := transformer_engine.FP8GlobalStateManager, "quantization_state"
     ):
         transformer_engine._te_autocast_depth = lambda: manager.quantization_state.autocast_depth
+
+
+def route_with_engine(wanted: bool) -> None:
+    """Megatron's router multiplies through Transformer Engine wherever that is installed, whatever the config says."""
+    moe_utils.te_general_gemm = transformer_engine.te_general_gemm if wanted else None
 
 
 def drop_unused_head(chunk: Any) -> None:

@@ -176,10 +176,9 @@ def load_config(source: str | Path, overrides: Sequence[str] = ()) -> Config:
             stated.values["data.tokenizer_model"] = origin.data.tokenizer_model
     config = _assign(Config(), values | stated.values | {"checkpoint.run_dir": run_dir})
     config.notes, config.exports = notes, exports
-    if "training.global_batch_size" not in typed.values:
-        config.defaulted.add("global_batch_size")
-    if "training.micro_batch_size" not in typed.values and config.annotation.source == "estimated":
-        config.defaulted.add("micro_batch_size")
+    shipped = path.resolve().is_relative_to(catalog.EXPERIMENTS.resolve())
+    batch_sizes = ["global_batch_size", *(["micro_batch_size", "max_micro_batch_size"] if shipped else [])]
+    config.defaulted |= {name for name in batch_sizes if f"training.{name}" not in typed.values}
     if "parallel.overlap_grad_reduce" not in stated.values:
         config.defaulted.add("overlap_grad_reduce")
     resolve(config)

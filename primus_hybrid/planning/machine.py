@@ -4,6 +4,7 @@ import importlib.util
 import os
 import re
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 
 from packaging.version import Version
@@ -36,6 +37,11 @@ def kernel_backend(config: Config) -> str:
     return config.hardware.kernels if runs_on_gpu(config) else "chunked"
 
 
+def interprets_kernels(config: Config) -> bool:
+    """Whether the GPU's kernels run on the CPU, in Triton's interpreter."""
+    return kernel_backend(config) == "fla" and not runs_on_gpu(config) and os.environ.get("TRITON_INTERPRET") == "1"
+
+
 def uses_transformer_engine(config: Config) -> bool:
     installed = importlib.util.find_spec("transformer_engine") is not None
     return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
@@ -48,6 +54,11 @@ def uses_hopper_workaround(config: Config) -> bool:
         return hardware.hopper_workaround
     if not re.search(r"\bG?H\d", device_name(config) if hardware.profile == "generic" else hardware.profile.upper()):
         return False
+    return _triton_needs_the_workaround()
+
+
+@cache
+def _triton_needs_the_workaround() -> bool:
     tritons = [found.version for name in ("triton", "pytorch-triton") for found in metadata.distributions(name=name)]
     return any(Version("3.4") <= Version(Version(found).base_version) < Version("3.7.1") for found in tritons[:1])
 
@@ -61,11 +72,14 @@ def check_back_ends(config: Config) -> None:
         ):
             if getattr(training, setting) == value:
                 raise UserError(
-                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/hardware.md for the install). "
+                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/install.md for the install). "
                     f"Use {setting}={instead} here."
                 )
-    if kernel_backend(config) == "fla" and not runs_on_gpu(config):
-        raise UserError("kernel_backend=fla needs a GPU. Use kernel_backend=chunked here.")
+    if kernel_backend(config) == "fla" and not (runs_on_gpu(config) or interprets_kernels(config)):
+        raise UserError(
+            "kernel_backend=fla needs a GPU. Use kernel_backend=chunked here, or set TRITON_INTERPRET=1 to run the "
+            "GPU's kernels on the CPU, very slowly."
+        )
 
 
 def profile_budget(config: Config, local_ranks: int = 1) -> Budget:

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.planning.machine import uses_hopper_workaround
 from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
+
+GPU_WORKSPACES = 160 << 20
+"""Bytes. torch gives cuBLAS 32 MiB on each of two threads; the rest is for what other libraries may ask for."""
+GPU_SMALL_TENSORS = 0.01
+"""Of the activations: the batch itself, what the norms keep of each token, and the allocator's rounding."""
 
 
 @dataclass(frozen=True)
@@ -25,10 +31,11 @@ class Memory:
 class MemoryModel:
     def __init__(self, config: Config, ranks: int, gpu: bool) -> None:
         self.config, self.ranks, self.gpu = config, ranks, gpu
-        self.parallel = config.parallel
+        self.parallel, self.hopper_workaround = config.parallel, gpu and uses_hopper_workaround(config)
         self.tp, self.pp = self.parallel.tensor_model_parallel_size, self.parallel.pipeline_model_parallel_size
         self.shape = ModelShape.from_model(config.model)
         self.itemsize = 4 if config.training.precision == "fp32" else 2
+        self.fp8 = config.training.precision == "fp8"
         self.table_rows = padded_vocab_size(self.shape.vocab_size, self.tp) // self.tp
         layers = iter(self.shape.layers)
         self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
@@ -57,13 +64,17 @@ class MemoryModel:
             per_stage = self.ranks / self.pp
             updated = dense / (per_stage / self.tp) + experts / (per_stage / self.parallel.expert_model_parallel_size)
         per_update = 8 if self.itemsize == 4 else 12
-        return int((dense + experts) * self.itemsize), int((dense + experts) * 4), int(updated * per_update)
+        # FP8 keeps each of the layers' matrices twice more, by rows and by columns, in a byte a weight.
+        weights = (dense + experts) * self.itemsize + 2 * self.fp8 * sum(map(self._local_size, specs))
+        return int(weights), int((dense + experts) * 4), int(updated * per_update)
 
     def _sublayer(self, layer: LayerShape, work: Workload) -> Activations:
         stream = work.stream_tokens * self.shape.hidden * work.itemsize
         own = layer.activations(work)
         # The norm keeps its input and the first projection the norm's output.
         kept = own.kept + 2 * stream
+        if self.fp8:
+            kept -= stream / 2 + work.tokens * layer.fp8_saving() / self.tp
         # Two gradients of the stream are alive, and sequence parallelism gathers input and gradient whole.
         scratch = own.scratch + 2 * stream + (2 * stream * self.tp if work.sequence_parallel else 0)
         # A matrix's gradient exists once more before it is added to the fp32 buffer.
@@ -98,6 +109,7 @@ class MemoryModel:
             self.tp,
             parallel.context_parallel_size,
             parallel.sequence_parallel,
+            self.hopper_workaround,
         )
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
         sublayers = {layer: self._sublayer(layer, work) for layer in self._largest_matrix}
@@ -120,6 +132,7 @@ class MemoryModel:
         if device == 0:
             moments.append((waiting + stream, table + 2 * tied_gradient))
         activations, loss = max(moments, key=sum)
+        activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)
         return Memory(*self._state[device], int(activations), int(loss))
 
     def peak(self, micro_batch_size: int) -> Memory:

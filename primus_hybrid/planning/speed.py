@@ -12,12 +12,20 @@ HALF_RATE_TOKENS = 1024
 """A GPU is assumed to reach half its rate on matrix products with this many rows."""
 
 
+def _fp8_assumption(config: Config) -> str:
+    if config.training.precision != "fp8":
+        return ""
+    if rate := config.hardware.peak_fp8_tflops:
+        return f". FP8 shortens only the layers' matrix products, by what {rate:g} TFLOP/s saves at the peak rate"
+    return ". FP8 is given bf16's time, because this hardware states no peak_fp8_tflops"
+
+
 def assumption(config: Config) -> str:
     hardware = config.hardware
     return (
         f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s a device while it computes, plus recompute, "
         f"pipeline bubbles, and communication at {hardware.link_gb_per_s:g} GB/s inside a node of {GPUS_PER_NODE} "
-        f"and {hardware.network_gb_per_s:g} GB/s between nodes"
+        f"and {hardware.network_gb_per_s:g} GB/s between nodes{_fp8_assumption(config)}"
     )
 
 
@@ -30,6 +38,8 @@ class SpeedModel:
         self.gpu, self.tokens_per_row = gpu, length / cp
         self.rows = training.global_batch_size / data_parallel_size(config, ranks)
         rate = tp * self.hardware.peak_tflops * 1e12 * self.hardware.assumed_mfu
+        fp8_peak = self.hardware.peak_fp8_tflops if training.precision == "fp8" else None
+        saved_a_flop = (1 / self.hardware.peak_tflops - 1 / fp8_peak) / (tp * 1e12) if fp8_peak else 0
         passes = 3 if training.recompute_granularity else 2
         stream = shape.hidden * (4 if training.precision == "fp32" else 2)
 
@@ -40,7 +50,8 @@ class SpeedModel:
                 exchanges += 2 * self._transfer(stream / tp * layer.top_k, ep, ep)
             elif layer.heads():
                 exchanges += 4 * self._transfer(stream / tp, cp, tp * cp)
-            return layer.flops(length) / rate * (passes + 1) / 3, passes * exchanges
+            computing = layer.flops(length) / rate - 6 * layer.matrix_weights() * saved_a_flop
+            return computing * (passes + 1) / 3, passes * exchanges
 
         stages, layers = staged_pattern(config).stages, iter(shape.layers)
         self.bubble = (pp - 1) * pp / len(stages)

@@ -11,13 +11,17 @@ from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
-from primus_hybrid.compat import cpu
-from primus_hybrid.compat.megatron import allow_engine_prereleases, allow_mtp_without_transformer_engine
+from primus_hybrid.compat import cpu, triton_offline
+from primus_hybrid.compat.megatron import (
+    allow_engine_prereleases,
+    allow_mtp_without_transformer_engine,
+    route_with_engine,
+)
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.planning.layout import virtual_stages
-from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu, uses_transformer_engine
+from primus_hybrid.planning.machine import interprets_kernels, kernel_backend, runs_on_gpu, uses_transformer_engine
 
 _current_layout: tuple[Any, ...] | None = None
 
@@ -38,7 +42,7 @@ def _device(config: Config) -> torch.device:
     if not torch.cuda.is_available():
         raise UserError(
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install the torch build for it "
-            "(see docs/hardware.md), or add hardware=cpu."
+            "(see docs/install.md), or add hardware=cpu."
         )
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cuda", torch.cuda.current_device())
@@ -99,6 +103,9 @@ def start_runtime(config: Config) -> Runtime:
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
         engine = TESpecProvider()
+    route_with_engine(engine is not None)
+    if interprets_kernels(config):
+        triton_offline.interpret()
     hardware = config.hardware
     kernels = load_kernels(
         kernel_backend(config),

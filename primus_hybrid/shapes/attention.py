@@ -7,6 +7,11 @@ from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
 
 
+def _angles(work: Workload, rotated: int) -> float:
+    """Bytes of RoPE's fp32 sines and cosines, for q and for k. Every rank has those of the whole sequence."""
+    return work.rows * work.seq_length * 2 * rotated * 4
+
+
 @dataclass(frozen=True)
 class MLAShape(LayerShape):
     """Rows of `q_proj` and `q_b_proj` are [plain, rotated] a head, those of `kv_b_proj` [key, value] a head, and
@@ -63,13 +68,21 @@ class MLAShape(LayerShape):
     def mixing_flops(self, seq_length: int) -> float:
         return self.num_heads * (self.key_dim + self.value_dim) * (seq_length + 1) / 2
 
+    def fp8_saving(self) -> int:
+        return -self.num_heads * self.value_dim
+
     def activations(self, work: Workload) -> Activations:
         heads, latents = self.num_heads, (self.q_rank or 0) + self.kv_rank
         # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
         attended = 4 * heads * max(self.key_dim, self.value_dim)
+        kept = attended + self.gate * heads * self.value_dim + (2 * latents + self.rope_dim) * work.tp
+        if work.gpu:
+            # The output projection reads the kernel's own output, unless that is padded or on another rank.
+            copied = heads * self.value_dim if self.value_dim < self.key_dim or work.cp > 1 else 0
+            held = work.bytes(kept + copied, fp32=heads) + _angles(work, self.rope_dim)
+            return Activations(held, work.bytes(1.5 * attended))
         queries = heads * self.key_dim if work.tp == 1 and not self.q_rank else 0
-        kept = attended + queries + (1 + self.gate) * heads * self.value_dim + (2 * latents + self.rope_dim) * work.tp
-        return Activations(work.bytes(kept), work.bytes(attended * (1 if work.gpu else 3 / 4)))
+        return Activations(work.bytes(kept + queries + heads * self.value_dim), work.bytes(attended * 3 / 4))
 
 
 @dataclass(frozen=True)
@@ -100,6 +113,12 @@ class AttentionShape(LayerShape):
     def mixing_flops(self, seq_length: int) -> float:
         return self.num_heads * self.head_dim * (seq_length + 1)
 
+    def fp8_saving(self) -> int:
+        return -self.num_heads * self.head_dim
+
     def activations(self, work: Workload) -> Activations:
         width = self.num_heads * self.head_dim
-        return Activations(work.bytes(5 * width), work.bytes((4 if work.gpu else 3) * width))
+        if work.gpu:
+            held = work.bytes((5 if work.cp > 1 else 4) * width, fp32=self.num_heads) + _angles(work, self.head_dim)
+            return Activations(held, work.bytes(6 * width))
+        return Activations(work.bytes(5 * width), work.bytes(3 * width))

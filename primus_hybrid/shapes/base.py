@@ -50,6 +50,7 @@ class Workload:
     tp: int = 1
     cp: int = 1
     sequence_parallel: bool = False
+    hopper_workaround: bool = False
 
     @property
     def tokens(self) -> float:
@@ -107,6 +108,10 @@ class LayerShape(ABC):
 
     def kernel_width(self) -> int:
         """Values a token in the largest tensor that this layer hands to FLA, whose offsets have 32 bits."""
+        return 0
+
+    def fp8_saving(self) -> int:
+        """Bytes a token less that the output projection keeps of its input in FP8. Negative if it keeps a copy."""
         return 0
 
     @cached_property

@@ -24,7 +24,12 @@ class MLPShape(LayerShape):
             "down_proj": TensorSpec((self.hidden, self.width), split=1),
         }
 
+    def fp8_saving(self) -> int:
+        return self.width
+
     def activations(self, work: Workload) -> Activations:
+        if work.gpu:
+            return Activations(work.bytes(3 * self.width), work.bytes(2 * self.width))
         return Activations(work.bytes((5 if self.limit else 3) * self.width), work.bytes(1.5 * self.width))
 
 

@@ -76,17 +76,20 @@ class DeltaShape(LayerShape):
         states = heads * self.key_dim * self.value_dim / work.chunk
         decays = heads * self.key_dim if self.decays_by_channel else 0
         if work.gpu:
-            # The projection, the convolution's output, normalised q and k, two triangular factors, the kernel's
-            # output and the gated one; and KDA's gate, its decay's input, the decay and its running sum.
-            narrow = projected + inputs + 2 * self.keys + 2 * heads * work.chunk + 2 * self.values
-            kept = work.bytes(narrow + (decays + self.values if decays else 0), fp32=2 * decays)
-            scratch = work.bytes(2 * states + 4 * heads * self.key_dim + 4 * self.values, fp32=states + 4 * decays)
-            return Activations(kept, scratch)
+            # The projection, normalised q and k, v, each chunk's triangular factor, the gate, the output before and
+            # after it; KDA's second factor, its decay's input, the decay and its running sum; and a few numbers a head.
+            narrow = projected + 2 * self.keys + (2 if decays else 1) * heads * work.chunk + 4 * self.values + decays
+            kept = work.bytes(narrow, fp32=2 * decays + 2 * self.key_heads + (2 if decays else 6) * heads)
+            gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
+            return Activations(kept, work.bytes(2 * states + 4 * heads * self.key_dim + self.values + gradients))
         scores = 3 * heads * work.chunk if decays else (4 * heads + 2 * self.key_heads) * work.chunk
         scan = 2 * self.keys + scores + 3 * heads * self.key_dim + 2 * self.values + states + 3 * decays
         # The gated norm keeps its input, both factors and their product.
         kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan)
         return Activations(kept, work.bytes(0, fp32=2 * states + 2 * heads * self.key_dim))
+
+    def fp8_saving(self) -> int:
+        return self.values
 
     def projected_width(self) -> int:
         """Channels of the one input projection."""
@@ -204,6 +207,9 @@ class Mamba2Shape(LayerShape):
         # One write to the state and one read a token.
         return 2 * self.inner * self.state
 
+    def fp8_saving(self) -> int:
+        return self.inner
+
     def kernel_width(self) -> int:
         projected = 2 * self.inner + 2 * self.groups * self.state + self.num_heads
         return max(projected, _scan_width(self.num_heads, self.state, self.head_dim))
@@ -213,10 +219,11 @@ class Mamba2Shape(LayerShape):
         projected, states = self.inner + convolved + heads, self.inner * self.state / work.chunk
         by_head = 2 * heads * self.state
         if work.gpu:
-            # The projection, the convolution's output, x times dt, B and C for each head, and y before and after
-            # the gate and the norm.
-            kept = work.bytes(projected + convolved + by_head + 4 * self.inner)
-            return Activations(kept, work.bytes(2 * self.inner + by_head, fp32=2 * states))
+            # The projection, x, x times dt, B and C for each head, y before and after the gate and the norm, and a few
+            # numbers a head. The workaround adds a decay for each channel of B, and each chunk's scores.
+            decays, scores = (heads * self.state, heads * work.chunk) if work.hopper_workaround else (0, 0)
+            kept = work.bytes(projected + by_head + 5 * self.inner, fp32=5 * heads + self.groups + decays + scores)
+            return Activations(kept, work.bytes(self.inner + by_head, fp32=2 * states + 4 * decays + scores))
         scan = (3 * heads + self.groups) * work.chunk + by_head + convolved + states
         kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)
         return Activations(kept, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))

@@ -23,6 +23,16 @@ def _model_settings(config: Config) -> dict[str, object]:
     return settings | {"hybrid_layer_pattern": config.model.hybrid_layer_pattern.replace("|", "")}
 
 
+def _keep_overlay_sizes(config: Config, saved: Config) -> None:
+    """An overlay's micro-batch is for one kind of GPU, so a run that moves to another takes that one's."""
+    name = "micro_batch_size" if config.annotation.source else "max_micro_batch_size"
+    now, before = getattr(config.training, name), getattr(saved.training, name)
+    same_gpu = config.hardware.profile == saved.hardware.profile
+    if same_gpu and name in config.defaulted and now and before and now != before:
+        setattr(config.training, name, before)
+        config.notes.append(f"The run keeps its {name} of {before}, not {now}.")
+
+
 def keep_saved_schedule(config: Config) -> None:
     """Gives a resumed run its saved batch sizes, overlap and decay length, unless others were asked for."""
     run_dir = Path(config.checkpoint.run_dir)
@@ -34,8 +44,7 @@ def keep_saved_schedule(config: Config) -> None:
         config.notes.append(f"The run keeps its global batch of {batch}, not {config.training.global_batch_size}.")
         config.training.global_batch_size = batch
         resolve_schedule(config)
-    if "micro_batch_size" in config.defaulted and saved.annotation.source:
-        config.training.micro_batch_size = saved.training.micro_batch_size
+    _keep_overlay_sizes(config, saved)
     if "overlap_grad_reduce" in config.defaulted and not config.parallel.overlap_param_gather:
         config.parallel.overlap_grad_reduce = saved.parallel.overlap_grad_reduce
     if "lr_decay_iters" in config.defaulted and config.optimizer.lr_decay_iters != saved.optimizer.lr_decay_iters:

@@ -71,3 +71,14 @@ def test_unknown_names_are_refused():
         load_kernels("cuda")
     with pytest.raises(UserError, match=r"'kad'.*kda"):
         check_kernels(load_kernels("chunked"), CPU, torch.float32, ["kad"])
+
+
+def test_a_gradient_that_strays_to_other_tokens_is_caught():
+    class Stray(ChunkedKernels):
+        def delta_rule(self, q, k, v, *rest):
+            v = v.clone()
+            v.register_hook(lambda gradient: gradient.index_put((torch.tensor(0),), gradient[-1]))
+            return super().delta_rule(q, k, v, *rest)
+
+    (check,) = check_kernels(Stray(), CPU, torch.float32, ["gdn"], (False,), (3, 64))
+    assert (check.ok, check.detail) == (False, "gradient of v")

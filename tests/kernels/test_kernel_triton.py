@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from support import ROOT, losses, train, training
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primus_hybrid import build_model
 from primus_hybrid.compat import triton_offline
+from primus_hybrid.compat.grouped_mm import grouped_mm
 from primus_hybrid.config import load_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
@@ -23,7 +25,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
 
 
 def run_python(*arguments, **environment):
-    result = subprocess.run([sys.executable, *arguments], env=os.environ | environment, capture_output=True, text=True)
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}"} | environment
+    result = subprocess.run([sys.executable, *arguments], env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-6000:]
     return result.stdout
 
@@ -65,6 +68,17 @@ def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
 @pytest.mark.slow
 def test_whole_models_get_the_same_gradients_in_the_interpreter():
     assert run_python(__file__, "models", TRITON_INTERPRET="1").split() == ["ling_tiny", "gdn_tiny", "mamba_tiny"]
+
+
+@pytest.mark.slow
+def test_training_on_the_interpreted_kernels_logs_the_chunked_kernels_losses(tmp_path):
+    words = ["hybrid_layer_pattern=+KGM-", "seq_length=24", "global_batch_size=2", "train_iters=3", "eval_interval=0"]
+    train(tmp_path / "chunked", *words).ok
+    train(tmp_path / "refused", *words, "kernel_backend=fla").refused("TRITON_INTERPRET=1")
+    command = training(tmp_path / "fla", *words, "kernel_backend=fla")
+    assert "fla kernels" in run_python("-m", "primus_hybrid", *command, TRITON_INTERPRET="1")
+    assert losses(tmp_path / "fla") == pytest.approx(losses(tmp_path / "chunked"), abs=1e-4)
+    assert losses(tmp_path / "fla")[-1] < losses(tmp_path / "fla")[0] - 0.1
 
 
 def compare_models():
@@ -172,6 +186,20 @@ def test_the_grouped_product_of_a_gpu_is_called_rightly(monkeypatch):
     assert check_call("grouped", call, load_kernels("fla"), 1e-5).ok
     (d_x,) = torch.autograd.grad(call.run(load_kernels("fla")).sum(), call.leaves()[0])
     assert relative_error(d_x[0], call.leaves()[1][0].sum(0).detach()) < 1e-5
+
+
+def test_an_idle_expert_gets_no_gradient_even_if_the_kernel_leaves_it_unwritten(monkeypatch):
+    product = torch._grouped_mm
+
+    def as_on_blackwell(x, matrices, offs):
+        matrices = matrices.view_as(matrices)
+        matrices.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor([1]), torch.nan))
+        return product(x, matrices, offs=offs)
+
+    monkeypatch.setattr(torch, "_grouped_mm", as_on_blackwell)
+    weight = torch.ones(3, 8, 8, requires_grad=True)
+    grouped_mm(torch.ones(6, 8), weight, torch.tensor([2, 0, 4])).sum().backward()
+    assert weight.grad.mean((1, 2)).tolist() == [2, 0, 4]
 
 
 def test_packed_flash_attention_is_causal_and_differentiable(monkeypatch):

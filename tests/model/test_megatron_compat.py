@@ -1,10 +1,13 @@
 """Our use of Megatron-Core. A test named `still_needed` fails once upstream no longer needs that workaround."""
 
-import dataclasses
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import on_ranks
+from support import ROOT, on_ranks
 
 from primus_hybrid import build_model, load_config
 
@@ -90,67 +93,32 @@ def test_the_sharded_state_dicts_reshard_through_megatrons_own_checkpoints(tmp_p
     assert all(torch.equal(loaded[name], tensor) for name, tensor in saved.items())
 
 
-def with_a_stand_in_engine():
-    """Megatron's local modules behind the interface of its Transformer Engine provider."""
-    from functools import partial
-    from types import SimpleNamespace
+def padded_expert_products():
+    from primus_hybrid.layers.feed_forward import EngineGroupedLinear
 
-    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    def product(x, sizes):
+        seen.extend(sizes)
+        return torch.cat([part @ matrix.T for part, matrix in zip(x.split(sizes), weight, strict=True)]), None
 
-    from primus_hybrid.recipe.model import ParallelModel
-
-    class Grouped(torch.nn.Module):
-        def __init__(self, count, inputs, outputs, **_):
-            super().__init__()
-            for index in range(count):
-                setattr(self, f"weight{index}", torch.nn.Parameter(torch.empty(outputs, inputs)))
-
-        def forward(self, x, sizes):
-            assert all(size % 16 == 0 for size in sizes)
-            return torch.cat([part @ getattr(self, f"weight{i}").T for i, part in enumerate(x.split(sizes))]), None
-
-    engine = SimpleNamespace(
-        column_parallel_linear=lambda: ColumnParallelLinear,
-        row_parallel_linear=lambda: RowParallelLinear,
-        layer_norm=lambda rms_norm: lambda config, hidden_size, eps: torch.nn.RMSNorm(hidden_size, eps),
-        grouped_mlp_modules=lambda grouped: partial(dict, submodules=SimpleNamespace(linear_fc1=Grouped)),
-    )
-    local = model_with("model=ling_tiny", "init_method_std=0.1")
-    other = ParallelModel(local.config, dataclasses.replace(local.runtime, engine=engine))
-    other.fill(other.initial_values)
-    for module in other.chunks[0].modules():
-        if hasattr(module, "alignment"):
-            module.alignment = 16  # As under FP8.
-    tokens = torch.arange(80).view(2, 40)
-    for model in (local, other):
-        model.logits(tokens).square().mean().backward()
-    return [model.whole_tensors(lambda holder: holder.grad) for model in (local, other)]
+    seen, counts = [], torch.tensor([5, 0, 16, 19])
+    x, weight = torch.randn(40, 8, requires_grad=True), torch.randn(4, 3, 8, requires_grad=True)
+    padded = EngineGroupedLinear.forward(SimpleNamespace(alignment=16, linear=product), x, counts)
+    plain = torch.einsum("ti,toi->to", x, weight.repeat_interleave(counts, 0))
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), [x, weight])] for y in (padded, plain)))
+    return seen
 
 
-def test_the_transformer_engine_wiring_gives_the_same_gradients():
-    local, other = on_ranks(1, with_a_stand_in_engine)[0]
-    assert other.keys() == local.keys()
-    for name, gradient in local.items():
-        assert (other[name] - gradient).norm() <= 1e-4 * gradient.norm(), name
+def test_padding_each_experts_tokens_for_fp8_changes_no_value():
+    assert on_ranks(1, padded_expert_products) == [[16, 0, 16, 32]]
 
 
-def check_before_training(broken):
-    from primus_hybrid import RunError
-    from primus_hybrid.recipe.kernel_check import require_right_kernels
-
-    model = model_with("model=ling_tiny", "hybrid_layer_pattern=KGM+E", "seq_length=40", "micro_batch_size=2")
-    kernels = model.runtime.kernels
-    if broken:
-        right = kernels.state_space
-        # The output is right, and every gradient a tenth too large.
-        kernels.state_space = lambda *args: (y := right(*args)) + 0.1 * (y - y.detach())
-    try:
-        require_right_kernels(model.config, model.runtime)
-    except RunError as error:
-        return str(error)
+def imported_by_megatron(folder):
+    code = "import sys; from primus_hybrid.compat.quiet import import_megatron; import_megatron(cpu=True);"
+    code += "import primus_hybrid.recipe.model; assert 'mamba_ssm' not in sys.modules"
+    return subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": f"{folder}:{ROOT}"}).returncode
 
 
-@pytest.mark.parametrize("broken", [False, True])
-def test_a_wrong_gradient_stops_a_run_before_its_first_step(broken):
-    (message,) = on_ranks(1, check_before_training, broken)
-    assert "state_space on 2 x 40 x 8 x 32 (gradient" in message if broken else message is None
+@pytest.mark.slow
+def test_an_installed_mamba_ssm_is_never_imported(tmp_path):
+    (tmp_path / "mamba_ssm.py").write_text("import os\nos._exit(9)\n")
+    assert imported_by_megatron(tmp_path) == 0

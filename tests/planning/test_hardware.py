@@ -2,13 +2,17 @@
 
 import json
 import os
+import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
-from support import cli
+from support import cli, train
 
 from primus_hybrid import load_config
 from primus_hybrid.config import catalog, config_yaml, devices
 from primus_hybrid.config.devices import GIB
+from primus_hybrid.planning import machine as planning_machine
 from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget
 from primus_hybrid.training.doctor import Setup, findings
 from primus_hybrid.training.topology import Topology
@@ -19,6 +23,7 @@ def machine(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"PATH": str(tmp_path)})
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(devices, "KFD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(devices, "_has_a_driver", lambda: False)
 
     def install(model, gibibytes, count=8):
         if isinstance(model, str):
@@ -54,6 +59,62 @@ def test_the_gpu_is_detected(machine, model, gibibytes, profile):
     assert machine_budget(config, 8).bytes == gibibytes * GIB
     assert Topology.requested(config, None).ranks == 8
     assert kernel_backend(load_config("quickstart", ["hardware=cpu"])) == "chunked"
+
+
+@pytest.mark.parametrize(
+    ("name", "arch", "profile"), [("NVIDIA H100", None, "h100"), ("AMD Instinct", "gfx942:sramecc+:xnack-", "mi300x")]
+)
+def test_a_gpu_that_only_torch_sees_is_used(machine, tmp_path, monkeypatch, name, arch, profile):
+    (tmp_path / "torch.py").write_text(
+        "from types import SimpleNamespace as Of\nprint('a warning')\n"
+        f"gpu, version = Of(name={name!r}, total_memory={190 * GIB}, gcnArchName={arch!r}), Of(hip={arch!r})\n"
+        "cuda = Of(is_available=lambda: True, device_count=lambda: 2, get_device_properties=lambda index: gpu)\n"
+    )
+    monkeypatch.setattr(devices, "_has_a_driver", lambda: True)
+    monkeypatch.setattr(subprocess, "run", partial(subprocess.run, env={"PYTHONPATH": str(tmp_path)}))
+    devices.visible_gpus.cache_clear()
+    config = load_config("quickstart")
+    assert (config.hardware.profile, kernel_backend(config), Topology.requested(config, None).ranks) == (
+        profile,
+        "fla",
+        2,
+    )
+
+
+def test_a_gpus_profile_without_a_gpu_says_that_it_trains_on_the_cpu(tmp_path):
+    assert "no GPU is visible, so this trains on the CPU" in train(tmp_path, "hardware=h100", "train_iters=1").ok.out
+
+
+@pytest.mark.parametrize(
+    ("words", "overlaps"),
+    [
+        ("hardware=h100", True),
+        ("hardware=mi300x", False),
+        ("hardware=mi355x", False),
+        ("hardware=mi300x overlap_grad_reduce=true", True),
+        ("hardware=mi300x overlap_param_gather=true", True),
+        ("hardware=mi300x use_distributed_optimizer=false", True),
+    ],
+)
+def test_instinct_gpus_do_not_overlap_beside_the_distributed_optimizer_unasked(words, overlaps):
+    assert load_config("quickstart", words.split()).parallel.overlap_grad_reduce == overlaps
+
+
+@pytest.mark.parametrize(
+    ("words", "triton", "expected"),
+    [
+        ("hardware=h100", "3.6.0", True),
+        ("hardware=h200", "3.7.0+git4f2a", True),
+        ("hardware=h100", "3.7.1", False),
+        ("hardware=mi300x", "3.6.0", False),
+        ("hardware=h100 hopper_workaround=false", "3.6.0", False),
+    ],
+)
+def test_the_planner_knows_when_the_hopper_workaround_applies(monkeypatch, words, triton, expected):
+    monkeypatch.setattr("importlib.metadata.distributions", lambda name: [SimpleNamespace(version=triton)])
+    uncached = planning_machine._triton_needs_the_workaround.__wrapped__
+    monkeypatch.setattr(planning_machine, "_triton_needs_the_workaround", uncached)
+    assert planning_machine.uses_hopper_workaround(load_config("quickstart", words.split())) == expected
 
 
 def test_a_detected_gpu_picks_its_overlay_and_only_visible_ones_count(machine):

@@ -98,6 +98,20 @@ def test_a_micro_batch_never_reaches_32_bit_offsets():
     assert planned(config, 8).max_micro_batch_size == 2**31 // (8480 * 8192)
 
 
+def test_fp8_has_its_own_time_and_memory_and_says_how():
+    bf16, fp8 = (plan(HYLO, "hardware=h100", "micro_batch_size=2", f"precision={name}") for name in ("bf16", "fp8"))
+    assert 1.05 < bf16["estimated_seconds"] / fp8["estimated_seconds"] < 1.25
+    assert fp8["memory"]["weights"] > bf16["memory"]["weights"]
+    assert fp8["memory"]["activations"] < bf16["memory"]["activations"]
+    assert "FP8 shortens" in fp8["assumption"] and "FP8" not in bf16["assumption"]
+    assert "FP8 is given bf16's time" in plan(HYLO, "hardware=strix_halo", "precision=fp8")["assumption"]
+
+
+def test_an_automatic_micro_batch_suits_fp8():
+    words = ["hardware=h100", "precision=fp8", "seq_length=72", "global_batch_size=6", "micro_batch_size=auto"]
+    assert planned(load_config("quickstart", [*words, "max_micro_batch_size=3"]), 1).micro_batch_size == 2
+
+
 def test_search_ranks_layouts_that_really_fit():
     ling = ["ling_3_flash_BF16-pretrain.yaml", "hardware=mi355x"]
     layouts = plan(*ling, "--gpus", 64, "--search")["layouts"]
@@ -133,6 +147,8 @@ def test_a_run_that_cannot_fit_stops_and_says_what_would(tmp_path):
         (2, "context_parallel_size=2 seq_length=33", "such as 34"),
         (1, "pipeline_model_parallel_size=2", "needs 2 ranks"),
         (3, "model=ling_tiny expert_model_parallel_size=3", "can be 1, 2, 4, 8, 16"),
+        (1, "precision=fp8 seq_length=77", "multiple of 16. Use a seq_length such as 80"),
+        (2, "precision=fp8 seq_length=20 context_parallel_size=2", "multiple of 32"),
         (4, "", "such as 16, or a micro_batch_size among 1, 2"),
         (2, "pipeline_model_parallel_size=2 hybrid_layer_pattern=K|-|K", "among 1, 3"),
         (2, "pipeline_model_parallel_size=2 hybrid_layer_pattern=K|-|K|- global_batch_size=12", "interleaved"),

@@ -423,3 +423,16 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, job, whole):
         shutil.rmtree(tmp_path / "checkpoints" / f"step_0000000{step}")
     train(tmp_path, *job).ok
     assert losses(tmp_path) == losses(whole)
+
+
+def with_little_host_memory():
+    memory = psutil.virtual_memory()
+    psutil.virtual_memory = lambda: memory._replace(available=1 << 20)
+
+
+def test_a_save_that_has_no_room_on_the_host_goes_in_parts(tmp_path, job, whole):
+    train(tmp_path, *job, "exit_interval=4", prepare=with_little_host_memory).ok
+    parts = list((tmp_path / "checkpoints/step_00000004").glob("part_*"))
+    assert len(parts) > 3 and len(list((whole / "checkpoints/step_00000008").glob("part_*"))) <= 2
+    train(tmp_path, *job).ok
+    assert losses(tmp_path) == losses(whole)

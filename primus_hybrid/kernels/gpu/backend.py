@@ -61,6 +61,7 @@ class FlaKernels(ChunkedKernels):
     def __init__(self, broadcast_decay: bool | None = None) -> None:
         self.broadcast_decay = fla_quirks.scalar_decay_is_miscompiled() if broadcast_decay is None else broadcast_decay
         """Run Mamba2 through the kernels for one decay a channel: the same function, with more time and memory."""
+        fla_quirks.keep_running_sums_from_waiting()
 
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         _require_32_bit_offsets("a convolution", x.shape[0] * x.shape[1] * max(x.shape[2], x.stride(1)))

@@ -1,0 +1,62 @@
+"""Parallel layouts on the simulated GPU, as rank 0 of eight unless a test starts all its ranks."""
+
+import pytest
+from simulated_runs import MARKS, TINY, planned_over_allocated, read_report, simulate, two_steps
+
+from primus_hybrid.checkpoint.folder import saved_steps
+
+pytestmark = MARKS
+TP, CP, PP = (f"{kind}_parallel_size=2" for kind in ("tensor_model", "context", "pipeline_model"))
+LAYOUTS = {
+    "dp": [],
+    "tp": [TP],
+    "sp": [TP, "sequence_parallel=true"],
+    "cp": [CP],
+    "pp": [PP],
+    "interleaved": [PP, "virtual_pipeline_model_parallel_size=2"],
+    "recompute": ["recompute_granularity=full"],
+    "gather": ["overlap_param_gather=true"],
+    "all": [TP, CP, PP, "sequence_parallel=true", "recompute_granularity=full"],
+}
+WIDE = [
+    "hylo_llama_kda_1B_BF16-pretrain",
+    "mock_data=true",
+    "vocab_size=32000",
+    "seq_length=4096",
+    "micro_batch_size=4",
+]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout(layout):
+    words = [*WIDE, "hybrid_layer_pattern=+KMG*-+KMG*-", "global_batch_size=32", *LAYOUTS[layout]]
+    run = two_steps(*words, alone=8).assert_sound(exchanges={"pp": 3, "all": 9}.get(layout, 0))
+    print("RATIO", layout, planned_over_allocated(run, *words, ranks=8))
+    assert 1.00 <= planned_over_allocated(run, *words, ranks=8) <= 1.05
+
+
+@pytest.mark.parametrize("words", [[], [TP], ["recompute_granularity=full"]], ids=["ep", "tp", "recompute"])
+def test_expert_parallelism(words):
+    batch = f"global_batch_size={8 if TP in words else 16}"
+    run = two_steps(*TINY, "model=ling_tiny", "expert_model_parallel_size=4", batch, *words, alone=8)
+    run.assert_sound(expert_layers=6 if "recompute_granularity=full" in words else 3)
+
+
+def test_two_ranks_save_in_the_background_and_resume_in_another_layout(tmp_path):
+    words = [
+        "primus-cli",
+        "train",
+        "--config",
+        *TINY,
+        "save_interval=1",
+        "train_iters=3",
+        f"run_dir={tmp_path / 'run'}",
+    ]
+    simulate("--gpus", 2, "--report", tmp_path / "report", *words, PP, "exit_interval=2").ok
+    steps = read_report(tmp_path / "report")
+    assert sorted((step["rank"], step["step"], step["unchecked"]) for step in steps) == [
+        (rank, step, []) for rank in (0, 1) for step in (1, 2)
+    ]
+    assert saved_steps(tmp_path / "run") == [1, 2]
+    resumed = two_steps(*words[3:], "save_checkpoints=true")
+    assert [step["step"] for step in resumed.steps] == [3], resumed.result.out
