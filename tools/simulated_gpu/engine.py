@@ -119,14 +119,15 @@ def _extension(version: tuple[int, ...]) -> ModuleType:
     functions = (generic_gemm, te_general_grouped_gemm, create_empty_quantized_tensor, quantize, split_quantize)
     vars(module).update({f.__name__: f for f in (*functions, fp8_transpose, rmsnorm_fwd, rmsnorm_bwd)})
     types = ["kByte", "kInt32", "kFloat32", "kFloat16", "kBFloat16", "kFloat8E4M3", "kFloat8E5M2", "kFloat4E2M1"]
-    module.DType = enum.IntEnum("DType", types + ["kFloat8E8M0", "kFloat8UE5M3"] * (version >= (2, 21)), start=0)
-    # The Python indexes its lists of quantizers by these two.
-    forward = [f"GEMM{n}_{role}" for n in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")]
-    module.FP8FwdTensors = enum.IntEnum("FP8FwdTensors", forward, start=0)
-    backward = [f"GRAD_{role}{n}" for n in (1, 2, 3) for role in ("OUTPUT", "INPUT")]
-    module.FP8BwdTensors = enum.IntEnum("FP8BwdTensors", backward, start=0)
     attention = ["No_Backend", "F16_arbitrary_seqlen", "FP8"] + ["F16_max512_seqlen"] * (version < (2, 21))
-    module.NVTE_Fused_Attn_Backend = enum.IntEnum("NVTE_Fused_Attn_Backend", [f"NVTE_{name}" for name in attention])
+    enumerations = {
+        "DType": types + ["kFloat8E8M0", "kFloat8UE5M3"] * (version >= (2, 21)),
+        "NVTE_Fused_Attn_Backend": [f"NVTE_{name}" for name in attention],
+        # The Python indexes its lists of quantizers by these two.
+        "FP8FwdTensors": [f"GEMM{n}_{role}" for n in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")],
+        "FP8BwdTensors": [f"GRAD_{role}{n}" for n in (1, 2, 3) for role in ("OUTPUT", "INPUT")],
+    }
+    vars(module).update({name: enum.IntEnum(name, members, start=0) for name, members in enumerations.items()})
     module.get_cublasLt_version = lambda: 130000
     module.get_cudnn_version = lambda: 92000
     module.get_num_cublas_streams = lambda: 4
