@@ -1,6 +1,7 @@
 """What the simulation can observe of a step: its peak memory, the host's waits, and the Triton kernels it launches."""
 
 import ctypes
+import hashlib
 import json
 import os
 import sys
@@ -55,6 +56,10 @@ def watch_launches(jit: Any) -> None:
 
     def compile_nothing(kernel: Any, key: str, signature: Any, device: int, *_: Any) -> _Binary:
         binary = kernel.device_caches[device][0][key] = _Binary(kernel.__name__, f"{kernel.module} {key}")
+        # An empty file in the simulation's own cache, so that what a GPU would have compiled can be counted.
+        folder = Path(os.environ["TRITON_CACHE_DIR"], hashlib.sha256(repr(binary).encode()).hexdigest())
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{binary.name}.cubin").touch()
         return binary
 
     jit.JITFunction._do_compile = compile_nothing
