@@ -5,8 +5,10 @@ import importlib
 import io
 import os
 import sys
+import tomllib
 from collections.abc import Sequence
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import NoReturn
 
 from primus_hybrid.config.keys import nearest
@@ -24,13 +26,20 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. `{self.prog} --help` shows the usage.")
 
 
+def _version() -> str:
+    try:
+        return version("primus-hybrid")
+    except PackageNotFoundError:  # A checkout that is not installed.
+        return tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="primus-cli",
         description="Pretrain hybrid language models.",
         epilog="Begin with: primus-cli train --config quickstart",
     )
-    parser.add_argument("--version", action="version", version=f"primus-hybrid {version('primus-hybrid')}")
+    parser.add_argument("--version", action="version", version=f"primus-hybrid {_version()}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name in COMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")
