@@ -20,6 +20,7 @@ from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.kernels.check import KernelCheck, check_kernels
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu
+from primus_hybrid.simulation import is_simulated
 
 PACKAGES = ("primus-hybrid", "torch", "megatron-core", "flash-linear-attention", "transformers", "transformer-engine")
 
@@ -34,7 +35,13 @@ def open_device(config: Config, tuned: bool = True) -> torch.device:
 
 
 def open_kernels(config: Config) -> Kernels:
-    return load_kernels(kernel_backend(config), max_triton_stages=config.hardware.max_triton_stages)
+    """Those that training takes with this config."""
+    hardware = config.hardware
+    return load_kernels(
+        kernel_backend(config),
+        max_triton_stages=hardware.max_triton_stages,
+        hopper_workaround=hardware.hopper_workaround,
+    )
 
 
 def activation_type(config: Config) -> torch.dtype:
@@ -75,16 +82,18 @@ def _processor() -> str:
 
 def describe(config: Config, precisions: list[str]) -> dict[str, Any]:
     device = open_device(config)
-    installed = {(package.name or "").lower().replace("_", "-"): package for package in metadata.distributions()}
+    # Of two copies of a package, the one that is imported is the first on the path.
+    installed = {(found.name or "").lower().replace("_", "-"): found for found in [*metadata.distributions()][::-1]}
     versions = {name: package.version for name, package in installed.items() if name in PACKAGES or "triton" in name}
     types = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    timed = {} if is_simulated() else {name: dtype for name, dtype in types.items() if name in precisions}
     return {
         "device": torch.cuda.get_device_name() if device.type == "cuda" else _processor(),
         "profile": config.hardware.profile,
         "threads": torch.get_num_threads(),
         "load_average": os.getloadavg()[0],
         "versions": {"python": platform.python_version(), **versions, "torch": torch.__version__},
-        "matmul_tflops": {name: matmul_tflops(device, dtype) for name, dtype in types.items() if name in precisions},
+        "matmul_tflops": {name: matmul_tflops(device, dtype) for name, dtype in timed.items()},
     }
 
 

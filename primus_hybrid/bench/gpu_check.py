@@ -1,138 +1,171 @@
-"""Checks in under nine minutes that this GPU trains correctly, and how fast.
+"""Checks that this GPU trains correctly, and how fast, in stages that each stop within nine minutes.
 
-Compares every kernel with the reference in bf16, trains a tiny model of each family, then times three 1B models
-beside FLA's own and profiles their kernels. A failure does not stop the rest.
+  first               every kernel against the reference, then the main job on packed documents; no autotuning
+  families            a tiny model of each family; no autotuning
+  hylo_llama_kda_1B   the main job, tuned and profiled
+  kda_1B, gdn_1B      that model at the largest batch that fits, tuned and profiled
+  kda_1B-peer, gdn_1B-peer
+                      FLA's own model of that size, tuned
+  all                 each of these in turn
+
+The default is `first`. A failure does not stop the rest, and the result file keeps the stages of earlier calls.
+KEY=VALUE changes a setting of the 1B models, as in `primus-cli train`.
 """
 
 import argparse
-import dataclasses
 import os
+import re
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from primus_hybrid.bench import results
+from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
+from primus_hybrid.bench.check_report import CheckReport, read_earlier
+from primus_hybrid.bench.check_stages import STAGES, Stage
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
-from primus_hybrid.bench.runner import Result, measure_peer, run_case
-from primus_hybrid.bench.suite import begin_report, logs_beside
-from primus_hybrid.config.catalog import preset_names
+from primus_hybrid.bench.suite import describe_machine, logs_beside
 from primus_hybrid.config.devices import visible_gpus
+from primus_hybrid.config.keys import nearest
 from primus_hybrid.errors import UserError
+from primus_hybrid.simulation import is_simulated
 
-CORRECTNESS_SHARE = 0.35
-"""Of the time limit, at most."""
-LARGE = ("kda_1B", "gdn_1B", "hylo_llama_kda_1B")
+STAGE_MINUTES = 8.75
+TINY_STAGES = ["first", "families", "gdn_1B", "gdn_1B-peer"]
+MAIN_STAGES = ("first", MAIN)
+FIXED = {
+    **dict.fromkeys(("train_data_path", "data_path", "mock_data"), "Give --data for a corpus"),
+    **dict.fromkeys(("train_iters", "train_tokens"), "Give --steps for the length"),
+    **dict.fromkeys(("eval_iters", "save_checkpoints", "tensorboard", "run_dir", "profile_step_start"), "Leave it out"),
+}
+"""The settings that the check makes itself, each with what to do instead."""
 say = partial(print, flush=True)
 
 
-def _kernel_groups(tiny: bool) -> list[list[str]]:
-    """Each scan compiles for longer than all the other kernels, so it gets a process of its own."""
-    from primus_hybrid.kernels.samples import OPERATIONS
-
-    scans = [] if tiny else ["kda", "gdn", "state_space"]
-    return [*([scan] for scan in scans), [name for name in OPERATIONS if name not in scans]]
+def _triton_binaries() -> int:
+    default = Path(os.environ.get("TRITON_HOME", "~")).expanduser() / ".triton/cache"
+    cache = Path(os.environ.get("TRITON_CACHE_DIR", default))
+    return sum(path.suffix in (".cubin", ".hsaco") for path in cache.glob("*/*"))
 
 
-def _check_kernels(operations: list[str], children: Children) -> list[Result]:
-    try:
-        checks = children.call("check", overrides=["precision=bf16"], operations=operations)
-    except Failure as failure:
-        return [{"name": name, "status": "failed", "reason": str(failure)} for name in operations]
-    for check in checks:
-        check["status"] = "ok" if check.pop("ok") else "failed"
-        check["reason"] = f"error {check['error']:.1e} of {check['tolerance']:.0e} allowed ({check['detail'][:200]})"
-    return checks
+def _chosen_stages(names: list[str], tiny: bool) -> list[str]:
+    for name in names:
+        if name not in (*STAGES, "all"):
+            raise UserError(f"There is no stage {name!r}. Did you mean {nearest(name, STAGES)}? --help lists them.")
+    return list(STAGES) if "all" in names else list(dict.fromkeys(names)) or (TINY_STAGES if tiny else ["first"])
 
 
-def _family_cases(tiny: bool) -> list[Case]:
-    models = ["mamba_tiny"] if tiny else [name for name in preset_names("model") if name.endswith("_tiny")]
-    precision = "fp32" if tiny else "bf16"  # Many CPUs take minutes over a few bf16 steps.
-    settings = {"precision": precision, "seq_length": 128, "micro_batch_size": 2, "reset_at_documents": True}
-    cases = [Case("quickstart", {"model": model, **settings}, steps=8, warmup_steps=2) for model in models]
-    for case in cases:
-        case.config()  # Hydra composes each preset once, and cannot do so on several threads.
+def _chosen_cases(args: argparse.Namespace, stages: list[str]) -> Cases:
+    # A case knows the batch and the data by their names without a section.
+    settings = dict(re.sub(r"^(training|data)\.", "", word).split("=", 1) for word in args.words if "=" in word)
+    for key in settings:
+        if remedy := FIXED.get(key.split(".")[-1]):
+            raise UserError(f"The check sets {key} itself. {remedy}.")
+    if settings and stages == ["families"]:
+        raise UserError(f"{next(iter(settings))}= is for the 1B models, and `families` runs none. Leave it out.")
+    if bool(args.data) != bool(args.tokenizer):
+        raise UserError("--data and --tokenizer go together. Give both.")
+    if args.data and not set(stages) & set(MAIN_STAGES):
+        raise UserError(f"Only the main job reads --data. Name the stage {' or '.join(MAIN_STAGES)}.")
+    if args.steps is not None and args.steps < 2:
+        raise UserError(f"--steps is {args.steps}. A loss needs at least 2 steps to fall.")
+    if args.minutes is not None and not args.minutes >= 0:
+        raise UserError(f"--minutes is {args.minutes}. Give the time that the whole call may take.")
+    text = {"train_data_path": [args.data], "tokenizer_model": args.tokenizer} if args.data else {}
+    whole_numbers = {key: int(value) for key, value in settings.items() if value.isdecimal()}
+    cases = Cases(args.tiny, settings | whole_numbers, text, args.steps)
+    for stage in (stage for stage in stages if stage != "families"):
+        # A mistyped setting is refused before any time is spent.
+        config = cases.large(MAIN if stage == "first" else stage.removesuffix("-peer")).config()
+        if stage.endswith("-peer") and config.data.reset_at_documents:
+            raise UserError(f"{stage} trains on whole rows. Leave out that stage, or reset_at_documents.")
     return cases
 
 
-def _train_family(case: Case, children: Children) -> list[Result]:
-    result = run_case(case, children, {}, kernels_checked=True)
-    if result["status"] == "ok":
-        losses = result["losses"]
-        result = {"status": "ok", "reason": f"loss {losses[0]:.2f} -> {losses[-1]:.2f}", "losses": losses}
-    return [result | {"name": case.settings["model"]}]
+def _require_readable_text(cases: Cases, children: Children) -> None:
+    case = cases.large(MAIN)
+    try:
+        corpus = children.call("corpus", experiment=case.experiment, overrides=case.overrides())
+    except Failure:
+        return  # No fault of the user's: the stage meets it again, and records it.
+    if "refusal" in corpus:
+        raise UserError(corpus["refusal"])
 
 
-def _check_correctness(report: dict[str, Any], children: Children, tiny: bool, out: Path) -> None:
-    """None of this is timed, so it shares the GPU and skips autotuning: its cost is compiling, on the CPU."""
-    children = dataclasses.replace(children, environment={"PRIMUS_AUTOTUNE": "0", "OMP_NUM_THREADS": "1"})
-    with ThreadPoolExecutor(1 if tiny else min(len(os.sched_getaffinity(0)), 13)) as pool:
-        jobs = {pool.submit(_check_kernels, group, children): "kernels" for group in _kernel_groups(tiny)}
-        jobs |= {pool.submit(_train_family, case, children): "families" for case in _family_cases(tiny)}
-        for job in as_completed(jobs):
-            for entry in job.result():
-                report[jobs[job]].append(entry)
-                say(f"{entry['name']:32}{'ok' if entry['status'] == 'ok' else 'FAILED':8}{entry['reason']}")
-            results.save(report, out)
+def _summary(report: CheckReport) -> list[str]:
+    lines = [f"\nThe stages in {report.path}:"]
+    for name, stage in report.data["stages"].items():
+        failed = [entry["name"] for entry in report.entries(name) if entry["status"] in ("failed", "skipped")]
+        line = f"  {name:28}{results.verdict(stage['status']):11}{stage['seconds']:5.0f} s  {'; '.join(failed)}"
+        lines.append(line.rstrip())
+    if remaining := [name for name in STAGES if name not in report.data["stages"]]:
+        lines.append(f"Not run yet: {' '.join(remaining)}")
+    reasons = [entry.get("reason", "") for name in report.data["stages"] for entry in report.entries(name)]
+    if any(reason.startswith(("stopped after", "no time")) for reason in reasons):
+        lines.append("A stage that ran out of time gets further the next time, from Triton's cache.")
+    if report.data["simulated"]:
+        lines.append("This was simulated: no kernel ran, so nothing has passed and no speed was measured.")
+    return lines
 
 
-def speed_cases(tiny: bool) -> list[Case]:
-    if tiny:
-        settings = {"model": "gdn_tiny", "seq_length": 64, "micro_batch_size": 2}
-        return [Case("quickstart", settings, steps=6, warmup_steps=2)]
-    return [Case(f"{name}_BF16-pretrain.yaml", {"micro_batch_size": "max"}, steps=6, warmup_steps=2) for name in LARGE]
-
-
-def _check_speed(report: dict[str, Any], children: Children, tiny: bool, out: Path) -> None:
-    """Our runs all come before the peers', so that it is a peer that is cut short if time runs out."""
-    cases = speed_cases(tiny)
-    width = results.name_width([case.name for case in cases])
-    say(f"\n{results.header(width)}")
-    for index, case in enumerate(cases):
-        # A run that hangs leaves time for the others.
-        share = (children.deadline - time.monotonic()) * (1 if index == len(cases) - 1 else 0.55)
-        result = run_case(case, children.within(share), report["machine"], profile=True, kernels_checked=True)
-        report["cases"].append(result)
-        results.save(report, out)
-        say("\n".join([results.row(result, width), *results.profile_lines(result)]))
-    say(f"\nBeside the peers:\n{results.header(width)}")
-    for case, result in zip(cases, report["cases"], strict=True):
-        if result["status"] == "ok" and not case.experiment.startswith("hylo"):  # FLA has no class with MLA and KDA.
-            result["peer"] = measure_peer(case, result, children)
-            results.save(report, out)
-            say(results.row(result, width))
+def run_stages(stages: list[str], cases: Cases, out: Path, minutes: float | None) -> bool:
+    """Whether no part of these stages failed. `minutes` is for all of them; without it each has its own limit."""
+    if not cases.tiny and not visible_gpus():
+        raise UserError("No GPU was found. --tiny runs a short version of this check on the CPU.")
+    began = time.monotonic()
+    children = Children(logs_beside(out))
+    children = children if minutes is None else children.within(60 * minutes)
+    stage_seconds = 60 * (STAGE_MINUTES if minutes is None else minutes)
+    limited = children.within(stage_seconds)  # The first stage's time includes these preparations.
+    if cases.text:
+        _require_readable_text(cases, limited)
+    read_earlier(out)
+    machine = describe_machine(limited, ["fp32" if cases.tiny else "bf16"], say)
+    report, statuses = CheckReport(out, machine, cases.tiny, say), set()
+    for name in stages:
+        label = f"{name} on text" if cases.text and name in MAIN_STAGES else name
+        say(f"\nStage {label}{' (simulated)' if is_simulated() else ''}")
+        binaries = _triton_binaries()
+        report.begin(label)
+        STAGES[name](Stage(cases, report, limited, say))
+        statuses.add(report.finish(time.monotonic() - began, _triton_binaries() - binaries))
+        began, limited = time.monotonic(), children.within(stage_seconds)
+    say("\n".join(_summary(report)))
+    return "failed" not in statuses
 
 
 def check(out: Path, minutes: float, tiny: bool) -> bool:
-    if not tiny and not visible_gpus():
-        raise UserError("No GPU was found. --tiny runs a short version of this check on the CPU.")
-    began = time.monotonic()
-    children = Children(logs_beside(out), began + 60 * minutes)
-    report = begin_report(children, ["fp32" if tiny else "bf16"], out, say)
-    report |= {"kernels": [], "families": [], "cases": []}
-    _check_correctness(report, children.within(60 * minutes * CORRECTNESS_SHARE), tiny, out)
-    _check_speed(report, children, tiny, out)
-    entries = [*report["kernels"], *report["families"], *report["cases"]]
-    failed = [entry["name"] for entry in entries if entry["status"] != "ok"]
-    report |= {"seconds": time.monotonic() - began, "ok": not failed}
-    results.save(report, out)
-    say(f"\n{len(entries) - len(failed)} of {len(entries)} checks passed in {report['seconds']:.0f} s. See {out}.")
-    if failed:
-        say(f"Failed: {'; '.join(failed)}.\nWhat ran out of time starts faster next time, from Triton's cache.")
-    return not failed
+    """The whole check, within one time limit."""
+    return run_stages(TINY_STAGES if tiny else list(STAGES), Cases(tiny), out, minutes)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tiny", action="store_true", help="one tiny model at each stage; runs without a GPU")
+def speed_cases(tiny: bool) -> list[Case]:
+    """The models that the check times, each at the largest batch that fits."""
+    if tiny:
+        return [Cases(tiny).large("gdn_1B")]
+    return [Cases(settings={"micro_batch_size": "max"}).large(model) for model in (*WITH_PEERS, MAIN)]
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="STAGE | KEY=VALUE")
+    parser.add_argument("--tiny", action="store_true", help="one tiny model at each kind of stage; runs without a GPU")
     parser.add_argument("--out", type=Path, default=Path("gpu_check.json"), help="the results (default: %(default)s)")
-    parser.add_argument("--minutes", type=float, default=8.75, help="stop whatever still runs then (default: 8.75)")
-    args = parser.parse_args()
+    parser.add_argument(
+        "--minutes", type=float, help=f"the limit of the whole call (default: {STAGE_MINUTES} for each stage)"
+    )
+    parser.add_argument("--data", metavar="PATH", help="text or a prepared corpus for the main job to train on")
+    parser.add_argument("--tokenizer", metavar="FOLDER", help="the tokenizer of --data, or `bytes`")
+    parser.add_argument("--steps", type=int, help="of each run (default: 8 for the main job and families, else 6)")
+    args = parser.parse_intermixed_args(argv)
     try:
-        return 0 if check(args.out, args.minutes, args.tiny) else 1
+        stages = _chosen_stages([word for word in args.words if "=" not in word], args.tiny)
+        return 0 if run_stages(stages, _chosen_cases(args, stages), args.out, args.minutes) else 1
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print(f"Interrupted. {args.out} holds what had finished.", file=sys.stderr)
+        return 130

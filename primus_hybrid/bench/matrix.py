@@ -49,6 +49,8 @@ class Case:
     """Micro-batches a step, when the case gives a micro-batch and no global batch."""
     minutes: int = COUNTS["minutes"]
     peer: bool = False
+    synthetic: bool = True
+    """False for a case that trains on the `train_data_path` of its settings."""
 
     @property
     def ranks(self) -> int:
@@ -64,11 +66,11 @@ class Case:
         return " ".join([Path(self.experiment).name.removesuffix(".yaml").removesuffix("-pretrain"), *first, *words])
 
     def overrides(self) -> list[str]:
-        """For `train`: the case's settings, with the batch worked out, on synthetic tokens and saving nothing."""
+        """For `train`: the case's settings, with the batch worked out, and saving nothing."""
         # Whole rows unless the case says otherwise: peers train on them, and the FLOP count assumes them.
         settings = {"lr_warmup_iters": self.warmup_steps, "reset_at_documents": False, **self.settings}
         settings |= {"train_iters": self.steps, "eval_iters": 0}
-        settings |= {"mock_data": True, "save_checkpoints": False, "tensorboard": False}
+        settings |= {"mock_data": self.synthetic, "save_checkpoints": False, "tensorboard": False}
 
         def words() -> list[str]:
             return [f"{key}={_text(value)}" for key, value in settings.items()]

@@ -29,6 +29,7 @@ def transformers_model(model: ModelConfig) -> nn.Module | None:
 def fla_model(model: ModelConfig) -> nn.Module | None:
     """FLA has classes for pure KDA and pure Gated DeltaNet. Its fused norms, SwiGLU and linear loss are all on."""
     from fla import models
+    from fla.modules import FusedLinearCrossEntropyLoss
 
     pattern = model.pattern.symbols
     blocks = len(pattern) // 2
@@ -47,11 +48,17 @@ def fla_model(model: ModelConfig) -> nn.Module | None:
     }
     if pattern == "K-" * blocks:
         bounded = {"safe_gate": True, "lower_bound": model.kda_lower_bound} if model.kda_safe_gate else {}
-        return models.KDAForCausalLM(models.KDAConfig(**settings, **bounded, fuse_cross_entropy=True))
-    if pattern == "G-" * blocks:
+        # This class takes `fuse_cross_entropy` to mean the linear loss, which never holds all the logits.
+        peer = models.KDAForCausalLM(models.KDAConfig(**settings, **bounded, fuse_cross_entropy=True))
+    elif pattern == "G-" * blocks:
         fused = {"fuse_cross_entropy": False, "fuse_linear_cross_entropy": True}
-        return models.GatedDeltaNetForCausalLM(models.GatedDeltaNetConfig(**settings, **fused))
-    return None
+        peer = models.GatedDeltaNetForCausalLM(models.GatedDeltaNetConfig(**settings, **fused))
+    else:
+        return None
+    # By default this loss widens both factors of the head's gradient to fp32, and so takes one of the step's largest
+    # products off the tensor cores. Ours multiplies them in bf16.
+    peer.criterion = FusedLinearCrossEntropyLoss(accumulate_grad_in_fp32=False)
+    return peer
 
 
 class PeerTrainer:

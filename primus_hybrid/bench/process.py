@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,10 @@ class Failure(Exception):
     """A measurement that gave no result. The message is the reason, in a line."""
 
 
+class Simulated(Failure):
+    """A measurement that ran to its end on the stand-in driver, where no value and no time means anything."""
+
+
 def _kill_with_children(process: subprocess.Popen) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         for child in psutil.Process(process.pid).children(recursive=True):
@@ -26,6 +31,13 @@ def _kill_with_children(process: subprocess.Popen) -> None:
                 child.kill()
     process.kill()
     process.wait()
+
+
+def _cause(output: str) -> str:
+    """The command's own error, or else its last line. On a GPU, torch's warnings about its exit follow either."""
+    lines = [line for line in output.splitlines() if line.strip() and not re.search(r"\[W\d{3,4} [\d:.]+ ", line)]
+    errors = [index for index, line in enumerate(lines) if line.startswith("error: ")]
+    return " ".join(lines[errors[-1] if errors else -1 :])[:400]
 
 
 @dataclass(frozen=True)
@@ -62,10 +74,10 @@ class Children:
         self.logs.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=self.logs, prefix="failed-", suffix=".log", delete=False) as log:
             log.write(text)
-        last_line = (text.strip().splitlines() or [f"exit status {status}"])[-1][:300]
+        cause = _cause(text) or f"exit status {status}"
         if status is None or status < 0:
-            last_line = f"stopped after {seconds:.0f} s" if status is None else f"killed by signal {-status}"
-        raise Failure(f"{last_line} (output in {log.name})")
+            cause = f"stopped after {seconds:.0f} s" if status is None else f"killed by signal {-status}"
+        raise Failure(f"{cause} (output in {log.name})")
 
     def call(self, task: str, **arguments: Any) -> Any:
         """The result of one of `worker.TASKS`. Arguments and result travel as JSON."""

@@ -52,7 +52,8 @@ def _open(back_end: str, config: Config, device: torch.device, shapes: list[dict
         return RivalKda(name)
     if name == "fla" and device.type == "cpu":
         raise UserError("fla needs a GPU.")
-    kernels = load_kernels(name, max_triton_stages=settings.pop("max_triton_stages", config.hardware.max_triton_stages))
+    stages = settings.pop("max_triton_stages", config.hardware.max_triton_stages)
+    kernels = load_kernels(name, max_triton_stages=stages, hopper_workaround=config.hardware.hopper_workaround)
     vars(kernels).update(settings)
     return kernels
 

@@ -8,6 +8,7 @@ from typing import Any
 from primus_hybrid.bench.runner import Result
 from primus_hybrid.config.devices import GIB
 from primus_hybrid.errors import UserError
+from primus_hybrid.simulation import is_simulated
 
 FORMAT_VERSION = 1
 COLUMNS = ("tokens/s", "TFLOP/s", "MFU", "of matmul", "peak GiB", "predicted", "peer tok/s", "ours/peer")
@@ -15,7 +16,7 @@ COLUMNS = ("tokens/s", "TFLOP/s", "MFU", "of matmul", "peak GiB", "predicted", "
 
 def new_report(machine: dict[str, Any]) -> dict[str, Any]:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-    return {"format": FORMAT_VERSION, "date": now, "machine": machine}
+    return {"format": FORMAT_VERSION, "date": now, "simulated": is_simulated(), "machine": machine}
 
 
 def save(report: dict[str, Any], path: Path) -> None:
@@ -61,10 +62,14 @@ def name_width(names: list[str]) -> int:
     return max(len(name) for name in [header(0).split("  ")[0], *names])
 
 
+def verdict(status: str) -> str:
+    return "FAILED" if status == "failed" else status
+
+
 def row(result: Result, width: int) -> str:
     name = result["name"].ljust(width)
     if result["status"] != "ok":
-        return f"{name}   {'FAILED' if result['status'] == 'failed' else 'skipped'}: {result['reason']}"
+        return f"{name}   {verdict(result['status'])}: {result['reason']}"
     peer = result.get("peer") or {}
     cells = [
         (result["tokens_per_s"], ",.0f"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from primus_hybrid.bench.matrix import Case
-from primus_hybrid.bench.process import Children, Failure
+from primus_hybrid.bench.process import Children, Failure, Simulated
 from primus_hybrid.bench.trace import busiest_kernels
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.devices import detected_profile, visible_gpus
@@ -20,9 +20,14 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.planning.machine import check_back_ends, machine_budget, runs_on_gpu
 from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.simulation import is_simulated
 
 Result = dict[str, Any]
-"""`name` and `status` (ok, failed or skipped); then a `reason`, or else the figures."""
+"""`name` and `status` (ok, failed, skipped or simulated); then a `reason`, or else the figures."""
+
+
+def without_figures(name: str, failure: Failure) -> Result:
+    return {"name": name, "status": "simulated" if isinstance(failure, Simulated) else "failed", "reason": str(failure)}
 
 
 def reason_to_skip(case: Case, config: Config) -> str | None:
@@ -41,6 +46,8 @@ def reason_to_skip(case: Case, config: Config) -> str | None:
 
 
 def require_falling_loss(losses: list[float | None]) -> None:
+    if is_simulated():
+        raise Simulated(f"ran {len(losses)} steps on the stand-in driver")
     finite = [loss for loss in losses if loss is not None and math.isfinite(loss)]
     if len(finite) < len(losses):
         raise Failure("the loss or a gradient was not finite")
@@ -73,16 +80,18 @@ def _train(case: Case, children: Children, profile: bool) -> Result:
         run_dir = Path(folder) / "run"
         children.run(train_command(case, run_dir, extra))
         rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()][: case.steps]
-        training = read_run_config(run_dir).training
+        trained = read_run_config(run_dir)
         kernels = {"profile": busiest_kernels(run_dir / "trace_rank0.json")} if profile else {}
     if len(rows) < case.steps:
         raise Failure(f"training stopped after {len(rows)} of {case.steps} steps")
     require_falling_loss([None if row.get("skipped") else row["loss"] for row in rows])
     speeds = [row["tokens_per_s_per_device"] for row in rows[case.warmup_steps :]]
     return {
-        "micro_batch_size": training.micro_batch_size,
-        "global_batch_size": training.global_batch_size,
-        "seq_length": training.seq_length,
+        "micro_batch_size": trained.training.micro_batch_size,
+        "global_batch_size": trained.training.global_batch_size,
+        "seq_length": trained.training.seq_length,
+        "vocab_size": trained.model.vocab_size,
+        "packed": trained.data.reset_at_documents,
         "tokens_per_s": statistics.median(speeds),
         "tokens_per_s_range": [min(speeds), max(speeds)],
         "peak_memory_bytes": max(row["memory_bytes"] for row in rows),
@@ -108,6 +117,7 @@ def _derived_figures(case: Case, config: Config, result: Result, machine: dict[s
     gpu, precision = runs_on_gpu(config), config.training.precision
     config.training.micro_batch_size = result["micro_batch_size"]
     config.training.global_batch_size = result["global_batch_size"]
+    config.model.vocab_size = result["vocab_size"]
     tflops = result["tokens_per_s"] * ModelShape.from_model(config.model).flops_per_token(result["seq_length"]) / 1e12
     peak = {"bf16": config.hardware.peak_tflops, "fp8": config.hardware.peak_fp8_tflops}.get(precision) if gpu else None
     rate = (
@@ -122,25 +132,34 @@ def _derived_figures(case: Case, config: Config, result: Result, machine: dict[s
     }
 
 
+def run_peer(case: Case, rows: int, global_rows: int, children: Children) -> Result | None:
+    """The peer's figures, beginning at a micro-batch of `rows`; None if no other library has this model."""
+    peer = children.call(
+        "peer",
+        experiment=case.experiment,
+        overrides=case.overrides(),
+        rows=rows,
+        accumulation=global_rows // rows,
+        steps=case.steps,
+        warmup_steps=case.warmup_steps,
+        search=case.settings.get("micro_batch_size") == "max",
+    )
+    if peer:
+        require_falling_loss(peer["losses"])
+    return peer
+
+
+def compared(ours: Result, peer: Result) -> Result:
+    return peer | {"speedup": ours["tokens_per_s"] / peer["tokens_per_s"]}
+
+
 def measure_peer(case: Case, result: Result, children: Children) -> Result | None:
     """The peer's figures, or the `reason` that it has none; None if no other library has this model."""
-    rows = result["micro_batch_size"]
     try:
-        peer = children.call(
-            "peer",
-            experiment=case.experiment,
-            overrides=case.overrides(),
-            rows=rows,
-            accumulation=result["global_batch_size"] // rows,
-            steps=case.steps,
-            warmup_steps=case.warmup_steps,
-            search=case.settings.get("micro_batch_size") == "max",
-        )
-        if peer:
-            require_falling_loss(peer["losses"])
+        peer = run_peer(case, result["micro_batch_size"], result["global_batch_size"], children)
     except Failure as failure:
         return {"reason": str(failure)}
-    return peer and peer | {"speedup": result["tokens_per_s"] / peer["tokens_per_s"]}
+    return peer and compared(result, peer)
 
 
 def run_case(
@@ -155,7 +174,7 @@ def run_case(
             _require_right_kernels(case, children)
         result = {"name": case.name, "status": "ok", **_train_what_fits(case, children, profile)}
     except Failure as failure:
-        return {"name": case.name, "status": "failed", "reason": str(failure)}
+        return without_figures(case.name, failure)
     result |= _derived_figures(case, config, result, machine)
     if case.peer and case.ranks == 1 and config.training.precision != "fp8":
         result["peer"] = measure_peer(case, result, children)

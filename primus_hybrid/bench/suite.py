@@ -17,14 +17,18 @@ def logs_beside(out: Path) -> Path:
     return out.with_name(f"{out.stem}-logs")
 
 
-def begin_report(children: Children, precisions: list[str], out: Path, say: Say) -> dict[str, Any]:
-    results.save(results.new_report({}) | {"cases": []}, out)  # Better to learn now that it cannot be written.
+def describe_machine(children: Children, precisions: list[str], say: Say) -> dict[str, Any]:
     try:
         machine = children.within(300).call("machine", precisions=precisions)
     except Failure as failure:
         machine = {"reason": str(failure)}
     say(results.machine_line(machine))
-    return results.new_report(machine)
+    return machine
+
+
+def begin_report(children: Children, precisions: list[str], out: Path, say: Say) -> dict[str, Any]:
+    results.save(results.new_report({}) | {"cases": []}, out)  # Better to learn now that it cannot be written.
+    return results.new_report(describe_machine(children, precisions, say))
 
 
 def run_matrix(cases: list[Case], out: Path, profile: bool, say: Say) -> dict[str, Any]:

@@ -14,6 +14,7 @@ TASKS = {
     "machine": "device:describe",
     "gate": "device:check_model_kernels",
     "check": "device:check_operations",
+    "corpus": "corpus:describe",
     "peer": "peers:measure",
     "replay": "replay:measure",
 }

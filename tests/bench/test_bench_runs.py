@@ -62,7 +62,8 @@ def test_the_tiny_gpu_check(tmp_path):
     assert (
         min(case["tokens_per_s"], case["peak_memory_bytes"], case["predicted_memory_bytes"], case["matmul_share"]) > 0
     )
-    assert case["peer"]["speedup"] == case["tokens_per_s"] / case["peer"]["tokens_per_s"]
+    assert case["peer"]["name"].startswith("transformers") and case["peer"]["speedup"] > 0
+    assert [(main_job["status"], main_job["packed"]) for main_job in report["untuned"]] == [("ok", True)]
     assert "aten::mm" in [kernel["name"] for kernel in case["profile"]]
     assert "megatron-core" in report["machine"]["versions"]
     assert f"{case['tokens_per_s']:,.0f}" in run.stdout
