@@ -22,6 +22,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.planning.layout import virtual_stages
 from primus_hybrid.planning.machine import interprets_kernels, kernel_backend, runs_on_gpu, uses_transformer_engine
+from primus_hybrid.training.network import set_interfaces
 
 _current_layout: tuple[Any, ...] | None = None
 
@@ -50,14 +51,14 @@ def _device(config: Config) -> torch.device:
 
 def _join_ranks(device: torch.device, timeout: datetime.timedelta) -> None:
     backend = "gloo" if device.type == "cpu" else "nccl"
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ.get("WORLD_SIZE"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        set_interfaces(None, 0, 1)
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         return
     store, rank, world = next(dist.rendezvous("env://", timeout=timeout))
     # The launcher's store outlives a restart, and with it the addresses of the ranks that died.
     store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    set_interfaces(store, rank, world)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
 
 

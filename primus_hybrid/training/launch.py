@@ -9,6 +9,7 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.planning.machine import apply_environment, runs_on_gpu
+from primus_hybrid.training.network import refuse_unknown_interface, set_interfaces
 from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.resume import keep_saved_schedule
 from primus_hybrid.training.signals import timeout_message
@@ -48,9 +49,14 @@ def _explained(error: Exception, config: Config) -> RunError | None:
 def run_here(job: Job, report_hang: Callable[[str], None]) -> None:
     config = job.config
     import_megatron(cpu=not runs_on_gpu(config))
+    import torch.distributed as dist
+
     from primus_hybrid.training.startup import run_rank
 
     try:
+        if dist.group.WORLD is not None:
+            # The caller has joined the ranks, but the run still forms a gloo group of its own.
+            set_interfaces(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
         run_rank(job, report_hang)
     except (OSError, RuntimeError, MemoryError) as error:
         if explained := _explained(error, config):
@@ -63,6 +69,7 @@ def launch(config: Config, nproc: int | None, force: bool) -> None:
     keep_saved_schedule(config)
     job.plan()
     apply_environment(config)
+    refuse_unknown_interface()
     if job.topology.launched or (job.topology.ranks == 1 and not config.parallel.max_restarts):
         run_here(job, lambda message: print(f"error: {message}", file=sys.stderr))
     else:

@@ -1,6 +1,7 @@
 """How many ranks a job has and where, from the environment."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config
@@ -16,6 +17,18 @@ def _number(name: str, default: int, least: int = 1) -> int:
     if text and not (text.isdecimal() and int(text) >= least):
         raise UserError(f"The variable {name} is {text!r}. It must be a whole number of at least {least}.")
     return int(text) if text else default
+
+
+def adopt_slurm_step() -> None:
+    """Where srun has started one task on each of several nodes, fills in the variables that make them one job."""
+    nodes = _number("SLURM_STEP_NUM_NODES", 1)
+    # An interactive step has a task on every node too, but the user types on one.
+    if nodes == 1 or _number("SLURM_STEP_NUM_TASKS", 1) != nodes or "SLURM_PTY_PORT" in os.environ:
+        return
+    # The first host of a list such as gpu[08-11,15],big3.
+    hosts = re.sub(r"\[(\d+)[^]]*\]", r"\1", os.environ.get("SLURM_STEP_NODELIST", ""))
+    os.environ.setdefault("NNODES", str(nodes))
+    os.environ.setdefault("MASTER_ADDR", hosts.partition(",")[0])
 
 
 @dataclass(frozen=True)
