@@ -1,28 +1,52 @@
-"""Check this machine: versions, devices, kernels against the reference, and combinations known to go wrong."""
+"""Check this machine: versions, devices, kernels against the reference, and combinations known to go wrong.
+
+Started on every node of a job, in any way that `train` is, it also tests an all-reduce across the nodes.
+
+    srun --nodes 4 --ntasks-per-node 1 primus-cli doctor
+"""
 
 import argparse
 import contextlib
+import dataclasses
 import json
 import os
 import platform
+import sys
 from importlib import metadata
+
+from primus_hybrid.cli.options import positive
 
 PACKAGES = ("primus-hybrid", "torch", "megatron-core", "fla-core", "transformers", "transformer-engine", "wandb")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one a visible GPU)")
+    parser.add_argument(
+        "--timeout", type=positive, default=120, metavar="S", help="seconds for the test across nodes (default: 120)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import load_config
     from primus_hybrid.config.devices import GIB, visible_gpus
     from primus_hybrid.errors import RunError
-    from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget
+    from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget, runs_on_gpu
     from primus_hybrid.training.doctor import Setup, findings
+    from primus_hybrid.training.node_check import check_nodes
+    from primus_hybrid.training.topology import Topology, adopt_slurm_step
 
     config, own_variables = load_config("quickstart"), dict(os.environ)
     apply_environment(config)
+    adopt_slurm_step()
+    topology = Topology.requested(config, args.nproc)
+    # First, while the nodes are still in step.
+    network = check_nodes(topology, runs_on_gpu(config), args.timeout)
+    if topology.launched and os.environ.get("LOCAL_RANK", "0") != "0":
+        # One rank reports for its node. A launcher would kill it if this one failed first.
+        if network.problem:
+            print(f"problem: rank {os.environ['RANK']}: {network.problem}", file=sys.stderr)
+        return
     import torch
 
     from primus_hybrid.kernels import load_kernels
@@ -48,8 +72,14 @@ def run(args: argparse.Namespace) -> None:
         f"CPU, {os.cpu_count()} cores"
     ]
     if args.json:
-        report = {"versions": versions, "devices": devices, "profile": hardware.profile, "backend": backend}
-        print(json.dumps(report | {"kernels": {c.name: c.ok for c in checks}, "findings": [vars(f) for f in found]}))
+        report: dict[str, object] = {
+            "versions": versions,
+            "devices": devices,
+            "profile": hardware.profile,
+            "backend": backend,
+        }
+        report |= {"kernels": {c.name: c.ok for c in checks}, "findings": [vars(f) for f in found]}
+        print(json.dumps(report | {"network": dataclasses.asdict(network)}))
     else:
         print("versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()))
         print(f"devices: {'; '.join(devices)}")
@@ -58,8 +88,11 @@ def run(args: argparse.Namespace) -> None:
             print(f"  {name}={os.environ.get(name, '')}  {'Yours.' if name in own_variables else variable.reason}")
         for check in checks:
             print(f"  {check.name:28}{check.error:.1e}  {'ok' if check.ok else f'FAILED: {check.detail}'}")
+        print("\n".join(network.lines()))
         for finding in found:
             print(f"{'problem' if finding.fatal else 'note'}: {finding.text}")
+    if network.problem:
+        raise RunError(network.problem)
     if not all(check.ok for check in checks):
         raise RunError("Some kernels disagree with the reference. Try another Triton, or kernel_backend=chunked.")
     if any(finding.fatal for finding in found):

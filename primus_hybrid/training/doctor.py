@@ -26,7 +26,7 @@ def findings(setup: Setup) -> Iterator[Finding]:
     versions, amd = setup.versions, setup.profile.startswith(("mi", "strix"))
     if setup.profile != "cpu" and not setup.torch_sees_gpu:
         build = "a ROCm build" if amd and not setup.torch_is_rocm else "a build that matches the driver"
-        yield Finding(True, f"There is a GPU, but torch cannot use it. Install {build} (see docs/hardware.md).")
+        yield Finding(True, f"There is a GPU, but torch cannot use it. Install {build} (see docs/install.md).")
     if "triton" not in versions:
         yield Finding(
             True, "Triton is missing, and Megatron-Core imports it even on a CPU. Install your torch's Triton."
@@ -34,7 +34,7 @@ def findings(setup: Setup) -> Iterator[Finding]:
     elif setup.profile in ("h100", "h200") and Version("3.4") <= Version(versions["triton"]) < Version("3.7.1"):
         yield Finding(
             False,
-            f"On Hopper, FLA refuses the backward pass of GDN and Mamba2 with Triton {versions['triton']}. They run "
+            f"On Hopper, FLA refuses the backward pass of Mamba2 with Triton {versions['triton']}. It runs "
             "through the slower per-channel kernels instead. Triton 3.7.1 or later avoids that.",
         )
     if versions.get("megatron-core", "").split("+")[0] != "0.21.0":

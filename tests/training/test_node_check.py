@@ -1,0 +1,90 @@
+"""`doctor` on several nodes, which here share one machine."""
+
+import json
+import os
+import time
+
+import pytest
+from support import Command, cli, free_port
+
+
+def without_kernels():
+    from primus_hybrid.kernels import check
+
+    check.check_kernels = lambda *args: []
+
+
+def after_the_all_reduce(fault):
+    import torch.distributed as dist
+
+    real = dist.all_reduce
+    dist.all_reduce = lambda values, group: (real(values, group=group), fault(values))
+    without_kernels()
+
+
+def with_one_wrong_value():
+    after_the_all_reduce(lambda values: values[-1].add_(1))
+
+
+def with_a_hang():
+    after_the_all_reduce(lambda values: time.sleep(600))
+
+
+def with_a_crash():
+    after_the_all_reduce(lambda values: os._exit(1))
+
+
+def doctors(*nodes, words=(), last=without_kernels):
+    job = {"NNODES": len(nodes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    started = [
+        Command("doctor", *words, env=job | {"NODE_RANK": n} | own, prepare=without_kernels if n == 0 else last)
+        for n, own in enumerate(nodes)
+    ]
+    return [command.result(60) for command in started]
+
+
+def test_one_machine_shows_its_interfaces_and_whose_they_are():
+    out = cli("doctor", env={"NCCL_IB_HCA": "mlx5_3"}, prepare=without_kernels).ok.out
+    assert "NCCL_IB_HCA=mlx5_3  Yours." in out
+    assert "GLOO_SOCKET_IFNAME=" in out
+    assert "all-reduce" not in out
+
+
+def test_the_nodes_add_up_their_ranks():
+    results = doctors({}, {"GLOO_SOCKET_IFNAME": "lo"}, words=["--json", "--nproc=2"])
+    for number, result in enumerate(results):
+        report = json.loads(result.ok.out)["network"]
+        assert (report["node"], report["ranks"], report["all_reduce"]) == (number, 4, {"gloo": True})
+        gloo = report["interfaces"]["GLOO_SOCKET_IFNAME"]
+        assert (gloo["value"], gloo["yours"]) == ("lo", number == 1)
+
+
+def test_the_node_that_does_not_come_is_named():
+    for result in doctors({"NNODES": 3}, {"NNODES": 3, "NODE_RANK": 2}, words=["--timeout=4", "--json"]):
+        result.refused("Node 1 of 3 did not come", code=1)
+        assert len(result.err.splitlines()) == 1
+        assert "Node 1" in json.loads(result.out)["network"]["problem"]
+
+
+def test_a_master_that_does_not_come_is_named():
+    (result,) = doctors({"NNODES": 2, "NODE_RANK": 1}, words=["--timeout=2"])
+    result.refused("did not meet at 127.0.0.1", "node 0", code=1)
+
+
+def test_nodes_that_disagree_on_the_job_are_told_so():
+    first, second = doctors({}, {"GPUS_PER_NODE": 2}, words=["--timeout=4"])
+    second.refused("2 nodes with 2 ranks in all, and this one 2 with 4")
+    first.refused("Node 1 of 2", code=1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [(with_one_wrong_value, "wrong sum"), (with_a_hang, "did not finish"), (with_a_crash, "did not finish")],
+)
+def test_a_fault_on_one_node_fails_them_all(fault, words):
+    for result in doctors({}, {}, words=["--timeout=5"], last=fault):
+        assert "all-reduce over gloo on 2 ranks: FAILED" in result.refused(words, code=1).out
+
+
+def test_several_nodes_need_a_master():
+    cli("doctor", env={"NNODES": 2, "MASTER_ADDR": ""}).refused("MASTER_ADDR")

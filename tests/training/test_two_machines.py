@@ -1,0 +1,109 @@
+"""Jobs across two network namespaces, each set up as a Debian host with Docker: its own name means 127.0.1.1."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+
+import pytest
+from support import Result, losses, train, training
+
+pytestmark = pytest.mark.slow
+CLI = [sys.executable, "-m", "primus_hybrid"]
+STEPS = ["hybrid_layer_pattern=K-", "train_iters=3", "distributed_timeout_minutes=2"]
+NAMES = ("first", "second")
+OWN_GROUP = """
+import sys, torch.distributed as dist, os, primus_hybrid
+# Stands for a caller's NCCL group, which needs no gloo interface.
+os.environ["GLOO_SOCKET_IFNAME"] = "fabric"
+dist.init_process_group("gloo")
+del os.environ["GLOO_SOCKET_IFNAME"]
+primus_hybrid.train(primus_hybrid.load_config("quickstart", sys.argv[1:]))
+"""
+
+
+@pytest.fixture(scope="module")
+def on_both(tmp_path_factory):
+    """Runs `command(node)` on both machines. Only `fabric` joins them; the default route leads nowhere."""
+    folder, spaces = tmp_path_factory.mktemp("machines"), [f"primus-{os.getpid()}-{name}" for name in NAMES]
+    steps = [f"netns add {space}" for space in spaces]
+    steps.append(f"-n {spaces[0]} link add name fabric type veth peer name fabric netns {spaces[1]}")
+    for number, space in enumerate(spaces):
+        addresses = {"docker0": "172.17.0.1", "office": f"192.168.7.{number + 1}", "fabric": f"10.7.0.{number + 1}"}
+        steps += [f"-n {space} link add name {name} type bridge" for name in ("docker0", "office")]
+        steps += [f"-n {space} address add {address}/24 dev {name}" for name, address in addresses.items()]
+        steps += [f"-n {space} link set dev {name} up" for name in ("lo", *addresses)]
+        steps += [f"-n {space} route add default dev office", f"netns exec {space} unshare --uts true"]
+        hosts = f"127.0.0.1 localhost\n127.0.1.1 {NAMES[number]}\n10.7.0.{2 - number} {NAMES[1 - number]}\n"
+        (folder / f"hosts{number}").write_text(hosts)
+    (folder / "nsswitch").write_text("hosts: files\n")
+
+    def run(command, **variables):
+        started = []
+        for number, space in enumerate(spaces):
+            files = {f"hosts{number}": "/etc/hosts", "nsswitch": "/etc/nsswitch.conf"}
+            mounts = [shlex.join(["mount", "--bind", str(folder / ours), path]) for ours, path in files.items()]
+            # The job itself finds no `ip` or `hostname`, as in a container.
+            script = " && ".join([*mounts, f"hostname {NAMES[number]}", 'PATH=/nowhere exec "$@"'])
+            words = ["ip", "netns", "exec", space, "unshare", "--uts", "sh", "-c", script, "sh", *command(number)]
+            job = os.environ | {"NNODES": "2", "NODE_RANK": str(number), "MASTER_ADDR": "first"} | variables
+            started.append(subprocess.Popen(words, env=job, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
+        try:
+            outputs = [process.communicate(timeout=240) for process in started]
+        finally:
+            for process in started:
+                process.kill()
+        return [Result(process.returncode, *output) for process, output in zip(started, outputs, strict=True)]
+
+    made = subprocess.run(" && ".join(f"ip {step}" for step in steps), shell=True, capture_output=True, text=True)
+    try:
+        if made.returncode:
+            pytest.skip(f"needs iproute2 and the right to make network namespaces: {made.stderr.strip()}")
+        yield run
+    finally:
+        subprocess.run("; ".join(f"ip netns delete {space}" for space in spaces), shell=True, capture_output=True)
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    run = tmp_path_factory.mktemp("alone")
+    train(run, *STEPS).ok
+    return losses(run)
+
+
+def torchrun(node, ranks=1):
+    options = ["--nnodes=2", f"--node-rank={node}", "--master-addr=first", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
+@pytest.mark.parametrize("launcher", ["ours", "torchrun", "python", "own group"])
+def test_two_machines_train_to_the_losses_of_one(on_both, alone, tmp_path, launcher):
+    words = training(tmp_path, *STEPS)
+    api = "import sys, primus_hybrid as p; p.train(p.load_config('quickstart', sys.argv[1:]))"
+    commands = {
+        "ours": lambda node: [*CLI, *words],
+        "torchrun": lambda node: [*torchrun(node), "-m", "primus_hybrid", *words],
+        "python": lambda node: [sys.executable, "-c", api, *words[3:]],
+        "own group": lambda node: [*torchrun(node), "--no-python", sys.executable, "-c", OWN_GROUP, *words[3:]],
+    }
+    first, _ = (result.ok for result in on_both(commands[launcher]))
+    assert "DP=2" in first.out
+    assert losses(tmp_path) == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.parametrize("launcher", ["ours", "torchrun"])
+def test_doctor_finds_the_network_that_joins_them(on_both, launcher):
+    def command(node):
+        start = [*CLI, "doctor", "--nproc=2"] if launcher == "ours" else [*torchrun(node, 2), *CLI[1:], "doctor"]
+        return [*start, "--json"]
+
+    for name, result in zip(NAMES, on_both(command), strict=True):
+        report = json.loads(result.ok.out)["network"]
+        assert (report["host"], report["ranks"], report["all_reduce"]) == (name, 4, {"gloo": True})
+        assert [choice["value"] for choice in report["interfaces"].values()][:2] == ["fabric", "fabric"]
+
+
+def test_the_users_interface_is_used_even_when_it_leads_nowhere(on_both):
+    for result in on_both(lambda node: [*CLI, "doctor", "--timeout=25"], GLOO_SOCKET_IFNAME="docker0"):
+        result.refused("did not finish, with GLOO_SOCKET_IFNAME=docker0", code=1)
