@@ -21,7 +21,9 @@ PACKAGES = ("primus-hybrid", "torch", "megatron-core", "fla-core", "transformers
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one a visible GPU)")
+    parser.add_argument(
+        "--nproc", type=positive, metavar="N", help="ranks on this node; also tests them on a lone node"
+    )
     parser.add_argument(
         "--timeout", type=positive, default=120, metavar="S", help="seconds for the test across nodes (default: 120)"
     )
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
     adopt_slurm_step()
     topology = Topology.requested(config, args.nproc)
     # First, while the nodes are still in step.
-    network = check_nodes(topology, runs_on_gpu(config), args.timeout)
+    network = check_nodes(topology, runs_on_gpu(config), args.timeout, even_alone=bool(args.nproc))
     if topology.launched and os.environ.get("LOCAL_RANK", "0") != "0":
         # One rank reports for its node. A launcher would kill it if this one failed first.
         if network.problem:

@@ -1,6 +1,7 @@
 """Starting a job: in this process, as one rank of someone else's launcher, or through torch's launcher."""
 
 import errno
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.planning.machine import apply_environment, runs_on_gpu
-from primus_hybrid.training.network import refuse_unknown_interface, set_interfaces
+from primus_hybrid.training.network import GLOO, refuse_unknown_interface, set_interfaces
 from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.resume import keep_saved_schedule
 from primus_hybrid.training.signals import timeout_message
@@ -38,6 +39,11 @@ def _explained(error: Exception, config: Config) -> RunError | None:
         return RunError(
             f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
             "recompute_granularity=full; `primus-cli tune` measures what fits."
+        )
+    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
+        return RunError(
+            f"The ranks could not connect over {GLOO}={os.environ.get(GLOO, '')}. Set it to an interface that joins "
+            "the nodes; `primus-cli doctor` on every node tests it."
         )
     if isinstance(error, RuntimeError) and re.search("[Tt]imed out|[Tt]imeout", text):
         return RunError(timeout_message("an exchange between ranks", config.parallel.distributed_timeout_minutes))

@@ -146,7 +146,7 @@ def refuse_unknown_interface() -> None:
     """gloo takes whole names only, and answers a wrong one with a stack trace."""
     choice, present = _stated(GLOO), _addresses()
     if choice and not all(name in present for name in choice.value.split(",")):
-        variable = "IP_INTERFACE" if "IP_INTERFACE" in choice.reason else GLOO
+        variable = GLOO if os.environ.get(GLOO) == choice.value else "IP_INTERFACE"
         raise UserError(
             f"{variable} is {choice.value!r}, but the interfaces of {socket.gethostname()} that have an address are "
             f"{', '.join(present)}. Name one of them, or unset it."
@@ -160,6 +160,6 @@ def set_interfaces(store: Store | None, rank: int, ranks: int) -> dict[str, Choi
         choices = {GLOO: _stated(GLOO) or Choice("lo", False, "The job has one node.")}
     else:
         choices = choose_interfaces(store, rank, ranks)
-    new = {name: choice.value for name, choice in choices.items() if choice.value and choice.reason != "Yours."}
+    new = {name: choice.value for name, choice in choices.items() if choice.value not in ("", os.environ.get(name))}
     os.environ.update(new | {OURS: json.dumps(json.loads(os.environ.get(OURS, "{}")) | new)})
     return choices

@@ -9,12 +9,13 @@ import datetime
 import json
 import multiprocessing
 import os
+import signal
 import socket
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, cast
 
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.training.network import GLOO, Choice, choose_interfaces, refuse_unknown_interface, set_interfaces
@@ -96,7 +97,7 @@ def _test(report: NetworkReport, rank: int, master: str, gpu: bool, seconds: int
 
     patience = datetime.timedelta(seconds=seconds)
     store = _meet(report, rank, master, patience, warn)
-    report.interfaces |= set_interfaces(store, rank, report.ranks)
+    report.interfaces = set_interfaces(store, rank, report.ranks)
     for backend in ["gloo", "nccl"] if gpu else ["gloo"]:
         report.all_reduce[backend] = False
         warn(f"The all-reduce over {backend} did not finish, with {GLOO}={os.environ[GLOO]}. {ADVICE[backend]}")
@@ -113,6 +114,9 @@ def _test(report: NetworkReport, rank: int, master: str, gpu: bool, seconds: int
 
 def _rank_main(report: NetworkReport, place: dict[str, str], master: str, gpu: bool, seconds: int, pipe: Any) -> None:
     os.environ.update(place)
+    # Even if its parent is killed, this process must not hold the job's port for good.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds + 10)
     # The libraries log stack traces when a peer is missing, and standard output may be for JSON alone.
     log = os.dup(2) if os.environ.get("NCCL_DEBUG") else os.open(os.devnull, os.O_WRONLY)
     os.dup2(log, 1)
@@ -146,14 +150,21 @@ def _places(topology: Topology) -> list[dict[str, str]]:
     ]
 
 
-def check_nodes(topology: Topology, gpu: bool, seconds: int) -> NetworkReport:
-    """This node's interfaces and, where it has peers, how the all-reduce with them went."""
+def _meeting_place(topology: Topology) -> str:
+    if topology.launched or topology.nodes > 1:
+        return topology.master
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def check_nodes(topology: Topology, gpu: bool, seconds: int, even_alone: bool) -> NetworkReport:
+    """This node's interfaces and how the all-reduce went. A lone node tests its own ranks only with `even_alone`."""
     refuse_unknown_interface()
-    ranks = topology.ranks if topology.launched or topology.nodes > 1 else 1
+    ranks = topology.ranks if topology.launched or topology.nodes > 1 or even_alone else 1
     report = NetworkReport(socket.gethostname(), topology.node, topology.nodes, ranks, choose_interfaces())
     if ranks == 1:
         return report
-    master, context = topology.master, multiprocessing.get_context("spawn" if gpu else "fork")
+    master, context = _meeting_place(topology), multiprocessing.get_context("spawn" if gpu else "fork")
     report.problem = "The ranks did not get as far as meeting. Try a longer --timeout."
     latest: dict[Any, NetworkReport | UserError] = {}
     with contextlib.ExitStack() as cleanup:
@@ -168,7 +179,7 @@ def check_nodes(topology: Topology, gpu: bool, seconds: int) -> NetworkReport:
         running: list[Connection] = list(latest)
         deadline = time.monotonic() + seconds
         while running and (left := deadline - time.monotonic()) > 0:
-            for pipe in [pipe for ready in [wait(running, left)] for pipe in running if pipe in ready]:
+            for pipe in cast(list[Connection], wait(running, left)):
                 try:
                     latest[pipe] = pipe.recv()
                 except EOFError:

@@ -161,6 +161,7 @@ def test_doctor_knows_bad_combinations():
         return " ".join(finding.text for finding in findings(Setup(profile, versions, sees_gpu, False, environment)))
 
     assert "3.7.1 or later" in found("h100", "3.6.0")
+    assert ("Mamba2" in found("h100", "3.6.0"), "GDN" in found("h100", "3.6.0")) == (True, False)
     assert found("h100", "3.7.1") == found("mi300x", "3.6.0") == ""
     assert "a ROCm build" in found("mi300x", "3.6.0", sees_gpu=False)
     assert "MoE" in found("mi300x", "3.6.0", PYTORCH_TUNABLEOP_ENABLED="1")

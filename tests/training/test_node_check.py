@@ -50,6 +50,10 @@ def test_one_machine_shows_its_interfaces_and_whose_they_are():
     assert "all-reduce" not in out
 
 
+def test_a_lone_node_tests_its_own_ranks_when_asked():
+    assert "all-reduce over gloo on 2 ranks: ok" in cli("doctor", "--nproc=2", prepare=without_kernels).ok.out
+
+
 def test_the_nodes_add_up_their_ranks():
     results = doctors({}, {"GLOO_SOCKET_IFNAME": "lo"}, words=["--json", "--nproc=2"])
     for number, result in enumerate(results):

@@ -107,3 +107,9 @@ def test_doctor_finds_the_network_that_joins_them(on_both, launcher):
 def test_the_users_interface_is_used_even_when_it_leads_nowhere(on_both):
     for result in on_both(lambda node: [*CLI, "doctor", "--timeout=25"], GLOO_SOCKET_IFNAME="docker0"):
         result.refused("did not finish, with GLOO_SOCKET_IFNAME=docker0", code=1)
+
+
+def test_training_over_such_an_interface_ends_with_its_name(on_both, tmp_path):
+    words = training(tmp_path, *STEPS[:2], "distributed_timeout_minutes=1")
+    for result in on_both(lambda node: [*CLI, *words], GLOO_SOCKET_IFNAME="docker0"):
+        result.refused("GLOO_SOCKET_IFNAME=docker0", code=1)
