@@ -8,25 +8,15 @@ from pathlib import Path
 
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.errors import UserError
+from primus_hybrid.training.slurm import preamble
 
 
 def job_script(case: Case, matrix: Path, result: Path, profile: bool) -> str:
     command = [sys.executable, "-m", "primus_hybrid", "bench", str(matrix), f"--only={case.name}", f"--out={result}"]
     gpus = [f"gpus-per-node={case.devices}"] if case.config().hardware.profile != "cpu" else []
     # The extra minutes let `bench` record that a case ran out of time.
-    options = [f"job-name={result.stem}", f"nodes={case.nodes}", "ntasks-per-node=1", *gpus, "exclusive"]
-    options += [f"time={case.minutes + 5}", "output=%x-%j.log"]
-    lines = [
-        "#!/bin/bash",
-        *(f"#SBATCH --{option}" for option in options),
-        "set -euo pipefail",
-        f"cd {shlex.quote(str(Path.cwd()))}",
-        'hosts=$(scontrol show hostnames "$SLURM_JOB_NODELIST")',
-        "export MASTER_ADDR=${hosts%%$'\\n'*}",
-        'export MASTER_PORT="${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}"',
-        f"exec {shlex.join(command + ['--profile'] * profile)}",
-    ]
-    return "\n".join(lines) + "\n"
+    options = [f"job-name={result.stem}", f"nodes={case.nodes}", *gpus, f"time={case.minutes + 5}", "output=%x-%j.log"]
+    return preamble([f"--{option}" for option in options]) + f"exec {shlex.join(command + ['--profile'] * profile)}\n"
 
 
 def write_jobs(cases: list[Case], matrix: Path, folder: Path, profile: bool) -> list[Path]:

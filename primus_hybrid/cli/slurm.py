@@ -1,15 +1,24 @@
 """Write a Slurm batch script for a run, and submit it if asked.
 
-The job saves and requeues itself before its time runs out, until the run is done.
+The job saves and requeues itself before its time runs out, until the run is done. Its log is slurm-JOBID.log in the
+run folder, which this command makes.
 
     primus-cli slurm --config ling_3_flash_BF16-pretrain.yaml --nodes 8 --out job.sh train_data_path=data/web
 """
 
 import argparse
+import os
+import re
+import shlex
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from primus_hybrid.cli.options import add_config, positive
+from primus_hybrid.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from primus_hybrid.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,40 +33,89 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--warn-seconds", type=positive, default=600, metavar="S", help="time to finish a step and save (default: 600)"
     )
     parser.add_argument("--sbatch", action="append", default=[], metavar="NAME=VALUE", help="any other sbatch option")
+    parser.add_argument(
+        "--setup", action="append", default=[], metavar="SHELL", help="commands, or a file of them, to run before srun"
+    )
+    parser.add_argument("--container", metavar="IMAGE", help="train in this image: a registry's name, .sqsh or .sif")
+    parser.add_argument(
+        "--container-engine",
+        choices=["pyxis", "apptainer"],
+        help="default: apptainer for a .sif, a folder or a URL, and pyxis otherwise",
+    )
+    parser.add_argument(
+        "--mount", action="append", default=[], metavar="PATH[:INSIDE][:ro]", help="mount this besides the run's files"
+    )
+    parser.add_argument(
+        "--python", metavar="PATH", help="the nodes' Python (default: this one, or the image's python3)"
+    )
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the script (default: print it)")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it holds something else")
     parser.add_argument("--submit", action="store_true", help="hand the script to sbatch")
 
 
-def run(args: argparse.Namespace) -> None:
-    import re
-    import shutil
-    import subprocess
+def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
+    from primus_hybrid.training.slurm import log_pattern
 
-    from primus_hybrid.config import load_config
-    from primus_hybrid.errors import RunError, UserError
-    from primus_hybrid.planning.layout import check_layout
-    from primus_hybrid.training.slurm import batch_script
-
-    config = load_config(args.config, args.overrides)
-    check_layout(config, args.nodes * args.gpus_per_node)
+    run_dir, own = Path(config.checkpoint.run_dir), [f"--{option.lstrip('-')}" for option in args.sbatch]
     options = {
-        "job-name": args.job_name or re.sub(r"[^\w.-]", "_", Path(config.checkpoint.run_dir).name),
+        "job-name": args.job_name or re.sub(r"[^\w.-]", "_", run_dir.name),
         "nodes": args.nodes,
         "gpus-per-node": args.gpus_per_node if config.hardware.profile != "cpu" or config.hardware.detected else None,
         "time": args.time,
         "partition": args.partition,
         "account": args.account,
         "signal": f"B:USR1@{args.warn_seconds}",
+        "output": None if any(option.startswith("--output=") for option in own) else log_pattern(run_dir.absolute()),
     }
-    script = batch_script(
-        [sys.executable, "-m", "primus_hybrid", "train", "--config", args.config, *args.overrides],
-        args.gpus_per_node,
-        [f"--{name}={value}" for name, value in options.items() if value] + [f"--{o.lstrip('-')}" for o in args.sbatch],
-    )
+    return [f"--{name}={value}" for name, value in options.items() if value] + own
+
+
+def _make(folders: list[Path]) -> None:
+    for folder in folders:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UserError(
+                f"Cannot make {folder}, which the job needs before it starts: {error.strerror}. Give another folder, "
+                "or write the script on the cluster."
+            ) from None
+
+
+def _script(args: argparse.Namespace, config: "Config") -> str:
+    from primus_hybrid.training.container import Container, folders_to_write, paths_to_read
+    from primus_hybrid.training.slurm import batch_script
+
+    options, container = _sbatch_options(args, config), None
+    python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))
+    if args.container is not None:
+        _make(folders := folders_to_write(config))
+        paths = [*folders, *paths_to_read(config, args.config, python)]
+        container = Container.around(config, args.container, args.container_engine, paths, args.mount)
+        for path in (container.image, *(mount.partition(":")[0] for mount in container.mounts)):
+            if path.startswith("/") and not os.path.exists(path):
+                print(f"note: {path} does not exist here. The job fails unless the nodes have it.", file=sys.stderr)
+    elif args.container_engine or args.mount:
+        raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
+    setup = [f"source {shlex.quote(os.path.abspath(text))}" if os.path.isfile(text) else text for text in args.setup]
+    command = [python, "-m", "primus_hybrid", "train", "--config", args.config, *args.overrides]
+    return batch_script(command, args.gpus_per_node, options, setup, container)
+
+
+def run(args: argparse.Namespace) -> None:
+    import shutil
+    import subprocess
+
+    from primus_hybrid.config import load_config
+    from primus_hybrid.planning.layout import check_layout
+
+    config = load_config(args.config, args.overrides)
+    check_layout(config, args.nodes * args.gpus_per_node)
+    script = _script(args, config)
+    if args.out and args.out.exists() and not args.overwrite and args.out.read_bytes() != script.encode():
+        raise UserError(f"{args.out} exists and holds something else. Give another --out, or --overwrite.")
+    # Slurm makes no folder for a log, and fails the job without a word.
+    _make([Path(config.checkpoint.run_dir)])
     if args.out:
-        if args.out.exists() and not args.overwrite and args.out.read_bytes() != script.encode():
-            raise UserError(f"{args.out} exists and holds something else. Give another --out, or --overwrite.")
         args.out.write_text(script, encoding="utf-8")
         print(f"Wrote {args.out}.")
     elif not args.submit:

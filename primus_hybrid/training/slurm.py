@@ -1,19 +1,32 @@
-"""A Slurm batch script that runs one launcher a node, and requeues the job before its time runs out."""
+"""Slurm batch scripts. A run's starts one launcher per node, and requeues the job before its time runs out."""
 
 import re
 import shlex
+import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
 from primus_hybrid.errors import UserError
+from primus_hybrid.training.container import Container
 
-_BODY = """
+_MEETING_PLACE = """
 cd {folder} || exit 1
-export NNODES="$SLURM_JOB_NUM_NODES" GPUS_PER_NODE={gpus}
 MASTER_ADDR="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
-export MASTER_ADDR MASTER_PORT="$((20000 + SLURM_JOB_ID % 10000))"
+export MASTER_ADDR MASTER_PORT="${{MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}"
+"""
+_TOPOLOGY = """export NNODES="$SLURM_JOB_NUM_NODES" GPUS_PER_NODE={gpus}
 unset NODE_RANK  # Each launcher takes its own from Slurm.
-
+export SLURM_EXPORT_ENV=ALL  # srun passes all this on, even under sbatch --export=NONE.
+"""
+_SETUP = """
+# The commands of --setup.
+trap 'echo "error: --setup failed with status $? at: $BASH_COMMAND" >&2; exit 1' ERR
+{commands}
+trap - ERR
+set +eu
+cd {folder} || exit 1
+"""
+_RUN = """
 # Slurm warns this script. The ranks then save and exit, and the job goes back into the queue.
 warned=0
 trap 'warned=1; kill -USR1 "$step"' USR1
@@ -32,17 +45,52 @@ exit "$status"
 """
 
 
-def batch_script(command: Sequence[str], gpus_per_node: int, options: Sequence[str]) -> str:
-    """`options` are sbatch's, each as `--name=value` or `--name`. A later one wins."""
-    lines = ["#!/bin/bash"]
-    for option in ("--ntasks-per-node=1", "--exclusive", "--requeue", "--open-mode=append", *options):
-        # sbatch reads these lines by its own rules, in which nothing can be escaped.
-        match = re.fullmatch(r"(--[a-z-]+)(?:=([^\"'\\\x00-\x1f]+))?", option)
-        if not match:
-            raise UserError(
-                f"{option!r} cannot stand in a batch script. Write --name=value, with no quote or line break."
-            )
-        value = match[2] and (match[2] if re.fullmatch(r"[\w%@:,./+-]+", match[2]) else f'"{match[2]}"')
-        lines.append(f"#SBATCH {match[1]}" + (f"={value}" if value else ""))
-    body = _BODY.format(folder=shlex.quote(str(Path.cwd())), gpus=gpus_per_node, command=shlex.join(command))
-    return "\n".join(lines) + "\n" + body
+def _directive(option: str) -> str:
+    match = re.fullmatch(r"(--[a-z-]+)(?:=([^\x00-\x1f]+))?", option)
+    if not match:
+        raise UserError(f"{option!r} cannot stand in a batch script. Write --name=value, with no line break.")
+    name, value = match.groups()
+    # sbatch reads these lines by its own rules, and expands nothing.
+    if value and not re.fullmatch(r"[\w%@:,./+-]+", value):
+        value = '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
+    return f"#SBATCH {name}" + (f"={value}" if value else "")
+
+
+def preamble(options: Sequence[str]) -> str:
+    """The start of any job of ours. `options` are sbatch's, each as `--name=value` or `--name`. A later one wins."""
+    lines = ["#!/bin/bash", *map(_directive, ("--ntasks-per-node=1", "--exclusive", *options))]
+    return "\n".join(lines) + "\n" + _MEETING_PLACE.format(folder=shlex.quote(str(Path.cwd())))
+
+
+def log_pattern(run_dir: Path) -> str:
+    """The value of sbatch's `--output` for a log in the run folder. A requeued job keeps its id, and so its log."""
+    if re.search(r"[\\\x00-\x1f]", str(run_dir)):
+        raise UserError(f"Slurm cannot open a log in {str(run_dir)!r}. Give another run_dir, or --sbatch output=FILE.")
+    return str(run_dir).replace("%", "%%") + "/slurm-%j.log"
+
+
+def _prologue(setup: Sequence[str]) -> str:
+    commands = []
+    for text in setup:
+        check = subprocess.run(["bash", "-n"], input=text, capture_output=True, text=True)
+        # Also a warning: a here-document with no end would swallow the rest of the script.
+        if check.stderr or text.endswith("\\"):
+            cause = check.stderr.partition("\n")[0].removeprefix("bash: ") or "it ends with a backslash"
+            raise UserError(f"--setup {text!r} is not whole shell code: {cause}. Correct it.")
+        commands.append(text)
+    return _SETUP.format(commands="\n".join(commands), folder=shlex.quote(str(Path.cwd()))) if commands else ""
+
+
+def batch_script(
+    command: Sequence[str],
+    gpus_per_node: int,
+    options: Sequence[str],
+    setup: Sequence[str] = (),
+    container: Container | None = None,
+) -> str:
+    """`setup` is shell code for the first node, outside the container. All else stays text."""
+    parts = [preamble(["--requeue", "--open-mode=append", *options]), _TOPOLOGY.format(gpus=gpus_per_node)]
+    if container:
+        parts += [container.exports(), _prologue(setup), container.preparation()]
+        return "".join(parts) + _RUN.format(command=f"{container.entry()} \\\n    {shlex.join(command)}")
+    return "".join([*parts, _prologue(setup), _RUN.format(command=shlex.join(command))])

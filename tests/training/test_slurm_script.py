@@ -3,10 +3,13 @@
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
 from support import SHORT, cli, records
+
+SLOW = pytest.mark.slow
 
 
 @pytest.fixture
@@ -15,6 +18,7 @@ def cluster(tmp_path):
     folder.mkdir()
     commands = {
         "srun": 'shift; exec "$@"',
+        "apptainer": 'while [ "$1" != env ]; do shift; done; exec "$@"',
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
         "sbatch": f"cat > {tmp_path}/submitted",
     }
@@ -25,10 +29,13 @@ def cluster(tmp_path):
     return os.environ | job | {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.slow), 2])
-def test_the_warning_signal_saves_and_requeues(tmp_path, cluster, ranks):
+@pytest.mark.parametrize(
+    ("ranks", "container"), [pytest.param(1, False, marks=SLOW), (2, False), pytest.param(2, True, marks=SLOW)]
+)
+def test_the_warning_signal_saves_and_requeues(tmp_path, cluster, ranks, container):
     name = "it's $(touch mark); a run"
     words = ["--config", "quickstart", *SHORT, "hybrid_layer_pattern=K-", "train_iters=100000", f"run_dir={name}"]
+    words += ["--container", "image.sif", "--python", sys.executable] * container
     cli("slurm", *words, "--gpus-per-node", ranks, "--out", "job.sh", "--submit", cwd=tmp_path, env=cluster).ok
     assert (tmp_path / "submitted").read_text() == (tmp_path / "job.sh").read_text()
     job = subprocess.Popen(["bash", tmp_path / "job.sh"], env=cluster, stdout=subprocess.DEVNULL)
@@ -42,8 +49,8 @@ def test_the_warning_signal_saves_and_requeues(tmp_path, cluster, ranks):
     assert not (tmp_path / "mark").exists()
 
 
-def test_the_script_asks_for_what_was_given():
-    words = ["slurm", "--config", "ling_3_flash_BF16-pretrain.yaml", "--nodes", 8]
+def test_the_script_asks_for_what_was_given(tmp_path):
+    words = ["slurm", "--config", "ling_3_flash_BF16-pretrain.yaml", "--nodes", 8, f"run_dir={tmp_path}"]
     script = cli(*words, "--partition", "mi355x", "--sbatch", "comment=two words").ok.out
     for line in (
         "--nodes=8",

@@ -1,0 +1,129 @@
+"""A Slurm job's launchers inside a container, under Pyxis or Apptainer: what they must see, and how they get in."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus_hybrid.config import Config, split_run_reference
+from primus_hybrid.config.catalog import find_experiment
+from primus_hybrid.data.cache import default_cache_dir
+from primus_hybrid.errors import UserError
+
+IMAGES_OWN = {Path("/", name) for name in ("", "bin", "etc", "lib", "lib64", "opt", "sbin", "usr", "usr/local", "var")}
+"""Mounting one of these would hide the image's software."""
+GPU_ACCESS = {
+    "apptainer": {"nvidia": "--nv", "amd": "--rocm"},
+    # Enroot passes NVIDIA's GPUs by itself.
+    "pyxis": {"nvidia": "", "amd": ",/dev/kfd:/dev/kfd,/dev/dri:/dev/dri"},
+}
+_PREPARATION = """
+# An image's own variables beat those from outside, so these are set again inside.
+inside=()
+for name in NNODES GPUS_PER_NODE MASTER_ADDR MASTER_PORT XDG_CACHE_HOME \\
+    ${!HF_HOME@} ${!IP_INTERFACE@} ${!NCCL_@} ${!RCCL_@} ${!GLOO_@}; do
+    inside+=("$name=${!name}")
+done
+"""
+
+
+def _with_links(path: Path) -> Iterator[Path]:
+    """A path, and each place that its symbolic links lead through."""
+    yield Path(os.path.abspath(path))
+    if link := next((part for part in (*reversed(path.parents), path) if part.is_symlink()), None):
+        yield from _with_links(link.parent / link.readlink() / path.relative_to(link))
+
+
+def _outermost(paths: Iterable[Path]) -> list[Path]:
+    places = {place for path in paths if path.exists() for place in _with_links(path.absolute())} - IMAGES_OWN
+    return sorted(place for place in places if places.isdisjoint(place.parents))
+
+
+def folders_to_write(config: Config) -> list[Path]:
+    """An engine mounts only what exists, so these must be made before the job starts."""
+    named = [config.checkpoint.run_dir, config.data.data_cache_path, os.environ.get("HF_HOME")]
+    shapes = config.logging.record_kernel_shapes
+    return [default_cache_dir().parent, *map(Path, filter(None, named)), *([Path(shapes).parent] if shapes else [])]
+
+
+def paths_to_read(config: Config, source: str, python: str) -> Iterator[Path]:
+    yield Path.cwd()
+    checkout = Path(__file__).parents[2]
+    if (checkout / "pyproject.toml").is_file():
+        yield checkout
+    if (Path(python).parent.parent / "pyvenv.cfg").is_file():
+        yield Path(python).parent.parent
+    # With its folder, which holds the files that it builds on. A shipped one is in the container's own install.
+    if not (file := find_experiment(source)[0]).absolute().is_relative_to(Path(__file__).parents[1]):
+        yield from (file, file.parent)
+    for path in map(Path, config.data.train_data_path + config.data.valid_data_path):
+        # The folder too, for the other files of a Megatron prefix.
+        yield from (path, *([] if path.is_dir() else [path.parent]))
+    yield Path(config.data.tokenizer_model).expanduser()
+    if config.checkpoint.load:
+        yield split_run_reference(config.checkpoint.load)[0]
+
+
+def _own_mount(text: str) -> str:
+    match = re.fullmatch(r"([^:,]+)(?::(/[^:,]*))?(:ro)?", text)
+    if not match:
+        raise UserError(f"--mount {text!r} is not PATH, PATH:/INSIDE or either with :ro. Give one mount each time.")
+    path = os.path.abspath(os.path.expanduser(match[1]))
+    return f"{path}:{match[2] or path}{match[3] or ''}"
+
+
+@dataclass(frozen=True)
+class Container:
+    image: str
+    engine: str
+    mounts: Sequence[str]
+    """Each as `OUTSIDE:INSIDE`."""
+    gpus: str
+    """`nvidia`, `amd`, `none`, or `unknown` until the job starts."""
+
+    @classmethod
+    def around(
+        cls, config: Config, image: str, engine: str | None, paths: Iterable[Path], own_mounts: Sequence[str]
+    ) -> "Container":
+        """Mounts each of the paths that exists under its own name, so that the run's settings mean the same inside."""
+        if not image or image.startswith("-"):
+            raise UserError(f"--container {image!r} names no image. Give a file, or a name such as rocm/primus:v26.5.")
+        local = Path(os.path.expanduser(image))
+        is_apptainers = image.endswith(".sif") or "://" in image or local.is_dir()
+        if local.exists() or image.endswith((".sif", ".sqsh")):
+            # Pyxis would look a bare file name up in a registry.
+            image = image if "://" in image else str(local.absolute())
+        own = [_own_mount(text) for text in own_mounts]
+        places = [str(place) for place in _outermost(paths) if not any(m.split(":")[1] == str(place) for m in own)]
+        for place in places:
+            if re.search(r"[,:\\\n]", place):
+                raise UserError(f"{place!r} cannot be mounted, for its comma, colon, backslash or line break. Move it.")
+        profile = "generic" if config.hardware.detected else config.hardware.profile
+        makers = {"cpu": "none", "generic": "unknown"}
+        gpus = makers.get(profile, "amd" if profile.startswith(("mi", "strix")) else "nvidia")
+        mounts = [*(f"{place}:{place}" for place in places), *own]
+        return cls(image, engine or ("apptainer" if is_apptainers else "pyxis"), mounts, gpus)
+
+    def exports(self) -> str:
+        """Prepared text and downloads stay in the mounted cache, whatever home the container gives the user."""
+        return f"export XDG_CACHE_HOME={shlex.quote(str(default_cache_dir().parent.absolute()))}\n"
+
+    def preparation(self) -> str:
+        """Shell code that `entry` depends on."""
+        access = {maker: shlex.quote(words) for maker, words in GPU_ACCESS[self.engine].items()}
+        if self.gpus != "unknown":
+            return _PREPARATION + f"gpus={access.get(self.gpus, '')}\n"
+        return _PREPARATION + (
+            f"gpus=\nif [ -e /dev/nvidiactl ]; then gpus={access['nvidia']}; "
+            f"elif [ -e /dev/kfd ]; then gpus={access['amd']}; fi\n"
+        )
+
+    def entry(self) -> str:
+        """The shell words between srun and a command. No shell stays in between, so signals reach the command."""
+        image, mounts, folder = map(shlex.quote, (self.image, ",".join(self.mounts), str(Path.cwd())))
+        if self.engine == "pyxis":
+            options = f"--container-image={image} --container-workdir={folder} --container-writable"
+            return f'{options} \\\n    --container-mounts={mounts}"$gpus" \\\n    env "${{inside[@]}}"'
+        return f'apptainer exec $gpus --pwd {folder} \\\n    --bind {mounts} \\\n    {image} env "${{inside[@]}}"'
