@@ -87,6 +87,8 @@ def _interface(store: Store | None, is_last: bool) -> tuple[str, str]:
     route = _route(host) if host else None
     if store is not None and is_last:
         store.set("network/peer", route[0] if route else "")
+    if gloo := _stated(GLOO):
+        return gloo.value, "It is the one that you gave gloo."
     if route and _holder(route[1]):
         # The master's own name says nothing about the way out of it. The last rank is on another node.
         if store is not None and (host := store.get("network/peer").decode()):
@@ -137,7 +139,7 @@ def choose_interfaces(store: Store | None = None, rank: int = 0, ranks: int = 1)
     name, reason = _interface(store, rank == ranks - 1)
     return {
         GLOO: _stated(GLOO) or Choice(name, False, reason),
-        NCCL: _stated(NCCL) or Choice(_for_nccl([name], _addresses()), False, reason),
+        NCCL: _stated(NCCL) or Choice(_for_nccl(name.split(","), _addresses()), False, reason),
         ADAPTERS: _stated(ADAPTERS) or _adapters(),
     }
 

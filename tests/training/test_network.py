@@ -117,6 +117,22 @@ def test_the_users_values_win_each_on_its_own(node, tmp_path):
     assert values()[:2] == ["ib0", "^docker0,lo"]
 
 
+def test_nccl_follows_the_users_gloo_interface_without_waiting_for_a_peer(node):
+    node(0, "127.0.0.1")
+    os.environ[GLOO] = "ib0,eno1"
+    assert values(Store(), 0, 16)[:2] == ["ib0,eno1", "ib0,eno1"]
+
+
+def test_the_last_node_shows_the_master_the_way_even_with_an_interface_of_its_own(node):
+    store = Store()
+    node(1, "10.0.0.1")
+    os.environ[GLOO] = "ens2"
+    values(store, 1, 2)
+    del os.environ[GLOO]
+    node(0, "127.0.0.1")
+    assert values(store, 0, 2)[0] == "ens2"
+
+
 def test_the_loopback_of_an_earlier_job_is_not_taken_for_the_users(node):
     node(1, "10.0.0.1")
     set_interfaces(None, 0, 1)
