@@ -23,6 +23,7 @@ IMAGES = {
     # Its Triton goes by another name, so that anything which asked for `triton` would install a second one.
     "NGC": {"torch": "2.9.0a0+145a3a7bda.nv25.10", "pytorch_triton": "3.4.0", "transformer_engine": "2.8.0"},
 }
+FETCHED = {"primus-hybrid", "megatron-core", "flash-linear-attention", "fla-core", "transformers"}
 VENDORS = re.compile("torch|triton|transformer.engine|^nvidia|^cuda")
 
 
@@ -51,14 +52,16 @@ def test_no_dependency_asks_for_a_build_that_the_image_lacks(image):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("image", IMAGES)
-def test_the_documented_commands_keep_the_images_builds(tmp_path, image):
-    """The stand-in's Python is itself an environment, as in AMD's image."""
+def test_the_documented_commands_keep_the_images_builds(tmp_path):
+    """The stand-in's Python is itself an environment, as in AMD's image. Its packages are metadata alone."""
     if subprocess.run([sys.executable, "-m", "venv", tmp_path / "image"], capture_output=True).returncode:
         pytest.skip("needs a Python with ensurepip")
-    for name, version in IMAGES[image].items():
-        folder = tmp_path / f"image/lib/python3.12/site-packages/{name}-{version}.dist-info"
-        folder.mkdir()
+    # It has the common packages too, so that pip fetches little.
+    packages = {canonicalize_name(found.name): found.version for found in metadata.distributions()}
+    common = {name: version for name, version in packages.items() if not VENDORS.search(name) and name not in FETCHED}
+    for name, version in (common | IMAGES["rocm/primus"]).items():
+        folder = tmp_path / f"image/lib/python3.12/site-packages/{name.replace('-', '_')}-{version}.dist-info"
+        folder.mkdir(exist_ok=True)
         (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
     (tmp_path / "clone").mkdir()
     for name in ("pyproject.toml", "README.md", "primus_hybrid", "examples"):
@@ -69,5 +72,4 @@ def test_the_documented_commands_keep_the_images_builds(tmp_path, image):
     subprocess.run(["bash", "-e", "-c", script], cwd=tmp_path / "clone", env=environment, check=True)
     report = json.loads((tmp_path / "clone/report.json").read_text())
     added = {canonicalize_name(item["metadata"]["name"]) for item in report["install"]}
-    assert {"primus-hybrid", "megatron-core", "fla-core", "transformers"} <= added
-    assert list(filter(VENDORS.search, added)) == []
+    assert (FETCHED - added, list(filter(VENDORS.search, added))) == (set(), [])

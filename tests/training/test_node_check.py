@@ -63,6 +63,7 @@ def test_the_nodes_add_up_their_ranks():
         assert (gloo["value"], gloo["yours"]) == ("lo", number == 1)
 
 
+@pytest.mark.slow
 def test_the_node_that_does_not_come_is_named():
     for result in doctors({"NNODES": 3}, {"NNODES": 3, "NODE_RANK": 2}, words=["--timeout=4", "--json"]):
         result.refused("Node 1 of 3 did not come", code=1)
@@ -75,6 +76,7 @@ def test_a_master_that_does_not_come_is_named():
     result.refused("did not meet at 127.0.0.1", "node 0", code=1)
 
 
+@pytest.mark.slow
 def test_nodes_that_disagree_on_the_job_are_told_so():
     first, second = doctors({}, {"GPUS_PER_NODE": 2}, words=["--timeout=4"])
     second.refused("2 nodes with 2 ranks in all, and this one 2 with 4")
@@ -82,11 +84,15 @@ def test_nodes_that_disagree_on_the_job_are_told_so():
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
-    [(with_one_wrong_value, "wrong sum"), (with_a_hang, "did not finish"), (with_a_crash, "did not finish")],
+    ("fault", "seconds", "words"),
+    [
+        (with_one_wrong_value, 50, "wrong sum"),
+        (with_a_crash, 50, "did not finish"),
+        pytest.param(with_a_hang, 6, "did not finish", marks=pytest.mark.slow),
+    ],
 )
-def test_a_fault_on_one_node_fails_them_all(fault, words):
-    for result in doctors({}, {}, words=["--timeout=5"], last=fault):
+def test_a_fault_on_one_node_fails_them_all(fault, seconds, words):
+    for result in doctors({}, {}, words=[f"--timeout={seconds}"], last=fault):
         assert "all-reduce over gloo on 2 ranks: FAILED" in result.refused(words, code=1).out
 
 

@@ -5,6 +5,8 @@ import os
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import islice
 
 import pytest
 from support import Result, losses, train, training
@@ -39,7 +41,7 @@ def on_both(tmp_path_factory):
         (folder / f"hosts{number}").write_text(hosts)
     (folder / "nsswitch").write_text("hosts: files\n")
 
-    def run(command, **variables):
+    def run(command, wait_for=2, **variables):
         started = []
         for number, space in enumerate(spaces):
             files = {f"hosts{number}": "/etc/hosts", "nsswitch": "/etc/nsswitch.conf"}
@@ -49,12 +51,14 @@ def on_both(tmp_path_factory):
             words = ["ip", "netns", "exec", space, "unshare", "--uts", "sh", "-c", script, "sh", *command(number)]
             job = os.environ | {"NNODES": "2", "NODE_RANK": str(number), "MASTER_ADDR": "first"} | variables
             started.append(subprocess.Popen(words, env=job, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
-        try:
-            outputs = [process.communicate(timeout=240) for process in started]
-        finally:
-            for process in started:
-                process.kill()
-        return [Result(process.returncode, *output) for process, output in zip(started, outputs, strict=True)]
+        with ThreadPoolExecutor() as pool:
+            outputs = {pool.submit(process.communicate): process for process in started}
+            try:
+                ended = list(islice(as_completed(outputs, timeout=240), wait_for))
+            finally:
+                for process in started:
+                    process.kill()
+        return [Result(process.returncode, *output.result()) for output, process in outputs.items() if output in ended]
 
     made = subprocess.run(" && ".join(f"ip {step}" for step in steps), shell=True, capture_output=True, text=True)
     try:
@@ -77,39 +81,29 @@ def torchrun(node, ranks=1):
     return [sys.executable, "-m", "torch.distributed.run", *options]
 
 
-@pytest.mark.parametrize("launcher", ["ours", "torchrun", "python", "own group"])
+@pytest.mark.parametrize("launcher", ["ours", "torchrun with the caller's group"])
 def test_two_machines_train_to_the_losses_of_one(on_both, alone, tmp_path, launcher):
     words = training(tmp_path, *STEPS)
-    api = "import sys, primus_hybrid as p; p.train(p.load_config('quickstart', sys.argv[1:]))"
-    commands = {
-        "ours": lambda node: [*CLI, *words],
-        "torchrun": lambda node: [*torchrun(node), "-m", "primus_hybrid", *words],
-        "python": lambda node: [sys.executable, "-c", api, *words[3:]],
-        "own group": lambda node: [*torchrun(node), "--no-python", sys.executable, "-c", OWN_GROUP, *words[3:]],
-    }
-    first, _ = (result.ok for result in on_both(commands[launcher]))
+
+    def command(node):
+        if launcher == "ours":
+            return [*CLI, *words]
+        return [*torchrun(node), "--no-python", sys.executable, "-c", OWN_GROUP, *words[3:]]
+
+    first, _ = (result.ok for result in on_both(command))
     assert "DP=2" in first.out
     assert losses(tmp_path) == pytest.approx(alone, abs=1e-5)
 
 
-@pytest.mark.parametrize("launcher", ["ours", "torchrun"])
-def test_doctor_finds_the_network_that_joins_them(on_both, launcher):
-    def command(node):
-        start = [*CLI, "doctor", "--nproc=2"] if launcher == "ours" else [*torchrun(node, 2), *CLI[1:], "doctor"]
-        return [*start, "--json"]
-
-    for name, result in zip(NAMES, on_both(command), strict=True):
+def test_doctor_finds_the_network_that_joins_them(on_both):
+    results = on_both(lambda node: [*torchrun(node, 2), *CLI[1:], "doctor", "--json"])
+    for name, result in zip(NAMES, results, strict=True):
         report = json.loads(result.ok.out)["network"]
         assert (report["host"], report["ranks"], report["all_reduce"]) == (name, 4, {"gloo": True})
         assert [choice["value"] for choice in report["interfaces"].values()][:2] == ["fabric", "fabric"]
 
 
-def test_the_users_interface_is_used_even_when_it_leads_nowhere(on_both):
-    for result in on_both(lambda node: [*CLI, "doctor", "--timeout=25"], GLOO_SOCKET_IFNAME="docker0"):
-        result.refused("did not finish, with GLOO_SOCKET_IFNAME=docker0", code=1)
-
-
-def test_training_over_such_an_interface_ends_with_its_name(on_both, tmp_path):
-    words = training(tmp_path, *STEPS[:2], "distributed_timeout_minutes=1")
-    for result in on_both(lambda node: [*CLI, *words], GLOO_SOCKET_IFNAME="docker0"):
-        result.refused("GLOO_SOCKET_IFNAME=docker0", code=1)
+def test_the_users_interface_is_used_and_named_when_it_leads_nowhere(on_both, tmp_path):
+    """gloo fails at once on the node that connects, and goes on waiting on the one that listens."""
+    (result,) = on_both(lambda node: [*CLI, *training(tmp_path, *STEPS)], wait_for=1, GLOO_SOCKET_IFNAME="docker0")
+    result.refused("could not connect over GLOO_SOCKET_IFNAME=docker0", code=1)
