@@ -53,6 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--submit", action="store_true", help="hand the script to sbatch")
 
 
+def _has_own_log(args: argparse.Namespace) -> bool:
+    return any(option.lstrip("-").startswith("output=") for option in args.sbatch)
+
+
 def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
     from primus_hybrid.training.slurm import log_pattern
 
@@ -65,7 +69,7 @@ def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
         "partition": args.partition,
         "account": args.account,
         "signal": f"B:USR1@{args.warn_seconds}",
-        "output": None if any(option.startswith("--output=") for option in own) else log_pattern(run_dir.absolute()),
+        "output": None if _has_own_log(args) else log_pattern(run_dir.absolute()),
     }
     return [f"--{name}={value}" for name, value in options.items() if value] + own
 
@@ -79,6 +83,14 @@ def _make(folders: list[Path]) -> None:
                 f"Cannot make {folder}, which the job needs before it starts: {error.strerror}. Give another folder, "
                 "or write the script on the cluster."
             ) from None
+
+
+def _shell_code(setup: str) -> str:
+    if os.path.isfile(file := os.path.expanduser(setup)):
+        return f"source {shlex.quote(os.path.abspath(file))}"
+    if re.fullmatch(r"[\w~./-]+\.(ba)?sh", setup):
+        raise UserError(f"--setup {setup} names no file. If only the nodes have it, give --setup 'source {setup}'.")
+    return setup
 
 
 def _script(args: argparse.Namespace, config: "Config") -> str:
@@ -96,9 +108,8 @@ def _script(args: argparse.Namespace, config: "Config") -> str:
                 print(f"note: {path} does not exist here. The job fails unless the nodes have it.", file=sys.stderr)
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
-    setup = [f"source {shlex.quote(os.path.abspath(text))}" if os.path.isfile(text) else text for text in args.setup]
     command = [python, "-m", "primus_hybrid", "train", "--config", args.config, *args.overrides]
-    return batch_script(command, args.gpus_per_node, options, setup, container)
+    return batch_script(command, args.gpus_per_node, options, [_shell_code(text) for text in args.setup], container)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -113,8 +124,9 @@ def run(args: argparse.Namespace) -> None:
     script = _script(args, config)
     if args.out and args.out.exists() and not args.overwrite and args.out.read_bytes() != script.encode():
         raise UserError(f"{args.out} exists and holds something else. Give another --out, or --overwrite.")
-    # Slurm makes no folder for a log, and fails the job without a word.
-    _make([Path(config.checkpoint.run_dir)])
+    if not _has_own_log(args):
+        # Slurm makes no folder for a log, and fails the job without a word.
+        _make([Path(config.checkpoint.run_dir)])
     if args.out:
         args.out.write_text(script, encoding="utf-8")
         print(f"Wrote {args.out}.")

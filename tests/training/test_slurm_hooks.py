@@ -58,6 +58,13 @@ def test_a_prologue_that_would_swallow_the_script_is_refused(home, text):
     cli(*RUN, "--setup", text, cwd=home).refused("--setup", "not whole shell code")
 
 
+def test_a_prologue_file_is_found_in_the_home_or_refused(home):
+    (home / "env.sh").touch()
+    script = cli(*RUN, "--setup", "~/env.sh", cwd=home / "work", env={"HOME": home}).ok.out
+    assert f"\nsource {home}/env.sh\n" in script
+    cli(*RUN, "--setup", "env.sh", cwd=home / "work").refused("env.sh names no file")
+
+
 def test_the_log_has_its_folder_before_sbatch_opens_it(home):
     script = cli(*RUN, "run_dir=runs/10%j", cwd=home).ok.out
     assert f"#SBATCH --output={home}/runs/10%%j/slurm-%j.log\n" in script
@@ -65,6 +72,7 @@ def test_the_log_has_its_folder_before_sbatch_opens_it(home):
     cli(*RUN, "run_dir=bin/srun/run", cwd=home).refused("Cannot make", "bin/srun/run")
     cli(*RUN, "run_dir=a\\b", cwd=home).refused("cannot open a log", "--sbatch output=")
     assert cli(*RUN, "run_dir=a\\b", "--sbatch", "output=mine.log", cwd=home).ok.out.count("--output") == 1
+    assert not (home / "a\\b").exists()
 
 
 def test_the_container_sees_every_file_of_the_run(home):
