@@ -72,7 +72,7 @@ def check_back_ends(config: Config) -> None:
         ):
             if getattr(training, setting) == value:
                 raise UserError(
-                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/install.md for the install). "
+                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/install.md). "
                     f"Use {setting}={instead} here."
                 )
     if kernel_backend(config) == "fla" and not (runs_on_gpu(config) or interprets_kernels(config)):
