@@ -128,6 +128,8 @@ class MemoryModel:
         if device == self.pp - 1:
             running, tied_gradient = self._loss(work)
             heads = (1 + 7 * len(self.shape.mtp_blocks)) * stream
+            if work.sequence_parallel and self.gpu:  # The head's gathered input, and Megatron's buffer for gathering.
+                heads += 2 * stream * self.tp
             moments = [(waiting + backward, tied_gradient), (waiting + kept[-1] + heads, running)]
         if device == 0:
             moments.append((waiting + stream, table + 2 * tied_gradient))

@@ -22,7 +22,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.planning.layout import virtual_stages
 from primus_hybrid.planning.machine import interprets_kernels, kernel_backend, runs_on_gpu, uses_transformer_engine
-from primus_hybrid.training.network import set_interfaces
+from primus_hybrid.planning.network import set_interfaces
 
 _current_layout: tuple[Any, ...] | None = None
 

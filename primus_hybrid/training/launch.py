@@ -10,7 +10,7 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.planning.machine import apply_environment, runs_on_gpu
-from primus_hybrid.training.network import GLOO, refuse_unknown_interface, set_interfaces
+from primus_hybrid.planning.network import GLOO, refuse_unknown_interface, set_interfaces
 from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.resume import keep_saved_schedule
 from primus_hybrid.training.signals import timeout_message

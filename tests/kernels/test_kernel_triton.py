@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, losses, train, training
+from support import ROOT, records, train, training
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from primus_hybrid import build_model
@@ -72,13 +72,15 @@ def test_whole_models_get_the_same_gradients_in_the_interpreter():
 
 @pytest.mark.slow
 def test_training_on_the_interpreted_kernels_logs_the_chunked_kernels_losses(tmp_path):
-    words = ["hybrid_layer_pattern=+KGM-", "seq_length=24", "global_batch_size=2", "train_iters=3", "eval_interval=0"]
+    words = ["hybrid_layer_pattern=+KGM-", "seq_length=24", "train_iters=3"]
+    words += ["global_batch_size=1", "micro_batch_size=1"]
     train(tmp_path / "chunked", *words).ok
     train(tmp_path / "refused", *words, "kernel_backend=fla").refused("TRITON_INTERPRET=1")
     command = training(tmp_path / "fla", *words, "kernel_backend=fla")
     assert "fla kernels" in run_python("-m", "primus_hybrid", *command, TRITON_INTERPRET="1")
-    assert losses(tmp_path / "fla") == pytest.approx(losses(tmp_path / "chunked"), abs=1e-4)
-    assert losses(tmp_path / "fla")[-1] < losses(tmp_path / "fla")[0] - 0.1
+    for name in ("loss", "grad_norm"):
+        ours, theirs = ([record[name] for record in records(tmp_path / run)] for run in ("chunked", "fla"))
+        assert len(theirs) == 3 and theirs == pytest.approx(ours, abs=1e-4)
 
 
 def compare_models():

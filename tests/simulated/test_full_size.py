@@ -29,10 +29,9 @@ def test_planned_memory_is_the_allocated_peak(name, largest, workaround):
     size = plan(name, "mock_data=true", workaround).max_micro_batch_size if largest else 1
     words = ["mock_data=true", workaround, f"micro_batch_size={size}", f"global_batch_size={size}"]
     run = two_steps(name, *words).assert_sound()
-    print("RATIO", name, size, workaround, run.peak / 2**30, planned_over_allocated(run, name, *words))
     assert 1.00 <= planned_over_allocated(run, name, *words) <= 1.03
 
 
 def test_a_micro_batch_beyond_the_gpus_memory_gets_advice():
-    words = ["hybrid_layer_pattern=-", "micro_batch_size=256", "global_batch_size=256", "--force"]
-    two_steps(MAIN, *words).result.refused("Out of memory at micro_batch_size=256", code=1)
+    words = ["hybrid_layer_pattern=----", "micro_batch_size=64", "global_batch_size=64", "--force"]
+    two_steps(MAIN, *words).result.refused("Out of memory at micro_batch_size=64", code=1)

@@ -23,15 +23,14 @@ WIDE = [
     "mock_data=true",
     "vocab_size=32000",
     "seq_length=4096",
-    "micro_batch_size=4",
+    "micro_batch_size=8",
 ]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout(layout):
-    words = [*WIDE, "hybrid_layer_pattern=+KMG*-+KMG*-", "global_batch_size=32", *LAYOUTS[layout]]
+    words = [*WIDE, "hybrid_layer_pattern=+KMG*-+KMG*-", "global_batch_size=64", *LAYOUTS[layout]]
     run = two_steps(*words, alone=8).assert_sound(exchanges={"pp": 3, "all": 9}.get(layout, 0))
-    print("RATIO", layout, planned_over_allocated(run, *words, ranks=8))
     assert 1.00 <= planned_over_allocated(run, *words, ranks=8) <= 1.05
 
 

@@ -8,8 +8,8 @@ import psutil
 import pytest
 from support import train
 
-from primus_hybrid.training import network
-from primus_hybrid.training.network import ADAPTERS, GLOO, NCCL, choose_interfaces, set_interfaces
+from primus_hybrid.planning import network
+from primus_hybrid.planning.network import ADAPTERS, GLOO, NCCL, choose_interfaces, set_interfaces
 from primus_hybrid.training.topology import adopt_slurm_step
 
 ROUTES = """Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT
