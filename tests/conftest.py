@@ -1,3 +1,4 @@
+import json
 import os
 
 import pytest
@@ -28,3 +29,11 @@ def own_cache(tmp_path_factory):
     cache = os.environ.get("XDG_CACHE_HOME", os.path.expanduser("~/.cache"))
     os.environ.setdefault("HF_HOME", os.path.join(cache, "huggingface"))
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def forget_chosen_interfaces():
+    """A test that builds a model in this process sets them, and the commands of later tests would inherit that."""
+    yield
+    for name in json.loads(os.environ.pop("PRIMUS_CHOSEN_NETWORK", "{}")):
+        os.environ.pop(name, None)

@@ -87,6 +87,8 @@ def _make(folders: list[Path]) -> None:
 
 def _shell_code(setup: str) -> str:
     if os.path.isfile(file := os.path.expanduser(setup)):
+        if b"\r\n" in Path(file).read_bytes():
+            raise UserError(f"--setup {setup} has Windows line ends, which bash misreads. Save it with LF.")
         return f"source {shlex.quote(os.path.abspath(file))}"
     if re.fullmatch(r"[\w~./-]+\.(ba)?sh", setup):
         raise UserError(f"--setup {setup} names no file. If only the nodes have it, give --setup 'source {setup}'.")

@@ -63,6 +63,8 @@ def test_a_prologue_file_is_found_in_the_home_or_refused(home):
     script = cli(*RUN, "--setup", "~/env.sh", cwd=home / "work", env={"HOME": home}).ok.out
     assert f"\nsource {home}/env.sh\n" in script
     cli(*RUN, "--setup", "env.sh", cwd=home / "work").refused("env.sh names no file")
+    (home / "env.sh").write_bytes(b"export NCCL_IB_HCA=mlx5\r\n")
+    cli(*RUN, "--setup", "env.sh", cwd=home).refused("Windows line ends")
 
 
 def test_the_log_has_its_folder_before_sbatch_opens_it(home):
