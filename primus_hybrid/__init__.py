@@ -7,8 +7,8 @@ _HOMES = {
     "load_config": "config",
     "Config": "config",
     "ModelConfig": "config",
-    "build_model": "api",
-    "load_model": "api",
+    "build_model": "model.loading",
+    "load_model": "model.loading",
     "train": "api",
     "register_mixer": "api",
     "LayerShape": "shapes",
@@ -30,7 +30,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if _HOMES[name] == "layers.base":
         from primus_hybrid.compat.quiet import import_megatron
-        from primus_hybrid.config.devices import visible_gpus
+        from primus_hybrid.hardware.devices import visible_gpus
 
         import_megatron(cpu=not visible_gpus())
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

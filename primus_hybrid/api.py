@@ -1,67 +1,20 @@
 """The Python interface. Importing it is light; torch and Megatron-Core load with the first model."""
 
 import copy
-import os
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from primus_hybrid.compat.quiet import import_megatron
-from primus_hybrid.config import Config, load_config
+from primus_hybrid.config import Config
 from primus_hybrid.config.pattern import LAYER_NAMES
-from primus_hybrid.config.schema import HardwareConfig, ParallelConfig
-from primus_hybrid.planning.layout import check_layout
-from primus_hybrid.planning.machine import apply_environment, check_back_ends, runs_on_gpu
 from primus_hybrid.shapes import LayerShape
 from primus_hybrid.shapes.stack import SHAPES
 
 if TYPE_CHECKING:
     from primus_hybrid.layers.base import Layer
-    from primus_hybrid.recipe.model import ParallelModel
-
-
-def build_model(config: Config, *, meta: bool = False) -> "ParallelModel":
-    """This rank's part of the model, with its initial weights, or with none on the meta device."""
-    check_layout(config, int(os.environ.get("WORLD_SIZE", 1)))
-    model = _empty_model(config, meta)
-    if not meta:
-        model.fill(model.initial_values)
-    return model
-
-
-def _empty_model(config: Config, meta: bool = False) -> "ParallelModel":
-    check_back_ends(config)
-    apply_environment(config)
-    import_megatron(cpu=not runs_on_gpu(config))
-    import torch
-
-    from primus_hybrid.recipe.model import ParallelModel
-    from primus_hybrid.recipe.runtime import start_runtime
-
-    return ParallelModel(config, start_runtime(config), torch.device("meta") if meta else None)
-
-
-def load_model(run: str | Path, *, precision: str = "fp32", cpu: bool = False) -> "ParallelModel":
-    """The whole model of `RUN` or `RUN@STEP` in this one process, whatever layout trained it."""
-    from primus_hybrid.checkpoint import open_checkpoint
-
-    checkpoint = open_checkpoint(run)
-    config = copy.deepcopy(checkpoint.config)
-    config.parallel = ParallelConfig()
-    config.hardware = HardwareConfig() if cpu else load_config("quickstart").hardware
-    training = config.training
-    training.precision, training.recompute_granularity, training.transformer_impl = precision, None, "local"
-    # FLA's kernels round fp32 products to fewer bits.
-    training.kernel_backend = "chunked" if precision == "fp32" else "auto"
-    model = _empty_model(config)
-    model.fill(model.values_in(checkpoint))
-    for chunk in model.chunks:
-        chunk.eval()
-    return model
 
 
 def train(config: Config, *, nproc: int | None = None, force: bool = False) -> None:
     """Trains or resumes the run, as `primus-cli train` does. `force` tries a run that the planner says cannot fit."""
-    from primus_hybrid.training.launch import launch
+    from primus_hybrid.launch.start import launch
 
     launch(copy.deepcopy(config), nproc, force)
 

@@ -43,8 +43,8 @@ def score(export: Path, tasks: list, context: int, limit: int | None) -> dict:
     from lm_eval.models.huggingface import HFLM
     from transformers import AutoTokenizer
 
-    from primus_hybrid.convert.hf_configs import model_class
-    from primus_hybrid.convert.hf_import import read_hf_config
+    from primus_hybrid.convert.hf.configs import model_class
+    from primus_hybrid.convert.hf.reader import read_hf_config
 
     # By class, since training on a GPU has imported FLA, which takes over the Auto classes' `mamba2`.
     model = model_class(read_hf_config(export).model_type).from_pretrained(export)

@@ -109,8 +109,8 @@ def check_operations(config: Config, operations: list[str]) -> list[dict[str, An
 def check_model_kernels(config: Config) -> list[dict[str, Any]]:
     """The kernels that this model trains with, as one process would call them on its micro-batch."""
     import_megatron(cpu=not runs_on_gpu(config))
-    from primus_hybrid.recipe import kernel_check
-    from primus_hybrid.recipe.runtime import start_runtime
+    from primus_hybrid.model import kernel_check
+    from primus_hybrid.model.runtime import start_runtime
 
     config.parallel = ParallelConfig()
     if config.training.micro_batch_size == "auto":

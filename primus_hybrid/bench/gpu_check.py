@@ -27,9 +27,9 @@ from primus_hybrid.bench.check_stages import STAGES, Stage
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.suite import describe_machine, logs_beside
-from primus_hybrid.config.devices import visible_gpus
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import visible_gpus
 from primus_hybrid.simulation import is_simulated
 
 STAGE_MINUTES = 8.75

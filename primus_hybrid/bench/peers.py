@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.bench.device import activation_type, open_device, open_kernels, seconds_for
 from primus_hybrid.config import Config, ModelConfig
-from primus_hybrid.convert.hf_configs import hf_config, model_class
+from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.data.samples import synthetic_samples
 from primus_hybrid.shapes import ModelShape

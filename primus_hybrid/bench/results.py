@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from primus_hybrid.bench.runner import Result
-from primus_hybrid.config.devices import GIB
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.simulation import is_simulated
 
 FORMAT_VERSION = 1

@@ -15,8 +15,8 @@ from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure, Simulated
 from primus_hybrid.bench.trace import busiest_kernels
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.devices import detected_profile, visible_gpus
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import detected_profile, visible_gpus
 from primus_hybrid.planning.machine import check_back_ends, machine_budget, runs_on_gpu
 from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.shapes import ModelShape

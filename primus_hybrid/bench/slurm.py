@@ -8,7 +8,7 @@ from pathlib import Path
 
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.errors import UserError
-from primus_hybrid.training.slurm import preamble
+from primus_hybrid.launch.slurm import preamble
 
 
 def job_script(case: Case, matrix: Path, result: Path, profile: bool) -> str:

@@ -47,7 +47,7 @@ def _select(cases: list["Case"], only: str | None) -> list["Case"]:
 
 def _replay(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     from primus_hybrid.bench import matrix, shapes, suite
-    from primus_hybrid.config.devices import visible_gpus
+    from primus_hybrid.hardware.devices import visible_gpus
 
     if args.compare or args.slurm or args.only or args.list or args.profile:
         raise UserError("--replay takes only --kernels, --out and --json. Leave out the other options.")

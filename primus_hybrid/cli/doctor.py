@@ -31,17 +31,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import load_config
-    from primus_hybrid.config.devices import GIB, visible_gpus
     from primus_hybrid.errors import RunError
-    from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget, runs_on_gpu
-    from primus_hybrid.training.doctor import Setup, findings
-    from primus_hybrid.training.node_check import check_nodes
-    from primus_hybrid.training.topology import Topology, adopt_slurm_step
+    from primus_hybrid.hardware.devices import GIB, visible_gpus
+    from primus_hybrid.hardware.doctor import Setup, findings
+    from primus_hybrid.hardware.topology import adopt_slurm_step
+    from primus_hybrid.launch.node_check import check_nodes
+    from primus_hybrid.planning.machine import (
+        apply_environment,
+        kernel_backend,
+        machine_budget,
+        requested_topology,
+        runs_on_gpu,
+    )
 
     config, own_variables = load_config("quickstart"), dict(os.environ)
     apply_environment(config)
     adopt_slurm_step()
-    topology = Topology.requested(config, args.nproc)
+    topology = requested_topology(config, args.nproc)
     # First, while the nodes are still in step.
     network = check_nodes(topology, runs_on_gpu(config), args.timeout, even_alone=bool(args.nproc))
     if topology.launched and os.environ.get("LOCAL_RANK", "0") != "0":

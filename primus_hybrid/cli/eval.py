@@ -40,17 +40,17 @@ def _show_positions(result: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.api import load_model
     from primus_hybrid.config import read_run_config, split_run_reference
-    from primus_hybrid.config.devices import visible_gpus
     from primus_hybrid.data.samples import open_samples
+    from primus_hybrid.hardware.devices import visible_gpus
+    from primus_hybrid.model.loading import load_model
     from primus_hybrid.training.corpus import run_tokenizer
 
     run_dir = split_run_reference(args.run)[0]
     saved = read_run_config(run_dir)
     tokenizer = run_tokenizer(run_dir)
     model = load_model(args.run, precision=args.precision or ("bf16" if args.data and visible_gpus() else "fp32"))
-    from primus_hybrid.training.evaluation import score_samples, score_text
+    from primus_hybrid.inference.evaluate import score_samples, score_text
 
     if args.text is not None:
         result = score_text(model, tokenizer.encode(args.text))

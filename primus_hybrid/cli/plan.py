@@ -61,7 +61,7 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
 
 
 def _show(plan: "Plan", gpu: bool) -> None:
-    from primus_hybrid.config.devices import GIB
+    from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.planning.plan import USABLE_SHARE, remedy
     from primus_hybrid.units import count, duration
 
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
     import math
 
     from primus_hybrid.config import load_config
-    from primus_hybrid.config.devices import GIB, visible_gpus
+    from primus_hybrid.hardware.devices import GIB, visible_gpus
     from primus_hybrid.planning.layout import fewest_ranks
     from primus_hybrid.planning.machine import profile_budget
     from primus_hybrid.planning.plan import make_plan, search_layouts

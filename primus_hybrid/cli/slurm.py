@@ -58,7 +58,7 @@ def _has_own_log(args: argparse.Namespace) -> bool:
 
 
 def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
-    from primus_hybrid.training.slurm import log_pattern
+    from primus_hybrid.launch.slurm import log_pattern
 
     run_dir, own = Path(config.checkpoint.run_dir), [f"--{option.lstrip('-')}" for option in args.sbatch]
     options = {
@@ -96,8 +96,8 @@ def _shell_code(setup: str) -> str:
 
 
 def _script(args: argparse.Namespace, config: "Config") -> str:
-    from primus_hybrid.training.container import Container, folders_to_write, paths_to_read
-    from primus_hybrid.training.slurm import batch_script
+    from primus_hybrid.launch.container import Container, folders_to_write, paths_to_read
+    from primus_hybrid.launch.slurm import batch_script
 
     options, container = _sbatch_options(args, config), None
     python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))

@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import config_yaml, load_config
-    from primus_hybrid.training.launch import launch
-    from primus_hybrid.training.preflight import rehearse
+    from primus_hybrid.launch.preflight import rehearse
+    from primus_hybrid.launch.start import launch
 
     config = load_config(args.config, args.overrides)
     if not args.dry_run:

@@ -18,14 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.bench.tune import Trial, tune
     from primus_hybrid.config import catalog, load_config
     from primus_hybrid.config.compose import overlay_yaml
-    from primus_hybrid.config.devices import GIB
     from primus_hybrid.errors import UserError
-    from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget
-    from primus_hybrid.planning.tune import Trial, tune
+    from primus_hybrid.hardware.devices import GIB
+    from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
     from primus_hybrid.planning.vocabulary import anticipate_vocabulary
-    from primus_hybrid.training.topology import Topology
 
     config = load_config(args.config, args.overrides)
     check_back_ends(config)
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     if out.exists() and (not args.overwrite or out.samefile(source)):
         raise UserError(f"{out} exists. Give another --out, or --overwrite unless it is the config itself.")
     out.parent.mkdir(parents=True, exist_ok=True)
-    ranks = Topology.requested(config, args.nproc).local_ranks
+    ranks = requested_topology(config, args.nproc).local_ranks
     # A shipped overlay's limit is an estimate, which is what this command is there to replace.
     if not any("max_micro_batch_size" in word.replace("-", "_") for word in args.overrides):
         config.training.max_micro_batch_size = None

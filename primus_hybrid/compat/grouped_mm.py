@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from primus_hybrid.kernels.documents import send
+from primus_hybrid.compat.pinned import send
 
 
 def has_grouped_mm(x: Tensor, weight: Tensor) -> bool:

@@ -14,13 +14,13 @@ from typing import Any
 
 from primus_hybrid.config import catalog, primus
 from primus_hybrid.config.checks import check
-from primus_hybrid.config.devices import detected_profile
 from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, dump_yaml, read_yaml, substitute
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.resolve import default_run_dir, resolve
 from primus_hybrid.config.schema import Config
 from primus_hybrid.config.values import Values, flatten, setting_name, setting_value
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import detected_profile
 
 GROUPS = ("model", "hardware")
 BUDGET = "hardware.memory_budget_gib"

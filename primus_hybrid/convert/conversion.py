@@ -10,8 +10,9 @@ from tqdm import tqdm
 from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.checkpoint.folder import saved_steps
 from primus_hybrid.config import Config
-from primus_hybrid.convert import gguf_export, hf_export
-from primus_hybrid.convert.hf_configs import quiet_transformers
+from primus_hybrid.convert.gguf import export as gguf_export
+from primus_hybrid.convert.hf import export as hf_export
+from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.source import Source, open_source
 from primus_hybrid.convert.verify import verify as compare_logits
 from primus_hybrid.data.tokenizer import BYTES

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from primus_hybrid.convert.hf_configs import yarn_magnitude
+from primus_hybrid.convert.hf.configs import yarn_magnitude
 from primus_hybrid.convert.targets import Slot, paired_slots
 from primus_hybrid.convert.weights import Read, Weights
 

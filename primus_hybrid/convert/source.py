@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.checkpoint import open_checkpoint
-from primus_hybrid.convert.hf_import import read_hf
+from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.errors import UserError

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from primus_hybrid.api import load_model
-from primus_hybrid.convert import llama_logits
-from primus_hybrid.convert.hf_configs import model_class
-from primus_hybrid.convert.hf_import import read_hf_config
-from primus_hybrid.convert.hf_settings import FLA_TYPES
+from primus_hybrid.convert.gguf import llama_logits
+from primus_hybrid.convert.hf.configs import model_class
+from primus_hybrid.convert.hf.reader import read_hf_config
+from primus_hybrid.convert.hf.settings import FLA_TYPES
 from primus_hybrid.convert.source import Source
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.errors import RunError
+from primus_hybrid.model.loading import load_model
 from primus_hybrid.shapes import ModelShape
 
 TEXT = "It's 2048 now: the quick brown fox,  who'd naïvely jumped 1,234.5 m,\n\n\tsaid 你好 to the lazy dog."

@@ -6,10 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-
-def send(x: Tensor, device: torch.device) -> Tensor:
-    """Copies a host tensor to `device` without waiting for the work queued there."""
-    return (x.pin_memory() if device.type == "cuda" else x).to(device, non_blocking=True)
+from primus_hybrid.compat.pinned import send
 
 
 @dataclass(eq=False)

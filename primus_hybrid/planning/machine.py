@@ -10,8 +10,9 @@ from importlib import metadata
 from packaging.version import Version
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.devices import GIB, host_memory, visible_gpus
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import GIB, host_memory, visible_gpus
+from primus_hybrid.hardware.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class Budget:
 
 def runs_on_gpu(config: Config) -> bool:
     return config.hardware.profile != "cpu" and bool(visible_gpus())
+
+
+def requested_topology(config: Config, nproc: int | None) -> Topology:
+    return Topology.requested(len(visible_gpus()) if runs_on_gpu(config) else 0, nproc)
 
 
 def device_name(config: Config) -> str:

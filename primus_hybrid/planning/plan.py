@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
-from primus_hybrid.config.devices import GIB
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.planning.layout import check_layout, divisors, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget
 from primus_hybrid.planning.memory import Memory, MemoryModel

@@ -1,1 +1,1 @@
-"""The training loop and what surrounds it: launch, run folders, checkpoints and metrics."""
+"""The training loop of one rank, with its objective, callbacks, saving and metrics."""

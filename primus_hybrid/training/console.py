@@ -6,7 +6,7 @@ import time
 from tqdm import tqdm
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.devices import GIB
+from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine

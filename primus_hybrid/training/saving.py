@@ -16,9 +16,9 @@ from primus_hybrid.checkpoint.folder import UNFINISHED, DamagedCheckpoint, commi
 from primus_hybrid.checkpoint.reader import locate
 from primus_hybrid.checkpoint.writer import write_file
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.recipe.optimizer import Optimizer
+from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.simulation import is_simulated
-from primus_hybrid.training.topology import Topology
 
 
 def from_all_ranks(value: Any, group: dist.ProcessGroup) -> list[Any]:

@@ -15,16 +15,16 @@ from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.kernels.recording import RecordingKernels
+from primus_hybrid.launch.preflight import Job
+from primus_hybrid.model.kernel_check import require_right_kernels
+from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.optimizer import Optimizer
+from primus_hybrid.model.runtime import start_runtime
 from primus_hybrid.planning.machine import runs_on_gpu
-from primus_hybrid.recipe.kernel_check import require_right_kernels
-from primus_hybrid.recipe.model import ParallelModel
-from primus_hybrid.recipe.optimizer import Optimizer
-from primus_hybrid.recipe.runtime import start_runtime
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training import resume, run_folder
 from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
-from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.saving import from_all_ranks, newest_whole_checkpoint
 from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.step import Stepper

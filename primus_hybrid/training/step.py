@@ -13,9 +13,9 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from primus_hybrid.data.samples import Samples
-from primus_hybrid.recipe.batch import MicroBatch, micro_batch
-from primus_hybrid.recipe.model import ParallelModel
-from primus_hybrid.recipe.optimizer import Optimizer
+from primus_hybrid.model.batch import MicroBatch, micro_batch
+from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.optimizer import Optimizer
 
 
 @dataclass

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from convert_cases import FAMILIES, LIMITS, YARN, our_model, random_ids, random_tensors, tiny_config
 from transformers.core_model_loading import revert_weight_conversion
 
-from primus_hybrid.convert.hf_export import hf_model, hf_tensors
-from primus_hybrid.convert.hf_names import plain_spelling
+from primus_hybrid.convert.hf.export import hf_model, hf_tensors
+from primus_hybrid.convert.hf.names import plain_spelling
 from primus_hybrid.convert.weights import Weights
 
 HYBRID, KIMI, LING, REMOTE = "hylo_llama_kda_tiny", "kimi_linear", "bailing_hybrid", "primus_hybrid"

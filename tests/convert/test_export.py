@@ -12,16 +12,16 @@ from primus_hybrid.api import load_model
 from primus_hybrid.config import load_config
 from primus_hybrid.config.catalog import preset_names
 from primus_hybrid.config.pattern import LAYER_NAMES
-from primus_hybrid.convert import hf_export
 from primus_hybrid.convert.conversion import convert
-from primus_hybrid.convert.generate import generate
-from primus_hybrid.convert.hf_configs import hf_config, model_class
-from primus_hybrid.convert.hf_export import hf_model, hf_tensors, write_hf
-from primus_hybrid.convert.hf_names import plain_spelling
+from primus_hybrid.convert.hf import export as hf_export
+from primus_hybrid.convert.hf.configs import hf_config, model_class
+from primus_hybrid.convert.hf.export import hf_model, hf_tensors, write_hf
+from primus_hybrid.convert.hf.names import plain_spelling
 from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.inference.generate import generate
 
 
 @pytest.fixture

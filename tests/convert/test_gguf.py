@@ -8,10 +8,10 @@ import tokenizers
 import torch
 from convert_cases import LIMITS, YARN, our_model, random_ids, random_run, random_weights, tiny_config
 
-from primus_hybrid.convert import llama_logits
 from primus_hybrid.convert.conversion import convert
-from primus_hybrid.convert.gguf_export import write_gguf
-from primus_hybrid.convert.gguf_metadata import _SPLIT
+from primus_hybrid.convert.gguf import llama_logits
+from primus_hybrid.convert.gguf.export import write_gguf
+from primus_hybrid.convert.gguf.metadata import _SPLIT
 from primus_hybrid.convert.targets import reachable_targets
 from primus_hybrid.convert.verify import TEXT
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer

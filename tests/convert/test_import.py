@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from primus_hybrid.api import load_model
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.convert.conversion import convert
-from primus_hybrid.convert.hf_configs import config_class, model_class
-from primus_hybrid.convert.hf_import import read_hf
+from primus_hybrid.convert.hf.configs import config_class, model_class
+from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.errors import UserError
 
 SIZES = {"vocab_size": 257, "hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.15}

@@ -13,7 +13,7 @@ ALL_LAYERS = ["model=ling_tiny", "hybrid_layer_pattern=KGM+*-E"]
 
 def complaint(words, method=None, when=None):
     """Where `when` holds for its arguments, `method` gives the right output and gradients a tenth too large."""
-    from primus_hybrid.recipe.kernel_check import require_right_kernels
+    from primus_hybrid.model.kernel_check import require_right_kernels
 
     runpy.run_path(str(ROOT / "recipes/custom_mixer.py"))
     model = build_model(load_config("quickstart", ["seq_length=40", "micro_batch_size=2", *words]))

@@ -31,13 +31,13 @@ def test_the_cpu_redirects_are_still_needed():
 
 
 def test_the_mtp_workaround_is_still_needed():
-    place = ("primus_hybrid.recipe.runtime", "allow_mtp_without_transformer_engine")
+    place = ("primus_hybrid.model.runtime", "allow_mtp_without_transformer_engine")
     assert on_ranks(1, error_without, *place, "model=ling_tiny") == ["TypeError"]
 
 
 def test_dropping_the_unused_head_is_still_needed():
     tied = ["hybrid_layer_pattern=K-/-", "pipeline_model_parallel_size=2"]
-    assert on_ranks(2, error_without, "primus_hybrid.recipe.model", "drop_unused_head", *tied) == [
+    assert on_ranks(2, error_without, "primus_hybrid.model.model", "drop_unused_head", *tied) == [
         None,
         "AssertionError",
     ]
@@ -45,8 +45,8 @@ def test_dropping_the_unused_head_is_still_needed():
 
 def head_is_still_being_gathered():
     from primus_hybrid.data.samples import synthetic_samples
-    from primus_hybrid.recipe import model as recipe
-    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.model import model as recipe
+    from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     seen = []
@@ -114,7 +114,7 @@ def test_padding_each_experts_tokens_for_fp8_changes_no_value():
 
 def imported_by_megatron(folder):
     code = "import sys; from primus_hybrid.compat.quiet import import_megatron; import_megatron(cpu=True);"
-    code += "import primus_hybrid.recipe.model; assert 'mamba_ssm' not in sys.modules"
+    code += "import primus_hybrid.model.model; assert 'mamba_ssm' not in sys.modules"
     return subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": f"{folder}:{ROOT}"}).returncode
 
 

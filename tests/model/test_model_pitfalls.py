@@ -38,7 +38,7 @@ def test_a_document_does_not_see_the_one_before():
 
 
 def through_the_loader(path, reset):
-    from primus_hybrid.recipe.batch import micro_batch
+    from primus_hybrid.model.batch import micro_batch
     from primus_hybrid.training.corpus import open_corpus
 
     model = model_with(*EVERY_LAYER, f"train_data_path={path}", "seq_length=100", f"reset_at_documents={reset}")
@@ -65,7 +65,7 @@ def test_documents_are_isolated_through_the_real_loader(tmp_path):
 
 
 def packed_and_lone_mtp_sums():
-    from primus_hybrid.recipe.batch import micro_batch
+    from primus_hybrid.model.batch import micro_batch
 
     model = model_with("model=ling_tiny", "hybrid_layer_pattern=K-/+E/+E", "init_method_std=0.1", "eod_mask_loss=true")
     tokens = np.random.default_rng(0).integers(257, size=(1, 61))
@@ -86,7 +86,7 @@ def test_mtp_targets_stop_at_a_documents_end():
 
 
 def mtp_loss_and_its_definition():
-    from primus_hybrid.recipe.batch import micro_batch
+    from primus_hybrid.model.batch import micro_batch
 
     model = model_with("hybrid_layer_pattern=-/-", "init_method_std=0.1")
     w = {name: tensor.requires_grad_() for name, tensor in model.whole_tensors().items()}
@@ -172,7 +172,7 @@ def test_decay_parameters_and_router_state_keep_fp32_in_a_bf16_run(tmp_path):
 
 def steps_beside_plain_pytorch():
     from primus_hybrid.data.samples import synthetic_samples
-    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     settings = ["hybrid_layer_pattern=K-", "seq_length=24", "micro_batch_size=2", "eod_mask_loss=true", "clip_grad=0.3"]

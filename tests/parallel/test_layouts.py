@@ -74,7 +74,7 @@ def gather_gradients(model, optimizer):
 def trajectory(overrides, steps=5):
     from primus_hybrid import build_model
     from primus_hybrid.compat.megatron import await_weights
-    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.schedule import learning_rate
     from primus_hybrid.training.step import Stepper
 

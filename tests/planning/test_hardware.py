@@ -10,12 +10,12 @@ import pytest
 from support import cli, train
 
 from primus_hybrid import load_config
-from primus_hybrid.config import catalog, config_yaml, devices
-from primus_hybrid.config.devices import GIB
+from primus_hybrid.config import catalog, config_yaml
+from primus_hybrid.hardware import devices
+from primus_hybrid.hardware.devices import GIB
+from primus_hybrid.hardware.doctor import Setup, findings
 from primus_hybrid.planning import machine as planning_machine
-from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget
-from primus_hybrid.training.doctor import Setup, findings
-from primus_hybrid.training.topology import Topology
+from primus_hybrid.planning.machine import apply_environment, kernel_backend, machine_budget, requested_topology
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_the_gpu_is_detected(machine, model, gibibytes, profile):
     config = load_config("quickstart")
     assert (config.hardware.profile, kernel_backend(config)) == (profile, "fla")
     assert machine_budget(config, 8).bytes == gibibytes * GIB
-    assert Topology.requested(config, None).ranks == 8
+    assert requested_topology(config, None).ranks == 8
     assert kernel_backend(load_config("quickstart", ["hardware=cpu"])) == "chunked"
 
 
@@ -74,7 +74,7 @@ def test_a_gpu_that_only_torch_sees_is_used(machine, tmp_path, monkeypatch, name
     monkeypatch.setattr(subprocess, "run", partial(subprocess.run, env={"PYTHONPATH": str(tmp_path)}))
     devices.visible_gpus.cache_clear()
     config = load_config("quickstart")
-    assert (config.hardware.profile, kernel_backend(config), Topology.requested(config, None).ranks) == (
+    assert (config.hardware.profile, kernel_backend(config), requested_topology(config, None).ranks) == (
         profile,
         "fla",
         2,
@@ -121,7 +121,7 @@ def test_a_detected_gpu_picks_its_overlay_and_only_visible_ones_count(machine):
     os.environ["HIP_VISIBLE_DEVICES"] = "2,5"
     machine(90402, 191)
     config = load_config("kda_1B_BF16-pretrain.yaml")
-    assert (config.training.global_batch_size, Topology.requested(config, None).ranks) == (448, 2)
+    assert (config.training.global_batch_size, requested_topology(config, None).ranks) == (448, 2)
 
 
 def test_a_saved_config_detects_the_next_machine_but_keeps_a_stated_budget(machine, tmp_path):

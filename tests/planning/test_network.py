@@ -8,9 +8,9 @@ import psutil
 import pytest
 from support import train
 
-from primus_hybrid.planning import network
-from primus_hybrid.planning.network import ADAPTERS, GLOO, NCCL, choose_interfaces, set_interfaces
-from primus_hybrid.training.topology import adopt_slurm_step
+from primus_hybrid.hardware import network
+from primus_hybrid.hardware.network import ADAPTERS, GLOO, NCCL, choose_interfaces, set_interfaces
+from primus_hybrid.hardware.topology import adopt_slurm_step
 
 ROUTES = """Iface Destination Gateway Flags RefCnt Use Metric Mask MTU Window IRTT
 docker0 000011AC 00000000 0001 0 0 0 0000FFFF 0 0 0

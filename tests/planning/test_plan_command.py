@@ -6,9 +6,9 @@ import pytest
 from support import cli, records
 
 from primus_hybrid import UserError, load_config
+from primus_hybrid.bench import tune as tuning
 from primus_hybrid.config import catalog
-from primus_hybrid.config.devices import GIB
-from primus_hybrid.planning import tune as tuning
+from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import Budget, profile_budget
 from primus_hybrid.planning.plan import make_plan

@@ -37,7 +37,7 @@ class LiveTensors(TorchDispatchMode):
 
 def measured_peak(overrides):
     from primus_hybrid.data.samples import synthetic_samples
-    from primus_hybrid.recipe.optimizer import Optimizer
+    from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     config = load_config("quickstart", overrides)
@@ -126,7 +126,7 @@ def as_matrix_products(kernels):
 def counted_over_stated_flops(patterns):
     import numpy as np
 
-    from primus_hybrid.recipe.batch import micro_batch
+    from primus_hybrid.model.batch import micro_batch
 
     ratios = {}
     for pattern, *overrides in patterns:

@@ -65,7 +65,7 @@ class TestEachVersion:
 NEW_GROUPS = """
 from megatron.core import parallel_state
 from primus_hybrid import build_model, load_config
-from primus_hybrid.recipe import runtime
+from primus_hybrid.model import runtime
 build_model(load_config("quickstart"))
 runtime._current_layout = None
 """

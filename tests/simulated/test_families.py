@@ -31,7 +31,7 @@ def checking(change):
     return f"""
 import torch
 from dataclasses import replace
-from primus_hybrid.recipe import kernel_check
+from primus_hybrid.model import kernel_check
 def changed(use):
     return replace(use, arguments=tuple((name, {change}) for name, x in use.arguments))
 find = kernel_check.kernel_uses

@@ -311,9 +311,7 @@ def poison_gradients(steps):
             parameter.main_grad.fill_(float("nan"))
 
     at_step(range(100), lambda stepper, step, lr: os.environ.update(STEP=str(step)))
-    plant(
-        "primus_hybrid.recipe.optimizer.Optimizer.step", lambda *args: int(os.environ.get("STEP", 0)) in steps, poison
-    )
+    plant("primus_hybrid.model.optimizer.Optimizer.step", lambda *args: int(os.environ.get("STEP", 0)) in steps, poison)
 
 
 def test_a_few_non_finite_steps_are_skipped_and_logged(tmp_path, job):

@@ -76,7 +76,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "primus_hybrid.kernels.attention": _no_cudnn,
     "primus_hybrid.kernels.check": probes.watch_check,
     "primus_hybrid.kernels.cross_entropy": _widening_product_works,
-    "primus_hybrid.recipe.init": _no_initial_values,
+    "primus_hybrid.model.init": _no_initial_values,
     "primus_hybrid.training.trainer": probes.watch_steps,
 }
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from primus_hybrid.checkpoint import MOMENTS, WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.megatron import master_shards, use_fused_adamw
-from primus_hybrid.recipe.model import ParallelModel, Values
-from primus_hybrid.recipe.pieces import Piece
+from primus_hybrid.model.model import ParallelModel, Values
+from primus_hybrid.model.pieces import Piece
 
 
 class Optimizer:

@@ -6,13 +6,19 @@ import time
 from dataclasses import dataclass, field
 
 from primus_hybrid.config import Config
+from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.planning.layout import fewest_ranks, micro_batch_sizes
-from primus_hybrid.planning.machine import check_back_ends, machine_budget, profile_budget, runs_on_gpu
+from primus_hybrid.planning.machine import (
+    check_back_ends,
+    machine_budget,
+    profile_budget,
+    requested_topology,
+    runs_on_gpu,
+)
 from primus_hybrid.planning.plan import Plan, make_plan, refuse_if_hopeless
 from primus_hybrid.planning.speed import GPUS_PER_NODE
 from primus_hybrid.planning.vocabulary import anticipate_vocabulary
 from primus_hybrid.training.resume import keep_saved_schedule
-from primus_hybrid.training.topology import Topology
 
 
 @dataclass
@@ -38,7 +44,7 @@ def rehearse(config: Config, nproc: int | None) -> None:
     """
     keep_saved_schedule(config)
     anticipate_vocabulary(config)
-    ranks, gpu = Topology.requested(config, nproc).ranks, config.hardware.profile != "cpu"
+    ranks, gpu = requested_topology(config, nproc).ranks, config.hardware.profile != "cpu"
     if not nproc and not os.environ.keys() & {"NNODES", "GPUS_PER_NODE", "WORLD_SIZE"}:
         ranks = math.lcm(ranks, fewest_ranks(config))
         whole_nodes = math.lcm(ranks, GPUS_PER_NODE)

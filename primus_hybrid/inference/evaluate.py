@@ -8,9 +8,9 @@ from tqdm import tqdm
 
 from primus_hybrid.data.samples import Samples
 from primus_hybrid.errors import UserError
+from primus_hybrid.model.batch import micro_batch
+from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.planning.plan import AUTO_TOKENS
-from primus_hybrid.recipe.batch import micro_batch
-from primus_hybrid.recipe.model import ParallelModel
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ from typing import Any
 import gguf
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.hf_configs import NO_ROPE_FACTOR, swiglu_limits, yarn_magnitude
+from primus_hybrid.convert.hf.configs import NO_ROPE_FACTOR, swiglu_limits, yarn_magnitude
 from primus_hybrid.convert.targets import FEED_FORWARD
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import UserError

@@ -11,8 +11,8 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.pattern import LAYER_NAMES
-from primus_hybrid.convert.hf_configs import hf_config, model_class
-from primus_hybrid.convert.hf_names import NAMINGS
+from primus_hybrid.convert.hf.configs import hf_config, model_class
+from primus_hybrid.convert.hf.names import NAMINGS
 from primus_hybrid.convert.naming import Rule
 from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacle

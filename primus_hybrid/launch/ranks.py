@@ -16,9 +16,9 @@ from pathlib import Path
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.launch.preflight import Job
+from primus_hybrid.launch.start import LostContact, run_here
 from primus_hybrid.planning.machine import runs_on_gpu
-from primus_hybrid.training.launch import LostContact, run_here
-from primus_hybrid.training.preflight import Job
 from primus_hybrid.training.signals import STOP_SIGNALS, on_stop_signal
 
 PR_SET_PDEATHSIG = 1

@@ -19,10 +19,10 @@ from primus_hybrid.compat.megatron import (
 )
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.network import set_interfaces
 from primus_hybrid.kernels import Kernels, load_kernels
 from primus_hybrid.planning.layout import virtual_stages
 from primus_hybrid.planning.machine import interprets_kernels, kernel_backend, runs_on_gpu, uses_transformer_engine
-from primus_hybrid.planning.network import set_interfaces
 
 _current_layout: tuple[Any, ...] | None = None
 

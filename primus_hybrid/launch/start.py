@@ -9,12 +9,11 @@ from collections.abc import Callable
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
-from primus_hybrid.planning.machine import apply_environment, runs_on_gpu
-from primus_hybrid.planning.network import GLOO, refuse_unknown_interface, set_interfaces
-from primus_hybrid.training.preflight import Job
+from primus_hybrid.hardware.network import GLOO, refuse_unknown_interface, set_interfaces
+from primus_hybrid.launch.preflight import Job
+from primus_hybrid.planning.machine import apply_environment, requested_topology, runs_on_gpu
 from primus_hybrid.training.resume import keep_saved_schedule
 from primus_hybrid.training.signals import timeout_message
-from primus_hybrid.training.topology import Topology
 
 
 class LostContact(RunError):
@@ -71,7 +70,7 @@ def run_here(job: Job, report_hang: Callable[[str], None]) -> None:
 
 
 def launch(config: Config, nproc: int | None, force: bool) -> None:
-    job = Job(config, Topology.requested(config, nproc), force)
+    job = Job(config, requested_topology(config, nproc), force)
     keep_saved_schedule(config)
     job.plan()
     apply_environment(config)
@@ -79,6 +78,6 @@ def launch(config: Config, nproc: int | None, force: bool) -> None:
     if job.topology.launched or (job.topology.ranks == 1 and not config.parallel.max_restarts):
         run_here(job, lambda message: print(f"error: {message}", file=sys.stderr))
     else:
-        from primus_hybrid.training.ranks import run_ranks
+        from primus_hybrid.launch.ranks import run_ranks
 
         run_ranks(job)

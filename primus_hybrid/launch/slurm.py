@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from primus_hybrid.errors import UserError
-from primus_hybrid.training.container import Container
+from primus_hybrid.launch.container import Container
 
 _MEETING_PLACE = """
 cd {folder} || exit 1

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 import transformers
 
-from primus_hybrid.convert.hf_configs import quiet_transformers
-from primus_hybrid.convert.hf_export import hf_model
+from primus_hybrid.convert.hf.configs import quiet_transformers
+from primus_hybrid.convert.hf.export import hf_model
 from primus_hybrid.convert.source import open_source
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError

@@ -9,7 +9,7 @@ from torch import Tensor
 from primus_hybrid.config import Config
 from primus_hybrid.kernels import Documents
 from primus_hybrid.layers.sublayer import PackedDocuments
-from primus_hybrid.recipe.runtime import Runtime
+from primus_hybrid.model.runtime import Runtime
 
 
 @dataclass

@@ -18,8 +18,8 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, cast
 
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.planning.network import GLOO, Choice, choose_interfaces, refuse_unknown_interface, set_interfaces
-from primus_hybrid.training.topology import Topology
+from primus_hybrid.hardware.network import GLOO, Choice, choose_interfaces, refuse_unknown_interface, set_interfaces
+from primus_hybrid.hardware.topology import Topology
 
 ELEMENTS = 1 << 20
 ADVICE = {

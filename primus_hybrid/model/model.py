@@ -17,12 +17,12 @@ from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.model.batch import MicroBatch, micro_batch
+from primus_hybrid.model.init import initial_tensor
+from primus_hybrid.model.pieces import Piece, find_pieces
+from primus_hybrid.model.runtime import Runtime
+from primus_hybrid.model.specs import megatron_pattern, stack_spec, transformer_config
 from primus_hybrid.planning.layout import virtual_stages
-from primus_hybrid.recipe.batch import MicroBatch, micro_batch
-from primus_hybrid.recipe.init import initial_tensor
-from primus_hybrid.recipe.pieces import Piece, find_pieces
-from primus_hybrid.recipe.runtime import Runtime
-from primus_hybrid.recipe.specs import megatron_pattern, stack_spec, transformer_config
 from primus_hybrid.shapes import ModelShape, padded_vocab_size
 
 Values = Callable[[Piece], Tensor]

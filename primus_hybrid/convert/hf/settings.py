@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.hf_configs import FIELDS, NO_ROPE_FACTOR, yarn_magnitude
+from primus_hybrid.convert.hf.configs import FIELDS, NO_ROPE_FACTOR, yarn_magnitude
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.errors import UserError
 

@@ -83,7 +83,7 @@ FIELDS: dict[str, dict[str, str]] = {
 def _class(model_type: str, which: int) -> Any:
     """By name and not through the Auto classes: once FLA is imported, they answer `mamba2` with FLA's GPU-only one."""
     if model_type == REMOTE_CODE:
-        from primus_hybrid.convert import modeling_primus_hybrid
+        from primus_hybrid.convert.hf import modeling_primus_hybrid
 
         return getattr(modeling_primus_hybrid, _CLASSES[model_type][which])
     return getattr(transformers, _CLASSES[model_type][which])

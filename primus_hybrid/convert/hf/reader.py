@@ -11,9 +11,9 @@ from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError, safe_open
 
 from primus_hybrid.config.checks import check_model
-from primus_hybrid.convert.hf_configs import FIELDS, config_class
-from primus_hybrid.convert.hf_names import NAMINGS, plain_spelling
-from primus_hybrid.convert.hf_settings import FLA_TYPES, model_settings
+from primus_hybrid.convert.hf.configs import FIELDS, config_class
+from primus_hybrid.convert.hf.names import NAMINGS, plain_spelling
+from primus_hybrid.convert.hf.settings import FLA_TYPES, model_settings
 from primus_hybrid.convert.naming import attention_rows
 from primus_hybrid.convert.targets import FEED_FORWARD, REMOTE_CODE, Slot, ranks_groups_by_best_two
 from primus_hybrid.convert.weights import Read, Weights

@@ -12,8 +12,8 @@ from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from tqdm import tqdm
 
-from primus_hybrid.convert.gguf_metadata import add_tokenizer, model_keys
-from primus_hybrid.convert.gguf_names import gguf_naming
+from primus_hybrid.convert.gguf.metadata import add_tokenizer, model_keys
+from primus_hybrid.convert.gguf.names import gguf_naming
 from primus_hybrid.convert.naming import Rule
 from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import gguf_architecture, gguf_obstacles

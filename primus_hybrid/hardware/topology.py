@@ -4,10 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
-from primus_hybrid.config import Config
-from primus_hybrid.config.devices import visible_gpus
 from primus_hybrid.errors import UserError
-from primus_hybrid.planning.machine import runs_on_gpu
 
 DEFAULT_PORT = 29500
 
@@ -55,7 +52,8 @@ class Topology:
         return cls(_number("WORLD_SIZE", 1) // local, _number("GROUP_RANK", 0, least=0), local, launched=True)
 
     @classmethod
-    def requested(cls, config: Config, nproc: int | None) -> "Topology":
+    def requested(cls, gpus: int, nproc: int | None) -> "Topology":
+        """`gpus` are those that the job may use on this node."""
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return cls.of_this_rank()
         nodes, node = _number("NNODES", 1), _number("NODE_RANK", 0, least=0)
@@ -63,7 +61,6 @@ class Topology:
             node = _number("SLURM_NODEID", 0, least=0)
         if node >= nodes:
             raise UserError(f"NODE_RANK is {node}, but with NNODES={nodes} it must be below {nodes}.")
-        gpus = len(visible_gpus()) if runs_on_gpu(config) else 0
         local = _number("GPUS_PER_NODE", gpus or 1) if nproc is None else nproc
         if local < 1 or 0 < gpus < local:
             limit = f"from 1 to the {gpus} visible GPUs" if gpus else "at least 1"

@@ -12,9 +12,9 @@ from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
 from primus_hybrid.kernels.check import KernelCheck, check_use
 from primus_hybrid.kernels.uses import Use, UseRecorder
-from primus_hybrid.recipe.batch import micro_batch
-from primus_hybrid.recipe.model import ParallelModel
-from primus_hybrid.recipe.runtime import Runtime
+from primus_hybrid.model.batch import micro_batch
+from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.runtime import Runtime
 
 
 @torch.no_grad()

@@ -1,0 +1,1 @@
+"""Using a trained model: its loss on a text, and sampling."""

@@ -1,0 +1,1 @@
+"""Starting a job: what is refused beforehand, its ranks, sweeps and Slurm."""
