@@ -1,28 +1,167 @@
 """The Python interface. Importing it is light; torch and Megatron-Core load with the first model."""
 
-import copy
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from primus_hybrid.config import Config
-from primus_hybrid.config.pattern import LAYER_NAMES
+from primus_hybrid.compat.quiet import import_megatron
+from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.compose import read_origin
+from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
+from primus_hybrid.config.schema import add_model_setting
+from primus_hybrid.data.samples import open_samples
+from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import visible_gpus
+from primus_hybrid.launch.preflight import launchable
+from primus_hybrid.launch.start import launch
+from primus_hybrid.model.loading import load_model
+from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.shapes import LayerShape
-from primus_hybrid.shapes.stack import SHAPES
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.corpus import run_tokenizer
+from primus_hybrid.training.objective import Objective
+from primus_hybrid.training.signals import stopping_at_once
 
 if TYPE_CHECKING:
+    from primus_hybrid.convert.conversion import Conversion
     from primus_hybrid.layers.base import Layer
 
 
-def train(config: Config, *, nproc: int | None = None, force: bool = False) -> None:
+@dataclass(frozen=True)
+class Run:
+    """A run folder, or one step of it. It stands wherever `RUN` or `RUN@STEP` does, and reads the folder afresh."""
+
+    path: Path
+    step: int | None = None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.step is None else f"{self.path}@{self.step}"
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def at(self, step: int) -> "Run":
+        return open_run(f"{self.path}@{step}")
+
+    @property
+    def saved_steps(self) -> list[int]:
+        return RunFolder(self.path).saved_steps()
+
+    @property
+    def config(self) -> Config:
+        """A copy of the saved config, which may be changed and given to `train`."""
+        config = read_run_config(self.path, self.step)
+        assert config.provenance
+        origin = read_origin(RunFolder(self.path).config_file_of(self.step or 2**63))
+        origin = replace(origin, values=origin.values | {"checkpoint.run_dir": str(self.path)})
+        config.provenance = replace(config.provenance, origin=origin)
+        return config
+
+    def metrics(self) -> list[Record]:
+        return list(RunFolder(self.path).metrics_file.read(until=self.step))
+
+
+def open_run(run: str | Path | Run) -> Run:
+    folder, step = RunFolder.parse(str(run))
+    read_run_config(folder)
+    if step is not None:
+        RunFolder.locate(str(run))
+    return Run(folder.path, step)
+
+
+def train(
+    config: Config,
+    *,
+    nproc: int | None = None,
+    force: bool = False,
+    callbacks: Sequence[Callback] = (),
+    objective: Objective | None = None,
+) -> Run:
     """Trains or resumes the run, as `primus-cli train` does. `force` tries a run that the planner says cannot fit."""
-    from primus_hybrid.launch.start import launch
+    if not all(isinstance(callback, Callback) for callback in callbacks) or not isinstance(objective, Objective | None):
+        raise TypeError("train() takes instances of Callback as `callbacks`, and one of Objective as `objective`.")
+    config = launchable(config, objective)
+    with stopping_at_once():
+        launch(config, nproc, force, callbacks, objective)
+    return Run(config.run.path)
 
-    launch(copy.deepcopy(config), nproc, force)
+
+def evaluate(
+    run: str | Path | Run,
+    *,
+    data: str | Path | None = None,
+    text: str | None = None,
+    seq_length: int | None = None,
+    max_samples: int | None = None,
+    by_position: bool = False,
+    text_field: str | None = None,
+    precision: str | None = None,
+) -> dict[str, Any]:
+    """What `primus-cli eval --json` prints, for a corpus or for one text."""
+    if (data is None) == (text is None):
+        raise UserError("Give evaluate() either data or text.")
+    saved = read_run_config(folder := RunFolder.parse(str(run))[0])
+    tokenizer = run_tokenizer(folder)
+    model = load_model(str(run), precision=precision or ("bf16" if data and visible_gpus() else "fp32"))
+    from primus_hybrid.inference.evaluate import score_samples, score_text
+
+    if text is not None:
+        return score_text(model, tokenizer.encode(text))
+    length, field = seq_length or saved.training.seq_length, text_field or saved.data.text_field
+    samples = open_samples([str(data)], tokenizer, seq_length=length, seed=0, shuffle=False, text_field=field)
+    return score_samples(model, samples, length, max_samples, by_position)
 
 
-def register_mixer(symbol: str, shape: type[LayerShape], layer: type["Layer"]) -> None:
-    """Makes a capital letter usable in `hybrid_layer_pattern`. Call it before `load_config`."""
-    from primus_hybrid.layers.sublayer import LAYERS
+def generate(
+    run: str | Path | Run,
+    prompt: str,
+    *,
+    max_new_tokens: int = 200,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    stream: bool = False,
+) -> dict[str, Any]:
+    """What `primus-cli generate --json` prints: the `prompt`, and the new `text` and `token_ids`."""
+    from primus_hybrid.inference.generate import generate as sample
 
-    if len(symbol) != 1 or not symbol.isupper() or SHAPES.get(symbol, shape) is not shape:
-        raise ValueError(f"A mixer's symbol is one capital letter other than {', '.join(SHAPES)}, not {symbol!r}.")
-    LAYER_NAMES[symbol], SHAPES[symbol], LAYERS[shape] = layer.__name__, shape, layer
+    options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed, "stream": stream}
+    return sample(str(run), prompt, max_new_tokens=max_new_tokens, **options)
+
+
+def export(
+    run: str | Path | Run,
+    out: str | Path,
+    *,
+    to: str = "hf",
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+    verify: bool = True,
+    overwrite: bool = False,
+) -> "Conversion":
+    """Writes what `primus-cli convert` does. The result's fields are those that `--json` prints."""
+    if verify:
+        import_megatron(cpu=not visible_gpus())
+    from primus_hybrid.convert.conversion import convert
+
+    return convert(str(run), to, out, dtype=dtype, tokenizer=tokenizer, verify=verify, overwrite=overwrite)
+
+
+def register_mixer(
+    symbol: str,
+    shape: type[LayerShape],
+    layer: type["Layer"],
+    options: Mapping[str, bool | int | float | str] | None = None,
+) -> None:
+    """Makes a capital letter usable in `hybrid_layer_pattern`. Call it before `load_config`.
+
+    `options` are the mixer's own settings with their defaults. They become keys of the `model` section.
+    """
+    taken = symbol in KINDS and KINDS[symbol].shape_class is not shape
+    if len(symbol) != 1 or not symbol.isupper() or taken:
+        raise ValueError(f"A mixer's symbol is one capital letter other than {', '.join(KINDS)}, not {symbol!r}.")
+    for name, default in (options or {}).items():
+        add_model_setting(name, default)
+    inherited = KINDS[symbol].options if symbol in SHIPPED_SYMBOLS else ()
+    KINDS[symbol] = LayerKind(layer.__name__, shape, layer, (*inherited, *(options or ())))

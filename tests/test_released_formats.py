@@ -11,7 +11,7 @@ import pytest
 from support import ROOT, cli, losses
 
 from primus_hybrid.config import config_yaml, load_config
-from primus_hybrid.training.resume import keep_saved_schedule
+from primus_hybrid.config.finish import finish
 
 
 @pytest.fixture
@@ -42,12 +42,13 @@ def test_a_run_keeps_the_defaults_that_it_began_with(tmp_path, source, name):
         return load_config(experiment, ["hardware=mi300x", f"run_dir={tmp_path}", *words])
 
     def resumed(*words):
-        keep_saved_schedule(now := config(*words))
+        now = finish(config(*words))
         return getattr(now.training, name), now.parallel.overlap_grad_reduce
 
     assert resumed() == (8, False)
     (tmp_path / "checkpoints/step_00000001").mkdir(parents=True)
-    (tmp_path / "config.yaml").write_text(config_yaml(config(f"{name}=4", "overlap_grad_reduce=true")))
+    without_origin = config_yaml(config(f"{name}=4", "overlap_grad_reduce=true")).partition("origin:")[0]
+    (tmp_path / "config.yaml").write_text(without_origin)
     assert resumed() == (4, True)
     assert resumed(f"{name}=2", "overlap_grad_reduce=false") == (2, False)
     assert resumed("hardware=mi355x")[0] == 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from primus_hybrid.bench.matrix import Case
-from primus_hybrid.config.catalog import preset_names
+from primus_hybrid.config.catalog import QUICKSTART, preset_names
 
 MAIN = "hylo_llama_kda_1B"
 WITH_PEERS = ("kda_1B", "gdn_1B")
@@ -32,7 +32,7 @@ class Cases:
         settings = {"reset_at_documents": True, **self.text} if main else {"micro_batch_size": "max"}
         experiment = f"{model}_BF16-pretrain.yaml"
         if self.tiny:
-            experiment = "quickstart"
+            experiment = str(QUICKSTART)
             settings |= {"model": model.replace("1B", "tiny"), "seq_length": 64, "micro_batch_size": 2}
         case = self._case(experiment, settings | self.settings, 8 if main and not self.tiny else 6)
         return dataclasses.replace(case, synthetic=not (main and self.text))
@@ -41,4 +41,4 @@ class Cases:
         models = ["mamba_tiny"] if self.tiny else [name for name in preset_names("model") if name.endswith("_tiny")]
         precision = "fp32" if self.tiny else "bf16"  # Many CPUs take minutes over a few bf16 steps.
         settings = {"precision": precision, "seq_length": 128, "micro_batch_size": 2, "reset_at_documents": True}
-        return [self._case("quickstart", {"model": model, **settings}, 8) for model in models]
+        return [self._case(str(QUICKSTART), {"model": model, **settings}, 8) for model in models]

@@ -69,7 +69,7 @@ class Case:
         """For `train`: the case's settings, with the batch worked out, and saving nothing."""
         # Whole rows unless the case says otherwise: peers train on them, and the FLOP count assumes them.
         settings = {"lr_warmup_iters": self.warmup_steps, "reset_at_documents": False, **self.settings}
-        settings |= {"train_iters": self.steps, "eval_iters": 0}
+        settings |= {"train_iters": self.steps, "eval_iters": 0, "diagnostics_interval": 0}
         settings |= {"mock_data": self.synthetic, "save_checkpoints": False, "tensorboard": False}
 
         def words() -> list[str]:

@@ -1,19 +1,16 @@
 """One case: the accuracy gate, the real trainer, and the peer."""
 
 import dataclasses
-import json
 import math
 import os
 import re
 import statistics
-import sys
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure, Simulated
 from primus_hybrid.bench.trace import busiest_kernels
+from primus_hybrid.bench.trial import trial
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile, visible_gpus
@@ -62,26 +59,13 @@ def _require_right_kernels(case: Case, children: Children) -> None:
             raise Failure(f"{check['name']} differs from the reference by {check['error']:.1e}: {check['detail']}")
 
 
-def train_command(case: Case, run_dir: Path, extra: list[str]) -> list[str]:
-    command = [sys.executable, "-m", "primus_hybrid", "train", "--config", case.experiment]
-    command += ["--nproc", str(case.devices), *case.overrides(), f"run_dir={run_dir}", *extra]
-    if case.nodes == 1:
-        return ["env", "NNODES=1", "NODE_RANK=0", *command]
-    on_each_node = f'NNODES={case.nodes} NODE_RANK="$SLURM_NODEID" exec "$@"'
-    return ["srun", f"--nodes={case.nodes}", "--ntasks-per-node=1", "sh", "-c", on_each_node, "sh", *command]
-
-
 def _train(case: Case, children: Children, profile: bool) -> Result:
     # A profiled step is slower, so it is an extra one.
     last = case.steps + 1
     extra = [f"train_iters={last}", f"profile_step_start={last}"] if profile else []
-    # Several nodes need a folder that all of them see.
-    with tempfile.TemporaryDirectory(prefix="bench-", dir=Path.cwd() if case.nodes > 1 else None) as folder:
-        run_dir = Path(folder) / "run"
-        children.run(train_command(case, run_dir, extra))
-        rows = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()][: case.steps]
-        trained = read_run_config(run_dir)
-        kernels = {"profile": busiest_kernels(run_dir / "trace_rank0.json")} if profile else {}
+    with trial(children, ["--config", case.experiment, *case.overrides(), *extra], case.devices, case.nodes) as run:
+        rows, trained = list(run.metrics_file.read(until=case.steps)), read_run_config(run)
+        kernels = {"profile": busiest_kernels(run.path / "trace_rank0.json")} if profile else {}
     if len(rows) < case.steps:
         raise Failure(f"training stopped after {len(rows)} of {case.steps} steps")
     require_falling_loss([None if row.get("skipped") else row["loss"] for row in rows])

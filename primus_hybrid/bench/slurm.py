@@ -2,13 +2,12 @@
 
 import hashlib
 import re
-import shlex
 import sys
 from pathlib import Path
 
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.errors import UserError
-from primus_hybrid.launch.slurm import preamble
+from primus_hybrid.launch.slurm import batch_script
 
 
 def job_script(case: Case, matrix: Path, result: Path, profile: bool) -> str:
@@ -16,7 +15,7 @@ def job_script(case: Case, matrix: Path, result: Path, profile: bool) -> str:
     gpus = [f"gpus-per-node={case.devices}"] if case.config().hardware.profile != "cpu" else []
     # The extra minutes let `bench` record that a case ran out of time.
     options = [f"job-name={result.stem}", f"nodes={case.nodes}", *gpus, f"time={case.minutes + 5}", "output=%x-%j.log"]
-    return preamble([f"--{option}" for option in options]) + f"exec {shlex.join(command + ['--profile'] * profile)}\n"
+    return batch_script(command + ["--profile"] * profile, [f"--{option}" for option in options])
 
 
 def write_jobs(cases: list[Case], matrix: Path, folder: Path, profile: bool) -> list[Path]:

@@ -1,15 +1,15 @@
 """Measuring micro-batch sizes. Each trial is a short run in its own process, so running out of memory is survived."""
 
 import copy
-import json
+import dataclasses
 import statistics
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_hybrid.bench.process import Children, Failure
+from primus_hybrid.bench.trial import trial
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.config.schema import CheckpointConfig, LoggingConfig
 from primus_hybrid.errors import RunError, UserError
@@ -30,27 +30,21 @@ class Trial:
 
 
 def run_trial(config: Config, ranks: int, size: int, steps: int) -> Trial:
-    trial = copy.deepcopy(config)
-    training, pp = trial.training, config.parallel.pipeline_model_parallel_size
     # Enough micro-batches to fill a pipeline and to share the optimizer's time, but not a whole large batch.
-    rows = 2 * pp * size * data_parallel_size(config, ranks)
-    training.micro_batch_size, training.global_batch_size = size, min(rows, training.global_batch_size)
-    training.train_iters, training.exit_interval, training.exit_duration_in_mins = WARM_UP_STEPS + steps, None, None
-    trial.data.mock_data, trial.logging, trial.parallel.max_restarts = True, LoggingConfig(tensorboard=False), 0
+    rows = 2 * config.parallel.pipeline_model_parallel_size * size * data_parallel_size(config, ranks)
+    words = [f"micro_batch_size={size}", f"global_batch_size={min(rows, config.training.global_batch_size)}", "--force"]
+    words += [f"train_iters={WARM_UP_STEPS + steps}", "exit_interval=null", "exit_duration_in_mins=null"]
+    words += ["mock_data=true", "max_restarts=0", "iterations_to_skip=[]"]
+    quiet = dataclasses.replace(
+        config, checkpoint=CheckpointConfig(save_checkpoints=False), logging=LoggingConfig(tensorboard=False)
+    )
     with tempfile.TemporaryDirectory() as folder:
-        trial.checkpoint = CheckpointConfig(run_dir=folder, save_checkpoints=False)
-        path = Path(folder) / "trial.yaml"
-        path.write_text(config_yaml(trial), encoding="utf-8")
-        command = [sys.executable, "-m", "primus_hybrid", "train", "--config", str(path), f"--nproc={ranks}", "--force"]
-        finished = subprocess.run(command, capture_output=True, text=True)
-        if finished.returncode:
-            said = finished.stderr.strip().splitlines()
-            killed = finished.returncode < 0
-            return Trial(
-                size,
-                failure="killed, probably out of memory" if killed else " ".join(said[-1:]).removeprefix("error: "),
-            )
-        records = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text().splitlines()]
+        (path := Path(folder) / "trial.yaml").write_text(config_yaml(quiet), encoding="utf-8")
+        try:
+            with trial(Children(Path(folder)), ["--config", str(path), *words], ranks) as run:
+                records = list(run.metrics_file.read())
+        except Failure as failure:
+            return Trial(size, failure=str(failure).rpartition(" (output in")[0].removeprefix("error: "))
     speed = statistics.median(record["tokens_per_s_per_device"] for record in records[WARM_UP_STEPS:])
     return Trial(size, records[-1]["memory_bytes"], speed)
 
@@ -72,15 +66,15 @@ def tune(config: Config, ranks: int, budget: Budget, steps: int, show: Callable[
     while untried:
         last = good[-1].micro_batch_size if good else 0
         size = untried[len(untried) // 2] if bracketed else next((s for s in untried if s >= 2 * last), untried[-1])
-        trial = run_trial(config, ranks, size, steps)
-        if trial.memory_bytes > USABLE_SHARE * budget.bytes:
-            trial = Trial(size, trial.memory_bytes, trial.tokens_per_s, f"over {USABLE_SHARE:.0%} of {budget}")
-        show(trial)
-        if trial.failure and not good:
-            raise RunError(f"The smallest trial failed: {trial.failure}")
-        if trial.failure:
+        tried = run_trial(config, ranks, size, steps)
+        if tried.memory_bytes > USABLE_SHARE * budget.bytes:
+            tried = Trial(size, tried.memory_bytes, tried.tokens_per_s, f"over {USABLE_SHARE:.0%} of {budget}")
+        show(tried)
+        if tried.failure and not good:
+            raise RunError(f"The smallest trial failed: {tried.failure}")
+        if tried.failure:
             untried, bracketed = [s for s in untried if s < size], True
         else:
-            good.append(trial)
+            good.append(tried)
             untried = [s for s in untried if s > size]
-    return max(good, key=lambda trial: trial.tokens_per_s)
+    return max(good, key=lambda tried: tried.tokens_per_s)

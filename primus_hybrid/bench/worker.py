@@ -6,7 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
-from primus_hybrid.config import load_config
+from primus_hybrid.config import catalog, load_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.machine import apply_environment, check_back_ends
 
@@ -23,7 +23,7 @@ TASKS = {
 def main(task: str, text: str, result: str) -> None:
     """Each task gets the config that the arguments `experiment` and `overrides` name, then the other arguments."""
     arguments = json.loads(text)
-    config = load_config(arguments.pop("experiment", "quickstart"), arguments.pop("overrides", []))
+    config = load_config(arguments.pop("experiment", catalog.QUICKSTART), arguments.pop("overrides", []))
     check_back_ends(config)
     apply_environment(config)
     warnings.simplefilter("ignore")

@@ -7,21 +7,22 @@ removed.
 import dataclasses
 import hashlib
 import json
-import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from primus_hybrid.errors import UserError
+from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run import Record, RunFolder
+from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 WEIGHT = "weight"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 MANIFEST = "manifest.json"
-UNFINISHED = ".partial"
+BLOCKS = 16
+"""A file is hashed in this many blocks, so that more ranks than wrote it can share the work of verifying."""
 
 
 class DamagedCheckpoint(UserError):
@@ -32,22 +33,39 @@ def _digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
 
 
+def _block(size: int, index: int, blocks: int) -> range:
+    return range(size * index // blocks, size * (index + 1) // blocks, 1 << 20)
+
+
+def _hash(path: Path, block: range) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        file.seek(block.start)
+        for start in block:
+            digest.update(file.read(min(block.step, block.stop - start)))
+    return digest.hexdigest()
+
+
 def file_record(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    size = path.stat().st_size
+    return {"bytes": size, "sha256": [_hash(path, _block(size, index, BLOCKS)) for index in range(BLOCKS)]}
 
 
 @dataclass
 class Manifest:
     step: int
     optimizer_steps: int | None = None
-    """Updates that AdamW has made; None when the checkpoint holds weights only."""
+    """Updates that the optimizer has made; None when the checkpoint holds weights only."""
     fingerprints: dict[str, str] = field(default_factory=dict)
     """Of the training data and the tokenizer."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
     simulated: bool = False
     """Saved on a simulated GPU, so the values are no model. Only such a manifest holds the key."""
+    samples: int | None = None
+    """The data position. In format 1 it is the step times the global batch."""
+    record: Record | None = None
+    """The step's line of metrics, which is written after the save and its validation."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -68,63 +86,65 @@ class Manifest:
             del values["simulated"]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")
 
+    @property
+    def digest(self) -> str:
+        return _digest(dataclasses.asdict(self))[:16]
+
+    def _share(self, rank: int, ranks: int) -> Iterator[tuple[str, range, str]]:
+        """Consecutive blocks, about the same number of bytes for each rank."""
+        total, before = sum(entry["bytes"] for entry in self.files.values()), 0
+        for name, entry in sorted(self.files.items()):
+            digests = [entry["sha256"]] if isinstance(entry["sha256"], str) else entry["sha256"]
+            for index, digest in enumerate(digests):
+                block = _block(entry["bytes"], index, len(digests))
+                if (before + (block.start + block.stop) // 2) * ranks // (total + 1) == rank:
+                    yield name, block, digest
+            before += entry["bytes"]
+
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files."""
-        for name, expected in sorted(self.files.items())[rank::ranks]:
-            if not (folder / name).is_file():
+        for name, block, digest in self._share(rank, ranks):
+            if not (path := folder / name).is_file():
                 raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {name} is missing.")
-            if (found := file_record(folder / name)) != expected:
-                cause = "was altered" if found["bytes"] >= expected["bytes"] else "is truncated"
+            missing = self.files[name]["bytes"] - path.stat().st_size
+            if missing or _hash(path, block) != digest:
+                cause = "is truncated" if missing > 0 else "was altered"
                 raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {name} {cause}.")
 
 
-def flush(path: Path) -> None:
-    """Makes a file's content, or a folder's entries, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(path.name + UNFINISHED)
-    draft.write_text(text, encoding="utf-8")
-    flush(draft)
-    draft.replace(path)
-    flush(path.parent)
-
-
-def step_folder(run_dir: Path, step: int, suffix: str = "") -> Path:
-    return run_dir / "checkpoints" / f"step_{step:08d}{suffix}"
-
-
-def saved_steps(run_dir: Path) -> list[int]:
-    names = (re.fullmatch(r"step_(\d{8,})", path.name) for path in (run_dir / "checkpoints").glob("step_*"))
-    return sorted(int(name[1]) for name in names if name)
-
-
-def commit(run_dir: Path, manifest: Manifest) -> None:
-    draft = step_folder(run_dir, manifest.step, UNFINISHED)
+def commit(run: RunFolder, manifest: Manifest) -> None:
+    draft = run.step_folder(manifest.step, UNFINISHED)
+    if absent := [name for name in manifest.files if not (draft / name).is_file()]:
+        raise RunError(f"{absent[0]} was written, but is not in {draft}. All nodes must share run_dir.")
     manifest.write(draft)
-    draft.rename(step_folder(run_dir, manifest.step))
+    draft.rename(run.step_folder(manifest.step))
     flush(draft.parent)
+    if manifest.step:
+        write_atomically(run.last_save_file, f"{manifest.step}\n")
 
 
-def prune(run_dir: Path, keep_last: int, is_milestone: Callable[[int], bool]) -> None:
-    for step in saved_steps(run_dir)[:-keep_last]:
-        if not is_milestone(step):
-            shutil.rmtree(step_folder(run_dir, step).rename(step_folder(run_dir, step, UNFINISHED)))
+def _is_all_ours(folder: Path) -> bool:
+    return all(re.fullmatch(r"manifest\.json|part_\d+\.safetensors", path.name) for path in folder.iterdir())
 
 
-def remove_unfinished(run_dir: Path) -> None:
-    for folder in (run_dir / "checkpoints").glob(f"step_*{UNFINISHED}"):
+def prune(run: RunFolder, keep_last: int, is_milestone: Callable[[int], bool]) -> list[int]:
+    """Gives the steps that stay only because someone has put other files into their folders."""
+    stale = [step for step in run.saved_steps()[:-keep_last] if not is_milestone(step)]
+    shared = [step for step in stale if not _is_all_ours(run.step_folder(step))]
+    for step in stale:
+        if step not in shared:
+            shutil.rmtree(run.step_folder(step).rename(run.step_folder(step, UNFINISHED)))
+    return shared
+
+
+def remove_unfinished(run: RunFolder) -> None:
+    for folder in run.checkpoints_folder.glob(f"step_*{UNFINISHED}"):
         shutil.rmtree(folder)
 
 
-def set_aside(run_dir: Path, step: int) -> Path:
+def set_aside(run: RunFolder, step: int) -> Path:
     """Frees a damaged checkpoint's name, and keeps what is left of it."""
-    target = step_folder(run_dir, step, ".damaged")
+    target = run.step_folder(step, ".damaged")
     while target.exists():
         target = target.with_name(target.name + "_")
-    return step_folder(run_dir, step).rename(target)
+    return run.step_folder(step).rename(target)

@@ -1,89 +1,120 @@
-"""Reading any region of any tensor from a checkpoint, whatever layout saved it."""
+"""Reading any region of any tensor from a checkpoint, whatever layout saved it, and no more than that."""
 
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from primus_hybrid.checkpoint.folder import WEIGHT, DamagedCheckpoint, Manifest, saved_steps, step_folder
+from primus_hybrid.checkpoint.folder import WEIGHT, DamagedCheckpoint, Manifest
 from primus_hybrid.checkpoint.region import Region
-from primus_hybrid.config import read_run_config, split_run_reference
+from primus_hybrid.config import read_run_config
 from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape, TensorSpec
 from primus_hybrid.simulation import is_simulated
 
 
+class Stored(NamedTuple):
+    """A file holds the values from `start` to `stop` of the flattened `box` of a tensor."""
+
+    tensor: str
+    file: str
+    box: Region
+    start: int
+    stop: int
+    has_state: bool
+
+
 class Checkpoint:
-    def __init__(self, run_dir: Path, step: int) -> None:
-        self.run_dir, self.step = run_dir, step
-        self.folder = step_folder(run_dir, step)
+    def __init__(self, run: RunFolder, step: int) -> None:
+        self.run, self.step, self.folder = run, step, run.step_folder(step)
         self.manifest = Manifest.read(self.folder)
         if self.manifest.simulated and not is_simulated():
-            raise UserError(f"{run_dir} holds a simulated run, whose weights are no model. Give another run folder.")
-        self.config = read_run_config(run_dir)
+            raise UserError(f"{run} holds a simulated run, whose weights are no model. Give another run folder.")
+        self.config = read_run_config(run, step)
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
         return ModelShape.from_model(self.config.model).tensors()
 
-    @cached_property
-    def _index(self) -> dict[str, list[tuple[Path, Region, int]]]:
-        """For each tensor: the file, the region and the start in that region of each saved run of values."""
-        index = defaultdict(list)
-        for name in self.manifest.files:
+    def contents(self, rank: int = 0, ranks: int = 1) -> list[Stored]:
+        """What this rank's share of the files holds."""
+        found = []
+        for name in sorted(self.manifest.files)[rank::ranks]:
             with safe_open(self.folder / name, "pt") as file:
+                with_state = {key.partition("/")[2] for key in file.offset_keys() if not key.startswith(f"{WEIGHT}/")}
                 for tensor, (offset, shape, start) in json.loads(file.metadata()["runs"]).items():
-                    index[tensor].append((self.folder / name, Region(tuple(offset), tuple(shape)), start))
-        return index
+                    stop = start + file.get_slice(f"{WEIGHT}/{tensor}").get_shape()[0]
+                    box = Region(tuple(offset), tuple(shape))
+                    found.append(Stored(tensor, name, box, start, stop, tensor in with_state))
+        return found
+
+    def use_contents(self, contents: Iterable[Stored]) -> None:
+        """For ranks that have each listed a share of the files, so that none has to open them all."""
+        self._index = _by_tensor(contents)
+
+    @cached_property
+    def _index(self) -> dict[str, dict[Region, list[Stored]]]:
+        return _by_tensor(self.contents())
+
+    def has_state(self, name: str) -> bool:
+        """Whether the optimizer's state of this tensor is there. A frozen tensor has none."""
+        return any(runs[0].has_state for runs in self._index.get(name, {}).values())
 
     def read(self, name: str, kind: str = WEIGHT, region: Region | None = None) -> Tensor:
-        """The fp32 values of a tensor or of one of its moments, whole or in `region`."""
+        """The fp32 values of a tensor or of a part of its optimizer's state, whole or in `region`."""
         region = region or Region.whole(self.specs[name].shape)
-        boxes: dict[Region, list[tuple[Path, int]]] = defaultdict(list)
-        for path, saved, start in self._index[name]:
-            if saved.overlap(region).size:
-                boxes[saved].append((path, start))
-        if sum(saved.overlap(region).size for saved in boxes) != region.size:
+        boxes = {box: runs for box, runs in self._index.get(name, {}).items() if box.overlap(region).size}
+        if sum(box.overlap(region).size for box in boxes) != region.size:
             raise DamagedCheckpoint(f"Checkpoint {self.folder} does not hold {name} as its config.yaml describes it.")
-        if list(boxes) == [region]:
-            return self._read_box(name, kind, region, boxes[region])
         result = torch.empty(region.shape, device="cpu")
-        for saved, runs in boxes.items():
-            both = saved.overlap(region)
-            result[both.inside(region)] = self._read_box(name, kind, saved, runs)[both.inside(saved)]
+        for box, runs in boxes.items():
+            both = box.overlap(region)
+            first = both.offset[0] - box.offset[0]
+            rows = box.rows(first, first + both.shape[0])
+            values = self._values(kind, runs, first * box.row_size, rows.size).view(rows.shape)
+            result[both.inside(region)] = values[both.inside(rows)]
         return result
 
-    def _read_box(self, name: str, kind: str, box: Region, runs: list[tuple[Path, int]]) -> Tensor:
+    def read_run(self, name: str, kind: str, region: Region, first: int, count: int) -> Tensor:
+        """`count` values from `first` in the flattened region."""
+        top, skip = divmod(first, region.row_size)
+        rows = region.rows(top, -(-(first + count) // region.row_size))
+        return self.read(name, kind, rows).flatten()[skip : skip + count]
+
+    def _values(self, kind: str, runs: list[Stored], first: int, count: int) -> Tensor:
         parts = []
-        for path, _ in sorted(runs, key=lambda run: run[1]):
-            # Closing the file each time keeps the pages that were read out of this process's memory.
-            with safe_open(path, "pt") as file:
-                parts.append(file.get_tensor(f"{kind}/{name}"))
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).view(box.shape)
+        for run in runs:
+            if (start := max(first, run.start)) < (stop := min(first + count, run.stop)):
+                # Closing the file each time keeps the pages that were read out of this process's memory.
+                with safe_open(self.folder / run.file, "pt") as file:
+                    parts.append(file.get_slice(f"{kind}/{run.tensor}")[start - run.start : stop - run.start])
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
-def locate(reference: str | Path) -> tuple[Path, list[int]]:
-    """The run folder that `RUN` or `RUN@STEP` names, and the steps that it may mean, newest first."""
-    run_dir, step = split_run_reference(str(reference))
-    steps = saved_steps(run_dir)
-    if not steps:
-        raise UserError(f"{run_dir} holds no checkpoint. Give the folder of a run that has saved one.")
-    if step is not None and step not in steps:
-        raise UserError(f"{run_dir} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
-    return run_dir, steps[::-1] if step is None else [step]
+def _by_tensor(contents: Iterable[Stored]) -> dict[str, dict[Region, list[Stored]]]:
+    index: dict[str, dict[Region, list[Stored]]] = defaultdict(dict)
+    for stored in sorted(contents, key=lambda stored: stored.start):
+        index[stored.tensor].setdefault(stored.box, []).append(stored)
+    return index
 
 
 def open_checkpoint(reference: str | Path) -> Checkpoint:
     """The checkpoint `RUN@STEP`, or the newest whole one of `RUN`, with its files verified."""
-    run_dir, steps = locate(reference)
+    run, steps = RunFolder.locate(reference)
     while True:
         try:
-            checkpoint = Checkpoint(run_dir, steps.pop(0))
+            checkpoint = Checkpoint(run, steps.pop(0))
             checkpoint.manifest.verify(checkpoint.folder)
             return checkpoint
         except DamagedCheckpoint as damage:

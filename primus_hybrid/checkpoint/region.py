@@ -21,6 +21,14 @@ class Region:
     def slices(self) -> tuple[slice, ...]:
         return tuple(slice(start, start + length) for start, length in zip(self.offset, self.shape, strict=True))
 
+    @property
+    def row_size(self) -> int:
+        return math.prod(self.shape[1:])
+
+    def rows(self, first: int, stop: int) -> "Region":
+        """The part between these indices of its first axis."""
+        return Region((self.offset[0] + first, *self.offset[1:]), (stop - first, *self.shape[1:]))
+
     def overlap(self, other: "Region") -> "Region":
         starts = tuple(map(max, self.offset, other.offset))
         stops = (min(a.stop, b.stop) for a, b in zip(self.slices, other.slices, strict=True))

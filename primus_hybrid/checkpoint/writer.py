@@ -10,19 +10,12 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from primus_hybrid.checkpoint.folder import (
-    UNFINISHED,
-    WEIGHT,
-    Manifest,
-    commit,
-    file_record,
-    flush,
-    step_folder,
-    write_atomically,
-)
+from primus_hybrid.checkpoint.folder import WEIGHT, Manifest, commit, file_record
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run import RunFolder
+from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
 from primus_hybrid.shapes import ModelShape
 
 IMPORT_FILE_BYTES = 1 << 29
@@ -36,19 +29,19 @@ class Shard:
     region: Region
     start: int
     values: dict[str, Tensor]
-    """The run of the weight, and of each moment."""
+    """The run of the weight, and of each part of its optimizer's state."""
 
 
-def write_file(run_dir: Path, step: int, number: int, shards: list[Shard]) -> dict[str, dict[str, Any]]:
+def write_file(run: RunFolder, step: int, number: int, shards: list[Shard]) -> dict[str, dict[str, Any]]:
     """Writes shards on the host into the step's unfinished folder, and gives the file's entry for the manifest."""
     tensors = {f"{kind}/{shard.name}": values for shard in shards for kind, values in shard.values.items()}
     for name, values in tensors.items():
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise RunError(f"{name} is not finite, so step {step} was not saved. Earlier checkpoints are untouched.")
-    path = step_folder(run_dir, step, UNFINISHED) / f"part_{number:05d}.safetensors"
+    path = run.step_folder(step, UNFINISHED) / f"part_{number:05d}.safetensors"
     runs = {shard.name: (shard.region.offset, shard.region.shape, shard.start) for shard in shards}
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(exist_ok=True)
         save_file(tensors, path, {"runs": json.dumps(runs)})
         # safetensors makes its files private. Whoever may read the folder may read this.
         path.chmod(path.parent.stat().st_mode & 0o666)
@@ -64,7 +57,8 @@ def write_file(run_dir: Path, step: int, number: int, shards: list[Shard]) -> di
 def write_imported_run(folder: Path, config: Config, tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Makes `folder` a run whose step 0 holds these weights, one tensor in memory at a time plus one file's worth."""
     missing = ModelShape.from_model(config.model).tensors()
-    manifest = Manifest(step=0)
+    run, manifest = RunFolder(folder), Manifest(step=0)
+    run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
     pending: list[Shard] = []
     pending_bytes = 0
     for name, tensor in tensors:
@@ -73,9 +67,9 @@ def write_imported_run(folder: Path, config: Config, tensors: Iterable[tuple[str
         pending.append(Shard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()}))
         pending_bytes += 4 * tensor.numel()
         if pending_bytes >= IMPORT_FILE_BYTES or not missing:
-            manifest.files |= write_file(folder, 0, len(manifest.files), pending)
+            manifest.files |= write_file(run, 0, len(manifest.files), pending)
             pending, pending_bytes = [], 0
     if missing:
         raise UserError(f"The weights lack {next(iter(missing))} and {len(missing) - 1} more tensors.")
-    write_atomically(folder / "config.yaml", config_yaml(config))
-    commit(folder, manifest)
+    write_atomically(run.config_file, config_yaml(config))
+    commit(run, manifest)

@@ -22,17 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.compat.quiet import import_megatron
-
-    if not args.no_verify:
-        import_megatron(cpu=True)
-    from primus_hybrid.convert.conversion import convert
+    from primus_hybrid.api import export
     from primus_hybrid.convert.targets import REMOTE_CODE
 
-    result = convert(
+    result = export(
         args.source,
-        args.to,
         args.out,
+        to=args.to,
         dtype=args.dtype,
         tokenizer=args.tokenizer,
         verify=not args.no_verify,

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.config import load_config
+    from primus_hybrid.config import catalog, load_config
     from primus_hybrid.errors import RunError
     from primus_hybrid.hardware.devices import GIB, visible_gpus
     from primus_hybrid.hardware.doctor import Setup, findings
@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         runs_on_gpu,
     )
 
-    config, own_variables = load_config("quickstart"), dict(os.environ)
+    config, own_variables = load_config(catalog.QUICKSTART), dict(os.environ)
     apply_environment(config)
     adopt_slurm_step()
     topology = requested_topology(config, args.nproc)

@@ -40,24 +40,10 @@ def _show_positions(result: dict[str, Any]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.config import read_run_config, split_run_reference
-    from primus_hybrid.data.samples import open_samples
-    from primus_hybrid.hardware.devices import visible_gpus
-    from primus_hybrid.model.loading import load_model
-    from primus_hybrid.training.corpus import run_tokenizer
+    from primus_hybrid.api import evaluate
 
-    run_dir = split_run_reference(args.run)[0]
-    saved = read_run_config(run_dir)
-    tokenizer = run_tokenizer(run_dir)
-    model = load_model(args.run, precision=args.precision or ("bf16" if args.data and visible_gpus() else "fp32"))
-    from primus_hybrid.inference.evaluate import score_samples, score_text
-
-    if args.text is not None:
-        result = score_text(model, tokenizer.encode(args.text))
-    else:
-        length, field = args.seq_length or saved.training.seq_length, args.text_field or saved.data.text_field
-        samples = open_samples([args.data], tokenizer, seq_length=length, seed=0, shuffle=False, text_field=field)
-        result = score_samples(model, samples, length, args.max_samples, args.by_position)
+    options = ("data", "text", "seq_length", "max_samples", "by_position", "text_field", "precision")
+    result = evaluate(args.run, **{name: getattr(args, name) for name in options})
     if args.json:
         print(json.dumps(result))
         return

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.inference.generate import generate
+    from primus_hybrid.api import generate
 
     result = generate(
         args.source,

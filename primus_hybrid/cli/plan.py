@@ -7,7 +7,9 @@ primus-cli plan --config ling_3_flash_BF16-pretrain.yaml hardware=mi355x --gpus 
 import argparse
 import dataclasses
 import json
+import re
 import sys
+import textwrap
 from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.cli.options import add_config, positive
@@ -34,9 +36,10 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
 
     config, training = plan.config, plan.config.training
     shape = ModelShape.from_model(config.model)
-    tokens = (training.train_iters or 0) * config.tokens_per_step
-    if "train_iters" in config.defaulted:
+    tokens = config.tokens_after(training.train_iters or 0)
+    if "training.train_iters" in config.derived:
         tokens = training.train_tokens or tokens
+    seconds = tokens / config.tokens_per_step * plan.step_seconds
     return {
         "model": config.model.preset,
         "hardware": config.hardware.profile,
@@ -54,10 +57,31 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
         "max_micro_batch_size": plan.max_micro_batch_size,
         "global_batch_size": training.global_batch_size,
         "tokens": tokens,
-        "estimated_seconds": tokens / config.tokens_per_step * plan.step_seconds,
+        "estimated_seconds": seconds,
+        "estimated_gpu_hours": seconds * plan.ranks / 3600,
         "estimated_tokens_per_s_per_device": config.tokens_per_step / plan.step_seconds / plan.ranks,
         "assumption": assumption(config),
     }
+
+
+def _hours(figures: dict[str, Any]) -> str:
+    hours = figures["estimated_gpu_hours"]
+    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+
+
+def _show_rejected(rejected: list[tuple[str, str]]) -> None:
+    by_reason: dict[str, list[str]] = {}
+    for layout, reason in rejected:
+        by_reason.setdefault(reason, []).append(layout)
+    print(f"\n{len(rejected)} other layouts were rejected. In short, with R for recompute:")
+    short = {"tensor": "TP", "pipeline": "PP", "context": "CP", "expert": "EP"}
+    for reason, layouts in by_reason.items():
+        names = []
+        for layout in layouts:
+            sizes = re.findall(r"\b(tensor|pipeline|context|expert)_\w+=(\d+)", layout)
+            parts = [f"{short[kind]}{size}" for kind, size in sizes if size != "1"] + ["R"] * ("=full" in layout)
+            names.append("+".join(parts) or "DP")
+        print(textwrap.fill(f"{reason} ({', '.join(names)})", 118, initial_indent="  ", subsequent_indent="      "))
 
 
 def _show(plan: "Plan", gpu: bool) -> None:
@@ -77,6 +101,7 @@ def _show(plan: "Plan", gpu: bool) -> None:
         if plan.fits
         else f"fits: no. {remedy(plan, gpu)}"
     )
+    print(f"cost: about {_hours(f)} {'GPU' if gpu else 'rank'}-hours")
     print(f"time: about {duration(f['estimated_seconds'])} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
 
 
@@ -86,33 +111,39 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import load_config
     from primus_hybrid.hardware.devices import GIB, visible_gpus
     from primus_hybrid.planning.layout import fewest_ranks
-    from primus_hybrid.planning.machine import profile_budget
+    from primus_hybrid.planning.machine import check_back_ends, profile_budget
     from primus_hybrid.planning.plan import make_plan, search_layouts
     from primus_hybrid.planning.speed import assumption
-    from primus_hybrid.planning.vocabulary import anticipate_vocabulary
+    from primus_hybrid.planning.vocabulary import anticipated
     from primus_hybrid.units import duration
 
-    config = load_config(args.config, args.overrides)
-    anticipate_vocabulary(config)
+    config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
     gpu = config.hardware.profile != "cpu"
+    if not gpu:
+        check_back_ends(config)
     here = len(visible_gpus()) if config.hardware.detected else 0
     ranks = args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
     budget = profile_budget(config, ranks)
-    for note in config.notes:
+    for note in notes:
         print(f"note: {note}", file=sys.stderr)
     if not args.search:
         plan = make_plan(config, ranks, budget, gpu)
         print(json.dumps(_figures(plan, config))) if args.json else _show(plan, gpu)
         return
-    found = [_figures(plan, config) for plan in search_layouts(config, ranks, budget, gpu)]
+    rejected: list[tuple[str, str]] = []
+    found = [_figures(plan, config) for plan in search_layouts(config, ranks, budget, gpu, rejected=rejected)]
     if args.json:
-        print(json.dumps({"fits": bool(found), "layouts": found}))
-    elif not found:
+        others = [{"overrides": layout, "reason": reason} for layout, reason in rejected]
+        print(json.dumps({"fits": bool(found), "layouts": found, "rejected": others}))
+        return
+    if not found:
         print(
             f"No layout fits {ranks} x {config.hardware.profile} with {budget}. Try more --gpus or a lower seq_length."
         )
     else:
-        print(f"{'estimated':>12} {'GiB':>6}  overrides")
+        print(f"{'estimated':>12} {'GPU-hours':>10} {'GiB':>6}  overrides")
         for f in found:
-            print(f"{duration(f['estimated_seconds']):>12} {f['memory_bytes'] / GIB:6.1f}  {f['overrides']}")
+            cost = f"{duration(f['estimated_seconds']):>12} {_hours(f):>10}"
+            print(f"{cost} {f['memory_bytes'] / GIB:6.1f}  {f['overrides']}")
         print(f"Times assume {assumption(config)}.")
+    _show_rejected(rejected)

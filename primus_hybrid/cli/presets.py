@@ -2,9 +2,12 @@
 
 import argparse
 
+from primus_hybrid.cli.options import add_config_dir
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--keys", action="store_true", help="print the reference of all settings instead, as Markdown")
+    add_config_dir(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -27,3 +30,6 @@ def run(args: argparse.Namespace) -> None:
     for name in catalog.experiment_names():
         gpus = [path.parent.name for path in catalog.overlay_paths() if path.stem == name]
         print(f"  {name + '.yaml':42}{'overlays for ' + ', '.join(gpus) if gpus else ''}".rstrip())
+    for group in ("model", "hardware", ""):
+        if names := catalog.own_names(args.config_dir, group):
+            print(f"\nYours in {args.config_dir / group}\n  " + "  ".join(names))

@@ -1,7 +1,7 @@
 """Write a Slurm batch script for a run, and submit it if asked.
 
-The job saves and requeues itself before its time runs out, until the run is done. Its log is slurm-JOBID.log in the
-run folder, which this command makes.
+The job saves and requeues itself before its time runs out, until the run is done. This command makes the run
+folder and freezes the config there. The log is slurm-JOBID.log beside it. With -m, each run gets a job of its own.
 
     primus-cli slurm --config ling_3_flash_BF16-pretrain.yaml --nodes 8 --out job.sh train_data_path=data/web
 """
@@ -10,11 +10,13 @@ import argparse
 import os
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from primus_hybrid.cli.options import add_config, positive
+from primus_hybrid.cli.options import add_config, add_multirun, positive
 from primus_hybrid.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
+    add_multirun(parser)
     parser.add_argument("--nodes", "-N", type=positive, default=1, help="default: 1")
     parser.add_argument("--gpus-per-node", type=positive, default=8, metavar="N", help="default: 8")
     parser.add_argument("--time", default="24:00:00", help="time limit of one turn in the queue (default: 24:00:00)")
@@ -51,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the script (default: print it)")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it holds something else")
     parser.add_argument("--submit", action="store_true", help="hand the script to sbatch")
+    parser.add_argument("--force", action="store_true", help="do not check that the data is here and that the run fits")
 
 
 def _has_own_log(args: argparse.Namespace) -> bool:
@@ -95,7 +99,7 @@ def _shell_code(setup: str) -> str:
     return setup
 
 
-def _script(args: argparse.Namespace, config: "Config") -> str:
+def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
     from primus_hybrid.launch.container import Container, folders_to_write, paths_to_read
     from primus_hybrid.launch.slurm import batch_script
 
@@ -103,39 +107,64 @@ def _script(args: argparse.Namespace, config: "Config") -> str:
     python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))
     if args.container is not None:
         _make(folders := folders_to_write(config))
-        paths = [*folders, *paths_to_read(config, args.config, python)]
+        paths = [*folders, *paths_to_read(config, python)]
         container = Container.around(config, args.container, args.container_engine, paths, args.mount)
         for path in (container.image, *(mount.partition(":")[0] for mount in container.mounts)):
             if path.startswith("/") and not os.path.exists(path):
                 print(f"note: {path} does not exist here. The job fails unless the nodes have it.", file=sys.stderr)
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
-    command = [python, "-m", "primus_hybrid", "train", "--config", args.config, *args.overrides]
-    return batch_script(command, args.gpus_per_node, options, [_shell_code(text) for text in args.setup], container)
+    # A Primus file's variables are no settings, and so are not in the frozen config.
+    variables = [f"--env={name}={value}" for name, value in config.exports.items() if name not in os.environ]
+    command = [python, "-m", "primus_hybrid", *(["direct", *variables, "--"] if variables else [])]
+    command += ["train", "--config", str(frozen.absolute()), *["--force"] * args.force]
+    setup = [_shell_code(text) for text in args.setup]
+    return batch_script(command, options, (config.run, args.gpus_per_node), setup, container)
+
+
+def _submit(script: str) -> None:
+    if not shutil.which("sbatch"):
+        raise UserError("There is no sbatch here. Submit from a login node of the cluster.")
+    if subprocess.run(["sbatch"], input=script, text=True).returncode:
+        raise RunError("sbatch refused the job, for the reason above.")
+
+
+def _configs(args: argparse.Namespace) -> list[tuple["Config", Path | None]]:
+    """Each with the file for its script."""
+    from primus_hybrid.config import load_config
+    from primus_hybrid.config.sweep import combinations
+
+    if not args.multirun:
+        return [(load_config(args.config, args.overrides, args.config_dir), args.out)]
+    if not (args.out or args.submit):
+        raise UserError("-m makes a script for each run. Add --submit, or --out job.sh to write them as job-NAME.sh.")
+    runs = combinations(args.config, args.overrides, args.config_dir)
+    return [
+        (run.config, args.out and args.out.with_name(f"{args.out.stem}-{run.name}{args.out.suffix}")) for run in runs
+    ]
 
 
 def run(args: argparse.Namespace) -> None:
-    import shutil
-    import subprocess
+    from primus_hybrid.launch.submission import checked_for_a_queue, frozen_config
 
-    from primus_hybrid.config import load_config
-    from primus_hybrid.planning.layout import check_layout
-
-    config = load_config(args.config, args.overrides)
-    check_layout(config, args.nodes * args.gpus_per_node)
-    script = _script(args, config)
-    if args.out and args.out.exists() and not args.overwrite and args.out.read_bytes() != script.encode():
-        raise UserError(f"{args.out} exists and holds something else. Give another --out, or --overwrite.")
-    if not _has_own_log(args):
-        # Slurm makes no folder for a log, and fails the job without a word.
-        _make([Path(config.checkpoint.run_dir)])
-    if args.out:
-        args.out.write_text(script, encoding="utf-8")
-        print(f"Wrote {args.out}.")
-    elif not args.submit:
-        print(script, end="")
-    if args.submit:
-        if not shutil.which("sbatch"):
-            raise UserError("There is no sbatch here. Submit from a login node of the cluster.")
-        if subprocess.run(["sbatch"], input=script, text=True).returncode:
-            raise RunError("sbatch refused the job, for the reason above.")
+    jobs, notes = [], []
+    for asked, out in _configs(args):
+        config, said = checked_for_a_queue(asked, args.nodes * args.gpus_per_node, args.force)
+        frozen, text = frozen_config(config)
+        script = _script(args, config, frozen)
+        if out and out.exists() and not args.overwrite and out.read_bytes() != script.encode():
+            raise UserError(f"{out} exists and holds something else. Give another --out, or --overwrite.")
+        jobs.append((frozen, text, script, out))
+        notes += said
+    for note in dict.fromkeys(notes):
+        print(f"note: {note}", file=sys.stderr)
+    for frozen, text, script, out in jobs:
+        _make([frozen.parent])
+        frozen.write_text(text, encoding="utf-8")
+        if out:
+            out.write_text(script, encoding="utf-8")
+            print(f"Wrote {out}.", flush=True)
+        elif not args.submit:
+            print(script, end="")
+        if args.submit:
+            _submit(script)

@@ -21,17 +21,17 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.bench.tune import Trial, tune
     from primus_hybrid.config import catalog, load_config
     from primus_hybrid.config.compose import overlay_yaml
+    from primus_hybrid.config.finish import editable
     from primus_hybrid.errors import UserError
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
-    from primus_hybrid.planning.vocabulary import anticipate_vocabulary
+    from primus_hybrid.planning.vocabulary import anticipated
 
-    config = load_config(args.config, args.overrides)
-    check_back_ends(config)
-    anticipate_vocabulary(config)
-    for note in config.notes:
+    config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
+    check_back_ends(config := editable(config))
+    for note in notes:
         print(f"note: {note}")
-    source = catalog.find_experiment(args.config)[0]
+    source = catalog.find_experiment(args.config, config_dir=args.config_dir)[0]
     out = args.out or Path(f"{source.stem}-tuned.yaml")
     if out.exists() and (not args.overwrite or out.samefile(source)):
         raise UserError(f"{out} exists. Give another --out, or --overwrite unless it is the config itself.")
@@ -54,6 +54,6 @@ def run(args: argparse.Namespace) -> None:
         "annotation.peak_gib": round(best.memory_bytes / GIB, 2),
         "annotation.tokens_per_s": round(best.tokens_per_s, 1),
     }
-    text = overlay_yaml(args.config, args.overrides, measured)
+    text = overlay_yaml(args.config, args.overrides, measured, args.config_dir)
     out.write_text(f"# Measured by primus-cli tune on {ranks} x {device_name(config)}.\n{text}", encoding="utf-8")
     print(f"Wrote {out} with micro_batch_size={best.micro_batch_size}.")

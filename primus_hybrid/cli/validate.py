@@ -1,15 +1,19 @@
 """Check config files without training, and tell which export targets each can reach.
 
-With no file named, checks every shipped experiment and overlay. Overrides (key=value) apply to each file.
+With no file named, checks every shipped experiment and overlay, or all that --config-dir holds.
+Overrides (key=value) apply to each file.
 """
 
 import argparse
 import sys
 
+from primus_hybrid.cli.options import add_config_dir
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("configs", nargs="*", metavar="NAME_OR_FILE", help="an experiment, a model preset or a file")
     parser.add_argument("--config", action="append", default=[], help="the same, spelt as for train")
+    add_config_dir(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,16 +27,18 @@ def run(args: argparse.Namespace) -> None:
     overrides = [word for word in args.configs if "=" in word and not Path(word).exists()]
     named = [word for word in args.configs if word not in overrides] + args.config
     overlays = [str(path.relative_to(catalog.EXPERIMENTS)) for path in catalog.overlay_paths()]
+    own_models = catalog.own_names(args.config_dir, "model")
+    named = named or [*catalog.own_names(args.config_dir), *own_models]
     names, failures = named or [*catalog.experiment_names(), *overlays], 0
     if not named:
         models = [("model", name) for name in catalog.preset_names("model") if not name.endswith(("_tiny", "_small"))]
         catalog.compose_presets(*models, *(("hardware", path.parent.name.lower()) for path in catalog.overlay_paths()))
     for name in names:
         try:
-            if name in catalog.preset_names("model") and not Path(name).exists():
-                config = load_config("quickstart", [f"model={name}", *overrides])
+            if name in [*catalog.preset_names("model"), *own_models] and not Path(name).exists():
+                config = load_config(catalog.QUICKSTART, [f"model={name}", *overrides], args.config_dir)
             else:
-                config = load_config(name, overrides)
+                config = load_config(name, overrides, args.config_dir)
             check_layout(config, config.annotation.gpus or fewest_ranks(config))
         except UserError as error:
             if len(names) == 1:

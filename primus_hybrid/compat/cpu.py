@@ -5,15 +5,16 @@ the default device, so the same code runs on the CPU or, under `torch.device("me
 """
 
 import contextlib
-import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 import torch
 
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "empty_like", "zeros_like")
+_replaced: list[tuple[ModuleType, str, Any]] = []
 
 
 class _View:
@@ -59,8 +60,20 @@ def _host_copy(tensor: Any, as_numpy: bool = False, **kwargs: Any) -> Any:
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-@functools.cache
+def uninstall() -> None:
+    """For a program that goes on to use a GPU."""
+    while _replaced:
+        setattr(*_replaced.pop())
+
+
+def _replace(module: ModuleType, name: str, value: Any) -> None:
+    _replaced.append((module, name, getattr(module, name)))
+    setattr(module, name, value)
+
+
 def install() -> None:
+    if _replaced:
+        return
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -79,9 +92,20 @@ def install() -> None:
     view = _View(torch, cuda=cuda, **{name: _on_default_device(getattr(torch, name)) for name in _FACTORIES})
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
-            vars(module)["torch"] = view
-    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
-    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
-    token_dispatcher.maybe_move_tensor_to_cpu = _host_copy
-    torch.Tensor.cuda = lambda self, *args, **kwargs: self  # type: ignore[method-assign]
-    torch.nn.Parameter.type = _cuda_type_name  # type: ignore[method-assign, assignment]
+            _replace(module, "torch", view)
+    _replace(random, "_get_cuda_rng_state", lambda *args, **kwargs: torch.get_rng_state())
+    _replace(random, "_set_cuda_rng_state", lambda state, *args, **kwargs: torch.set_rng_state(state))
+    _replace(token_dispatcher, "maybe_move_tensor_to_cpu", _host_copy)
+
+
+@contextlib.contextmanager
+def passing_for_cuda(device: torch.device) -> Iterator[None]:
+    """While Megatron builds a model or an optimizer, it calls two methods of tensors, which no view can reach."""
+    if device.type != "cpu":
+        yield
+        return
+    with (
+        mock.patch.object(torch.Tensor, "cuda", lambda self, *args, **kwargs: self),
+        mock.patch.object(torch.nn.Parameter, "type", _cuda_type_name),
+    ):
+        yield

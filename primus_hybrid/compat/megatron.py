@@ -1,10 +1,11 @@
 """Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.extensions import transformer_engine
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer import multi_token_prediction
@@ -12,6 +13,8 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.moe.router import TopKRouter
 from torch import Tensor, nn
+
+_inherited: list[Any] = []
 
 
 def allow_mtp_without_transformer_engine() -> None:
@@ -59,27 +62,18 @@ class Router(TopKRouter):
         return MoEAuxLossAutoScaler.apply(activation, weighted)
 
 
-def use_fused_adamw(optimizer: Any) -> None:
-    """Puts torch's fused AdamW, with its state allocated, inside one of Megatron's optimizers.
+def replace_update_rule(optimizer: Any, build: Callable[[list[tuple[list[Tensor], float]]], Any]) -> Any:
+    """Puts another torch optimizer inside one of Megatron's. `build` gets each group's masters and share of decay."""
+    optimizer.optimizer = build([(group["params"], group["wd_mult"]) for group in optimizer.param_groups])
+    return optimizer.optimizer
 
-    Megatron would choose among three Adams by what is installed, each with its own state, and never the fused one of
-    torch. Every parameter gets a step counter of its own, which Megatron's loader would make one shared tensor.
-    """
-    settings = optimizer.config
-    groups = [
-        {"params": g["params"], "weight_decay": settings.weight_decay * g["wd_mult"]} for g in optimizer.param_groups
-    ]
-    adam = torch.optim.AdamW(
-        groups, betas=(settings.adam_beta1, settings.adam_beta2), eps=settings.adam_eps, fused=True
-    )
-    for group in groups:
-        for master in group["params"]:
-            adam.state[master] = {
-                "step": master.new_zeros(()),
-                "exp_avg": torch.zeros_like(master),
-                "exp_avg_sq": torch.zeros_like(master),
-            }
-    optimizer.optimizer = adam
+
+def forget_inherited_groups() -> None:
+    """For a forked process. Its parent's groups have lost their threads, so they are neither used nor destroyed."""
+    if torch.distributed.is_initialized():
+        _inherited.extend(torch.distributed.distributed_c10d._world.pg_map)
+        parallel_state.destroy_model_parallel()
+        torch.distributed.destroy_process_group()
 
 
 def master_shards(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[tuple[nn.Parameter, int, Tensor]]:

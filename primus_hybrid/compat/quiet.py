@@ -1,6 +1,7 @@
 """Importing torch and Megatron-Core quickly, and without their notices about optional packages."""
 
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -38,7 +39,8 @@ def without_unused_packages() -> contextlib.AbstractContextManager[None]:
 def import_megatron(cpu: bool) -> None:
     """Call before anything else imports Megatron-Core: it decorates functions with `torch.compile` on import."""
     # Megatron's own GDN and KDA, which we never build, would spend seconds on importing FLA and transformers.
-    unwanted = ["fla", *_UNUSED]
+    # It would import wandb for a logger that we do not use.
+    unwanted = ["fla", "wandb", *_UNUSED]
     if cpu:
         # Where these are installed, Megatron calls their GPU kernels whatever the device.
         unwanted += ["transformer_engine", "apex"]
@@ -47,11 +49,16 @@ def import_megatron(cpu: bool) -> None:
     logging.getLogger("megatron").setLevel(logging.ERROR)
     disabled = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    # The imports make a million objects and no garbage, and the collector would go through them again and again.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         with warnings.catch_warnings(action="ignore"), _hidden(unwanted):
             for name in _MODULES:
                 importlib.import_module(f"megatron.core.{name}")
     finally:
         logging.disable(disabled)
+        if collecting:
+            gc.enable()
     warnings.filterwarnings("ignore", module=r"megatron\.")
     warnings.filterwarnings("ignore", category=FutureWarning, module=r"torch\.distributed")

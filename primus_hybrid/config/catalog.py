@@ -19,6 +19,8 @@ EXPERIMENTS = next(
     path for path in (PACKAGE / "examples/configs", PACKAGE.parent / "examples/configs") if path.is_dir()
 )
 PRIMUS_EXPERIMENT_NAMES = {"mamba_370M-pretrain": "mamba_370M_BF16-pretrain"}
+QUICKSTART = EXPERIMENTS / "quickstart.yaml"
+"""By its path, because a file of that name in the working folder comes before it."""
 _composed: dict[tuple[str, str], dict[str, Any]] = {}
 
 
@@ -39,26 +41,36 @@ def overlay_paths() -> list[Path]:
     return sorted(EXPERIMENTS.glob("*/*.yaml"))
 
 
-def _refuse_retired_name(name: str, experiment: bool) -> None:
-    """Primus renamed its `zebra_*` and `*_pure` files and kept no aliases."""
-    if "zebra" not in name and "_pure" not in name:
-        return
+def _current_name(name: str, experiment: bool) -> str:
+    """Primus has called its hybrids `zebra_*` and its pure models `*_pure`."""
+    if not re.match(r"zebra_|(kda|gdn)_\d+[MB]_pure", name):
+        return name
     mixer = match[0] if (match := re.search("kda|gdn|mamba", name)) else "mamba"
     size = match[0] if (match := re.search(r"\d+[MB]", name)) else "1B"
-    new = f"{mixer}_{size}" if "_pure" in name else f"hylo_llama_{mixer}_{size}"
-    if experiment:
-        new += "_BF16-100B-pretrain.yaml" if "100B" in name or "exp7" in name else "_BF16-pretrain.yaml"
-    raise UserError(f"{name} is a retired Primus name. It is now {new}.")
+    model = f"{mixer}_{size}" if "_pure" in name else f"hylo_llama_{mixer}_{size}"
+    if not experiment:
+        return model
+    return model + ("_BF16-100B-pretrain" if "100B" in name or "exp7" in name else "_BF16-pretrain")
 
 
-def preset_name(group: str, name: str) -> str:
-    """The shipped preset that `name` means. Primus's `hylo_kda_1B_hybrid.yaml` is `hylo_llama_kda_1B`."""
-    name = name.removesuffix(".yaml")
-    _refuse_retired_name(name, experiment=False)
-    ours = re.sub(r"^hylo_(\w+)_hybrid$", r"hylo_llama_\1", name) if group == "model" else name.lower()
+def own_names(config_dir: Path | None, group: str = "") -> list[str]:
+    """The presets of a group in the user's folder, or with no group the experiments there."""
+    if config_dir and not config_dir.is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    return _stems(config_dir / group) if config_dir else []
+
+
+def preset_name(group: str, name: str, config_dir: Path | None = None) -> str:
+    """The preset that `name` means. Primus's `hylo_kda_1B_hybrid.yaml` is `hylo_llama_kda_1B`."""
+    name, own = name.removesuffix(".yaml"), own_names(config_dir, group)
+    if name in own:
+        return name
+    ours = name.lower()
+    if group == "model":
+        ours = re.sub(r"^hylo_(\w+)_hybrid$", r"hylo_llama_\1", _current_name(name, experiment=False))
     if ours not in preset_names(group):
         raise UserError(
-            f"There is no {group} preset {name!r}. Did you mean {nearest(ours, preset_names(group))}? "
+            f"There is no {group} preset {name!r}. Did you mean {nearest(ours, [*own, *preset_names(group)])}? "
             "`primus-cli presets` lists them."
         )
     return ours
@@ -84,19 +96,28 @@ def preset_values(group: str, name: str) -> dict[str, Any]:
     return _composed[group, name]
 
 
-def find_experiment(name: str, folder: Path = Path()) -> tuple[Path, bool]:
-    """The file that `name` means, and whether it was the bare name of a shipped experiment."""
-    stem = name.removesuffix(".yaml")
-    for path in (folder / Path(name).expanduser(), folder / f"{stem}.yaml", folder / name / "config.yaml"):
-        if path.is_file():
-            return path, False
+def is_shipped(path: Path) -> bool:
+    return path.resolve().is_relative_to(EXPERIMENTS.resolve())
+
+
+def find_experiment(name: str, child: Path | None = None, config_dir: Path | None = None) -> tuple[Path, bool]:
+    """The file that `name` means, and whether it was the bare name of a shipped experiment.
+
+    `child` is the file that names it. One that names itself means the experiment of that name that it hides.
+    """
+    stem, folder = name.removesuffix(".yaml"), child.parent if child else Path()
+    paths = [folder / Path(name).expanduser(), folder / f"{stem}.yaml", folder / name / "config.yaml"]
+    found = [path for path in [*paths, *([config_dir / f"{stem}.yaml"] if config_dir else [])] if path.is_file()]
+    if other := next((path for path in found if not (child and path.samefile(child))), None):
+        return other, False
     stem = re.sub(r"^(\./)?examples/(megatron/)?configs/", "", stem)
-    base = Path(stem).name
+    base = _current_name(Path(stem).name, experiment=True)
     shipped = (EXPERIMENTS / stem).with_name(f"{PRIMUS_EXPERIMENT_NAMES.get(base, base)}.yaml")
     if shipped.is_file():
         return shipped, "/" not in stem
-    _refuse_retired_name(base, experiment=True)
+    if found:
+        return found[0], False
+    guess = nearest(base, [*own_names(config_dir), *experiment_names()])
     raise UserError(
-        f"There is no config file or experiment {name!r}. Did you mean {nearest(base, experiment_names())}.yaml? "
-        "`primus-cli presets` lists them."
+        f"There is no config file or experiment {name!r}. Did you mean {guess}.yaml? `primus-cli presets` lists them."
     )

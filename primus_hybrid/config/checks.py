@@ -67,6 +67,10 @@ def check(config: Config) -> None:
     check_model(config.model)
     optimizer, parallel, logging = config.optimizer, config.parallel, config.logging
     _require(
+        bool(config.data.mock_data or config.data.train_data_path),
+        "mock_data is false, but there is no data. Give train_data_path=...",
+    )
+    _require(
         (optimizer.min_lr or 0) <= optimizer.lr,
         f"min_lr ({optimizer.min_lr}) is above lr ({optimizer.lr}). Lower it, or leave it out for a tenth of lr.",
     )

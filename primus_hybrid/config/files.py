@@ -8,11 +8,14 @@ from typing import Any
 import yaml
 
 from primus_hybrid.errors import UserError
+from primus_hybrid.run.folder import CONFIG_BEGINS
 
 MAX_FILE_BYTES = 1 << 20
+MAX_SAVED_BYTES = 64 << 20
+"""For a config that we wrote, which spells out every path of a blend."""
 MAX_NESTING = 32
 MAX_VALUES = 100_000
-"""After aliases are expanded."""
+"""After aliases are expanded. A file that is long enough to spell out more may have more."""
 MAX_FILES = 64
 """Files that one config may build on, through `defaults` or `extends`."""
 HYDRA_VARIABLE = re.compile(r"\$\{oc\.env:([^,}]+)(?:, *([^}]*))?\}")
@@ -38,7 +41,7 @@ def _check_limits(source: bytes | str) -> None:
     """Walks the parser's events, so that nothing is built or expanded before it is known to be small."""
     anchors: dict[str | None, tuple[int, int]] = {}  # values and depth under each anchor
     open_nodes: list[list[Any]] = []  # anchor, values before it, and the deepest level reached inside it
-    values = 0
+    values, most = 0, max(MAX_VALUES, len(source) // 4)
     for event in yaml.parse(source, _Loader):
         depth = len(open_nodes)
         if isinstance(event, yaml.AliasEvent):
@@ -56,8 +59,8 @@ def _check_limits(source: bytes | str) -> None:
             values += 1
         if open_nodes:
             open_nodes[-1][2] = max(open_nodes[-1][2], depth)
-        if depth > MAX_NESTING or values > MAX_VALUES:
-            problem = f"over the limit of {MAX_NESTING} levels or {MAX_VALUES:,} values, aliases expanded"
+        if depth > MAX_NESTING or values > most:
+            problem = f"over the limit of {MAX_NESTING} levels or {most:,} values, aliases expanded"
             raise _problem(problem, event.start_mark)
 
 
@@ -77,11 +80,12 @@ def parse_yaml(source: bytes | str, where: str) -> Any:
 def read_yaml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            source = file.read(MAX_FILE_BYTES + 1)
+            limit = MAX_SAVED_BYTES if file.peek().startswith(CONFIG_BEGINS) else MAX_FILE_BYTES
+            source = file.read(limit + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(source) > MAX_FILE_BYTES:
-        raise UserError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB for a config file.")
+    if len(source) > limit:
+        raise UserError(f"{path} is over the limit of {limit >> 20} MiB for a config file.")
     values = parse_yaml(source, str(path))
     if not isinstance(values, dict):
         raise UserError(f"{path} holds no settings. A config is YAML of `key: value` lines, as --dry-run prints.")

@@ -24,3 +24,37 @@ def key(
 def nearest(name: str, known: Iterable[str]) -> str:
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     return by_lower_case[difflib.get_close_matches(name.lower()[:200], by_lower_case, n=1, cutoff=0)[0]]
+
+
+def close_match(name: str, known: Iterable[str]) -> str | None:
+    """The nearest name, if it is near enough to be what a slip of the hand meant."""
+    guess = nearest(name, known)
+    similarity = difflib.SequenceMatcher(None, name.lower()[:200], guess.lower()).ratio()
+    return guess if similarity >= 0.6 or name.lower() in guess else None
+
+
+class Section:
+    """The settings of one section. It notes which ones a program sets, and can be frozen."""
+
+    __slots__ = ("_assigned", "_frozen")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if getattr(self, "_frozen", False):
+            raise dataclasses.FrozenInstanceError(f"{name} cannot change, because the run has started.")
+        if name in vars(self):
+            object.__setattr__(self, "_assigned", self.assigned() | {name})
+        object.__setattr__(self, name, value)
+
+    def assigned(self) -> frozenset[str]:
+        return getattr(self, "_assigned", frozenset())
+
+    def freeze(self) -> None:
+        object.__setattr__(self, "_frozen", True)
+
+    def __getstate__(self) -> tuple[dict[str, Any], frozenset[str]]:
+        """A copy can be changed again."""
+        return vars(self), self.assigned()
+
+    def __setstate__(self, state: tuple[dict[str, Any], frozenset[str]]) -> None:
+        vars(self).update(state[0])
+        object.__setattr__(self, "_assigned", state[1])

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from primus_hybrid.config.keys import key
+from primus_hybrid.config.keys import Section, key
 from primus_hybrid.config.pattern import Pattern
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(Section):
     preset: str = key("custom", "The preset these values came from. Choose one with `model=NAME`.")
     hybrid_layer_pattern: str = key(
         "",

@@ -5,7 +5,11 @@ from collections.abc import Iterator, Sequence
 from primus_hybrid.errors import UserError
 
 
-def split_overrides(words: Sequence[str]) -> Iterator[tuple[str, str]]:
+def unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def split_overrides(words: Sequence[str], keep_quotes: bool = False) -> Iterator[tuple[str, str]]:
     """(name, text) of each `a=1`, `+a=1`, `~a`, `--a=1`, `--a 1` or bare `--a`, which means true."""
     rest = list(words)
     while rest:
@@ -23,9 +27,7 @@ def split_overrides(words: Sequence[str]) -> Iterator[tuple[str, str]]:
                 text = "true"
         elif not equals:
             raise UserError(f"{word!r} is not an override. Write key=value or --key value.")
-        if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
-            text = text[1:-1]
-        yield name.lstrip("+-~").replace("-", "_"), text
+        yield name.lstrip("+-~").replace("-", "_"), text if keep_quotes else unquoted(text)
 
 
 def _is_override(word: str) -> bool:

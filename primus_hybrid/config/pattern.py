@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.errors import UserError
 
-LAYER_NAMES = {"K": "KDA", "G": "GDN", "M": "Mamba2", "+": "MLA", "*": "attention", "-": "MLP", "E": "MoE"}
 MAX_LAYERS = 4096
 
 
@@ -21,9 +21,9 @@ class Pattern:
         if len(text) > MAX_LAYERS:
             raise UserError(f"hybrid_layer_pattern has {len(text)} symbols; the limit is {MAX_LAYERS}.")
         trunk, *blocks = text.split("/")
-        unknown = sorted(set(trunk.replace("|", "") + "".join(blocks)) - set(LAYER_NAMES))
+        unknown = sorted(set(trunk.replace("|", "") + "".join(blocks)) - set(KINDS))
         if unknown:
-            known = ", ".join(f"{symbol} ({name})" for symbol, name in LAYER_NAMES.items())
+            known = ", ".join(f"{symbol} ({kind.name})" for symbol, kind in KINDS.items())
             raise UserError(f"hybrid_layer_pattern {text!r} has {unknown[0]!r} where a layer belongs. Use {known}.")
         if not trunk.replace("|", ""):
             raise UserError("hybrid_layer_pattern has no layers. Give one, such as +-K-, or a preset with model=NAME.")

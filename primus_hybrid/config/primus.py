@@ -1,7 +1,7 @@
 """Experiment files of AMD's Primus, read as they are and translated into our settings."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +9,14 @@ from primus_hybrid.config import catalog
 from primus_hybrid.config import primus_keys as keys
 from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, substitute
 from primus_hybrid.config.keys import nearest
+from primus_hybrid.config.origin import Origin
 from primus_hybrid.config.pattern import MAX_LAYERS
-from primus_hybrid.config.values import BARE_NAMES, Values, setting_value
+from primus_hybrid.config.schema import BARE_NAMES
+from primus_hybrid.config.unknown import advice
+from primus_hybrid.config.values import setting_value
 from primus_hybrid.errors import UserError
 
 RUN_FOLDER_KEYS = ("workspace", "work_group", "user_name", "exp_name")
-
-
-@dataclass
-class Translation:
-    presets: dict[str, str]
-    values: Values = field(default_factory=dict)
-    overrides: list[tuple[str, str]] = field(default_factory=list)
-    """What the command line said in our own terms."""
-    notes: list[str] = field(default_factory=list)
-    exports: dict[str, str] = field(default_factory=dict)
 
 
 def _merge(base: Any, top: Any) -> Any:
@@ -112,7 +105,33 @@ def _stack(flat: dict[str, Any], preset: dict[str, Any], where: str) -> dict[str
     return settings | {"hybrid_layer_pattern": pattern.replace("M", mixer).replace("*", "+")}
 
 
-def translate(path: Path, overrides: list[tuple[str, str]]) -> Translation:
+def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> list[str]:
+    """In a file, `data_path` is the corpus. On Primus's command line it is a folder for caches. Gives notes."""
+    if (corpus := flat.pop("data_path", None)) is not None:
+        if flat.get("train_data_path") is not None:
+            raise UserError(f"{where}: data_path and train_data_path both name the training data. Remove one.")
+        flat["train_data_path"] = corpus
+    if "data_path" not in typed:
+        return []
+    named = flat.get("train_data_path") or typed.keys() & {"train_data_path", "data.train_data_path", "mock_data"}
+    if not named:
+        raise UserError(
+            f"--data_path {typed['data_path']} may mean Primus's folder for caches or the corpus, and the file names "
+            "no data. Give the corpus as train_data_path=..., or mock_data=true for synthetic tokens."
+        )
+    return ["--data_path is Primus's folder for caches, and has no effect here. data_cache_path moves ours."]
+
+
+def _drop_own_checkpoints(settings: dict[str, Any], flat: dict[str, Any], run_dir: str) -> list[str]:
+    """Megatron resumes by a `load` that names the place where the run saves. Gives notes."""
+    own = {Path(str(place)).resolve() for place in (flat.get("save"), Path(run_dir, "checkpoints")) if place}
+    if not settings.get("load") or Path(str(settings["load"])).resolve() not in own:
+        return []
+    return [f"load: {settings.pop('load')} is where this run saves. It resumes from there without being told."]
+
+
+def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, list[tuple[str, str]]]:
+    """What the file says, and those of the overrides that are in our own terms."""
     document = _mapping(_read(path, Ancestry()), str(path), (*RUN_FOLDER_KEYS, "env", "platform", "modules"))
     modules = _mapping(document.get("modules"), f"{path}: modules", ("pre_trainer",))
     where = f"{path}: modules.pre_trainer"
@@ -120,31 +139,35 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> Translation:
     if trainer.get("framework", "megatron") != "megatron" or not trainer.get("model"):
         raise UserError(f"{where} needs `framework: megatron` and a model, such as hylo_kda_1B_hybrid.yaml.")
     preset = catalog.preset_name("model", dict(overrides).get("model", str(trainer["model"])))
-    result = Translation({"model": preset})
-    flat = _mapping(trainer.get("overrides"), f"{where}.overrides")
+    flat, where = _mapping(trainer.get("overrides"), f"{where}.overrides"), f"{where}.overrides"
+    notes, ours = _data_path(flat, dict(overrides), where), []
     for name, text in overrides:
         if name in keys.SPECIAL and name != "wandb_project":
             flat[name] = text
-        else:
-            result.overrides.append((name, text))
-    for name in flat:
-        if name not in keys.SPECIAL and name not in BARE_NAMES:
-            guess = nearest(name, [*keys.SPECIAL, *BARE_NAMES])
-            raise UserError(f"{where}.overrides: unknown key {name!r}. Did you mean {guess}?")
+        elif name != "data_path":
+            ours.append((name, text))
+    for name in [name for name in flat if name not in keys.SPECIAL and name not in BARE_NAMES]:
+        if not (name == "split" and flat.pop(name) is None):
+            raise UserError(f"{where}: unknown key {name!r}. {advice(name, [*keys.SPECIAL, *BARE_NAMES])}")
 
-    settings = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)}
-    settings["run_dir"] = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))
-    settings |= _stack(flat, catalog.preset_values("model", preset), where)
+    defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)}
+    run_dir = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))
+    settings = {"run_dir": run_dir} | _stack(flat, catalog.preset_values("model", preset), where)
     # Primus writes null for "as Megatron does it", which is what leaving a key out means here.
     settings |= {name: value for name, value in flat.items() if name not in keys.SPECIAL and value is not None}
     settings |= keys.renamed(flat, where)
-    result.values = {BARE_NAMES[k]: setting_value(BARE_NAMES[k], v, f"{where}.overrides") for k, v in settings.items()}
-    result.exports = {k: str(v) for k, v in _mapping(document.get("env"), f"{path}: env").items()}
+    notes += _drop_own_checkpoints(settings, flat, run_dir)
 
     if idle := keys.without_effect(flat) + ["platform"] * ("platform" in document):
-        result.notes.append(f"These Primus keys have no effect here: {', '.join(idle)}.")
+        notes.append(f"These Primus keys have no effect here: {', '.join(idle)}.")
     if preset in keys.DIFFERENCES:
-        result.notes.append(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
+        notes.append(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
     if "reset_at_documents" not in flat | dict(overrides):
-        result.notes.append("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
-    return result
+        notes.append("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
+    silent, said = (
+        {BARE_NAMES[name]: setting_value(BARE_NAMES[name], value, where) for name, value in part.items()}
+        for part in (defaults, settings)
+    )
+    origin = Origin(silent).then(Origin(said, {"model": preset}).as_stated())
+    exports = {name: str(value) for name, value in _mapping(document.get("env"), f"{path}: env").items()}
+    return replace(origin, notes=tuple(notes), exports=exports), ours

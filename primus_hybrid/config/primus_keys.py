@@ -9,8 +9,14 @@ LLAMA_TOKENIZER = "meta-llama/Llama-3.2-1B"
 TOKENIZERS = {"mamba_370M": "EleutherAI/gpt-neox-20b"}
 TRAINER_DEFAULTS: dict[str, Any] = {
     "adam_beta2": 0.999,
-    "weight_decay": 0.01,
+    "weight_decay": 0,
+    "lr": 2e-5,
     "min_lr": 0,
+    "lr_warmup_iters": 40,
+    "seq_length": 1024,
+    "global_batch_size": 16,
+    "eval_iters": 0,
+    "no_load_optim": True,
     "log_interval": 1,
     "distributed_timeout_minutes": 60,
     "reset_at_documents": False,
@@ -60,7 +66,7 @@ NO_EFFECT = (
     *("use_fla_short_conv", "fla_mla_attn", "fused_ce_chunks", "use_fla_fused_norm_gated", "fused_ce_mode"),
     *("enable_primus_turbo", "use_turbo_attention", "use_turbo_grouped_gemm", "empty_cache_interval", "extends"),
     *("norm_epsilon", "mamba_expand", "bases", "auto_continue_train", "add_position_embedding"),
-    *("use_rotary_position_embeddings", "backend_path", "data_path", "export_config"),
+    *("use_rotary_position_embeddings", "backend_path", "export_config"),
 )
 STACK = ("spec", "num_layers", "hybrid_attention_ratio", "hybrid_override_pattern", "multi_latent_attention")
 YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", "original_max_position_embeddings")
@@ -129,8 +135,8 @@ def renamed(flat: dict[str, Any], where: str) -> dict[str, Any]:
         settings |= {"rope_type": "yarn", "mscale_all_dim": 1} | yarn
     if "save" in given:
         settings["save_checkpoints"] = given["save"] is not None
-    if given.get("finetune"):
-        settings["no_load_optim"] = True
+    if given.get("finetune") or (given.get("finetune") is False and given.get("no_load_optim") is None):
+        settings["no_load_optim"] = given["finetune"]
     if given.get("fp8") or given.get("bf16") is False:
         settings["precision"] = "fp8" if given.get("fp8") else "fp32"
     if given.get("profile"):

@@ -1,9 +1,8 @@
 """The reference of all settings, written from the schema."""
 
-import dataclasses
 import json
 
-from primus_hybrid.config.schema import SECTIONS, SETTINGS
+from primus_hybrid.config.schema import REGISTERED, SECTIONS, SETTINGS, default_value
 
 
 def key_reference() -> str:
@@ -11,12 +10,9 @@ def key_reference() -> str:
     for section in SECTIONS:
         lines += [f"### {section}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for name, setting in SETTINGS.items():
-            if name.startswith(f"{section}."):
-                default = (
-                    setting.default if setting.default_factory is dataclasses.MISSING else setting.default_factory()
-                )
+            if name.startswith(f"{section}.") and name not in REGISTERED:
                 choices = ", ".join(f"`{choice}`" for choice in setting.metadata["choices"])
                 meaning = setting.metadata["doc"] + (f" Values: {choices}." if choices else "")
-                lines.append(f"| `{setting.name}` | `{json.dumps(default)}` | {meaning} |")
+                lines.append(f"| `{setting.name}` | `{json.dumps(default_value(name))}` | {meaning} |")
         lines.append("")
     return "\n".join(lines)

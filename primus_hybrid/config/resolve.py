@@ -1,79 +1,159 @@
-"""Filling in the settings that follow from others."""
+"""The rules by which a setting that is not given follows from others."""
 
 import math
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from primus_hybrid.config.schema import Config
-from primus_hybrid.config.values import Values
+from primus_hybrid.config.interpolation import Reference
+from primus_hybrid.config.origin import Values
+from primus_hybrid.config.schema import BARE_NAMES, Config, default_value
+from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.errors import UserError
 
 SYNTHETIC_STEPS = 50
 BYTE_VOCABULARY = 257
 
 
-def default_run_dir(experiment: Path, values: Values, model: str | None) -> str:
+@dataclass(frozen=True)
+class Earlier:
+    """The run that a launch goes on with."""
+
+    config: Config
+    branch_step: int | None = None
+    """Set when the launch begins a branch, and not when it resumes."""
+
+
+class Resolver:
+    """Works each setting out when it is first asked for, by its bare or dotted name."""
+
+    def __init__(self, given: Values, earlier: Earlier | None = None) -> None:
+        self.given, self.earlier = given, earlier
+        self.derived: set[str] = set()
+        self.notes: list[str] = []
+        self._done: Values = {}
+        self._open: list[str] = []
+
+    def __getitem__(self, name: str) -> Any:
+        name = BARE_NAMES.get(name, name)
+        if name in self._open:
+            circle = " -> ".join(other.partition(".")[2] for other in (*self._open[self._open.index(name) :], name))
+            raise UserError(f"These settings follow from each other in a circle: {circle}. Give one of them a value.")
+        if name not in self._done:
+            self._open.append(name)
+            self._done[name] = self._work_out(name)
+            self._open.pop()
+        return self._done[name]
+
+    def _work_out(self, name: str) -> Any:
+        value, bare = self.given.get(name, default_value(name)), name.partition(".")[2]
+        if isinstance(value, Reference):
+            value = value.resolve(name, self.__getitem__)
+        if bare in _CORRECTIONS:
+            ruled = _CORRECTIONS[bare](self, value)
+        else:
+            ruled = _WHEN_EMPTY[bare](self) if value is None and bare in _WHEN_EMPTY else value
+        if ruled != value or (bare == "overlap_grad_reduce" and name not in self.given):
+            self.derived.add(name)
+        return ruled
+
+    def unchecked(self, name: str) -> Any:
+        try:
+            return self[name]
+        except UserError:
+            return None
+
+    def steps(self, tokens: int) -> int:
+        timeline = Timeline.of(self["earlier_batches"], self["global_batch_size"])
+        return timeline.step_of(math.ceil(tokens / self["seq_length"]))
+
+    def whole_schedule(self) -> int | None:
+        return self.steps(self["train_tokens"]) if self["train_tokens"] else None
+
+
+def _train_iters(run: Resolver) -> int:
+    whole = run.whole_schedule()
+    if run["mock_data"]:
+        return min(whole or SYNTHETIC_STEPS, SYNTHETIC_STEPS)
+    if whole is None:
+        raise UserError("The run has no length. Give train_tokens or train_iters.")
+    return whole
+
+
+def _lr_decay_iters(run: Resolver) -> int:
+    """A run keeps the end of its decay. A branch moves it by asking for another decay or another number of tokens."""
+    planned = run.whole_schedule() or run["train_iters"]
+    if not run.earlier or not (kept := run.earlier.config.optimizer.lr_decay_iters):
+        return planned
+
+    def changed(*names: str) -> bool:
+        earlier = run.earlier
+        return bool(earlier and earlier.branch_step) and any(
+            earlier and earlier.config[BARE_NAMES[name]] != run[name] for name in names
+        )
+
+    if changed("lr_decay_style", "lr_wsd_decay_iters") and changed("train_iters"):
+        return run["train_iters"]
+    if run["train_tokens"] and changed("train_tokens", "global_batch_size"):
+        return planned
+    if kept not in (planned, run["train_iters"]):
+        run.notes.append(f"The decay still ends at step {kept}; lr_decay_iters moves it.")
+    return kept
+
+
+def _earlier_batches(run: Resolver, _: list[int]) -> list[int]:
+    if not run.earlier:
+        return []
+    config, step = run.earlier.config, run.earlier.branch_step
+    return config.timeline.flat_until(step, run["global_batch_size"]) if step else config.training.earlier_batches
+
+
+def _overlap_grad_reduce(run: Resolver, value: bool) -> bool:
+    if "parallel.overlap_grad_reduce" in run.given or run["safe_to_overlap"]:
+        return value
+    # Asking for the overlapped gather is asking for the overlapped reduction, which it needs.
+    return run["overlap_param_gather"] or not run["use_distributed_optimizer"]
+
+
+def _sequence_parallel(run: Resolver, value: bool) -> bool:
+    return run["tensor_model_parallel_size"] > 1 and (value or "E" in run["hybrid_layer_pattern"])
+
+
+def _vocab_size(run: Resolver, value: int) -> int:
+    reads_bytes = not run["mock_data"] and run["tokenizer_model"] == "bytes"
+    return BYTE_VOCABULARY if reads_bytes and not run["load"] else value
+
+
+def _eval_samples(run: Resolver) -> int:
+    return run["eval_iters"] * Timeline.of(run["earlier_batches"], run["global_batch_size"]).batch_of(1)
+
+
+_WHEN_EMPTY: dict[str, Callable[[Resolver], Any]] = {
+    "mock_data": lambda run: not run["train_data_path"],
+    "train_iters": _train_iters,
+    "eval_samples": _eval_samples,
+    "min_lr": lambda run: float(f"{run['lr'] / 10:.12g}"),
+    "lr_warmup_iters": lambda run: run.steps(run["lr_warmup_tokens"]),
+    "lr_decay_iters": _lr_decay_iters,
+    "profile_step_end": lambda run: run["profile_step_start"],
+}
+_CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
+    "vocab_size": _vocab_size,
+    "earlier_batches": _earlier_batches,
+    "sequence_parallel": _sequence_parallel,
+    "overlap_grad_reduce": _overlap_grad_reduce,
+}
+
+
+def default_run_dir(experiment: Path, run: Resolver, model: str | None) -> str:
     """Named so that another model or corpus starts its own run instead of colliding with an earlier one."""
     parts = [experiment.stem, model]
-    paths = values.get("data.train_data_path")
-    if values.get("data.mock_data") or not paths:
+    if run["mock_data"] or not (paths := run["train_data_path"]):
         parts.append("synthetic")
     elif not paths[-1].startswith("builtin:"):
         parts.append(Path(paths[-1]).name.split(".")[0])
-    if load := values.get("checkpoint.load"):
-        parts.append(f"from-{Path(load).name}")
+    if source := run["branch"] or run["load"]:
+        parts.append(f"from-{Path(source).name}")
     return "runs/" + re.sub(r"[^\w.-]+", "_", "-".join(filter(None, parts)))
-
-
-def _resolve_data(config: Config) -> None:
-    data = config.data
-    if data.mock_data is None:
-        data.mock_data = not data.train_data_path
-    if data.mock_data and data.valid_data_path:
-        config.notes.append("A run on synthetic tokens does not validate, so valid_data_path is not read.")
-    if not data.mock_data and not data.train_data_path:
-        raise UserError("mock_data is false, but there is no data. Give train_data_path=...")
-    if not data.mock_data and data.tokenizer_model == "bytes" and not config.checkpoint.load:
-        config.model.vocab_size = BYTE_VOCABULARY
-
-
-def resolve_schedule(config: Config) -> None:
-    """Turns tokens into steps. May be called again after the global batch changes."""
-    training, optimizer = config.training, config.optimizer
-
-    def steps(tokens: int) -> int:
-        return math.ceil(tokens / config.tokens_per_step)
-
-    def derive(section: object, name: str, value: float) -> None:
-        if getattr(section, name) is None or name in config.defaulted:
-            setattr(section, name, value)
-            config.defaulted.add(name)
-
-    whole = steps(training.train_tokens) if training.train_tokens else None
-    if config.data.mock_data:
-        derive(training, "train_iters", min(whole or SYNTHETIC_STEPS, SYNTHETIC_STEPS))
-    elif whole:
-        derive(training, "train_iters", whole)
-    if training.train_iters is None:
-        raise UserError("The run has no length. Give train_tokens or train_iters.")
-    derive(optimizer, "min_lr", float(f"{optimizer.lr / 10:.12g}"))
-    derive(optimizer, "lr_warmup_iters", steps(optimizer.lr_warmup_tokens))
-    derive(optimizer, "lr_decay_iters", whole or training.train_iters)
-
-
-def _resolve_layout(config: Config) -> None:
-    parallel, pattern = config.parallel, config.model.pattern
-    parallel.sequence_parallel = parallel.tensor_model_parallel_size > 1 and (
-        parallel.sequence_parallel or "E" in pattern.symbols
-    )
-    # Asking for the overlapped gather is asking for the overlapped reduction, which it needs.
-    if "overlap_grad_reduce" in config.defaulted and not config.hardware.safe_to_overlap:
-        parallel.overlap_grad_reduce = parallel.overlap_param_gather or not parallel.use_distributed_optimizer
-
-
-def resolve(config: Config) -> None:
-    _resolve_data(config)
-    resolve_schedule(config)
-    _resolve_layout(config)
-    if config.logging.profile_step_end is None:
-        config.logging.profile_step_end = config.logging.profile_step_start

@@ -1,14 +1,21 @@
 """Every setting of a run. Names are Megatron's wherever Megatron has one."""
 
+import copy
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from primus_hybrid.config.keys import key
+from primus_hybrid.config.keys import Section, key
+from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.origin import Provenance, Values
+from primus_hybrid.config.timeline import Timeline
+from primus_hybrid.run import RunFolder
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Section):
     train_data_path: list[str] = key(
         [], "Text, JSONL, Parquet, a folder or a Megatron prefix. Several paths, each after a weight or not, blend."
     )
@@ -22,7 +29,7 @@ class DataConfig:
 
 
 @dataclass
-class TrainingConfig:
+class TrainingConfig(Section):
     seq_length: int = key(2048, "Tokens a sample.", least=1)
     global_batch_size: int = key(8, "Samples a step, over all devices.", least=1)
     micro_batch_size: int | str = key("auto", "Samples a device holds at once; `auto` asks the planner.", least=1)
@@ -42,13 +49,32 @@ class TrainingConfig:
     )
     eval_interval: int = key(1000, "Steps between validations. The last step is always validated.", least=1)
     eval_iters: int = key(32, "Global batches a validation, or all the data if that is less. 0 is none.", least=0)
+    eval_samples: int | None = key(
+        None,
+        "Samples per validation, in any layout. Default: `eval_iters` times the run's first global batch.",
+        least=0,
+    )
     exit_interval: int | None = key(None, "Save and stop at the next multiple of this step count.", least=1)
     exit_duration_in_mins: float | None = key(None, "Save and stop after this much wall time.", above=0)
     max_skipped_steps: int = key(3, "Non-finite steps in 100 that are skipped; one more ends the run.", least=0)
+    iterations_to_skip: list[int] = key([], "These steps use up their data and change nothing.", least=1)
+    spike_sigma: float | None = key(
+        None,
+        "Skip a step whose loss or gradient norm lies this many standard deviations above its recent level. "
+        "6 is a good start. Default: off.",
+        above=0,
+    )
+    spike_window: int = key(100, "Steps over which the spike guard measures that level.", least=10)
+    max_spikes_in_a_row: int = key(5, "Spikes in a row that are skipped; one more ends the run.", least=0)
+    z_loss_coeff: float = key(0.0, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0)
+    objective: str = key("next_token", "What the run minimises. Any other name is an `Objective` that a program gave.")
+    earlier_batches: list[int] = key(
+        [], "Set by `branch`: the last step and the size of each global batch that the run had before.", least=1
+    )
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(Section):
     lr: float = key(2e-4, "Peak learning rate of AdamW.", least=0)
     min_lr: float | None = key(None, "Rate after the decay. Default: a tenth of `lr`.", least=0)
     lr_warmup_tokens: int = key(0, "Length of the linear warm-up in tokens.", least=0)
@@ -68,7 +94,7 @@ class OptimizerConfig:
 
 
 @dataclass
-class ParallelConfig:
+class ParallelConfig(Section):
     tensor_model_parallel_size: int = key(1, "Devices that share each layer's heads and channels (TP).", least=1)
     sequence_parallel: bool = key(False, "Under TP, also share out the residual stream. MoE turns it on.")
     pipeline_model_parallel_size: int = key(1, "Devices that share the depth (PP).", least=1)
@@ -92,7 +118,7 @@ class ParallelConfig:
 
 
 @dataclass
-class CheckpointConfig:
+class CheckpointConfig(Section):
     run_dir: str = key("", "The run folder. Default: under `runs/`, named after the experiment, model and data.")
     save_checkpoints: bool = key(True, "False writes none, not even at the end; for speed trials.")
     save_interval: int = key(1000, "Steps between checkpoints. The last step is always saved.", least=1)
@@ -101,12 +127,14 @@ class CheckpointConfig:
     keep_steps: list[int] = key([], "Further milestones.", least=1)
     async_save: bool = key(True, "Copy the state to host memory and write it while training goes on.")
     load: str | None = key(None, "Start a new run from `RUN` or `RUN@STEP`, with its model and tokenizer.")
+    branch: str | None = key(None, "Go on from `RUN@STEP` in a new `run_dir`, with its data position and metrics.")
     no_load_optim: bool = key(False, "With `load`, take the weights only.")
 
 
 @dataclass
-class LoggingConfig:
+class LoggingConfig(Section):
     log_interval: int = key(10, "Steps between lines when the output is not a terminal.", least=1)
+    diagnostics_interval: int = key(100, "Steps between the figures of each layer. 0 is none.", least=0)
     tensorboard: bool = key(True, "Write TensorBoard events into the run folder.")
     wandb_project: str | None = key(None, "Log to this Weights & Biases project.")
     wandb_exp_name: str | None = key(None, "The run's name there. Default: the run folder's.")
@@ -123,7 +151,7 @@ class Variable:
 
 
 @dataclass
-class HardwareConfig:
+class HardwareConfig(Section):
     profile: str = key("cpu", "The profile these values came from. Choose one with `hardware=NAME`.")
     detected: bool = key(False, "Set when the profile was detected, so that another machine detects its own.")
     memory_gib: float | None = key(None, "Memory of one device; null takes what the machine reports.", above=0)
@@ -143,7 +171,7 @@ class HardwareConfig:
 
 
 @dataclass
-class AnnotationConfig:
+class AnnotationConfig(Section):
     """What an overlay's batch sizes cost. It describes the file and has no effect on a run."""
 
     source: str | None = key(None, "Where the figures came from.", choices=("estimated", "measured"))
@@ -163,16 +191,56 @@ class Config:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
     hardware: HardwareConfig = field(default_factory=HardwareConfig)
     annotation: AnnotationConfig = field(default_factory=AnnotationConfig)
+    # It is no field, and so is neither compared nor saved as one, yet `dataclasses.replace` carries it along.
+    if TYPE_CHECKING:
+        provenance: Provenance | None = None
+    else:
+        provenance: InitVar[Provenance | None] = None
 
-    def __post_init__(self) -> None:
-        # These are no settings, and are never saved: how the values came about, and a Primus file's variables.
+    def __post_init__(self, provenance: Provenance | None = None) -> None:  # noqa: RUF033
+        self.provenance = provenance
         self.notes: list[str] = []
-        self.defaulted: set[str] = set()
-        self.exports: dict[str, str] = {}
+
+    @classmethod
+    def of(cls, values: Values) -> "Config":
+        config = cls()
+        for name, value in values.items():
+            section, _, setting = name.partition(".")
+            vars(getattr(config, section))[setting] = copy.deepcopy(value)
+        return config
+
+    def __getitem__(self, name: str) -> Any:
+        """A setting by its dotted name."""
+        section, _, setting = name.partition(".")
+        return getattr(getattr(self, section), setting)
+
+    def values(self) -> Values:
+        """Every setting, but for the options of registered mixers that the model does not use."""
+        absent = REGISTERED & {f"model.{option}" for option in unused_options(self.model.hybrid_layer_pattern)}
+        return {name: self[name] for name in SETTINGS if name not in absent}
+
+    @property
+    def derived(self) -> frozenset[str]:
+        return self.provenance.derived if self.provenance else frozenset()
+
+    @property
+    def exports(self) -> dict[str, str]:
+        return self.provenance.origin.exports if self.provenance else {}
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(Path(self.checkpoint.run_dir))
+
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline.of(self.training.earlier_batches, self.training.global_batch_size)
 
     @property
     def tokens_per_step(self) -> int:
         return self.training.global_batch_size * self.training.seq_length
+
+    def tokens_after(self, step: int) -> int:
+        return self.timeline.samples(step) * self.training.seq_length
 
 
 SETTINGS: dict[str, dataclasses.Field] = {
@@ -181,4 +249,24 @@ SETTINGS: dict[str, dataclasses.Field] = {
     for setting in dataclasses.fields(section.type)  # type: ignore[arg-type]
 }
 """Every setting by its dotted name."""
+BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
 SECTIONS = tuple(section.name for section in dataclasses.fields(Config))
+REGISTERED: set[str] = set()
+"""The settings that are options of registered mixers."""
+
+
+def default_value(name: str) -> Any:
+    setting = SETTINGS[name]
+    return setting.default if setting.default_factory is dataclasses.MISSING else setting.default_factory()
+
+
+def add_model_setting(name: str, default: bool | int | float | str) -> None:
+    dotted = f"model.{name}"
+    if not name.isidentifier() or not isinstance(default, bool | int | float | str):
+        raise ValueError(f"An option is a name with a number, a text or a truth value, not {name!r}: {default!r}.")
+    if dotted not in REGISTERED and (name in (*BARE_NAMES, *SECTIONS, "origin") or hasattr(ModelConfig, name)):
+        raise ValueError(f"{name} is a setting already. Give the option another name.")
+    holder = dataclasses.make_dataclass("Option", [(name, type(default), key(default, "A registered mixer's."))])
+    SETTINGS[dotted], BARE_NAMES[name] = dataclasses.fields(holder)[0], dotted
+    REGISTERED.add(dotted)
+    setattr(ModelConfig, name, default)

@@ -5,6 +5,7 @@ import os
 import re
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
@@ -14,14 +15,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from primus_hybrid.config.files import parse_yaml
-from primus_hybrid.config.keys import nearest
-from primus_hybrid.config.schema import SECTIONS, SETTINGS, Variable
+from primus_hybrid.config.origin import Values
+from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
+from primus_hybrid.config.unknown import advice
 from primus_hybrid.errors import UserError
 
-Values = dict[str, Any]
-"""Settings by dotted name."""
-
-BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
 HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir", "tokenizer_model"))}
 """Settings in which `~` is the home folder."""
 _MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
@@ -41,8 +39,8 @@ def setting_name(name: str, where: str) -> str:
     if name in BARE_NAMES:
         return BARE_NAMES[name]
     bare = name.rpartition(".")[2]
-    guess = nearest(bare, BARE_NAMES if "." in name else [*BARE_NAMES, *SECTIONS])
-    raise UserError(f"{where}: unknown key {name!r}. Did you mean {BARE_NAMES[guess] if '.' in name else guess}?")
+    hint = advice(bare, BARE_NAMES, BARE_NAMES) if "." in name else advice(bare, [*BARE_NAMES, *set(SECTIONS) - {bare}])
+    raise UserError(f"{where}: unknown key {name!r}. {hint}")
 
 
 def _scalar(kind: type, value: Any) -> Any:
@@ -79,11 +77,13 @@ def _list(kind: type, value: Any, name: str) -> list[Any]:
         value = parse_yaml(value, name)
     elif isinstance(value, str):
         value = split_paths(value) if kind is str else value.replace(",", " ").split()
-    return [_scalar(kind, item) for item in (value if isinstance(value, list) else [value])]
+    return [_scalar(kind, item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 
 def _variables(value: Any, where: str) -> Any:
     """The one nested setting, which OmegaConf checks against the schema's dataclass."""
+    if isinstance(value, dict) and all(isinstance(item, Variable) for item in value.values()):
+        return value
     if not isinstance(value, dict):
         raise UserError(f"{where} holds `NAME: {{value: ...}}` lines, and can be set in a file only.")
     try:
@@ -138,7 +138,7 @@ def setting_value(name: str, value: Any, where: str) -> Any:
     return converted
 
 
-def flatten(document: dict[str, Any], where: str) -> Values:
+def flatten(document: dict[str, Any], where: str, read: Callable[[str, Any, str], Any] = setting_value) -> Values:
     """The settings of one file. They sit in sections or, like overrides, stand bare."""
     values: Values = {}
     for section, content in document.items():
@@ -151,5 +151,5 @@ def flatten(document: dict[str, Any], where: str) -> Values:
             name = setting_name(str(written), where)
             if name in values:
                 raise UserError(f"{where}: {name} is given twice. Remove one.")
-            values[name] = setting_value(name, value, where)
+            values[name] = read(name, value, where)
     return values

@@ -1,22 +1,20 @@
 """`convert`: write beside the destination, verify, and only then move into place."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
 from tqdm import tqdm
 
 from primus_hybrid.checkpoint import write_imported_run
-from primus_hybrid.checkpoint.folder import saved_steps
 from primus_hybrid.config import Config
+from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.convert.gguf import export as gguf_export
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.source import Source, open_source
 from primus_hybrid.convert.verify import verify as compare_logits
 from primus_hybrid.data.tokenizer import BYTES
-from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape
 
 DTYPES = {"hf": tuple(hf_export.DTYPES), "gguf": tuple(gguf_export.STORAGES), "checkpoint": ("fp32",)}
@@ -46,49 +44,21 @@ def convert(
 ) -> Conversion:
     """Converts a run or a transformers folder to `hf`, `gguf` or `checkpoint`. `dtype` defaults to the run's."""
     out = Path(out).expanduser()
+    if to not in DTYPES:
+        raise UserError(f"There is no format {to!r}. The formats are {', '.join(DTYPES)}.")
     if dtype not in (None, *DTYPES[to]):
         raise UserError(f"--to {to} has no --dtype {dtype}. It has {', '.join(DTYPES[to])}.")
-    _check_destination(out, to, overwrite)
+    check_destination(out, to, overwrite)
     quiet_transformers()
     opened = open_source(source, tokenizer)
     destination = out.resolve()
     if opened.folder.resolve().is_relative_to(destination):
         raise UserError(f"--out {out} holds the source. Choose another place.")
     dtype = dtype or ("fp32" if to == "checkpoint" else opened.dtype)
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=destination.parent) as scratch:
-            result = Path(scratch, "result")
-            kind = _write(opened, to, result, dtype, destination)
-            difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
-            if destination.is_dir():
-                destination.rename(Path(scratch, "replaced"))
-            result.replace(destination)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {out}: {error}. Free some space or choose another place.") from error
+    with drafting(out, to, overwrite) as result:
+        kind = _write(opened, to, result, dtype, destination)
+        difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
     return Conversion(str(opened), str(out), kind, dtype, opened.tokenizer is not None, difference, line)
-
-
-def _check_destination(out: Path, to: str, overwrite: bool) -> None:
-    if to == "gguf" and out.is_dir():
-        raise UserError(f"--out {out} is a folder. Name a file, such as {out / 'model.gguf'}.")
-    if out.resolve() == Path.cwd():
-        raise UserError("--out is the current folder. Name a new one.")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    # A slip in --out must not cost a trained run or an unrelated folder, even with --overwrite.
-    if not _is_earlier_result(out, to):
-        raise UserError(f"{out} exists and is not an earlier result of --to {to}. Choose another --out.")
-    if not overwrite:
-        raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
-
-
-def _is_earlier_result(out: Path, to: str) -> bool:
-    if to == "gguf":
-        with out.open("rb") as file:
-            return file.read(4) in (b"GGUF", b"")
-    steps = saved_steps(out) if out.is_dir() else []
-    return steps == [0] if to == "checkpoint" else not steps and (out / "config.json").is_file()
 
 
 def _write(source: Source, to: str, result: Path, dtype: str, destination: Path) -> str:

@@ -31,7 +31,7 @@ def open_source(name: str | Path, tokenizer_name: str | None = None) -> Source:
         step, weights, dtype, tokenizer_folder = None, read_hf(folder), "fp32", folder
     else:
         checkpoint = open_checkpoint(name)
-        folder, step, tokenizer_folder = checkpoint.run_dir, checkpoint.step, checkpoint.run_dir / "tokenizer"
+        folder, step, tokenizer_folder = checkpoint.run.path, checkpoint.step, checkpoint.run.tokenizer_folder
         weights = Weights(checkpoint.config.model, checkpoint.read)
         dtype = "fp32" if checkpoint.config.training.precision == "fp32" else "bf16"
     if tokenizer_name is None and any(tokenizer_folder.glob("tokenizer*")):

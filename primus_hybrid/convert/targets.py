@@ -1,7 +1,7 @@
 """Which transformers class and which llama.cpp architecture compute a model exactly. Free of torch."""
 
+from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.pattern import LAYER_NAMES
 
 REMOTE_CODE = "primus_hybrid"
 FEED_FORWARD = frozenset("-E")
@@ -17,7 +17,7 @@ def reachable_targets(model: ModelConfig) -> dict[str, str | None]:
 
 def hf_obstacle(model: ModelConfig) -> str | None:
     """The shipped modeling file has every built-in layer, but none that `register_mixer` added."""
-    added = sorted(set(model.pattern.trunk) - set("KGM+*-E"))
+    added = sorted(set(model.pattern.trunk) - SHIPPED_SYMBOLS)
     return f"transformers has no layer for {added[0]}: take it out of hybrid_layer_pattern." if added else None
 
 
@@ -64,7 +64,7 @@ def gguf_obstacles(model: ModelConfig) -> list[str]:
     symbols = set(model.pattern.trunk)
     architecture = gguf_architecture(model)
     if architecture is None:
-        names = " + ".join(name for symbol, name in LAYER_NAMES.items() if symbol in symbols - FEED_FORWARD)
+        names = " + ".join(kind.name for symbol, kind in KINDS.items() if symbol in symbols - FEED_FORWARD)
         return [
             f"llama.cpp has no architecture for {names or 'a model without mixers'}. Use one kind of mixer in "
             "hybrid_layer_pattern (K, G, M or *), or K beside MLA with kda_safe_gate=true."

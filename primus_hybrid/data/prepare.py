@@ -10,7 +10,14 @@ import numpy as np
 from tqdm import tqdm
 
 from primus_hybrid.data.corpus import Piece, find_files, read_pieces
-from primus_hybrid.data.indexed import FORMAT_VERSION, as_prefix, indexed_writer, read_sidecar, with_suffix
+from primus_hybrid.data.indexed import (
+    FORMAT_VERSION,
+    SIDECAR_SUFFIX,
+    as_prefix,
+    indexed_writer,
+    read_sidecar,
+    with_suffix,
+)
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
 
@@ -66,12 +73,16 @@ def prepare(
 
 def _refuse_to_replace_other_data(prefix: Path, sidecar: dict) -> None:
     """The same command again only brings its own output up to date; anything else there may be the only copy."""
-    if not any(with_suffix(prefix, suffix).exists() for suffix in (".bin", ".idx")):
+    there = [path for end in (".bin", ".idx", SIDECAR_SUFFIX) if (path := with_suffix(prefix, end)).exists()]
+    if not there:
         return
-    earlier = read_sidecar(prefix) or {}
+    try:
+        earlier = read_sidecar(prefix) or {}
+    except UserError:
+        raise UserError(f"{there[-1]} exists, and is not ours. Choose another --out, or add --overwrite.") from None
     if any(earlier.get(key) != sidecar[key] for key in ("inputs", "tokenizer_fingerprint", "text_field")):
         raise UserError(
-            f"{prefix}.bin exists and was made from other inputs or settings. Choose another --out, or add --overwrite."
+            f"{there[0]} exists and was made from other inputs or settings. Choose another --out, or add --overwrite."
         )
 
 

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
@@ -15,6 +16,15 @@ from primus_hybrid.data.order import hash_integers, interleave, permute
 from primus_hybrid.data.stream import TokenStream
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a sample comes from."""
+
+    source: str
+    documents: list[int]
+    """The number of each of its documents in the source, from 1. Empty for synthetic tokens."""
 
 
 class Samples(ABC):
@@ -38,32 +48,43 @@ class Samples(ABC):
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """One row of `read`."""
 
+    def place(self, index: int) -> Place:
+        return Place(self.description, [])
+
 
 class PackedSamples(Samples):
     """Windows of a ring of documents. Each pass cuts the ring at new places and visits the windows in a new order."""
 
     def __init__(self, stream: TokenStream, name: str, seq_length: int, seed: int, shuffle: bool) -> None:
-        self._stream, self._seed, self._shuffle = stream, seed, shuffle
+        self._stream, self._seed, self._shuffle, self._name = stream, seed, shuffle, name
         self.seq_length = seq_length
         self.samples_per_pass = max(1, (stream.num_tokens - 1) // seq_length)
         self.num_tokens = stream.num_tokens
         self.fingerprint = stream.fingerprint
         self.description = f"{name} ({stream.num_tokens:,} tokens in {stream.num_documents:,} documents)"
 
-    def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+    def _spans(self, index: int) -> Iterator[tuple[int, int]]:
         pass_number, window = divmod(index, self.samples_per_pass)
         position = window * self.seq_length
         if self._shuffle:
             key = hash_integers(self._seed, pass_number)
             position = key + permute(window, self.samples_per_pass, key) * self.seq_length
-        parts, missing = [], self.seq_length + 1
+        missing = self.seq_length + 1
         while missing:
             position %= self._stream.num_tokens
             count = min(missing, self._stream.num_tokens - position)
-            parts.append(self._stream.read(position, count))
+            yield position, count
             position, missing = position + count, missing - count
-        tokens, starts = zip(*parts, strict=True)
+
+    def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        tokens, starts = zip(*(self._stream.read(*span) for span in self._spans(index)), strict=True)
         return np.concatenate(tokens), np.concatenate(starts)
+
+    def place(self, index: int) -> Place:
+        positions: list[int] = []
+        for first, count in self._spans(index):
+            positions += sorted({*[first] * (not positions), *self._stream.document_starts(first, count)})
+        return Place(self._name, [self._stream.document_at(position) for position in positions])
 
 
 class BlendedSamples(Samples):
@@ -87,6 +108,10 @@ class BlendedSamples(Samples):
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         source, position = interleave(index, self._cumulative_weights)
         return self._sources[source].sample(position)
+
+    def place(self, index: int) -> Place:
+        source, position = interleave(index, self._cumulative_weights)
+        return self._sources[source].place(position)
 
 
 class SyntheticSamples(Samples):
@@ -134,7 +159,7 @@ def open_samples(
 
     A path is the prefix of indexed data, or a corpus that is prepared on first use.
     """
-    names, weights = _parse_blend([str(path) for path in paths])
+    names, weights = parse_blend([str(path) for path in paths])
     sources = []
     for number, name in enumerate(names):
         prefix = _indexed_prefix(name) or prepared_prefix(name, tokenizer, text_field, cache_dir)
@@ -154,7 +179,7 @@ def _indexed_prefix(name: str) -> Path | None:
     return None
 
 
-def _parse_blend(items: list[str]) -> tuple[list[str], list[Fraction] | None]:
+def parse_blend(items: list[str]) -> tuple[list[str], list[Fraction] | None]:
     if not items:
         raise UserError("No data path was given.")
     numbers = [_as_weight(item) for item in items]

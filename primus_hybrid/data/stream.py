@@ -45,12 +45,19 @@ class TokenStream:
         """Tokens `first` to `first + count`, and for each whether it starts a document."""
         tokens = self._tokens(first, count)
         starts = np.zeros(count, dtype=bool)
+        starts[[start - first for start in self.document_starts(first, count)]] = True
+        return tokens, starts
+
+    def document_starts(self, first: int, count: int) -> list[int]:
         # bisect and not np.searchsorted: the mapped index is unaligned, so NumPy would copy all of it.
         documents = range(self.num_documents)
         low = bisect_left(documents, first, key=self._document_start)
         high = bisect_left(documents, first + count, lo=low, key=self._document_start)
-        starts[[self._document_start(document) - first for document in range(low, high)]] = True
-        return tokens, starts
+        return [self._document_start(document) for document in range(low, high)]
+
+    def document_at(self, position: int) -> int:
+        """Counted from 1."""
+        return bisect_right(range(self.num_documents), position, key=self._document_start)
 
     def _document_start(self, document: int) -> int:
         sequence = self._index.document_indices[document]
@@ -64,7 +71,7 @@ class TokenStream:
         invalid = (tokens < 0) | (tokens >= self._tokenizer.vocab_size)
         if invalid.any():
             at = int(invalid.argmax())
-            document = bisect_right(range(self.num_documents), first + at, key=self._document_start)
+            document = self.document_at(first + at)
             raise UserError(
                 f"{self._bin}, document {document}: token id {tokens[at]} is beyond the {self._tokenizer.vocab_size} "
                 f"ids of tokenizer {self._tokenizer.name}. Set tokenizer_model to the one that made this file."

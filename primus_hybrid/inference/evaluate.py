@@ -26,7 +26,7 @@ def score_text(model: ParallelModel, token_ids: list[int]) -> dict[str, Any]:
         raise UserError("--text needs at least two tokens: the first is only given, never predicted.")
     tokens = np.array([token_ids])
     losses = _token_losses(model, tokens, np.zeros(tokens.shape, bool))[0][0]
-    return {"loss": losses.mean(), "token_ids": token_ids, "logprobs": (-losses).tolist()}
+    return {"loss": float(losses.mean()), "token_ids": token_ids, "logprobs": (-losses).tolist()}
 
 
 def score_samples(
@@ -48,7 +48,7 @@ def score_samples(
         counts += np.bincount(positions, weights.ravel(), length)
     if not counts.any():
         raise UserError("The data holds no token to predict. Give a longer text.")
-    result: dict[str, Any] = {"loss": sums.sum() / counts.sum(), "tokens": int(counts.sum())}
+    result: dict[str, Any] = {"loss": float(sums.sum() / counts.sum()), "tokens": int(counts.sum())}
     if by_position:
         result["loss_by_position"] = [total / n if n else None for total, n in zip(sums, counts, strict=True)]
         result["tokens_by_position"] = counts.astype(int).tolist()

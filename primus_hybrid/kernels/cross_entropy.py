@@ -95,6 +95,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         vocab_size: int,
         group: ProcessGroup | None,
         make_softmax: SoftmaxFactory,
+        z_loss: float,
     ) -> tuple[Tensor, Tensor]:
         columns = len(weight)
         first = 0 if group is None else group.rank() * columns
@@ -104,6 +105,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         label_columns = (labels * own)[:, None]
         wide = torch.promote_types(hidden.dtype, torch.float32)
         losses = hidden.new_empty(len(hidden), dtype=wide)
+        penalties = torch.zeros_like(losses) if z_loss else None
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
         d_weight = weight.new_zeros(weight.shape, dtype=wide) if ctx.needs_input_grad[1] else None
         size = slice_tokens(columns, hidden.is_cpu)
@@ -117,9 +119,17 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if group is not None and group.size() > 1:
                 log_sum, label_logit = _over_ranks(log_sum, label_logit, group)
             torch.sub(log_sum, label_logit, out=losses[tokens])
+            if penalties is not None:
+                penalties[tokens] = z_loss * log_sum.square()
             if d_hidden is None and d_weight is None:
                 continue
-            d_logits = softmax.gradient(log_sum, labels[tokens], token_weights[tokens])
+            if z_loss:
+                # The z-loss scales the probabilities alone, so the label's column gets its share of that back.
+                more = 2 * z_loss * log_sum * token_weights[tokens]
+                d_logits = softmax.gradient(log_sum, labels[tokens], token_weights[tokens] + more)
+                d_logits.scatter_add_(1, label_columns[tokens], (more * own[tokens])[:, None].to(d_logits.dtype))
+            else:
+                d_logits = softmax.gradient(log_sum, labels[tokens], token_weights[tokens])
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:
@@ -127,7 +137,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.dtype = hidden.dtype
         ctx.mark_non_differentiable(losses)
-        return (losses * token_weights).sum(), losses
+        return ((losses if penalties is None else losses + penalties) * token_weights).sum(), losses
 
     @staticmethod
     @once_differentiable
@@ -138,7 +148,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
             for x in ctx.saved_tensors
         )
-        return d_hidden, d_weight, None, None, None, None, None
+        return d_hidden, d_weight, None, None, None, None, None, None
 
 
 def linear_cross_entropy(
@@ -149,8 +159,9 @@ def linear_cross_entropy(
     vocab_size: int,
     group: ProcessGroup | None,
     make_softmax: SoftmaxFactory,
+    z_loss: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """`Kernels.linear_cross_entropy`, with the pass over each slice of logits supplied by the back end."""
     if not torch.is_grad_enabled():  # A Function cannot see this for itself.
         hidden, weight = hidden.detach(), weight.detach()
-    return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocab_size, group, make_softmax)
+    return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocab_size, group, make_softmax, z_loss)

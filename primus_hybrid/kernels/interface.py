@@ -83,6 +83,7 @@ class Kernels(ABC):
         token_weights: Tensor,
         vocab_size: int,
         group: ProcessGroup | None = None,
+        z_loss: float = 0,
     ) -> tuple[Tensor, Tensor]:
         """The output projection and its loss, without holding all logits.
 
@@ -90,4 +91,5 @@ class Kernels(ABC):
         rank order over `group`, of a padded vocabulary; rows from `vocab_size` on never enter the softmax.
         Returns the differentiable fp32 sum of `token_weights * loss`, and the detached fp32 losses [N]. Every rank
         gets the same values, but the gradient of `hidden` is its own share's only: the caller sums it over `group`.
+        `z_loss` times the squared logarithm of the softmax's sum is added to each loss in the sum, and not in [N].
         """

@@ -127,9 +127,11 @@ class ReferenceKernels(Kernels):
         token_weights: Tensor,
         vocab_size: int,
         group: ProcessGroup | None = None,
+        z_loss: float = 0,
     ) -> tuple[Tensor, Tensor]:
         logits = F.linear(widen(hidden), widen(weight))
         if group is not None and group.size() > 1:
             logits = _gather_shares(logits, group)
         losses = F.cross_entropy(logits[:, :vocab_size], labels, reduction="none")
-        return (losses * token_weights).sum(), losses.detach()
+        penalties = z_loss * logits[:, :vocab_size].logsumexp(-1).square() if z_loss else 0
+        return ((losses + penalties) * token_weights).sum(), losses.detach()

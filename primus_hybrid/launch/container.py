@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus_hybrid.config import Config, split_run_reference
-from primus_hybrid.config.catalog import find_experiment
+from primus_hybrid.config import Config
 from primus_hybrid.data.cache import default_cache_dir
 from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
 
 IMAGES_OWN = {Path("/", name) for name in ("", "bin", "etc", "lib", "lib64", "opt", "sbin", "usr", "usr/local", "var")}
 """Mounting one of these would hide the image's software."""
@@ -48,22 +48,19 @@ def folders_to_write(config: Config) -> list[Path]:
     return [default_cache_dir().parent, *map(Path, filter(None, named)), *([Path(shapes).parent] if shapes else [])]
 
 
-def paths_to_read(config: Config, source: str, python: str) -> Iterator[Path]:
+def paths_to_read(config: Config, python: str) -> Iterator[Path]:
     yield Path.cwd()
     checkout = Path(__file__).parents[2]
     if (checkout / "pyproject.toml").is_file():
         yield checkout
     if (Path(python).parent.parent / "pyvenv.cfg").is_file():
         yield Path(python).parent.parent
-    # With its folder, which holds the files that it builds on. A shipped one is in the container's own install.
-    if not (file := find_experiment(source)[0]).absolute().is_relative_to(Path(__file__).parents[1]):
-        yield from (file, file.parent)
     for path in map(Path, config.data.train_data_path + config.data.valid_data_path):
         # The folder too, for the other files of a Megatron prefix.
         yield from (path, *([] if path.is_dir() else [path.parent]))
     yield Path(config.data.tokenizer_model).expanduser()
-    if config.checkpoint.load:
-        yield split_run_reference(config.checkpoint.load)[0]
+    for source in filter(None, (config.checkpoint.load, config.checkpoint.branch)):
+        yield RunFolder.parse(source)[0].path
 
 
 def _own_mount(text: str) -> str:

@@ -1,7 +1,6 @@
 """This node's ranks under torch's launcher: passing signals on to them, and showing the error that came first."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
@@ -16,12 +15,11 @@ from pathlib import Path
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.launch.preflight import Job
-from primus_hybrid.launch.start import LostContact, run_here
+from primus_hybrid.launch.rank import LostContact, run_here
 from primus_hybrid.planning.machine import runs_on_gpu
-from primus_hybrid.training.signals import STOP_SIGNALS, on_stop_signal
+from primus_hybrid.training.job import Job
+from primus_hybrid.training.signals import STOP_SIGNALS, Stopped, die_with_parent, on_stop_signal
 
-PR_SET_PDEATHSIG = 1
 FINAL = "final"
 """A file of this name tells restarted ranks that there is no point in going on."""
 
@@ -29,12 +27,15 @@ FINAL = "final"
 def _rank_main(job: Job, mailbox: Path) -> None:
     """Leaves its process id, and any error, in `mailbox`."""
     # A killed launcher must not leave ranks behind that go on writing to the run folder.
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
+    signal.set_wakeup_fd(-1)
+    # Until it trains, a rank has nothing to save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    if (mailbox / FINAL).exists():
+    if (mailbox / FINAL).exists() or not mailbox.exists():
         os._exit(1)
     rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
+    (trains := mailbox / f"{rank}.trains").unlink(missing_ok=True)
     (mailbox / f"{rank}.pid").write_text(str(os.getpid()))
     if os.environ["LOCAL_RANK"] == "0":
         (mailbox / "attempt").write_text(attempt)
@@ -49,7 +50,11 @@ def _rank_main(job: Job, mailbox: Path) -> None:
             import torch
 
             torch.set_num_threads(max(len(os.sched_getaffinity(0)) // job.topology.local_ranks, 1))
-        run_here(job, lambda message: report("run", message))
+        if "megatron.core" in sys.modules:
+            from primus_hybrid.compat.megatron import forget_inherited_groups
+
+            forget_inherited_groups()
+        run_here(job, lambda message: report("run", message), trains.touch)
         return
     except UserError as error:
         (mailbox / FINAL).touch()
@@ -62,11 +67,13 @@ def _rank_main(job: Job, mailbox: Path) -> None:
     os._exit(1)
 
 
-def _first_error(mailbox: Path, exit_codes: dict[int, int]) -> Exception:
+def _first_error(mailbox: Path, exit_codes: dict[int, int]) -> BaseException:
     attempt = (mailbox / "attempt").read_text() if (mailbox / "attempt").exists() else "0"
     reports = sorted(mailbox.glob(f"{attempt}-*"), key=lambda path: (path.suffix == ".lost", path.stat().st_mtime_ns))
     for rank, code in exit_codes.items():
         if code < 0 and all(path.suffix == ".lost" for path in reports):
+            if -code in STOP_SIGNALS and not (mailbox / f"{rank}.trains").exists():
+                return Stopped(signal.Signals(-code).name)
             cause = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
             return RunError(
                 f"Rank {rank} was killed by {signal.Signals(-code).name}.{cause} "
@@ -87,7 +94,7 @@ def _on_another_thread(work: Callable[[], object]) -> None:
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run).start()
+    threading.Thread(target=run, daemon=True).start()
     outcome.result()
 
 
@@ -117,14 +124,18 @@ def run_ranks(job: Job) -> None:
         max_restarts=parallel.max_restarts,
         start_method="spawn" if gpu else "fork",
     )
-    with tempfile.TemporaryDirectory(prefix="primus-hybrid-") as folder:
+    with tempfile.TemporaryDirectory(prefix="primus-hybrid-", ignore_cleanup_errors=True) as folder:
         mailbox = Path(folder)
 
         def pass_on(number: signal.Signals) -> None:
             (mailbox / FINAL).touch()
+            # No step ends before every rank has begun it.
+            is_starting = len(list(mailbox.glob("*.trains"))) < topology.local_ranks
             for path in mailbox.glob("*.pid"):
                 with contextlib.suppress(ProcessLookupError, ValueError):
-                    os.kill(int(path.read_text()), number)
+                    os.kill(int(path.read_text()), signal.SIGKILL if is_starting else number)
+            if is_starting:
+                raise Stopped(number.name)
 
         # On the main thread torch's launcher would take the signals itself, and kill a rank that needs more than
         # 30 seconds to save.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.container import Container
+from primus_hybrid.run import RunFolder
 
 _MEETING_PLACE = """
 cd {folder} || exit 1
@@ -28,6 +29,9 @@ cd {folder} || exit 1
 """
 _RUN = """
 # Slurm warns this script. The ranks then save and exit, and the job goes back into the queue.
+# They also ask for that at exit_interval and exit_duration_in_mins, by leaving this file.
+again={requeue_file}
+rm -f "$again"
 warned=0
 trap 'warned=1; kill -USR1 "$step"' USR1
 srun --kill-on-bad-exit=1 {command} &
@@ -37,9 +41,9 @@ status=$?
 if [ "$warned" = 1 ]; then
     wait "$step"
     status=$?
-    if [ "$status" = 0 ]; then
-        scontrol requeue "$SLURM_JOB_ID"
-    fi
+fi
+if [ "$status" = 0 ] && {{ [ "$warned" = 1 ] || [ -e "$again" ]; }}; then
+    scontrol requeue "$SLURM_JOB_ID"
 fi
 exit "$status"
 """
@@ -56,7 +60,7 @@ def _directive(option: str) -> str:
     return f"#SBATCH {name}" + (f"={value}" if value else "")
 
 
-def preamble(options: Sequence[str]) -> str:
+def _preamble(options: Sequence[str]) -> str:
     """The start of any job of ours. `options` are sbatch's, each as `--name=value` or `--name`. A later one wins."""
     lines = ["#!/bin/bash", *map(_directive, ("--ntasks-per-node=1", "--exclusive", *options))]
     return "\n".join(lines) + "\n" + _MEETING_PLACE.format(folder=shlex.quote(str(Path.cwd())))
@@ -83,14 +87,19 @@ def _prologue(setup: Sequence[str]) -> str:
 
 def batch_script(
     command: Sequence[str],
-    gpus_per_node: int,
     options: Sequence[str],
+    training: tuple[RunFolder, int] | None = None,
     setup: Sequence[str] = (),
     container: Container | None = None,
 ) -> str:
-    """`setup` is shell code for the first node, outside the container. All else stays text."""
-    parts = [preamble(["--requeue", "--open-mode=append", *options]), _TOPOLOGY.format(gpus=gpus_per_node)]
-    if container:
-        parts += [container.exports(), _prologue(setup), container.preparation()]
-        return "".join(parts) + _RUN.format(command=f"{container.entry()} \\\n    {shlex.join(command)}")
-    return "".join([*parts, _prologue(setup), _RUN.format(command=shlex.join(command))])
+    """Runs the command on the first node or, for the `training` of a run with so many GPUs a node, on every node.
+
+    `setup` is shell code for the first node, outside the container. All else stays text.
+    """
+    if not training:
+        return f"{_preamble(options)}exec {shlex.join(command)}\n"
+    run, gpus_per_node = training
+    parts = [_preamble(["--requeue", "--open-mode=append", *options]), _TOPOLOGY.format(gpus=gpus_per_node)]
+    parts += [container.exports(), _prologue(setup), container.preparation()] if container else [_prologue(setup)]
+    words = (f"{container.entry()} \\\n    " if container else "") + shlex.join(command)
+    return "".join(parts) + _RUN.format(command=words, requeue_file=shlex.quote(str(run.requeue_file.absolute())))

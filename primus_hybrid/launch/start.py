@@ -1,83 +1,31 @@
 """Starting a job: in this process, as one rank of someone else's launcher, or through torch's launcher."""
 
-import errno
-import os
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 
-from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
-from primus_hybrid.errors import RunError
-from primus_hybrid.hardware.network import GLOO, refuse_unknown_interface, set_interfaces
-from primus_hybrid.launch.preflight import Job
-from primus_hybrid.planning.machine import apply_environment, requested_topology, runs_on_gpu
-from primus_hybrid.training.resume import keep_saved_schedule
-from primus_hybrid.training.signals import timeout_message
+from primus_hybrid.hardware.network import refuse_unknown_interface
+from primus_hybrid.launch.rank import run_here
+from primus_hybrid.launch.ranks import run_ranks
+from primus_hybrid.planning.machine import apply_environment, requested_topology
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.job import Job
+from primus_hybrid.training.objective import Objective
 
 
-class LostContact(RunError):
-    """Another rank went away. Its own error, if it left one, says more."""
-
-
-def _explained(error: Exception, config: Config) -> RunError | None:
-    """Failures of the machine, which a traceback would not help with."""
-    text = str(error)
-    if isinstance(error, OSError) and error.errno in (
-        errno.ENOSPC,
-        errno.EDQUOT,
-        errno.EFBIG,
-        errno.EROFS,
-        errno.EACCES,
-    ):
-        return RunError(
-            f"Cannot write {error.filename or f'to {config.checkpoint.run_dir}'}: {error.strerror}. Earlier "
-            "checkpoints are untouched; mend that and run the same command again."
-        )
-    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
-        return RunError(
-            f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
-            "recompute_granularity=full; `primus-cli tune` measures what fits."
-        )
-    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
-        return RunError(
-            f"The ranks could not connect over {GLOO}={os.environ.get(GLOO, '')}. Set it to an interface that joins "
-            "the nodes; `primus-cli doctor` on every node tests it."
-        )
-    if isinstance(error, RuntimeError) and re.search("[Tt]imed out|[Tt]imeout", text):
-        return RunError(timeout_message("an exchange between ranks", config.parallel.distributed_timeout_minutes))
-    if isinstance(error, RuntimeError) and re.search("(closed|reset) by peer|Broken pipe", text):
-        return LostContact("Another rank died. The same command resumes from the last checkpoint.")
-    return None
-
-
-def run_here(job: Job, report_hang: Callable[[str], None]) -> None:
-    config = job.config
-    import_megatron(cpu=not runs_on_gpu(config))
-    import torch.distributed as dist
-
-    from primus_hybrid.training.startup import run_rank
-
-    try:
-        if dist.group.WORLD is not None:
-            # The caller has joined the ranks, but the run still forms a gloo group of its own.
-            set_interfaces(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
-        run_rank(job, report_hang)
-    except (OSError, RuntimeError, MemoryError) as error:
-        if explained := _explained(error, config):
-            raise explained from None
-        raise
-
-
-def launch(config: Config, nproc: int | None, force: bool) -> None:
-    job = Job(config, requested_topology(config, nproc), force)
-    keep_saved_schedule(config)
+def launch(
+    config: Config,
+    nproc: int | None,
+    force: bool,
+    callbacks: Sequence[Callback] = (),
+    objective: Objective | None = None,
+) -> None:
+    """`config` is what `launchable` gave."""
+    job = Job(config, requested_topology(config, nproc), force, tuple(callbacks), objective or Objective())
     job.plan()
     apply_environment(config)
     refuse_unknown_interface()
     if job.topology.launched or (job.topology.ranks == 1 and not config.parallel.max_restarts):
         run_here(job, lambda message: print(f"error: {message}", file=sys.stderr))
     else:
-        from primus_hybrid.launch.ranks import run_ranks
-
         run_ranks(job)

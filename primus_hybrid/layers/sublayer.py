@@ -11,33 +11,12 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
+from primus_hybrid.config.kinds import kind_of
 from primus_hybrid.kernels import Documents, Kernels
-from primus_hybrid.layers.attention import MLA, GroupedQueryAttention
-from primus_hybrid.layers.base import Layer, LayerContext
-from primus_hybrid.layers.delta import GDN, KDA
-from primus_hybrid.layers.feed_forward import MLP, MoE
-from primus_hybrid.layers.mamba import Mamba2
+from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.shapes import (
-    AttentionShape,
-    GDNShape,
-    KDAShape,
-    LayerShape,
-    Mamba2Shape,
-    MLAShape,
-    MLPShape,
     ModelShape,
-    MoEShape,
 )
-
-LAYERS: dict[type[LayerShape], type[Layer]] = {
-    KDAShape: KDA,
-    GDNShape: GDN,
-    Mamba2Shape: Mamba2,
-    MLAShape: MLA,
-    AttentionShape: GroupedQueryAttention,
-    MLPShape: MLP,
-    MoEShape: MoE,
-}
 
 
 @dataclasses.dataclass
@@ -87,10 +66,12 @@ class Sublayer(MegatronModule):
         super().__init__(config)
         self.layer_number, self.tp_group = layer_number, context.groups.tp
         # MTP blocks differ only in their MoE layers' limits, and Megatron names those layers mtp.layers.DEPTH...
-        layers = shape.mtp_blocks[int(name.split(".")[2]) if name else 0] if is_mtp_layer else shape.layers
-        own = layers[layer_number - 1]
+        depth = int(name.split(".")[2]) if is_mtp_layer and name else 0
+        own = (shape.mtp_blocks[depth] if is_mtp_layer else shape.layers)[layer_number - 1]
+        self.label = f"mtp.{depth}." * is_mtp_layer + f"layers.{layer_number - 1}"
+        """How the names of its tensors begin."""
         self.norm: Any = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
-        self.layer = LAYERS[type(own)](
+        self.layer = kind_of(own).layer_class(
             own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
         )
 

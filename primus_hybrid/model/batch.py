@@ -1,5 +1,6 @@
 """Samples as the model takes them: flattened, with targets, loss weights and document boundaries."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.kernels import Documents
 from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.runtime import Runtime
+from primus_hybrid.model.targets import targets
 
 
 @dataclass
@@ -21,32 +23,20 @@ class MicroBatch:
     labels: Tensor
     """[heads, T]"""
     weights: Tensor
-    """[heads, T]: 1 where the label counts, else 0."""
+    """[heads, T]: the loss mask. 0 where the label does not count, and otherwise its weight."""
     packed: PackedDocuments
 
 
-def targets(tokens: np.ndarray, starts: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """Labels and weights [heads, rows, length] for samples [rows, length + 1]."""
-    data, length = config.data, tokens.shape[1] - 1
-    heads = 1 + config.model.pattern.mtp_depth
-    labels = np.zeros((heads, len(tokens), length), np.int64)
-    weights = np.zeros(labels.shape, np.float32)
-    document = starts.cumsum(1)
-    for head in range(min(heads, length)):
-        reach = length - head
-        labels[head, :, :reach] = tokens[:, head + 1 :]
-        counts = ~starts[:, head + 1 :] if data.eod_mask_loss else True
-        if head and data.reset_at_documents:
-            counts = document[:, head + 1 :] == document[:, :reach]
-        weights[head, :, :reach] = counts
-    return labels, weights
-
-
 def micro_batch(
-    tokens: np.ndarray, starts: np.ndarray, config: Config, runtime: Runtime, rows_that_count: int | None = None
+    tokens: np.ndarray,
+    starts: np.ndarray,
+    config: Config,
+    runtime: Runtime,
+    rows_that_count: int | None = None,
+    make_targets: Callable[[np.ndarray, np.ndarray, Config], tuple[np.ndarray, np.ndarray]] = targets,
 ) -> MicroBatch:
     """From samples [rows, length + 1]. Rows from `rows_that_count` on only fill the batch."""
-    labels, weights = targets(tokens, starts, config)
+    labels, weights = make_targets(tokens, starts, config)
     weights[:, len(tokens) if rows_that_count is None else max(rows_that_count, 0) :] = 0
     boundaries = starts[:, :-1] & config.data.reset_at_documents
     boundaries[:, 0] = True

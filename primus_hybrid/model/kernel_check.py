@@ -2,7 +2,8 @@
 
 import dataclasses
 import gc
-from typing import cast
+from collections.abc import Callable
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,13 +13,16 @@ from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
 from primus_hybrid.kernels.check import KernelCheck, check_use
 from primus_hybrid.kernels.uses import Use, UseRecorder
-from primus_hybrid.model.batch import micro_batch
+from primus_hybrid.model.batch import MicroBatch, micro_batch
+from primus_hybrid.model.head import Head
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.runtime import Runtime
 
+Loss = Callable[[Head, MicroBatch], Any]
+
 
 @torch.no_grad()
-def kernel_uses(config: Config, runtime: Runtime) -> list[Use]:
+def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[Use]:
     """What this rank's layers ask of the kernels, found by running a micro-batch forward through a spare model.
 
     A run that packs documents still meets micro-batches of whole rows, which take other kernels.
@@ -41,15 +45,18 @@ def kernel_uses(config: Config, runtime: Runtime) -> list[Use]:
                     own_tokens, 1, model.shape.hidden, dtype=model.megatron.params_dtype, device=device
                 )
                 chunk.set_input_tensor(stream.normal_(generator=generator))
-            model.losses(chunk, batch)
+            if loss:
+                model.run_stage(chunk, batch, lambda head: loss(head, batch))  # noqa: B023
+            else:
+                model.losses(chunk, batch)
     return recorder.uses
 
 
-def check_model_kernels(config: Config, runtime: Runtime) -> list[KernelCheck]:
+def check_model_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
     """All ranks call this together. It leaves the random state alone."""
     on_gpu = runtime.device.type == "cuda"
     with torch.random.fork_rng([runtime.device] if on_gpu else []):
-        uses = kernel_uses(config, runtime)
+        uses = kernel_uses(config, runtime, loss)
     gc.collect()  # The spare model's modules refer to each other.
     checks = [check_use(use, runtime.kernels, runtime.device) for use in uses]
     if on_gpu:
@@ -58,8 +65,8 @@ def check_model_kernels(config: Config, runtime: Runtime) -> list[KernelCheck]:
     return checks
 
 
-def require_right_kernels(config: Config, runtime: Runtime) -> list[KernelCheck]:
-    checks = check_model_kernels(config, runtime)
+def require_right_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
+    checks = check_model_kernels(config, runtime, loss)
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"

@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from primus_hybrid.compat.quiet import import_megatron
-from primus_hybrid.config import Config, load_config
+from primus_hybrid.config import Config
+from primus_hybrid.config.compose import detected_hardware
+from primus_hybrid.config.finish import editable, finish
 from primus_hybrid.config.schema import HardwareConfig, ParallelConfig
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import apply_environment, check_back_ends, runs_on_gpu
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
 def build_model(config: Config, *, meta: bool = False) -> "ParallelModel":
     """This rank's part of the model, with its initial weights, or with none on the meta device."""
+    config = editable(finish(config, {"model.vocab_size": config.model.vocab_size}, resume=False))
     check_layout(config, int(os.environ.get("WORLD_SIZE", 1)))
     model = _empty_model(config, meta)
     if not meta:
@@ -43,7 +46,7 @@ def load_model(run: str | Path, *, precision: str = "fp32", cpu: bool = False) -
     checkpoint = open_checkpoint(run)
     config = copy.deepcopy(checkpoint.config)
     config.parallel = ParallelConfig()
-    config.hardware = HardwareConfig() if cpu else load_config("quickstart").hardware
+    config.hardware = HardwareConfig() if cpu else detected_hardware()
     training = config.training
     training.precision, training.recompute_granularity, training.transformer_impl = precision, None, "local"
     # FLA's kernels round fp32 products to fewer bits.

@@ -1,6 +1,6 @@
 """The model as one rank holds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.models.hybrid.hybrid_model import HybridModel
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_sequence_parallel_region
 from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import Checkpoint
+from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.model.batch import MicroBatch, micro_batch
+from primus_hybrid.model.head import Head
 from primus_hybrid.model.init import initial_tensor
 from primus_hybrid.model.pieces import Piece, find_pieces
 from primus_hybrid.model.runtime import Runtime
@@ -41,7 +41,7 @@ class ParallelModel:
         spec = stack_spec(
             LayerContext(config.model, self.megatron, groups, runtime.kernels, runtime.engine), self.shape
         )
-        with device or runtime.device:
+        with device or runtime.device, passing_for_cuda(runtime.device):
             self.chunks = [
                 HybridModel(
                     self.megatron,
@@ -66,7 +66,10 @@ class ParallelModel:
 
     @cached_property
     def routers(self) -> list[Router]:
-        return [module for chunk in self.chunks for module in chunk.modules() if isinstance(module, Router)]
+        return [module for module in self.modules() if isinstance(module, Router)]
+
+    def modules(self) -> list[nn.Module]:
+        return [module for chunk in self.chunks for module in chunk.modules()]
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
@@ -90,13 +93,16 @@ class ParallelModel:
             if also:
                 also(piece, tensor)
 
+        self.for_each_piece(fill_one)
+
+    def for_each_piece(self, work: Callable[[Piece], None]) -> None:
         def choose_device() -> None:
             """A new thread would otherwise open a context on the first GPU."""
             if self.runtime.device.type == "cuda":
                 torch.cuda.set_device(self.runtime.device)
 
         with ThreadPoolExecutor(4, initializer=choose_device) as pool:
-            list(pool.map(fill_one, self.pieces))
+            list(pool.map(work, self.pieces))
 
     def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda holder: holder) -> dict[str, Tensor]:
         """The weights, or `of` each such as its gradient, gathered whole on every rank. For small models."""
@@ -112,31 +118,20 @@ class ParallelModel:
             whole.setdefault(name, torch.full(self.specs[name].shape, torch.nan))[region.slices] = values
         return whole
 
-    def _head_inputs(self, chunk: HybridModel, hidden: Tensor, batch: MicroBatch, mtp: bool) -> Iterator[Tensor]:
-        """[T, hidden] for the main head, then for each MTP head."""
-        states: tuple[Tensor, ...] = (hidden,)
-        if mtp and chunk.mtp_process:
-            joined = chunk.mtp(
-                batch.tokens, batch.tokens, hidden, None, packed_seq_params=batch.packed, embedding=chunk.embedding
-            )
-            states += joined.chunk(len(batch.labels))[1:]
-        tp = self.runtime.groups.tp
-        for state in states:
-            # Each rank's share of the vocabulary gives a share of this gradient; both of these sum them.
-            if self.megatron.sequence_parallel:
-                state = gather_from_sequence_parallel_region(state, group=tp)
-            elif tp.size() > 1:
-                state = copy_to_tensor_model_parallel_region(state, tp)
-            yield state.flatten(0, 1)
+    def run_stage(self, chunk: nn.Module, batch: MicroBatch, finish: Callable[[Head], Any], mtp: bool = True) -> Any:
+        """The last stage gives what `finish` makes of its head, and every other stage the residual stream."""
 
-    def _run(
-        self, chunk: nn.Module, batch: MicroBatch, head: Callable[[Iterator[Tensor], Tensor], Any], mtp: bool
-    ) -> Any:
         def process(hidden_states: Tensor, output_layer: nn.Module, output_weight: Tensor | None, **_: Any) -> Any:
-            last = self.chunks[-1]
+            last, states = self.chunks[-1], (hidden_states,)
             await_weights(last.embedding.word_embeddings if last.mtp_process and self.shape.tied else output_layer)
-            weight = output_layer.weight if output_weight is None else output_weight
-            return head(self._head_inputs(last, hidden_states, batch, mtp), weight)  # type: ignore[arg-type]
+            weight: Any = output_layer.weight if output_weight is None else output_weight
+            if mtp and last.mtp_process:
+                tokens, packed = batch.tokens, batch.packed
+                joined = last.mtp(
+                    tokens, tokens, hidden_states, None, packed_seq_params=packed, embedding=last.embedding
+                )
+                states += joined.chunk(1 + len(self.shape.mtp_blocks))[1:]
+            return finish(Head(states, weight, self.config, self.runtime))
 
         # There is no position embedding, so the tokens stand in for the positions that Megatron asks for.
         return chunk(
@@ -150,18 +145,12 @@ class ParallelModel:
 
     def losses(self, chunk: nn.Module, batch: MicroBatch, mtp: bool = True) -> Any:
         """Runs one stage. The last gives each head's summed loss [heads] and the main head's losses [T]."""
-        tp = self.runtime.groups.tp
 
-        def head(states: Iterator[Tensor], weight: Tensor) -> tuple[Tensor, Tensor]:
-            results = [
-                self.runtime.kernels.linear_cross_entropy(
-                    state, weight, labels, weights, self.shape.vocab_size, tp if tp.size() > 1 else None
-                )
-                for state, labels, weights in zip(states, batch.labels, batch.weights, strict=False)
-            ]
+        def sums(head: Head) -> tuple[Tensor, Tensor]:
+            results = [head.cross_entropy(batch.labels[d], batch.weights[d], d) for d in range(head.depths)]
             return torch.stack([total for total, _ in results]), results[0][1]
 
-        return self._run(chunk, batch, head, mtp)
+        return self.run_stage(chunk, batch, sums, mtp)
 
     def logits(self, tokens: Tensor, starts: Tensor | None = None) -> Tensor:
         """[rows, length, vocabulary] for tokens [rows, length], on one rank. `starts` marks documents' first tokens."""
@@ -170,5 +159,4 @@ class ParallelModel:
         marks = np.zeros(tokens.shape, bool) if starts is None else starts.cpu().numpy()
         samples = (np.pad(array, ((0, 0), (0, 1))) for array in (tokens.cpu().numpy(), marks))
         batch = micro_batch(next(samples), next(samples), self.config, self.runtime)
-        flat = self._run(self.chunks[0], batch, lambda states, weight: F.linear(next(states), weight), mtp=False)
-        return flat[:, : self.shape.vocab_size].unflatten(0, tuple(tokens.shape))
+        return self.run_stage(self.chunks[0], batch, Head.logits, mtp=False).unflatten(0, tuple(tokens.shape))

@@ -45,11 +45,12 @@ def _device(config: Config) -> torch.device:
             f"This machine has a GPU, but torch {torch.__version__} cannot use it. Install the torch build for it "
             "(see docs/install.md), or add hardware=cpu."
         )
+    cpu.uninstall()
     torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _join_ranks(device: torch.device, timeout: datetime.timedelta) -> None:
+def _meet(device: torch.device, timeout: datetime.timedelta) -> None:
     backend = "gloo" if device.type == "cpu" else "nccl"
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         set_interfaces(None, 0, 1)
@@ -90,11 +91,17 @@ def _make_groups(config: Config) -> None:
     )
 
 
-def start_runtime(config: Config) -> Runtime:
-    """Joins the other ranks, if the environment names any, and forms the groups of the config's layout."""
+def join_ranks(config: Config) -> torch.device:
+    """Joins the other ranks, if the environment names any. Gives this rank's device."""
     device = _device(config)
     if not dist.is_initialized():
-        _join_ranks(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
+        _meet(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
+    return device
+
+
+def start_runtime(config: Config) -> Runtime:
+    """Forms the groups of the config's layout."""
+    device = join_ranks(config)
     _make_groups(config)
     allow_mtp_without_transformer_engine()
     # Nothing in the model is random, but Megatron's recompute and MTP insist on seeded generators.

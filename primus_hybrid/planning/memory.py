@@ -1,16 +1,20 @@
 """Peak memory of live tensors on the fullest device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import uses_hopper_workaround
 from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
+from primus_hybrid.shapes.optimizer import OptimizerShape
 
 GPU_WORKSPACES = 160 << 20
 """Bytes. torch gives cuBLAS 32 MiB on each of two threads; the rest is for what other libraries may ask for."""
 GPU_SMALL_TENSORS = 0.01
 """Of the activations: the batch itself, what the norms keep of each token, and the allocator's rounding."""
+ObjectiveMemory = Callable[[Config, int], float]
+"""Bytes that an objective needs beyond the fused loss, for so many tokens on a rank."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Memory:
 
 
 class MemoryModel:
-    def __init__(self, config: Config, ranks: int, gpu: bool) -> None:
+    def __init__(self, config: Config, ranks: int, gpu: bool, objective: ObjectiveMemory | None = None) -> None:
+        self.objective = objective
         self.config, self.ranks, self.gpu = config, ranks, gpu
         self.parallel, self.hopper_workaround = config.parallel, gpu and uses_hopper_workaround(config)
         self.tp, self.pp = self.parallel.tensor_model_parallel_size, self.parallel.pipeline_model_parallel_size
@@ -51,7 +56,7 @@ class MemoryModel:
         return spec.size if spec.split is None else spec.size / self.tp
 
     def _state_bytes(self, device: int) -> tuple[int, int, int]:
-        """Weights, fp32 gradients, and AdamW's moments with the fp32 master weights."""
+        """Weights, fp32 gradients, and the optimizer's state with the fp32 master weights."""
         shape, first, last = self.shape, device == 0, device == self.pp - 1
         specs = [spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.specs.values()]
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
@@ -63,7 +68,7 @@ class MemoryModel:
         if self.parallel.use_distributed_optimizer:
             per_stage = self.ranks / self.pp
             updated = dense / (per_stage / self.tp) + experts / (per_stage / self.parallel.expert_model_parallel_size)
-        per_update = 8 if self.itemsize == 4 else 12
+        per_update = OptimizerShape.from_config(self.config).bytes_per_parameter(self.itemsize)
         # FP8 keeps each of the layers' matrices twice more, by rows and by columns, in a byte a weight.
         weights = (dense + experts) * self.itemsize + 2 * self.fp8 * sum(map(self._local_size, specs))
         return int(weights), int((dense + experts) * 4), int(updated * per_update)
@@ -97,7 +102,8 @@ class MemoryModel:
         logits = min(work.tokens, slice_tokens) * rows * (self.itemsize if self.gpu else 4)
         saved = heads * (4 * rows * hidden + work.tokens * hidden * self.itemsize)
         handed_on = rows * hidden * self.itemsize
-        return saved + max(logits, handed_on), handed_on if self.shape.tied else 0
+        own = self.objective(self.config, int(work.tokens)) if self.objective else 0
+        return saved + max(logits, handed_on) + own, handed_on if self.shape.tied else 0
 
     def _device(self, device: int, micro_batch_size: int) -> Memory:
         training, parallel = self.config.training, self.parallel

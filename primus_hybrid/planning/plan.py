@@ -1,9 +1,9 @@
 """What a run will cost, and the micro-batch that it can afford."""
 
 import bisect
-import copy
 import dataclasses
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.planning.layout import check_layout, divisors, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget
-from primus_hybrid.planning.memory import Memory, MemoryModel
+from primus_hybrid.planning.memory import Memory, MemoryModel, ObjectiveMemory
 from primus_hybrid.planning.speed import GPUS_PER_NODE, SpeedModel
 
 USABLE_SHARE = 0.9
@@ -43,9 +43,9 @@ class Plan:
         return self.memory.total > self.budget.bytes
 
 
-def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool) -> Plan:
+def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: ObjectiveMemory | None = None) -> Plan:
     check_layout(config, ranks)
-    training, model = config.training, MemoryModel(config, ranks, gpu)
+    training, model = config.training, MemoryModel(config, ranks, gpu, objective)
     speed = SpeedModel(config, ranks, gpu)
     usable = USABLE_SHARE * budget.bytes
     bound = 1
@@ -61,7 +61,8 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool) -> Plan:
         tokens = AUTO_TOKENS[gpu] * config.parallel.context_parallel_size
         limit = min(largest, training.max_micro_batch_size or tokens // training.seq_length)
         # Smaller micro-batches leave a pipeline less idle, so among those that fit the faster one wins.
-        allowed = [size for size in micro_batch_sizes(config, ranks) if size <= max(limit, 1)]
+        sizes = micro_batch_sizes(config, ranks)
+        allowed = [size for size in sizes if size <= limit] or sizes[:1]
         size = min(reversed(allowed), key=speed.step_seconds)
     return Plan(config, ranks, budget, size, largest, model.peak(size), speed.step_seconds(size))
 
@@ -84,40 +85,67 @@ def _layouts(config: Config, ranks: int) -> Iterator[Config]:
             expert_model_parallel_size=ep,
         )
         training = dataclasses.replace(config.training, micro_batch_size="auto", recompute_granularity=recompute)
-        candidate = copy.copy(config)
-        candidate.parallel, candidate.training = parallel, training
-        yield candidate
+        yield dataclasses.replace(config, parallel=parallel, training=training)
 
 
-def search_layouts(config: Config, ranks: int, budget: Budget, gpu: bool, count: int = 10) -> list[Plan]:
-    """The fastest layouts that fit, by the estimate of `SpeedModel`."""
-    bounded = []
+def _memory_obstacle(plan: Plan) -> str:
+    if plan.memory.total <= USABLE_SHARE * plan.budget.bytes:
+        return "The smallest micro-batch is beyond the 32-bit offsets of the GPU's kernels."
+    return f"It needs {plan.memory.total / GIB:.3g} GiB per device, and {USABLE_SHARE:.0%} of {plan.budget} is usable."
+
+
+def search_layouts(
+    config: Config,
+    ranks: int,
+    budget: Budget,
+    gpu: bool,
+    count: int = 10,
+    rejected: list[tuple[str, str]] | None = None,
+) -> list[Plan]:
+    """The fastest layouts that fit, by the estimate of `SpeedModel`. `rejected` gets every other layout, and why."""
+    bounded, refusals = [], []
     for candidate in _layouts(config, ranks):
         try:
             check(candidate)
             check_layout(candidate, ranks)
-        except UserError:
+        except UserError as error:
+            refusals.append((candidate, re.split(r"(?<=\.) (?=[A-Z])", str(error))[0]))
             continue
         best_case = min(map(SpeedModel(candidate, ranks, gpu).step_seconds, micro_batch_sizes(candidate, ranks)))
         bounded.append((best_case, candidate))
     plans: list[Plan] = []
+    slower = f"It is estimated to be slower than the {count} that are listed."
     for best_case, candidate in sorted(bounded, key=lambda entry: entry[0]):
         if len(plans) >= count and best_case >= plans[count - 1].step_seconds:
-            break
-        if (plan := make_plan(candidate, ranks, budget, gpu)).fits:
+            refusals.append((candidate, slower))
+        elif (plan := make_plan(candidate, ranks, budget, gpu)).fits:
             bisect.insort(plans, plan, key=lambda plan: plan.step_seconds)
+        else:
+            refusals.append((candidate, _memory_obstacle(plan)))
+    if rejected is not None:
+        refusals += [(plan.config, slower) for plan in plans[count:]]
+        rejected += [
+            (" ".join(_layout_words(layout, config)) or "data parallelism alone", why) for layout, why in refusals
+        ]
     return plans[:count]
+
+
+def _layout_words(config: Config, instead_of: Config) -> list[str]:
+    parallel, training, before = config.parallel, config.training, vars(instead_of.parallel)
+    sizes = {name: size or 1 for name, size in vars(parallel).items() if name.endswith("parallel_size")}
+    words = [f"{name}={size}" for name, size in sizes.items() if max(size, before[name] or 1) > 1]
+    if "virtual_pipeline_model_parallel_size=1" in words:
+        # The stage marks of a pattern may give more than one, and the plan has counted on those.
+        words[words.index("virtual_pipeline_model_parallel_size=1")] = "virtual_pipeline_model_parallel_size=null"
+    words += ["sequence_parallel=true"] * parallel.sequence_parallel
+    if training.recompute_granularity or instead_of.training.recompute_granularity:
+        words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
+    return words
 
 
 def layout_overrides(plan: Plan, instead_of: Config) -> str:
     """The plan's layout, in words that replace that of `instead_of`."""
-    parallel, training, before = plan.config.parallel, plan.config.training, vars(instead_of.parallel)
-    sizes = {name: size or 1 for name, size in vars(parallel).items() if name.endswith("parallel_size")}
-    words = [f"{name}={size}" for name, size in sizes.items() if max(size, before[name] or 1) > 1]
-    words += ["sequence_parallel=true"] * parallel.sequence_parallel
-    if training.recompute_granularity or instead_of.training.recompute_granularity:
-        words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
-    return " ".join([*words, f"micro_batch_size={plan.micro_batch_size}"])
+    return " ".join([*_layout_words(plan.config, instead_of), f"micro_batch_size={plan.micro_batch_size}"])
 
 
 def remedy(plan: Plan, gpu: bool) -> str:

@@ -1,8 +1,9 @@
-"""The charts, as SVG. No text of the user's enters them: the page holds their legend."""
+"""The charts, as SVG. No text of the user's enters them unescaped: the page holds their legend."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -16,7 +17,13 @@ from primus_hybrid.report.runs import Run
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
 DASHES = ("solid", "dashed", "dotted")
 MAX_POINTS = 400
-_STYLE = {"svg.fonttype": "none", "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+_STYLE = {
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,10 @@ CHARTS = (
     Chart("expert_load", "Expert load", "busiest expert over the mean"),
     Chart("mtp_loss", "Multi-token prediction loss", "nats a token", falls=True),
     Chart("aux_loss", "Auxiliary loss", ""),
+    Chart("z_loss", "Z-loss", "squared logarithm of the softmax's sum"),
 )
+MARKS: dict[str, Any] = {"branch": "solid", "change": "dashed"}
+"""The vertical line of each kind of event."""
 
 
 def line_style(index: int) -> tuple[str, str]:
@@ -67,24 +77,42 @@ def _plot(axes: Axes, tokens: np.ndarray, values: np.ndarray, index: int) -> Non
     axes.plot(tokens, values, color=colour, linestyle=dashes, linewidth=1.2, marker=marker, markersize=3)
 
 
+def _mark(axes: Axes, run: Run, index: int) -> None:
+    colour, edge = line_style(index)[0], axes.get_xaxis_transform()
+    for kind, dashes in MARKS.items():
+        if places := [run.tokens_at(event.step) for event in run.events if event.kind == kind]:
+            axes.vlines(places, 0, 1, colour, dashes, transform=edge, linewidth=0.8, alpha=0.6, gid=f"mark-{kind}")
+    if skips := [event.step for event in run.events if event.kind == "skip"]:
+        places = np.interp(skips[:: len(skips) // MAX_POINTS + 1], run.steps, run.tokens).tolist()
+        axes.plot(places, [0.02] * len(places), "x", color=colour, transform=edge, markersize=5, gid="mark-skip")
+
+
+def as_svg(name: str, fill: Callable[[Figure], None]) -> str:
+    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": name}):  # type: ignore[dict-item]
+        fill(figure := Figure(figsize=(5.4, 3.1), layout="constrained"))
+        svg = io.StringIO()
+        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return "<svg" + svg.getvalue().partition("<svg")[2]
+
+
 def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
     """The chart with every run that logged its metric, or None if none did."""
     series = {index: points for index, run in enumerate(runs) if len((points := run.series(chart.metric))[0])}
     if not series:
         return None
-    with matplotlib.rc_context({**_STYLE, "svg.hashsalt": chart.metric}):  # type: ignore[dict-item]
-        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+
+    def fill(figure: Figure) -> None:
         axes = figure.subplots()
         for index, (tokens, values) in series.items():
             _plot(axes, tokens, values * chart.scale, index)
+            _mark(axes, runs[index], index)
         axes.set(xlabel="tokens", ylabel=chart.unit)
-        axes.set_xlim(0, 1.02 * max(run.rows[-1]["tokens"] for run in runs))
+        axes.set_xlim(0, 1.02 * max(run.tokens[-1] for run in runs))
         axes.grid(color="#e6e6e6", linewidth=0.6)
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_number(value)))
         _scale_values(axes, chart, [values for _, values in series.values()])
-        svg = io.StringIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return "<svg" + svg.getvalue().partition("<svg")[2]
+
+    return as_svg(chart.metric, fill)
 
 
 def _scale_values(axes: Axes, chart: Chart, series: list[np.ndarray]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,24 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from primus_hybrid.config.saved import nested
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.charts import CHARTS, draw, line_style, short_number
+from primus_hybrid.report.layers import FIGURES, draw_layers
 from primus_hybrid.report.runs import Run
 
 RECENT_STEPS = 20
+MOST_EVENTS = 200
+OWN_TITLE = b"<title>Training report: "
 
 
 def write_report(folders: Sequence[str | Path], out: Path) -> None:
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file.")
+    if out.is_file() and out.stat().st_size:
+        with out.open("rb") as file:
+            if OWN_TITLE not in file.read(400):
+                raise UserError(f"{out} exists, and is not one of our reports. Choose another place with --out.")
     page = render([Run.read(Path(folder).expanduser()) for folder in folders])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -28,12 +37,14 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
 
 
 def render(runs: Sequence[Run]) -> str:
-    settings = [{name: _shown(value) for name, value in run.settings.items()} for run in runs]
-    rows = {name: [values[name] for values in settings] for name in settings[0] if name != "checkpoint.run_dir"}
+    settings = [{name: _shown(value) for name, value in _settings(run).items()} for run in runs]
+    rows = {name: [values.get(name, "") for values in settings] for name in settings[0] if name != "checkpoint.run_dir"}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("page.html").render(
         runs=[
             {"name": name, "style": line_style(index), "summary": _summary(run)}
+            | {"events": _events(run), "peaks": run.peaks(), "folder": shlex.quote(str(run.folder))}
+            | {"layers": [(title, svg) for kind, title in FIGURES.items() if (svg := draw_layers(kind, run))]}
             for index, (name, run) in enumerate(zip(_names(runs), runs, strict=True))
         ],
         charts=[(chart.title, svg) for chart in CHARTS if (svg := draw(chart, runs))],
@@ -41,6 +52,25 @@ def render(runs: Sequence[Run]) -> str:
         shared={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
         recent_steps=RECENT_STEPS,
     )
+
+
+def _settings(run: Run) -> dict[str, Any]:
+    sections = nested(run.config.values())
+    return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+
+
+def _events(run: Run) -> list[tuple[str, str]]:
+    """The steps and the text of each. Skips in a row are one entry."""
+    spans: list[tuple[int, int, str]] = []
+    for event in run.events:
+        if spans and spans[-1][1:] == (event.step - 1, event.text):
+            spans[-1] = spans[-1][0], event.step, event.text
+        else:
+            spans.append((event.step, event.step, event.text))
+    rows = [(f"{first:,}" + f" to {last:,}" * (last > first), text) for first, last, text in spans]
+    return [("", f"{len(rows) - MOST_EVENTS:,} earlier events are left out.")] * (len(rows) > MOST_EVENTS) + rows[
+        -MOST_EVENTS:
+    ]
 
 
 def _shown(value: Any) -> str:
@@ -61,12 +91,12 @@ def _summary(run: Run) -> dict[str, str]:
 
     return {
         "Model": run.config.model.preset,
-        "Step": f"{run.rows[-1]['step']:,} of {run.config.training.train_iters or 0:,}",
-        "Tokens": short_number(run.rows[-1]["tokens"]),
+        "Step": f"{run.steps[-1]:,.0f} of {run.config.training.train_iters or 0:,}",
+        "Tokens": short_number(run.tokens[-1]),
         "Loss": figure("loss", lambda values: values[-RECENT_STEPS:].mean(), ".4f"),
         "Validation loss": figure("val_loss", lambda values: values[-1], ".4f"),
         "Tokens/s": figure("tokens_per_s", np.median, ",.0f"),
         "TFLOP/s a device": figure("tflops", np.median, ".3g"),
         "Peak GiB": figure("memory_bytes", lambda values: values.max() / 2**30, ".2f"),
-        "Skipped steps": f"{sum(bool(row.get('skipped')) for row in run.rows):,}",
+        "Skipped steps": f"{sum(event.kind == 'skip' for event in run.events):,}",
     }

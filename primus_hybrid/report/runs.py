@@ -1,61 +1,93 @@
-"""A run folder's settings and logged metrics."""
+"""A run folder's settings, metrics and events, in the form that the charts need."""
 
-import dataclasses
-import json
+from array import array
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.changes import changes_between, decides_losses, described
 from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
+from primus_hybrid.training.guard import CAUSES, skip_reason
+
+MOST_PEAKS = 5
+NEIGHBOURS = 10
+
+
+@dataclass(frozen=True)
+class Event:
+    step: int
+    kind: str
+    """`branch`, `change` or `skip`, which the charts mark, or `setup` for a change that leaves the losses alone."""
+    text: str
+
+
+def _config_events(folder: RunFolder, config: Config) -> list[Event]:
+    steps, events = folder.config_changes(), []
+    configs = [*(read_run_config(folder, step) for step in steps), config]
+    for step, (before, after) in zip(steps, pairwise(configs), strict=True):
+        changes = changes_between(before, after)
+        if changes.pop("checkpoint.branch", None):
+            events.append(Event(step, "branch", f"Branched from {after.checkpoint.branch}."))
+        if changes:
+            kind = "change" if any(map(decides_losses, changes)) else "setup"
+            events.append(Event(step, kind, f"After this step: {described(changes)}."))
+    return events
 
 
 @dataclass(frozen=True)
 class Run:
     folder: Path
     config: Config
-    rows: list[dict[str, Any]]
+    steps: np.ndarray
+    tokens: np.ndarray
+    columns: dict[str, tuple[np.ndarray, np.ndarray]]
+    """For each metric, the rows that logged it and their values."""
+    events: list[Event]
 
     @classmethod
-    def read(cls, folder: Path) -> "Run":
-        config = read_run_config(folder)
-        rows = _read_metrics(folder / "metrics.jsonl")
-        if not rows:
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        config, last = read_run_config(folder), None
+        events = _config_events(folder, config)
+        steps, tokens = array("d"), array("d")
+        rows, values = defaultdict[str, array](lambda: array("I")), defaultdict[str, array](lambda: array("d"))
+        for row, last in enumerate(folder.metrics_file.read()):
+            if last.get("simulated"):
+                raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
+            steps.append(step := last.pop("step"))
+            tokens.append(last.pop("tokens", None) or config.tokens_after(step))
+            if reason := skip_reason(last):
+                events.append(Event(step, "skip", f"Skipped: {CAUSES.get(reason, reason)}."))
+            for name, value in last.items():
+                if type(value) in (float, int):
+                    rows[name].append(row)
+                    values[name].append(value)
+        if last is None:
             raise UserError(f"{folder} has logged no step yet. Try again after its first one.")
-        if any(row.get("simulated") for row in rows):
-            raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
-        return cls(folder, config, rows)
+        columns = {name: (np.asarray(rows[name]), np.asarray(values[name])) for name in rows}
+        return cls(path, config, np.asarray(steps), np.asarray(tokens), columns, sorted(events, key=lambda e: e.step))
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        sections = dataclasses.asdict(self.config)
-        return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
+    def series(self, metric: str, by_step: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """Tokens or steps, and values, of the steps that logged a finite number for this metric."""
+        rows, values = self.columns.get(metric, (np.zeros(0, int), np.zeros(0)))
+        finite = np.isfinite(values)
+        return (self.steps if by_step else self.tokens)[rows[finite]], values[finite]
 
-    def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """Tokens and values, of the steps that logged a finite number for this metric."""
-        points = [(row["tokens"], row[metric]) for row in self.rows if isinstance(row.get(metric), int | float)]
-        array = np.array(points, dtype=float).reshape(-1, 2)
-        tokens, values = array[np.isfinite(array[:, 1])].T
-        return tokens, values
+    def tokens_at(self, step: int) -> float:
+        return float(np.interp(step, self.steps, self.tokens))
 
-
-def _read_metrics(path: Path) -> list[dict[str, Any]]:
-    if not path.is_file():
-        return []
-    rows = []
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, start=1):
-            if line.isspace():
-                continue
-            try:
-                row = json.loads(line)
-                rows.append(row | {"step": int(row["step"]), "tokens": int(row["tokens"])})
-            except (ValueError, KeyError, TypeError) as error:
-                # A live or killed run may be in the middle of its last line.
-                if line.endswith("\n"):
-                    raise UserError(
-                        f"{path}, line {number}: not a JSON object with `step` and `tokens`. Mend or remove that line."
-                    ) from error
-    return rows
+    def peaks(self) -> list[tuple[int, float, float]]:
+        """The steps whose loss rises furthest above the median of those just before: step, loss and that median."""
+        steps, losses = self.series("loss", by_step=True)
+        if len(losses) <= NEIGHBOURS:
+            return []
+        levels = np.median(np.lib.stride_tricks.sliding_window_view(losses[:-1], NEIGHBOURS), axis=1)
+        rises = losses[NEIGHBOURS:] - levels
+        usual = 6 * 1.4826 * np.median(np.abs(np.diff(losses))) / 2**0.5
+        found = [at for at in np.argsort(-rises)[:MOST_PEAKS] if rises[at] > usual]
+        return [(int(steps[at + NEIGHBOURS]), losses[at + NEIGHBOURS], levels[at]) for at in sorted(found)]

@@ -5,21 +5,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.attention import AttentionShape, MLAShape
 from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec
-from primus_hybrid.shapes.feed_forward import MLPShape, MoEShape
-from primus_hybrid.shapes.recurrent import GDNShape, KDAShape, Mamba2Shape
+from primus_hybrid.shapes.feed_forward import MoEShape
 
-SHAPES: dict[str, type[LayerShape]] = {
-    "K": KDAShape,
-    "G": GDNShape,
-    "M": Mamba2Shape,
-    "+": MLAShape,
-    "*": AttentionShape,
-    "-": MLPShape,
-    "E": MoEShape,
-}
 _KNOWN: dict[str, "ModelShape"] = {}
 """A search over layouts asks for the same model's shape thousands of times."""
 
@@ -50,7 +40,9 @@ class ModelShape:
 
         def shapes(symbols: str) -> tuple[LayerShape, ...]:
             return tuple(
-                MoEShape.from_model(model, next(moe_index)) if symbol == "E" else SHAPES[symbol].from_model(model)
+                MoEShape.from_model(model, next(moe_index))
+                if symbol == "E"
+                else KINDS[symbol].shape_class.from_model(model)
                 for symbol in symbols
             )
 

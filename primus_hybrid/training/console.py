@@ -11,10 +11,11 @@ from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
+from primus_hybrid.run import Record
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.corpus import Corpus
-from primus_hybrid.training.metrics import Record
+from primus_hybrid.training.guard import ASKED, CAUSES, skip_reason
 from primus_hybrid.units import count, duration
 
 
@@ -31,7 +32,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "EP": parallel.expert_model_parallel_size,
     }
     layout = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "one process"
-    tokens = (training.train_iters or 0) * config.tokens_per_step
+    tokens = config.tokens_after(training.train_iters or 0)
     data = corpus.train.description
     if config.data.mock_data:
         data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
@@ -68,6 +69,7 @@ class Console:
     def __init__(self, speaks: bool) -> None:
         self.speaks = speaks
         self._bar: tqdm | None = None
+        self._since = 0.0
 
     def say(self, text: str) -> None:
         if self.speaks:
@@ -80,32 +82,37 @@ class Console:
             layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
             self._bar = tqdm(total=self._last, initial=step, file=sys.stdout, bar_format=layout, dynamic_ncols=True)
 
-    def show(self, record: Record) -> None:
+    def _progress(self, record: Record) -> None:
         step = record["step"]
         # The first step compiles and warms up, and says little about the rest.
-        if step == self._first:
-            self._since, pace = time.monotonic(), record["seconds"]
+        if not self._since:
+            self._since, self._first, pace = time.monotonic(), step, record["seconds"]
         else:
             pace = (time.monotonic() - self._since) / (step - self._first)
         speed = (
             f"{record['tokens_per_s_per_device']:,.0f} tokens/s/device  {record['tflops']:.3g} TFLOP/s  "
             f"{duration(pace * (self._last - step))} left"
         )
-        if is_simulated():
-            self.say(f"step {step}/{self._last}  simulated, so it has no loss and no speed")
-            return
         if self._bar is not None:
             self._bar.set_description_str(f"loss {record['loss']:.4f}  {speed}", refresh=False)
-            self._bar.update()
+            self._bar.update(step - self._bar.n)
         elif step % self._every == 0 or step in (self._first, self._last):
             self.say(
                 f"step {step}/{self._last}  loss {record['loss']:.4f}  grad_norm {record['grad_norm']:.3f}  "
                 f"lr {record['lr']:.2e}  {speed}"
             )
-        if "val_loss" in record:
+
+    def show(self, record: Record) -> None:
+        step, reason = record["step"], skip_reason(record)
+        if is_simulated():
+            self.say(f"step {step}/{self._last}  simulated, so it has no loss and no speed")
+            return
+        if step >= self._first and reason != ASKED:
+            self._progress(record)
+        if record.get("val_loss") is not None:
             self.say(f"step {step}/{self._last}  val_loss {record['val_loss']:.4f}")
-        if record.get("skipped"):
-            self.say(f"warning: step {step} was skipped: its loss or gradient is not finite.")
+        if reason and step >= self._first:
+            self.say(f"{'note' if reason == ASKED else 'warning'}: step {step} was skipped: {CAUSES[reason]}.")
 
     def close(self) -> None:
         if self._bar is not None:

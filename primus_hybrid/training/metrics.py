@@ -1,20 +1,20 @@
 """Where each step's figures go: `metrics.jsonl`, and the dashboards, none of which may ever stop training."""
 
-import dataclasses
 import hashlib
 import json
-import math
 import os
 import queue
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Protocol
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.saved import nested
+from primus_hybrid.run import Record
+from primus_hybrid.run.claim import HeldFolder
+from primus_hybrid.run.metrics import json_safe
 from primus_hybrid.simulation import is_simulated
 
-Record = dict[str, Any]
 CLOSE_SECONDS = 30
 
 
@@ -25,10 +25,10 @@ class Dashboard(Protocol):
 
 
 class TensorBoard:
-    def __init__(self, config: Config, first_step: int) -> None:
+    def __init__(self, config: Config, folder: HeldFolder, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(Path(config.checkpoint.run_dir) / "tensorboard", purge_step=first_step)
+        self.writer = SummaryWriter(folder.lasting_path / "tensorboard", purge_step=first_step)
 
     def log(self, step: int, figures: dict[str, float]) -> None:
         for name, value in figures.items():
@@ -39,10 +39,10 @@ class TensorBoard:
 
 
 class WeightsAndBiases:
-    def __init__(self, config: Config, first_step: int) -> None:
+    def __init__(self, config: Config, folder: HeldFolder, first_step: int) -> None:
         import wandb
 
-        run_dir = Path(config.checkpoint.run_dir).resolve()
+        run_dir = folder.now().path.resolve()
         # A resumed run goes on under the same id. A fresh start in the same folder gets a new one.
         id_file = run_dir / "wandb_id"
         if first_step == 1 or not id_file.exists():
@@ -53,7 +53,7 @@ class WeightsAndBiases:
             id=id_file.read_text(),
             resume="allow",
             dir=run_dir,
-            config=dataclasses.asdict(config),
+            config=nested(config.values()),
             settings=wandb.Settings(silent=True, console="off", login_timeout=1, init_timeout=CLOSE_SECONDS),
         )
 
@@ -65,9 +65,9 @@ class WeightsAndBiases:
 
 
 class Metrics:
-    def __init__(self, config: Config, first_step: int, say: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, folder: HeldFolder, first_step: int, say: Callable[[str], None]) -> None:
         self.say = say
-        self.file = (Path(config.checkpoint.run_dir) / "metrics.jsonl").open("ab", buffering=0)
+        self.file = folder.now().metrics_file.path.open("ab", buffering=0)
         self.dashboards: list[tuple[threading.Thread, queue.SimpleQueue[Record | None]]] = []
         for kind, wanted in (
             (TensorBoard, config.logging.tensorboard),
@@ -76,23 +76,31 @@ class Metrics:
             # On a dashboard, a simulation would look like any other run.
             if wanted and not is_simulated():
                 records: queue.SimpleQueue[Record | None] = queue.SimpleQueue()
-                thread = threading.Thread(target=self._feed, args=(kind, config, first_step, records), daemon=True)
+                thread = threading.Thread(
+                    target=self._feed, args=(kind, config, folder, first_step, records), daemon=True
+                )
                 self.dashboards.append((thread, records))
                 thread.start()
 
-    def _feed(self, kind: Any, config: Config, first_step: int, records: "queue.SimpleQueue[Record | None]") -> None:
+    def _feed(
+        self,
+        kind: Any,
+        config: Config,
+        folder: HeldFolder,
+        first_step: int,
+        records: "queue.SimpleQueue[Record | None]",
+    ) -> None:
         try:
-            dashboard: Dashboard = kind(config, first_step)
+            dashboard: Dashboard = kind(config, folder, first_step)
             for record in iter(records.get, None):
-                figures = {k: float(v) for k, v in record.items() if k != "step" and v is not None}
+                figures = {k: float(v) for k, v in record.items() if k != "step" and isinstance(v, int | float)}
                 dashboard.log(record["step"], figures)
             dashboard.close()
         except Exception as error:
             self.say(f"warning: {kind.__name__} is off, and training goes on: {str(error) or 'no connection'}")
 
     def log(self, record: Record) -> None:
-        # JSON has no NaN.
-        record = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        record = json_safe(record)
         line = json.dumps(record | ({"simulated": True} if is_simulated() else {})).encode() + b"\n"
         while line:
             line = line[self.file.write(line) :]
@@ -101,7 +109,7 @@ class Metrics:
                 records.put(record)
 
     def flush(self) -> None:
-        """Call before a checkpoint, which must never be ahead of the metrics."""
+        """Call before a checkpoint, which holds its own step's record and relies on the file for those before."""
         os.fsync(self.file.fileno())
 
     def close(self) -> None:

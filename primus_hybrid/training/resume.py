@@ -1,81 +1,115 @@
-"""What a resumed run keeps, and what it may not change."""
+"""What a launch may change about the run that it resumes or branches from. Nothing here imports torch."""
 
-import dataclasses
-from pathlib import Path
+import shlex
 
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.resolve import resolve_schedule
+from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, Changes, changes_between, decides_losses, described, is_fixed
 from primus_hybrid.errors import UserError
-
-MAY_CHANGE = {
-    "preset",
-    "max_position_embeddings",
-    "moe_router_bias_update_rate",
-    "moe_aux_loss_coeff",
-    "mtp_loss_scaling_factor",
-}
-"""Model settings that leave the function of the saved weights as it is."""
-USE_LOAD = "To start a new run from its weights, give load={0} and another run_dir; to start afresh, another run_dir."
+from primus_hybrid.run import RunFolder
 
 
-def _model_settings(config: Config) -> dict[str, object]:
-    settings = {k: v for k, v in dataclasses.asdict(config.model).items() if k not in MAY_CHANGE}
-    return settings | {"hybrid_layer_pattern": config.model.hybrid_layer_pattern.replace("|", "")}
+def _use_load(source: object) -> str:
+    return (
+        f"To start a new run from its weights, give load={source} and another run_dir; "
+        "to start afresh, another run_dir."
+    )
 
 
-def _keep_overlay_sizes(config: Config, saved: Config) -> None:
-    """An overlay's micro-batch is for one kind of GPU, so a run that moves to another takes that one's."""
-    name = "micro_batch_size" if config.annotation.source else "max_micro_batch_size"
-    now, before = getattr(config.training, name), getattr(saved.training, name)
-    same_gpu = config.hardware.profile == saved.hardware.profile
-    if same_gpu and name in config.defaulted and now and before and now != before:
-        setattr(config.training, name, before)
-        config.notes.append(f"The run keeps its {name} of {before}, not {now}.")
+def _use_branch(run: RunFolder, before: int | None = None) -> str:
+    steps = [step for step in run.saved_steps() if step and (before is None or step < before)]
+    if not steps:
+        return "No step before that is saved for a branch=, so start afresh in another run_dir."
+    return (
+        f"To go on from a saved step with other settings, give {shlex.quote(f'branch={run}@{steps[-1]}')} and another "
+        "run_dir; to start afresh, another run_dir."
+    )
 
 
-def keep_saved_schedule(config: Config) -> None:
-    """Gives a resumed run its saved batch sizes, overlap and decay length, unless others were asked for."""
-    run_dir = Path(config.checkpoint.run_dir)
-    if not any(run_dir.glob("checkpoints/step_*[0-9]")):
+def _same_source(first: str | None, second: str | None) -> bool:
+    if not (first and second):
+        return first == second
+    (run, step), (other, other_step) = RunFolder.parse(first), RunFolder.parse(second)
+    return run.is_same(other) and (step == other_step or None in (step, other_step))
+
+
+def refuse_an_idle_source(config: Config) -> None:
+    """A `load` or `branch` takes effect only where there is no run yet, so a run's second one would be ignored."""
+    settings, run = config.checkpoint, config.run
+    source = run if run.saved_steps() else settings.branch and RunFolder.parse(settings.branch)[0]
+    if not source:
         return
-    saved = read_run_config(run_dir)
-    batch = saved.training.global_batch_size
-    if batch != config.training.global_batch_size and "global_batch_size" in config.defaulted:
-        config.notes.append(f"The run keeps its global batch of {batch}, not {config.training.global_batch_size}.")
-        config.training.global_batch_size = batch
-        resolve_schedule(config)
-    _keep_overlay_sizes(config, saved)
-    if "overlap_grad_reduce" in config.defaulted and not config.parallel.overlap_param_gather:
-        config.parallel.overlap_grad_reduce = saved.parallel.overlap_grad_reduce
-    if "lr_decay_iters" in config.defaulted and config.optimizer.lr_decay_iters != saved.optimizer.lr_decay_iters:
-        config.optimizer.lr_decay_iters = saved.optimizer.lr_decay_iters
-        config.notes.append(f"The decay still ends at step {saved.optimizer.lr_decay_iters}; lr_decay_iters moves it.")
-
-
-def refuse_another_run(config: Config, saved: Config, fingerprints: dict[str, str], before: dict[str, str]) -> None:
-    """`before` are the fingerprints in the run's checkpoint."""
-
-    def identity(config: Config) -> dict[str, object]:
-        return _model_settings(config) | {
-            name: getattr(section, name)
-            for section, names in (
-                (config.training, ("seed", "seq_length", "global_batch_size")),
-                (config.data, ("mock_data", "reset_at_documents", "eod_mask_loss")),
+    saved, typed = read_run_config(source), config.provenance.origin.typed if config.provenance else frozenset()
+    for name in ("load", "branch") if source is run else ("load",):
+        now, before = getattr(settings, name), getattr(saved.checkpoint, name)
+        if now and RunFolder.parse(now)[0].is_same(run) and (now != before or f"checkpoint.{name}" in typed):
+            raise UserError(
+                f"{name}={now} names the run's own folder, {run}. To go back to a step, give "
+                f"{shlex.quote(f'branch={now}')} and another run_dir. To resume the run, leave out {name}=."
             )
-            for name in names
-        }
+        if now and not _same_source(now, before):
+            if source is not run:
+                raise UserError("load= starts at step 1, and branch= goes on from a step. Give one of them.")
+            raise UserError(
+                f"{run} holds a run that did not begin with {name}={now}. Give another run_dir, or leave out {name}= "
+                "to resume it."
+            )
 
-    old = identity(saved)
-    changes = [
-        f"{name} was {old[name]} and is {value}" for name, value in identity(config).items() if old[name] != value
-    ]
-    for kind, name in (("tokenizer", "tokenizer_model"), ("data", "train_data_path")):
-        if before.get(kind) != fingerprints[kind]:
-            was, now = getattr(saved.data, name), getattr(config.data, name)
-            if was != now:
-                changes.append(f"{name} was {was} and is {now}")
-            elif not changes:
-                changes.append(f"the content of {name} {now} has changed")
-    if changes:
-        run_dir = config.checkpoint.run_dir
-        raise UserError(f"{run_dir} holds another run: {'; '.join(changes)}.\n{USE_LOAD.format(run_dir)}")
+
+def _other_data(config: Config, saved: Config, now: dict[str, str], before: dict[str, str], blamed: bool) -> list[str]:
+    causes: list[str] = []
+    for kind, name in (("tokenizer", "data.tokenizer_model"), ("data", "data.train_data_path")):
+        if before.get(kind) != now.get(kind):
+            if saved[name] != config[name]:
+                causes.append(described({name: (saved[name], config[name])}))
+            elif not (causes or blamed):
+                causes.append(f"the content of {name.partition('.')[2]} {config[name]} has changed")
+    return causes
+
+
+def allowed_changes(
+    config: Config, run: RunFolder, step: int, fingerprints: dict[str, str], before: dict[str, str]
+) -> Changes:
+    """How `config` differs from that of `run` at this step. `before` are the fingerprints in that step's checkpoint."""
+    saved, resumes = read_run_config(run, step), run.is_same(config.run)
+    if not step:
+        raise UserError(f"{run} holds imported or averaged weights, not a run to resume. {_use_load(run)}")
+    changes = changes_between(saved, config)
+    fixed = {name: pair for name, pair in changes.items() if is_fixed(name)}
+    causes = [described(fixed)] * bool(fixed) + _other_data(config, saved, fingerprints, before, bool(fixed))
+    if causes and not resumes:
+        raise UserError(
+            f"A branch of {run} goes on with its model and its samples, but {'; '.join(causes)}.\n"
+            f"{_use_load(f'{run}@{step}')}"
+        )
+    if causes:
+        raise UserError(f"{run} holds another run: {'; '.join(causes)}.\n{_use_load(run)}")
+    if resumes and (refused := {name: pair for name, pair in changes.items() if name in ONLY_IN_A_BRANCH}):
+        raise UserError(f"{run} holds another run: {described(refused)}.\n{_use_branch(run)}")
+    skips = set(config.training.iterations_to_skip) - set(saved.training.iterations_to_skip)
+    logged = {
+        skip
+        for skip in skips
+        if skip <= step
+        for record in run.metrics_file.read(skip - 1, skip)
+        if record.get("skipped")
+    }
+    if past := sorted(skip for skip in skips - logged if skip <= step):
+        raise UserError(
+            f"iterations_to_skip names step {past[0]}, which {run} has applied. {_use_branch(run, past[0])}"
+        )
+    return {name: pair for name, pair in changes.items() if name not in ("checkpoint.load", "checkpoint.branch")}
+
+
+def nothing_left(config: Config, run: RunFolder, done: int, changes: Changes) -> str:
+    """What to say to a launch with no step to do. One that asks for other losses is refused."""
+    if not run.is_same(config.run):
+        raise UserError(
+            f"The branch has no step to do: train_iters is {config.training.train_iters}. Give one above {done}."
+        )
+    if asked := {name: pair for name, pair in changes.items() if decides_losses(name)}:
+        raise UserError(
+            f"{run} has already done its {done} steps with other settings: {described(asked)}.\n"
+            f"{_use_branch(run, done)} With a larger train_iters, the run goes on under the new ones."
+        )
+    idle = f" So this changes nothing: {described(changes)}." if changes else ""
+    return f"{run} has already done {done} steps. A larger train_iters goes on.{idle}"

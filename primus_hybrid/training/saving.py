@@ -1,53 +1,27 @@
-"""Saving a run's checkpoints in the background, and finding the one to resume from."""
+"""Saving a run's checkpoints in the background."""
 
 import datetime
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch.distributed as dist
 
-from primus_hybrid.checkpoint import Checkpoint, Manifest, Shard
-from primus_hybrid.checkpoint.folder import UNFINISHED, DamagedCheckpoint, commit, prune, set_aside, step_folder
-from primus_hybrid.checkpoint.reader import locate
+from primus_hybrid.checkpoint import Manifest, Shard
+from primus_hybrid.checkpoint.folder import commit, prune
 from primus_hybrid.checkpoint.writer import write_file
-from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.optimizer import Optimizer
+from primus_hybrid.run import Record
+from primus_hybrid.run.claim import HeldFolder
+from primus_hybrid.run.files import UNFINISHED
+from primus_hybrid.run.metrics import json_safe
 from primus_hybrid.simulation import is_simulated
-
-
-def from_all_ranks(value: Any, group: dist.ProcessGroup) -> list[Any]:
-    values: list[Any] = [None] * group.size()
-    dist.all_gather_object(values, value, group=group)
-    return values
-
-
-def newest_whole_checkpoint(
-    reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool
-) -> Checkpoint:
-    """The ranks share the work of verifying. Damaged checkpoints of an `owned` run make way for new ones."""
-    run_dir, steps = locate(reference)
-    damaged: list[tuple[int, str]] = []
-    for step in steps:
-        try:
-            checkpoint = Checkpoint(run_dir, step)
-            checkpoint.manifest.verify(checkpoint.folder, hosts.rank(), hosts.size())
-            own = ""
-        except DamagedCheckpoint as error:
-            own = str(error)
-        damage = next(filter(None, from_all_ranks(own, hosts)), None)
-        if not damage:
-            for bad_step, message in damaged:
-                moved = f" It is now {set_aside(run_dir, bad_step).name}." if owned and hosts.rank() == 0 else ""
-                say(f"warning: {message}{moved} Using step {step} instead.")
-            return checkpoint
-        damaged.append((step, damage))
-    raise UserError(f"{damaged[0][1]} No earlier one is whole. Restore it from a backup, or give another run_dir.")
+from primus_hybrid.training.agreement import from_all_ranks
 
 
 def _bytes(shard: Shard) -> int:
@@ -72,10 +46,13 @@ def _on_host(shards: list[Shard], copy: bool) -> list[Shard]:
 
 
 class Saver:
-    def __init__(self, optimizer: Optimizer, fingerprints: dict[str, str]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, fingerprints: dict[str, str], folder: HeldFolder, say: Callable[[str], None]
+    ) -> None:
         self.optimizer, self.fingerprints = optimizer, fingerprints
         config = optimizer.model.config
-        self.settings, self.run_dir = config.checkpoint, Path(config.checkpoint.run_dir)
+        self.settings, self.timeline, self.folder, self.say = config.checkpoint, config.timeline, folder, say
+        self._spared: set[int] = set()
         # The writer thread has its own group, so that its messages never mix with those of training.
         timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
         self._group = dist.new_group(backend="gloo", timeout=timeout)
@@ -89,12 +66,13 @@ class Saver:
     def is_due(self, step: int) -> bool:
         return step % self.settings.save_interval == 0 or self.is_milestone(step)
 
-    def save(self, step: int, last: bool) -> None:
+    def save(self, record: Record, last: bool) -> None:
         """Returns once training may go on: after a copy to host memory, or after the write if that has no room."""
         self.wait()
         room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
         files = _in_files_of(room, self.optimizer.shards())
-        manifest = Manifest(step, self.optimizer.steps_taken, self.fingerprints, simulated=is_simulated())
+        manifest = Manifest(record["step"], self.optimizer.steps_taken, self.fingerprints, simulated=is_simulated())
+        manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
         else:
@@ -106,19 +84,21 @@ class Saver:
         try:
             written: dict[str, Any] = {}
             for number in range(self._group.rank(), len(files) * self._group.size(), self._group.size()):
-                written |= write_file(self.run_dir, manifest.step, number, _on_host(files.pop(0), copy=False))
+                written |= write_file(self.folder.now(), manifest.step, number, _on_host(files.pop(0), copy=False))
             outcome = written
         except RunError as error:
             outcome = error
         for outcome in from_all_ranks(outcome, self._group):  # noqa: B020
             if isinstance(outcome, RunError):
-                shutil.rmtree(step_folder(self.run_dir, manifest.step, UNFINISHED), ignore_errors=True)
+                shutil.rmtree(self.folder.now().step_folder(manifest.step, UNFINISHED), ignore_errors=True)
                 raise outcome
             manifest.files |= outcome
         if self._group.rank() == 0:
-            commit(self.run_dir, manifest)
+            commit(self.folder.now(), manifest)
             if self.settings.keep_last:
-                prune(self.run_dir, self.settings.keep_last, self.is_milestone)
+                for step in {*prune(self.folder.now(), self.settings.keep_last, self.is_milestone)} - self._spared:
+                    self.say(f"note: the checkpoint of step {step} is kept, because its folder holds other files.")
+                    self._spared.add(step)
 
     def poll(self) -> None:
         """Raises the error of a write that has failed meanwhile."""

@@ -1,20 +1,34 @@
 """The learning rate of each step."""
 
 import math
+from collections.abc import Callable
 
-from primus_hybrid.config.schema import OptimizerConfig
+from primus_hybrid.config.schema import Config, OptimizerConfig
 
 
-def learning_rate(settings: OptimizerConfig, step: int) -> float:
-    """`step` counts from 1. The warm-up reaches the peak on its last step, and the decay the floor on its last."""
+def learning_rate(settings: OptimizerConfig, step: int, clock: Callable[[int], float] = float) -> float:
+    """`step` counts from 1. The warm-up reaches the peak on its last step, and the decay the floor on its last.
+
+    `clock` says how far the schedule has come after a step.
+    """
     warmup, end, floor = settings.lr_warmup_iters or 0, settings.lr_decay_iters or 0, settings.min_lr or 0
     if step <= warmup:
-        return settings.lr * step / warmup
+        return settings.lr * clock(step) / clock(warmup)
     if settings.lr_decay_style == "constant":
         return settings.lr
-    start = warmup
+    start = clock(warmup)
     if settings.lr_decay_style == "WSD":
-        start = max(warmup, end - (settings.lr_wsd_decay_iters or math.ceil(end / 5)))
-    done = min(max((step - start) / max(end - start, 1), 0), 1)
+        length = settings.lr_wsd_decay_iters
+        start = max(start, clock(max(end - length, 0)) if length else clock(end) - math.ceil(clock(end) / 5))
+    done = min(max((clock(step) - start) / max(clock(end) - start, clock(1)), 0), 1)
     left = (1 + math.cos(math.pi * done)) / 2 if settings.lr_decay_style == "cosine" else 1 - done
     return floor + (settings.lr - floor) * left
+
+
+def scheduled_rate(config: Config, step: int) -> float:
+    """A schedule in tokens goes by the tokens, so that a branch with another global batch keeps its parent's curve."""
+    timeline, training = config.timeline, config.training
+    whole = timeline.step_of(math.ceil((training.train_tokens or 0) / training.seq_length))
+    if timeline.earlier and whole == config.optimizer.lr_decay_iters:
+        return learning_rate(config.optimizer, step, lambda step: timeline.samples(step) / timeline.batch_of(1))
+    return learning_rate(config.optimizer, step)

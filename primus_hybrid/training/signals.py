@@ -1,6 +1,7 @@
 """Stopping a run on request, and stopping one that hangs."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -10,6 +11,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+STUCK_SECONDS = 2
+PR_SET_PDEATHSIG = 1
+_handlers: list[Callable[[signal.Signals], None]] = []
+"""The innermost last."""
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextlib.contextmanager
@@ -20,11 +29,57 @@ def on_stop_signal(handle: Callable[[signal.Signals], None]) -> Iterator[None]:
     # Only the main thread may set handlers. A program that trains in another one handles its signals itself.
     wanted = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
     before = {number: signal.signal(number, handler) for number in wanted}
+    _handlers.append(handle)
     try:
         yield
     finally:
+        _handlers.remove(handle)
         for number, previous in before.items():
             signal.signal(number, previous)
+
+
+class Stopped(BaseException):
+    """A stop signal came while there was nothing to save. It is no `Exception`, so that no library takes it for one."""
+
+
+def _say_stopped(name: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(f"Stopped by {name} during start-up. Nothing is lost, and the same command goes on.", flush=True)
+
+
+@contextlib.contextmanager
+def stopping_at_once(may_exit: bool = False) -> Iterator[None]:
+    """Inside, a stop signal ends the block, unless an inner `on_stop_signal` takes it.
+
+    Python handles a signal only between calls into C, and one that waits for another node may last for minutes. With
+    `may_exit`, the process then ends from another thread.
+    """
+    seen: list[signal.Signals] = []
+
+    def stop(number: signal.Signals) -> None:
+        seen.append(number)
+        if len(seen) == 1:
+            raise Stopped(number.name)
+
+    def exit_if_stuck(pipe: int) -> None:
+        with open(pipe, "rb", buffering=0) as numbers:
+            for (number,) in iter(lambda: numbers.read(1), b""):
+                time.sleep(STUCK_SECONDS * (number in STOP_SIGNALS))
+                if number in STOP_SIGNALS and _handlers and _handlers[-1].__code__ is stop.__code__:
+                    _say_stopped(signal.Signals(number).name)
+                    os._exit(0)
+
+    with on_stop_signal(stop), contextlib.ExitStack() as stack:
+        if may_exit and threading.current_thread() is threading.main_thread():
+            heard, woken = os.pipe2(os.O_CLOEXEC)
+            os.set_blocking(woken, False)
+            stack.callback(os.close, woken)
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(woken))
+            threading.Thread(target=exit_if_stuck, args=(heard,), daemon=True).start()
+        try:
+            yield
+        except Stopped as stopped:
+            _say_stopped(str(stopped))
 
 
 class Watchdog:

@@ -9,107 +9,142 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from primus_hybrid.checkpoint import Checkpoint
-from primus_hybrid.checkpoint.folder import saved_steps
 from primus_hybrid.config import Config
+from primus_hybrid.config.changes import described
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.host import tune_process
-from primus_hybrid.kernels.recording import RecordingKernels
-from primus_hybrid.launch.preflight import Job
 from primus_hybrid.model.kernel_check import require_right_kernels
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.optimizer import Optimizer
-from primus_hybrid.model.runtime import start_runtime
+from primus_hybrid.model.runtime import join_ranks, start_runtime
 from primus_hybrid.planning.machine import runs_on_gpu
-from primus_hybrid.shapes import ModelShape
-from primus_hybrid.training import resume, run_folder
+from primus_hybrid.run import RunFolder
+from primus_hybrid.run.claim import HeldFolder, claim
+from primus_hybrid.training import agreement, resume
+from primus_hybrid.training.beginning import begin, refuse_to_spoil
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.callbacks.diagnostics import Diagnostics
+from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
+from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
-from primus_hybrid.training.saving import from_all_ranks, newest_whole_checkpoint
+from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import Watchdog
+from primus_hybrid.training.start import Start, check_loaded, find_start, recall_records
+from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
 from primus_hybrid.training.trainer import Trainer
 
 
-def _refuse_other_shapes(config: Config, source: Checkpoint) -> None:
-    ours = ModelShape.from_model(config.model).tensors()
-    for name, spec in ours.items():
-        if name not in source.specs or source.specs[name].shape != spec.shape:
-            found = f"has the shape {source.specs[name].shape}" if name in source.specs else "is missing"
-            raise UserError(
-                f"load={config.checkpoint.load} does not fit this model: {name} {found}, and {spec.shape} is needed. "
-                "Leave out model= and the sizes, and the model is the loaded one."
-            )
-    if unused := [name for name in source.specs if name not in ours]:
-        config.notes.append(f"{len(unused)} loaded tensors have no place in this model, {unused[0]} the first.")
-
-
-def _starting_point(
-    config: Config, corpus: Corpus, hosts: dist.ProcessGroup, console: Console
-) -> tuple[Checkpoint | None, int, str]:
-    """The checkpoint to take the state from, the steps that are done, and how to say so."""
-    settings = config.checkpoint
-    if saved_steps(Path(settings.run_dir)):
-        checkpoint = newest_whole_checkpoint(settings.run_dir, hosts, console.say, owned=True)
-        if not checkpoint.manifest.fingerprints:
-            advice = resume.USE_LOAD.format(settings.run_dir)
-            raise UserError(f"{settings.run_dir} holds imported weights, not a run to resume. {advice}")
-        resume.refuse_another_run(config, checkpoint.config, corpus.fingerprints, checkpoint.manifest.fingerprints)
-        return checkpoint, checkpoint.step, f"resuming after step {checkpoint.step}"
-    if not settings.load:
-        return None, 0, "new"
-    source = newest_whole_checkpoint(settings.load, hosts, console.say, owned=False)
-    _refuse_other_shapes(config, source)
-    if source.manifest.optimizer_steps is None:
-        settings.no_load_optim = True
-    same_data = source.manifest.fingerprints.get("data") == corpus.train.fingerprint
-    if same_data and source.config.training.seed == config.training.seed:
-        config.notes.append(
-            "The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that."
-        )
-    state = "weights" if settings.no_load_optim else "weights and optimizer"
-    return source, 0, f"new, from the {state} of {source.run_dir}@{source.step}"
-
-
-def run_rank(job: Job, report_hang: Callable[[str], None]) -> None:
-    config, leads = job.config, int(os.environ.get("RANK", 0)) == 0
-    console, minutes = Console(leads), config.parallel.distributed_timeout_minutes
-    if not runs_on_gpu(config):
-        tune_process()
-    with run_folder.claim(Path(config.checkpoint.run_dir)) if leads else contextlib.nullcontext():
-        # Before the ranks meet, because preparing text may take longer than they would wait for each other.
+def _meet(job: Job, run: RunFolder, mark: str | None) -> tuple[Corpus, dist.ProcessGroup]:
+    """Opens the data, joins the other ranks, and makes sure that all were given the same run."""
+    config, mistake = job.config, None
+    # Before the ranks meet, because preparing text may take longer than they would wait for each other.
+    try:
         corpus = open_corpus(config)
-        runtime = start_runtime(config)
-        # Small messages between the hosts go over gloo, and never make a GPU wait.
-        hosts = dist.new_group(backend="gloo", timeout=datetime.timedelta(minutes=minutes))
-        # The tokenizer has given the vocabulary by now. Nodes may differ in memory, but not in their micro-batch.
-        config.training.micro_batch_size = min(from_all_ranks(job.plan().micro_batch_size, hosts))
-        plan = job.plan()
-        checkpoint, done, start = _starting_point(config, corpus, hosts, console)
-        if done >= (config.training.train_iters or 0):
-            console.say(f"{config.checkpoint.run_dir} has already done {done} steps. A larger train_iters goes on.")
+    except UserError as error:
+        mistake = error
+    join_ranks(config)
+    # Small messages between the hosts go over gloo, and never make a GPU wait.
+    timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
+    hosts = dist.new_group(backend="gloo", timeout=timeout)
+    agreement.raise_together(mistake, hosts)
+    agreement.require_one_folder(run, mark, config.checkpoint.save_checkpoints, hosts)
+    facts = agreement.shared_settings(config) | corpus.contents
+    facts |= {
+        "callbacks": [type(callback).__name__ for callback in job.callbacks],
+        "the saved steps": run.saved_steps(),
+    }
+    agreement.require_the_same(facts, hosts, "Give every node the same command and the same files.")
+    return corpus, hosts
+
+
+def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) -> None:
+    """Finishes the config with all that is known by now."""
+    found: dict[str, object] = {"model.vocab_size": corpus.vocab_size}
+    if start.kind == "branch":
+        found["checkpoint.branch"] = str(start.checkpoint)
+    if start.kind == "load" and start.checkpoint and start.checkpoint.manifest.optimizer_steps is None:
+        found["checkpoint.no_load_optim"] = True
+    job.settle(found)
+    # Nodes may differ in memory, but not in their micro-batch.
+    job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, hosts))})
+
+
+def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessGroup, console: Console) -> bool:
+    """Refuses what does not fit the checkpoint, and notes what has changed."""
+    if not (checkpoint := start.checkpoint):
+        return True
+    if start.kind == "load":
+        config.notes += check_loaded(config, checkpoint, corpus.train.fingerprint)
+        return True
+    manifest, run, done = checkpoint.manifest, checkpoint.run, start.done
+    changes = resume.allowed_changes(config, run, done, corpus.fingerprints, manifest.fingerprints)
+    if manifest.samples not in (None, config.timeline.samples(done)):
+        raise UserError(
+            f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
+        )
+    recall_records(start, config, bool(corpus.valid) and is_validated(config, done), hosts)
+    if done >= (config.training.train_iters or 0):
+        message = resume.nothing_left(config, run, done, changes)
+        if not start.unlogged or done > (config.training.train_iters or 0):
+            console.say(message)
+            return False
+    if changes:
+        config.notes.append(f"Changed after step {done}: {described(changes)}.")
+    return True
+
+
+def _own_callbacks(config: Config, corpus: Corpus) -> list[Callback]:
+    logging = config.logging
+    callbacks: list[Callback] = [Diagnostics(logging.diagnostics_interval)] if logging.diagnostics_interval else []
+    callbacks += [Validation(corpus.valid)] if corpus.valid else []
+    callbacks += [Profiling()] if logging.profile_step_start else []
+    return callbacks + ([KernelRecording(Path(logging.record_kernel_shapes))] if logging.record_kernel_shapes else [])
+
+
+def _stepper(job: Job, corpus: Corpus, start: Start, console: Console) -> Stepper:
+    config = job.config
+    runtime = start_runtime(config)
+    if runtime.device.type == "cuda":
+        console.say(kernel_summary(require_right_kernels(config, runtime, job.objective.loss)))
+    model = ParallelModel(config, runtime)
+    for callback in job.callbacks:
+        callback.on_model(model)
+    optimizer = Optimizer(model)
+    if start.checkpoint:
+        optimizer.load(start.checkpoint, with_state=start.kind != "load" or not config.checkpoint.no_load_optim)
+    else:
+        optimizer.fill(model.initial_values)
+    return Stepper(model, optimizer, corpus.train, job.objective)
+
+
+def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:
+    """`on_training` is called once a stop signal leads to a save."""
+    leads, run = int(os.environ.get("RANK", 0)) == 0, job.run
+    console = Console(leads)
+    if not runs_on_gpu(job.config):
+        tune_process()
+    with claim(run) if leads else contextlib.nullcontext() as mark:
+        if leads:
+            refuse_to_spoil(run)
+        job.settle()  # The folder may have changed since the launch, as after a restart.
+        corpus, hosts = _meet(job, run, mark)
+        start = find_start(job.config, hosts, console.say)
+        _settle(job, corpus, start, hosts)
+        if not _has_work(config := job.config, corpus, start, hosts, console):
             return
-        console.say(summary(plan, corpus, start))
-        if runtime.device.type == "cuda":
-            console.say(kernel_summary(require_right_kernels(config, runtime)))
-        if config.logging.record_kernel_shapes:
-            runtime.kernels = RecordingKernels(runtime.kernels)
-        model = ParallelModel(config, runtime)
-        optimizer = Optimizer(model)
-        optimizer.fill(model.values_in(checkpoint) if checkpoint else model.initial_values)
-        if checkpoint and (done or not config.checkpoint.no_load_optim):
-            optimizer.load_moments(checkpoint)
+        console.say(summary(job.plan(), corpus, start.described(config)))
+        stepper = _stepper(job, corpus, start, console)
         # Every rank has read the folder as it was.
         dist.barrier(hosts)
         if leads:
-            run_folder.begin(config, corpus.tokenizer, done)
+            begin(run, config, corpus.tokenizer, start, console.say)
         dist.barrier(hosts)
-        with Watchdog(minutes, report_hang) as watchdog:
-            trainer = Trainer(Stepper(model, optimizer, corpus.train), corpus, hosts, console, watchdog)
-            trainer.run(done, job.launched_at)
-            if leads and isinstance(runtime.kernels, RecordingKernels):
-                runtime.kernels.save(Path(config.logging.record_kernel_shapes or ""))
-            dist.barrier(hosts)
-        if runtime.device.type == "cuda":
+        run.path.mkdir(parents=True, exist_ok=True)
+        with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
+            training = Training(stepper, start.done, folder, hosts, console, watchdog)
+            Trainer(training, job, start, corpus.fingerprints, _own_callbacks(config, corpus)).run(on_training)
+        if stepper.device.type == "cuda":
             # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -1,6 +1,7 @@
-"""One optimizer step, and one validation, through Megatron-Core's pipeline schedules."""
+"""One optimizer step, and one batch of validation, through Megatron-Core's pipeline schedules."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,75 +14,81 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
 from primus_hybrid.data.samples import Samples
+from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.optimizer import Optimizer
+from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
+from primus_hybrid.training.objective import Objective
+
+Rows = tuple[np.ndarray, np.ndarray]
+"""Tokens, and whether each begins a document."""
 
 
 @dataclass
 class StepResult:
     loss: float
     grad_norm: float
-    updated: bool
+    objection: str | None
+    """Why the step was not applied."""
     extras: dict[str, float]
-    """`mtp_loss`, `aux_loss` and `expert_load`, where the model has them."""
+    """The objective's further figures, and those of routing where the model has experts."""
 
 
 class Stepper:
-    def __init__(self, model: ParallelModel, optimizer: Optimizer, samples: Samples) -> None:
-        self.model, self.optimizer, self.samples = model, optimizer, samples
+    def __init__(
+        self, model: ParallelModel, optimizer: Optimizer, samples: Samples, objective: Objective | None = None
+    ) -> None:
+        self.model, self.optimizer, self.samples, self.objective = model, optimizer, samples, objective or Objective()
         self.config, self.groups, self.device = model.config, model.runtime.groups, model.runtime.device
-        training = self.config.training
-        self.micro_batch_size = int(training.micro_batch_size)
-        self.own_rows = training.global_batch_size // self.groups.dp.size()
-        self.heads = 1 + len(model.shape.mtp_blocks)
-        mtp_weight = self.config.model.mtp_loss_scaling_factor / max(self.heads - 1, 1)
-        self.head_weights = torch.tensor([1.0] + [mtp_weight] * (self.heads - 1), device=self.device)
+        self.micro_batch_size = int(self.config.training.micro_batch_size)
+        self.own_rows = self.config.training.global_batch_size // self.groups.dp.size()
+        self.expert_loads = torch.zeros(len(model.routers), device=self.device)
+        """For each of the model's routers, the busiest expert's tokens over the mean in the last step."""
+        self._names = self.objective.sum_names(self.config)
         self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[int, Future[tuple[np.ndarray, np.ndarray]]] = {}
-        self._expert_load = torch.zeros((), device=self.device)
+        self._ahead: dict[int, Future[Rows]] = {}
         model.megatron.finalize_model_grads_func = self._finalize
 
-    def _first_sample(self, batch: int) -> int:
-        return batch * self.config.training.global_batch_size + self.groups.dp.rank() * self.own_rows
+    def read_ahead(self, step: int) -> Future[Rows]:
+        if step not in self._ahead:
+            first = self.config.timeline.samples(step - 1) + self.groups.dp.rank() * self.own_rows
+            self._ahead = {step: self._reader.submit(self.samples.read, first, self.own_rows)}
+        return self._ahead[step]
 
-    def _split(self, tokens: np.ndarray, starts: np.ndarray, rows_that_count: int) -> list[MicroBatch]:
-        size, runtime = self.micro_batch_size, self.model.runtime
+    def _split(self, rows: Rows, rows_that_count: int) -> list[MicroBatch]:
+        size, runtime, targets = self.micro_batch_size, self.model.runtime, self.objective.targets
         return [
-            micro_batch(tokens[at : at + size], starts[at : at + size], self.config, runtime, rows_that_count - at)
-            for at in range(0, len(tokens), size)
+            micro_batch(
+                rows[0][at : at + size], rows[1][at : at + size], self.config, runtime, rows_that_count - at, targets
+            )
+            for at in range(0, self.own_rows, size)
         ]
-
-    def _training_batches(self, step: int) -> list[MicroBatch]:
-        def read(step: int) -> Future[tuple[np.ndarray, np.ndarray]]:
-            return self._reader.submit(self.samples.read, self._first_sample(step - 1), self.own_rows)
-
-        current = self._ahead.get(step) or read(step)
-        self._ahead = {step + 1: read(step + 1)}
-        return self._split(*current.result(), self.own_rows)
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
         if self.model.routers:
             # Read before Megatron moves the expert bias by these counts and clears them.
             counts = torch.stack([router.local_tokens_per_expert for router in self.model.routers])
             dist.all_reduce(counts, group=self.groups.tp_dp_cp)
-            self._expert_load = (counts.amax(1) / counts.float().mean(1).clamp(min=1e-9)).sum()
+            self.expert_loads = counts.amax(1) / counts.float().mean(1).clamp(min=1e-9)
         finalize_model_grads(*args, **kwargs)
 
     def _run(self, batches: list[MicroBatch], train: bool) -> Tensor:
-        """[2, heads]: the summed losses and the counted tokens that this rank alone reports."""
-        totals = torch.zeros(2, self.heads, dtype=torch.float64, device=self.device)
+        """The objective's sums that this rank alone reports."""
+        totals = torch.zeros(len(self._names), dtype=torch.float64, device=self.device)
 
         def forward(source: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Any, Any]:
             batch = next(source)
-            output = self.model.losses(chunk, batch, mtp=train)
+            output = self.model.run_stage(chunk, batch, lambda head: tuple(self.objective.loss(head, batch)), mtp=train)
             if isinstance(output, Tensor):
                 return output, None
-            sums, counts = output[0], batch.weights.sum(1)
-            totals[0, : len(sums)] += sums.detach()
-            totals[1] += counts
+            (total, sums), count = output, batch.weights[0].ne(0).sum()
+            for name, value in ({"loss": total} | sums | {"tokens": count}).items():
+                if name not in self._names:
+                    raise UserError(f"{self.objective.name}.loss gives {name!r}. List that in its `figures`.")
+                totals[self._names.index(name)] += value.detach()
             # Megatron divides the gradients by the sum of these counts over the whole global batch.
-            return sums, lambda sums: (sums @ self.head_weights[: len(sums)], counts[0].int(), {})
+            return total, lambda total: (total * 1, count.int(), {})
 
         get_forward_backward_func()(
             forward_step_func=forward,
@@ -94,48 +101,79 @@ class Stepper:
         )
         return totals * (self.groups.tp.rank() == 0)
 
+    def _by_name(self, sums: list[float]) -> dict[str, float]:
+        return dict(zip(self._names, sums, strict=True))
+
     def accumulate_gradients(self, step: int) -> Tensor:
-        """Runs the step's global batch. Gives the loss, the MTP and auxiliary losses, and the expert load."""
+        """Runs the step's global batch. Gives the objective's sums, then the auxiliary loss and the expert load."""
+        rows = self.read_ahead(step).result()
+        self.read_ahead(step + 1)
         self.optimizer.zero_grad()
-        totals = self._run(self._training_batches(step), train=True)
+        totals = self._run(self._split(rows, self.own_rows), train=True)
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)
         for router in self.model.routers:
             routing[0] += router.aux_loss_sum / self.config.tokens_per_step
             router.aux_loss_sum = 0.0
-        routing[1] = self._expert_load / self.groups.tp_dp_cp.size()
-        summed = torch.cat([totals.flatten(), routing])
+        routing[1] = self.expert_loads.sum() / self.groups.tp_dp_cp.size()
+        summed = torch.cat([totals, routing / max(self.config.model.pattern.symbols.count("E"), 1)])
         dist.all_reduce(summed)
-        sums, counts = summed[: 2 * self.heads].view(2, -1)
-        losses = sums / counts.clamp(min=1)
-        moe_layers = max(self.config.model.pattern.symbols.count("E"), 1)
-        return torch.cat(
-            [losses[:1], losses[1:].sum(0, keepdim=True) / max(self.heads - 1, 1), summed[-2:] / moe_layers]
-        )
+        return summed
 
-    def train(self, step: int, lr: float) -> StepResult:
-        figures = self.accumulate_gradients(step)
-        grad_norm, updated = self.optimizer.step(lr, figures[0])
-        loss, mtp_loss, aux_loss, expert_load = figures.tolist()
-        extras = {"mtp_loss": mtp_loss} if self.heads > 1 else {}
+    def train(
+        self,
+        step: int,
+        lr: float,
+        objection: Callable[[float, float], str | None] = lambda loss, norm: None,
+        after_backward: Callable[[], None] = lambda: None,
+    ) -> StepResult:
+        """Updates the model, unless something is not finite or `objection` has one to the loss and gradient norm."""
+        biases = [router.expert_bias.clone() for router in self.model.routers]
+        summed = self.accumulate_gradients(step)
+        after_backward()
+        # The host waits for the device here, because it decides whether to update.
+        *values, aux_loss, expert_load, norm = torch.cat([summed, self.optimizer.grad_norm()[None]]).tolist()
+        extras = self.objective.means(sums := self._by_name(values), self.config)
+        loss = extras.pop("loss")
         if "E" in self.config.model.pattern.symbols:
             extras["expert_load"] = expert_load
             if self.config.model.moe_aux_loss_coeff:
                 extras["aux_loss"] = aux_loss
-        return StepResult(loss, grad_norm, updated, extras)
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        reason = objection(loss, norm) if is_finite else NOT_FINITE if sums["tokens"] else NO_TOKENS
+        if reason:
+            # Megatron has moved them already.
+            for router, bias in zip(self.model.routers, biases, strict=True):
+                router.expert_bias.copy_(bias)
+        else:
+            self.optimizer.update(lr, norm)
+        return StepResult(loss, norm, reason, extras)
 
     @torch.no_grad()
-    def validate(self, samples: Samples) -> Iterator[float]:
-        """The mean loss so far after each batch of validation samples. They are the same every time."""
+    def validate(
+        self, samples: Samples, may_go_on: Callable[[UserError | None], bool] = lambda _: True
+    ) -> float | None:
+        """The mean loss of the validation samples, which are the same every time.
+
+        Before each batch, `may_go_on` hears of any fault in this rank's data. If it says no, there is no result.
+        """
         training = self.config.training
-        count = min(training.eval_iters * training.global_batch_size, samples.samples_per_pass)
-        totals = torch.zeros(2, dtype=torch.float64, device=self.device)
+        count, total, tokens = min(training.eval_samples or 0, samples.samples_per_pass), 0.0, 0.0
         for chunk in self.optimizer.chunks:
             chunk.eval()
-        for batch in range(-(-count // training.global_batch_size)):
-            first = self._first_sample(batch)
-            own = self._run(self._split(*samples.read(first, self.own_rows), count - first), train=False)[:, 0].clone()
-            dist.all_reduce(own)
-            totals += own
-            yield (totals[0] / totals[1].clamp(min=1)).item()
-        for chunk in self.optimizer.chunks:
-            chunk.train()
+        try:
+            for start in range(0, count, training.global_batch_size):
+                first, fault = start + self.groups.dp.rank() * self.own_rows, None
+                try:
+                    rows = samples.read(first, self.own_rows)
+                except UserError as error:
+                    fault = error
+                if not may_go_on(fault):
+                    return None
+                own = self._run(self._split(rows, count - first), train=False)
+                dist.all_reduce(own)
+                sums = self._by_name(own.tolist())
+                total, tokens = total + sums["loss"], tokens + sums["tokens"]
+        finally:
+            for chunk in self.optimizer.chunks:
+                chunk.train()
+        return total / tokens if tokens else math.nan

@@ -1,166 +1,192 @@
 """The training loop of one rank."""
 
 import contextlib
-import os
-import resource
-import signal
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from primus_hybrid.errors import RunError
-from primus_hybrid.training.console import Console
-from primus_hybrid.training.corpus import Corpus
-from primus_hybrid.training.metrics import Metrics, Record
+from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.run import Record
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.guard import ASKED, Guard, skip_reason, way_back
+from primus_hybrid.training.job import Job
+from primus_hybrid.training.metrics import Metrics
 from primus_hybrid.training.saving import Saver
-from primus_hybrid.training.schedule import learning_rate
-from primus_hybrid.training.signals import Watchdog, on_stop_signal
-from primus_hybrid.training.step import Stepper
-
-SKIP_WINDOW = 100
-"""Steps over which skipped ones count toward `max_skipped_steps`."""
+from primus_hybrid.training.schedule import scheduled_rate
+from primus_hybrid.training.signals import on_stop_signal
+from primus_hybrid.training.start import Start
+from primus_hybrid.training.state import LIMITS, Training
 
 
 class Trainer:
     def __init__(
-        self, stepper: Stepper, corpus: Corpus, hosts: dist.ProcessGroup, console: Console, watchdog: Watchdog
+        self, training: Training, job: Job, start: Start, fingerprints: dict[str, str], own_callbacks: list[Callback]
     ) -> None:
-        self.stepper, self.corpus, self.hosts, self.console, self.watchdog = stepper, corpus, hosts, console, watchdog
-        self.config, self.device = stepper.config, stepper.device
-        self.saver = Saver(stepper.optimizer, corpus.fingerprints)
-        self.flops_per_token = stepper.model.shape.flops_per_token(self.config.training.seq_length)
-        self.skipped: list[int] = []
-        self.signal, self.signalled_at = 0, 0.0
-        self.profiler: torch.profiler.profile | None = None
+        self.training, self.job, self.start, self.own_callbacks = training, job, start, own_callbacks
+        self.config, self.stepper = training.config, training.stepper
+        self.last = self.config.training.train_iters or 0
+        self.deadline = job.launched_at + 60 * (self.config.training.exit_duration_in_mins or float("inf"))
+        self.guard = Guard(self.config.training, start.recent)
+        self.saver = Saver(self.stepper.optimizer, fingerprints, training.folder, training.say)
+        self.flops_per_token = training.model.shape.flops_per_token(self.config.training.seq_length)
+        self.metrics: Metrics | None = None
+        self.saved_step, self.stall = start.done, 0.0
 
-    def run(self, done: int, launched_at: float) -> None:
-        training, last = self.config.training, self.config.training.train_iters or 0
-        self.deadline = launched_at + 60 * (training.exit_duration_in_mins or float("inf"))
-        with self._recording(done) as metrics, on_stop_signal(self._note_signal):
-            stall = 0.0
-            for step in range(done + 1, last + 1):
-                self.watchdog.beat(f"step {step}")
-                record = self._step(step) | ({"save_stall_s": stall} if stall else {})
-                stop, record["memory_bytes"] = self._confer(step)
-                if self.corpus.valid and (step % training.eval_interval == 0 or step == last):
-                    for record["val_loss"] in self.stepper.validate(self.corpus.valid):
-                        self.watchdog.beat(f"the validation of step {step}")
-                if metrics:
-                    metrics.log(record)
-                self.console.show(record)
-                if len(self.skipped) > training.max_skipped_steps:
-                    self._give_up()
-                ending = bool(stop) or step == last
-                stall = self._save(step, ending, metrics)
-                if ending:
-                    break
-        if self.skipped[-2:] == [last - 1, last]:
-            self._give_up()
-        self._say_how_it_ended(step, stop)
+    def run(self, on_training: Callable[[], None]) -> None:
+        training = self.training
+        with on_stop_signal(training.note_signal):
+            on_training()
+            with self._session():
+                training.confer(self._fault_ahead())
+                while training.step < self.last and not training.stop_reason:
+                    training.step += 1
+                    record = self._step()
+                    self._confer(record)
+                    self._end_if_hopeless(record)
+                    if self._is_due(record):
+                        self._save(record)
+                    self._after_step(record)
+                    if training.stop_reason:
+                        self._save(record)
+            self._say_how_it_ended()
+            dist.barrier(training.hosts)
+
+    def _call(self, hook: str, *arguments: Any) -> None:
+        for callback in (*self.own_callbacks, *self.job.callbacks):
+            getattr(callback, hook)(self.training, *arguments)
 
     @contextlib.contextmanager
-    def _recording(self, done: int) -> Iterator[Metrics | None]:
-        metrics = Metrics(self.config, done + 1, self.console.say) if self.hosts.rank() == 0 else None
-        self.console.start(self.config, done)
-        try:
-            yield metrics
-        finally:
-            self.console.close()
-            self._stop_profiler()
-            if metrics:
-                self.watchdog.beat("closing the logs")
-                metrics.close()
+    def _session(self) -> Iterator[None]:
+        training, unlogged = self.training, self.start.unlogged
+        with contextlib.ExitStack() as stack:
+            if training.leads:
+                self.metrics = Metrics(self.config, training.folder, training.step + (not unlogged), training.say)
+                stack.callback(self.metrics.close)
+                stack.callback(training.watchdog.beat, "closing the logs")
+            training.console.start(self.config, training.step)
+            stack.callback(training.console.close)
+            self._call("on_start")
+            stack.callback(self._call, "on_end")
+            if unlogged:
+                for callback in self.own_callbacks:
+                    callback.after_step(training, unlogged)
+                self._log(unlogged)
+            yield
+            self.saver.wait()
 
-    def _note_signal(self, number: signal.Signals) -> None:
-        # One Ctrl-C reaches a rank twice in a moment, from the terminal and from the launcher.
-        if self.signal == number == signal.SIGINT and time.monotonic() > self.signalled_at + 1:
-            os._exit(130)
-        if not self.signal:
-            self.signal, self.signalled_at = number, time.monotonic()
-            if number == signal.SIGINT and self.console.speaks:
-                os.write(1, b"\nSaving after this step. Ctrl-C again quits without saving.\n")
-
-    def _step(self, step: int) -> Record:
-        if step == self.config.logging.profile_step_start:
-            self.profiler = torch.profiler.profile(record_shapes=True)
-            self.profiler.start()
-        began, lr = time.perf_counter(), learning_rate(self.config.optimizer, step)
-        result = self.stepper.train(step, lr)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        seconds = time.perf_counter() - began
-        if step == self.config.logging.profile_step_end:
-            self._stop_profiler()
-        self.skipped = [earlier for earlier in self.skipped if earlier > step - SKIP_WINDOW]
-        if not result.updated:
-            self.skipped.append(step)
-        speed = self.config.tokens_per_step / seconds
-        return {
+    def _step(self) -> Record:
+        training, step = self.training, self.training.step
+        training.watchdog.beat(f"step {step}")
+        self._call("before_step")
+        lr = scheduled_rate(self.config, step)
+        record: Record = {
             "step": step,
-            "tokens": step * self.config.tokens_per_step,
-            "loss": result.loss,
-            "grad_norm": result.grad_norm,
+            "tokens": self.config.tokens_after(step),
+            "loss": None,
+            "grad_norm": None,
             "lr": lr,
-            **result.extras,
-            **({} if result.updated else {"skipped": True}),
+        }
+        if step in self.config.training.iterations_to_skip:
+            record |= {"skipped": True, "skip_reason": ASKED}
+        else:
+            began = time.perf_counter()
+            result = self.stepper.train(step, lr, self.guard.objection, lambda: self._call("after_backward"))
+            if self.stepper.device.type == "cuda":
+                torch.cuda.synchronize()
+            record |= {"loss": result.loss, "grad_norm": result.grad_norm, **result.extras}
+            record |= {"skipped": True, "skip_reason": result.objection} if result.objection else {}
+            record |= self._speeds(time.perf_counter() - began)
+        record |= {"save_stall_s": self.stall} if self.stall else {}
+        self.stall = 0.0
+        self._call("after_update", record)
+        return record
+
+    def _speeds(self, seconds: float) -> Record:
+        speed, ranks = self.config.tokens_per_step / seconds, self.training.hosts.size()
+        return {
             "seconds": seconds,
             "tokens_per_s": speed,
-            "tokens_per_s_per_device": speed / self.hosts.size(),
-            "tflops": speed / self.hosts.size() * self.flops_per_token / 1e12,
+            "tokens_per_s_per_device": speed / ranks,
+            "tflops": speed / ranks * self.flops_per_token / 1e12,
         }
 
-    def _stop_profiler(self) -> None:
-        if self.profiler:
-            self.profiler.stop()
-            path = Path(self.config.checkpoint.run_dir) / f"trace_rank{self.hosts.rank()}.json"
-            self.profiler.export_chrome_trace(str(path))
-            self.profiler = None
-
-    def _confer(self, step: int) -> tuple[str, int]:
-        """Whether and why all ranks stop after this step, and the peak memory of the fullest."""
-        on_gpu = self.device.type == "cuda"
-        memory = (
-            torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
-        )
-        news = torch.tensor([self.signal, time.time() >= self.deadline, memory])
-        dist.all_reduce(news, dist.ReduceOp.MAX, group=self.hosts)
-        number, out_of_time, memory = news.tolist()
-        interval = self.config.training.exit_interval
-        if number:
-            return signal.Signals(number).name, memory
-        if out_of_time:
-            return "exit_duration_in_mins", memory
-        return "exit_interval" if interval and step % interval == 0 else "", memory
-
-    def _give_up(self) -> NoReturn:
-        self.saver.wait()
-        raise RunError(
-            f"The loss or a gradient was not finite on steps {', '.join(map(str, self.skipped))}. None of them reached "
-            "the weights. Go back with load=RUN@STEP and a lower lr or another seed."
+    def _fault_ahead(self) -> UserError | None:
+        """A mistake in this rank's share of the next step's data, found while the steps before can still be saved."""
+        step = self.training.step + 1
+        if step > self.last or (step in (skips := self.config.training.iterations_to_skip)):
+            return None
+        if not isinstance(error := self.stepper.read_ahead(step).exception(), UserError):
+            return None
+        listed = ",".join(map(str, sorted([*skips, step])))
+        return UserError(
+            f"{error}\nThat is in the data of step {step}. Add 'iterations_to_skip=[{listed}]' to pass it."
         )
 
-    def _save(self, step: int, ending: bool, metrics: Metrics | None) -> float:
-        """Gives the seconds for which training stood still."""
+    def _confer(self, record: Record) -> None:
+        training, interval = self.training, self.config.training.exit_interval
+        training.confer(self._fault_ahead(), time.time() >= self.deadline)
+        record["memory_bytes"] = training.peak_memory
+        if interval and training.step % interval == 0:
+            training.stop_reason = training.stop_reason or "exit_interval"
         self.saver.poll()
-        # A run that may be diverging keeps its older checkpoints from being pruned, unless it has to stop here.
-        due = self.saver.is_milestone(step) if step in self.skipped else self.saver.is_due(step)
-        if not (self.config.checkpoint.save_checkpoints and (ending or due)):
-            return 0.0
-        began = time.perf_counter()
-        self.watchdog.beat(f"the checkpoint of step {step}")
-        if metrics:
-            metrics.flush()
-        self.saver.save(step, last=ending)
-        return time.perf_counter() - began
 
-    def _say_how_it_ended(self, step: int, stop: str) -> None:
-        settings = self.config.checkpoint
-        saved = f"The checkpoint is in {settings.run_dir}." if settings.save_checkpoints else "Nothing was saved."
-        if step == self.config.training.train_iters:
-            self.console.say(f"Finished at step {step}. {saved}")
-        else:
-            self.console.say(f"Stopped at step {step} by {stop}. {saved} The same command goes on from there.")
+    def _end_if_hopeless(self, record: Record) -> None:
+        if faults := self.guard.hopeless_steps(record):
+            self._log(record)
+            self.saver.wait()
+            dist.barrier(self.training.hosts)
+            raise RunError(
+                way_back(self.config, self.training.folder.now(), faults, Topology.of_this_rank().local_ranks)
+            )
+
+    def _is_due(self, record: Record) -> bool:
+        step = record["step"]
+        if self.training.stop_reason or step == self.last:
+            return True
+        # A run that may be diverging keeps its older checkpoints from being pruned.
+        return self.saver.is_due(step) if skip_reason(record) in (None, ASKED) else self.saver.is_milestone(step)
+
+    def _save(self, record: Record) -> None:
+        training = self.training
+        if self.saved_step == training.step or not self.config.checkpoint.save_checkpoints:
+            return
+        began = time.perf_counter()
+        training.watchdog.beat(f"the checkpoint of step {training.step}")
+        if self.metrics:
+            self.metrics.flush()
+        self.saver.save(record, last=bool(training.stop_reason) or training.step == self.last)
+        self.saved_step, self.stall = training.step, time.perf_counter() - began
+
+    def _after_step(self, record: Record) -> None:
+        self._call("after_step", record)
+        self._log(record)
+        if self.job.callbacks:
+            self.training.confer()
+
+    def _log(self, record: Record) -> None:
+        if self.metrics:
+            self.metrics.log(record)
+        self.training.console.show(record)
+
+    def _say_how_it_ended(self) -> None:
+        training, run = self.training, self.training.folder.now()
+        saves = self.config.checkpoint.save_checkpoints and (
+            training.step > self.start.done or self.start.kind == "resume"
+        )
+        saved = f"The checkpoint is in {run}." if saves else "Nothing was saved."
+        if not run.is_same(self.job.run):
+            training.say(f"warning: {self.job.run} was renamed during the run, and is now {run}. Resume it there.")
+        if training.fault:
+            raise UserError(f"{training.fault} The run has stopped after step {training.step}. {saved}")
+        if training.step == self.last:
+            training.say(f"Finished at step {training.step}. {saved}")
+            return
+        if training.leads and saves and training.stop_reason in LIMITS:
+            run.requeue_file.touch()
+        training.say(
+            f"Stopped at step {training.step} by {training.stop_reason}. {saved} The same command goes on from there."
+        )

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,6 +15,7 @@ from primus_hybrid.bench.matrix import MATRICES, Case, load_matrix
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.slurm import write_jobs
 from primus_hybrid.bench.trace import busiest_kernels
+from primus_hybrid.bench.trial import train_command
 from primus_hybrid.cli import main
 from primus_hybrid.errors import UserError
 
@@ -153,7 +153,7 @@ def test_each_node_of_a_case_learns_its_rank(tmp_path, monkeypatch):
     fake_program(tmp_path, "srun", 'shift 2; for node in 0 1; do SLURM_NODEID=$node "$@"; done')
     fake_program(tmp_path, "python", 'echo "$NODE_RANK of $NNODES: $3 $6 $7"')
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
-    command = runner.train_command(Case("quickstart", {}, nodes=2, devices=4), Path("run"), [])
+    command = train_command(["--config", "quickstart"], devices=4, nodes=2)
     seen = subprocess.check_output(command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, text=True)
     assert seen.splitlines() == ["0 of 2: train --nproc 4", "1 of 2: train --nproc 4"]
 

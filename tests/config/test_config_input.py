@@ -12,8 +12,8 @@ from primus_hybrid import UserError, load_config
 from primus_hybrid.config import config_yaml
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
-from primus_hybrid.config.schema import SETTINGS
-from primus_hybrid.config.values import BARE_NAMES, setting_name, setting_value
+from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
+from primus_hybrid.config.values import setting_name, setting_value
 from primus_hybrid.planning.layout import staged_pattern
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.schedule import learning_rate

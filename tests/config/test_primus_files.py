@@ -7,7 +7,7 @@ from support import cli, losses
 from primus_hybrid import UserError, load_config
 from primus_hybrid.config import primus_keys
 from primus_hybrid.config.primus import ratio_pattern
-from primus_hybrid.config.values import BARE_NAMES
+from primus_hybrid.config.schema import BARE_NAMES
 
 EXPERIMENT = """\
 work_group: ${PRIMUS_TEAM:amd}

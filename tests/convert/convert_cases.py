@@ -4,7 +4,7 @@ import dataclasses
 
 import torch
 
-from primus_hybrid.api import build_model
+from primus_hybrid import build_model
 from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.config import Config, load_config
 from primus_hybrid.convert.weights import Weights

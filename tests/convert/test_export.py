@@ -8,10 +8,10 @@ from convert_cases import FAMILIES, random_ids, random_run, random_weights, tiny
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
 
-from primus_hybrid.api import load_model
+from primus_hybrid import load_model
 from primus_hybrid.config import load_config
 from primus_hybrid.config.catalog import preset_names
-from primus_hybrid.config.pattern import LAYER_NAMES
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import hf_config, model_class
@@ -116,7 +116,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, run):
 
 
 def test_a_mixer_of_the_users_own_is_refused(monkeypatch):
-    monkeypatch.setitem(LAYER_NAMES, "X", "Mine")
+    monkeypatch.setitem(KINDS, "X", KINDS["K"])
     with pytest.raises(UserError, match="no layer for X"):
         hf_model(Weights(tiny_config("kda_tiny", "X-K-").model, {}.__getitem__))
 

@@ -9,7 +9,7 @@ import torch
 from convert_cases import FAMILIES, YARN, random_ids, random_run, random_tensors, tiny_config
 from safetensors.torch import load_file, save_file
 
-from primus_hybrid.api import load_model
+from primus_hybrid import load_model
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.hf.configs import config_class, model_class

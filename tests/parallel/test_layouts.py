@@ -82,15 +82,14 @@ def trajectory(overrides, steps=5):
     model = build_model(config)
     optimizer = Optimizer(model)
     stepper = Stepper(model, optimizer, PackedSamples())
-    gradients, update = {}, optimizer.step
+    gradients = {}
 
-    def keep_first_gradients(*args):
+    def keep_first_gradients():
         gradients.update(gradients or gather_gradients(model, optimizer))
-        return update(*args)
 
-    optimizer.step = keep_first_gradients
-    results = [stepper.train(step, learning_rate(config.optimizer, step)) for step in range(1, steps + 1)]
-    val_loss = list(stepper.validate(PackedSamples()))[-1]
+    rates = {step: learning_rate(config.optimizer, step) for step in range(1, steps + 1)}
+    results = [stepper.train(step, rate, after_backward=keep_first_gradients) for step, rate in rates.items()]
+    val_loss = stepper.validate(PackedSamples())
     # A late gather ends when a weight is first used, and validation does not use MTP's.
     for module in (module for chunk in model.chunks for module in chunk.modules()):
         await_weights(module)

@@ -3,7 +3,7 @@
 import pytest
 from simulated_runs import MARKS, TINY, planned_over_allocated, read_report, simulate, two_steps
 
-from primus_hybrid.checkpoint.folder import saved_steps
+from primus_hybrid.run import RunFolder
 
 pytestmark = MARKS
 TP, CP, PP = (f"{kind}_parallel_size=2" for kind in ("tensor_model", "context", "pipeline_model"))
@@ -56,6 +56,6 @@ def test_two_ranks_save_in_the_background_and_resume_in_another_layout(tmp_path)
     assert sorted((step["rank"], step["step"], step["unchecked"]) for step in steps) == [
         (rank, step, []) for rank in (0, 1) for step in (1, 2)
     ]
-    assert saved_steps(tmp_path / "run") == [1, 2]
+    assert RunFolder(tmp_path / "run").saved_steps() == [1, 2]
     resumed = two_steps(*words[3:], "save_checkpoints=true")
     assert [step["step"] for step in resumed.steps] == [3], resumed.result.out

@@ -73,7 +73,7 @@ def die(*args):
 
 
 def at_step(steps, fault):
-    plant("primus_hybrid.training.step.Stepper.train", lambda self, step, lr: step in steps and last_rank(), fault)
+    plant("primus_hybrid.training.step.Stepper.train", lambda self, step, *_: step in steps and last_rank(), fault)
 
 
 def kill_before_commit():
@@ -310,8 +310,12 @@ def poison_gradients(steps):
         for parameter in optimizer.model.parameters():
             parameter.main_grad.fill_(float("nan"))
 
-    at_step(range(100), lambda stepper, step, lr: os.environ.update(STEP=str(step)))
-    plant("primus_hybrid.model.optimizer.Optimizer.step", lambda *args: int(os.environ.get("STEP", 0)) in steps, poison)
+    at_step(range(100), lambda stepper, step, *_: os.environ.update(STEP=str(step)))
+    plant(
+        "primus_hybrid.model.optimizer.Optimizer.grad_norm",
+        lambda *args: int(os.environ.get("STEP", 0)) in steps,
+        poison,
+    )
 
 
 def test_a_few_non_finite_steps_are_skipped_and_logged(tmp_path, job):
@@ -408,7 +412,7 @@ def test_a_logger_that_cannot_connect_never_stops_training(tmp_path, job, whole)
 
 def block_the_writer_until_step_five():
     def wait(run, *args):
-        while logged(run) < 5:
+        while logged(run.path) < 5:
             time.sleep(0.01)
 
     plant("primus_hybrid.training.saving.write_file", lambda run, step, *args: step == 3, wait)

@@ -67,6 +67,12 @@ def _no_initial_values(init: Any) -> None:
     init.initial_tensor = lambda name, spec, seed, std: init.torch.empty(spec.shape, device="cpu")
 
 
+def _tokens_count(step: Any) -> None:
+    """Their number arrives as 0, for which every step would be skipped."""
+    by_name = step.Stepper._by_name
+    step.Stepper._by_name = lambda stepper, sums: by_name(stepper, sums) | {"tokens": 1}
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch.distributed": _without_peers,
     "triton.runtime.jit": probes.watch_launches,
@@ -77,6 +83,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "primus_hybrid.kernels.check": probes.watch_check,
     "primus_hybrid.kernels.cross_entropy": _widening_product_works,
     "primus_hybrid.model.init": _no_initial_values,
+    "primus_hybrid.training.step": _tokens_count,
     "primus_hybrid.training.trainer": probes.watch_steps,
 }
 

@@ -132,14 +132,14 @@ def _report(step: int, peak: int, waits: Counter[str], launches: set[Launch]) ->
 def watch_steps(module: Any) -> None:
     take_step = module.Trainer._step
 
-    def step_watched(trainer: Any, step: int) -> Any:
-        if trainer.device.type != "cuda":
-            return take_step(trainer, step)
+    def step_watched(trainer: Any) -> Any:
+        if trainer.stepper.device.type != "cuda":
+            return take_step(trainer)
         waits: Counter[str] = Counter()
         launches: set[Launch] = set()
         with _counting_waits(waits), _listening(launches):
-            record = take_step(trainer, step)
-        _report(step, module.torch.cuda.max_memory_allocated(), waits, launches)
+            record = take_step(trainer)
+        _report(record["step"], module.torch.cuda.max_memory_allocated(), waits, launches)
         return record
 
     module.Trainer._step = step_watched

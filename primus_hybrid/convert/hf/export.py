@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 from transformers import GenerationConfig, PreTrainedModel
 
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.pattern import LAYER_NAMES
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.hf.names import NAMINGS
 from primus_hybrid.convert.naming import Rule
@@ -109,7 +109,7 @@ def _plan_shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
 
 def _model_card(model: ModelConfig, fitted: ModelConfig, model_type: str) -> str:
     trunk = model.pattern.trunk
-    layers = ", ".join(f"{trunk.count(symbol)} {name}" for symbol, name in LAYER_NAMES.items() if symbol in trunk)
+    layers = ", ".join(f"{trunk.count(symbol)} {kind.name}" for symbol, kind in KINDS.items() if symbol in trunk)
     trained, stored = (ModelShape.from_model(version).parameters() for version in (model, fitted))
     remote = ", trust_remote_code=True" if model_type == REMOTE_CODE else ""
     notes = ["It was trained without a start token, and the end-of-sequence token separates documents."]

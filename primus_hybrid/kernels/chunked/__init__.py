@@ -63,5 +63,6 @@ class ChunkedKernels(ReferenceKernels):
         token_weights: Tensor,
         vocab_size: int,
         group: ProcessGroup | None = None,
+        z_loss: float = 0,
     ) -> tuple[Tensor, Tensor]:
-        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TorchSoftmax)
+        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TorchSoftmax, z_loss)

@@ -125,5 +125,6 @@ class FlaKernels(ChunkedKernels):
         token_weights: Tensor,
         vocab_size: int,
         group: ProcessGroup | None = None,
+        z_loss: float = 0,
     ) -> tuple[Tensor, Tensor]:
-        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TritonSoftmax)
+        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TritonSoftmax, z_loss)

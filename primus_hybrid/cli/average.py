@@ -1,0 +1,22 @@
+"""Write the mean of several checkpoints' weights as a run folder.
+
+eval, generate, convert and load= take the result like any run.
+
+    primus-cli average runs/quickstart@100 runs/quickstart@200 --out runs/mean
+"""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoints", nargs="+", metavar="RUN@STEP", help="of one model, from one run or several")
+    parser.add_argument("--out", required=True, type=Path, metavar="RUN", help="a new folder")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier result there")
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.convert.average import average
+
+    names, notes = average(args.checkpoints, args.out.expanduser(), args.overwrite)
+    print(f"Wrote {args.out}, the mean of {', '.join(names)}.", *(f"note: {note}" for note in notes), sep="\n")

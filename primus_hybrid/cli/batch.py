@@ -1,0 +1,36 @@
+"""Show the samples of one step: their source, their documents and their text.
+
+The step need not be saved, or even reached yet. Run this from the folder that the run was started in.
+
+    primus-cli batch runs/quickstart@57
+"""
+
+import argparse
+import json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("step", metavar="RUN@STEP")
+    parser.add_argument("--json", action="store_true", help="print JSON, with the token ids")
+
+
+def _printable(text: str) -> str:
+    """A corpus may hold anything, and a terminal would obey its control characters."""
+    shown = "".join(char if char.isprintable() or char in "\n\t" else ascii(char)[1:-1] for char in text)
+    return "    " + shown.replace("\n", "\n    ")
+
+
+def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.inference.batch import step_samples
+
+    result = step_samples(args.step)
+    if args.json:
+        print(json.dumps(result))
+        return
+    for sample in result["samples"]:
+        heading = f"sample {sample['sample']}, {sample['source']}"
+        if "error" in sample:
+            print(f"{heading}: {sample['error']}")
+        for part in sample["documents"]:
+            document = f", document {part['document']}" if part["document"] else ""
+            print(f"{heading}{document}, {part['tokens']} tokens\n{_printable(part['text'])}")

@@ -1,0 +1,123 @@
+"""What a launch takes over from the run that it resumes, branches from or loads."""
+
+from pathlib import Path
+
+from primus_hybrid.config.changes import decides_losses, dotted, shown
+from primus_hybrid.config.origin import SUPERSEDES, Origin, Values
+from primus_hybrid.config.resolve import Earlier, Resolver
+from primus_hybrid.config.saved import read_run_config
+from primus_hybrid.config.schema import BARE_NAMES, Config, default_value
+from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
+
+_FOLLOW_A_BRANCH = dotted(
+    "train_data_path valid_data_path tokenizer_model text_field train_tokens train_iters eval_interval eval_iters "
+    "eval_samples max_skipped_steps max_spikes_in_a_row"
+)
+"""A branch takes these from its parent as well as all that decides the losses, whoever gave them there."""
+_BEGINNINGS = dotted("load branch")
+_FOR_ONE_GPU = dotted("micro_batch_size max_micro_batch_size recompute_granularity")
+_DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
+_OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
+
+
+def earlier_run(given: Resolver, resume: bool) -> Earlier | None:
+    run, branch = RunFolder(Path(given["run_dir"])), given["branch"]
+    if (resume or branch) and run.saved_steps() and run.config_file.is_file():
+        return Earlier(read_run_config(run))
+    if not branch:
+        return None
+    parent, steps = RunFolder.locate(branch)
+    if not steps[0]:
+        raise UserError(f"branch={branch}: those are weights, and not a step of a run. Use load={parent} instead.")
+    return Earlier(read_run_config(parent, steps[0] + 1), steps[0])
+
+
+def _candidates(origin: Origin, earlier: Earlier) -> set[str]:
+    """The saved settings that beat this launch's. One that was stated then and is not now goes back to its default."""
+    saved = earlier.config
+    assert saved.provenance
+    before = saved.provenance.origin
+    names = set(before.spelt_out)
+    if origin.experiment and before.experiment not in ("", origin.experiment):
+        names = set()  # To name another experiment is to ask for its values.
+    if earlier.branch_step:
+        names |= {name for name in before.values if decides_losses(name) or name in _FOLLOW_A_BRANCH}
+        names |= {name for name in before.values if name.startswith("model.")}
+    names |= _BEGINNINGS
+    if origin.values.get("hardware.profile") != saved.hardware.profile:
+        names = {name for name in names - _FOR_ONE_GPU if not name.startswith("parallel.")}
+    elif _OVERLAP in saved.derived:
+        names.add(_OVERLAP)
+    if origin.values.get("parallel.overlap_param_gather"):
+        names.discard(_OVERLAP)
+    names -= origin.stated | {SUPERSEDES[name] for name in SUPERSEDES.keys() & origin.claimed - _BEGINNINGS}
+    if origin.values.get(_PRESET, default_value(_PRESET)) != saved.model.preset and _PRESET not in names:
+        names = {name for name in names if not name.startswith("model.")}
+    if not earlier.branch_step and _BATCH not in origin.typed:
+        names.add(_BATCH)
+    return {name for name in names - {"checkpoint.run_dir"} if not name.startswith(("hardware.", "annotation."))}
+
+
+def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
+    """The values to go on with, so that a default which has changed since applies to new runs only. And notes."""
+    saved, names = earlier.config, _candidates(origin, earlier)
+    assert saved.provenance
+    kept = {name: saved[name] for name in saved.values() if name in names}
+    dropped = saved.provenance.origin.claimed - origin.stated - names
+    stale = {SUPERSEDES[name] for name in SUPERSEDES.keys() & dropped}
+    kept |= dict.fromkeys(_DERIVED_AGAIN & saved.derived - origin.stated - stale)
+    if earlier.branch_step:
+        return kept, []
+    notes = []
+    for name, value in kept.items():
+        now = origin.values.get(name, default_value(name))
+        quiet = name in _BEGINNINGS | saved.derived | {"model.vocab_size"} or saved.checkpoint.branch
+        if value != now and not quiet and not (name.startswith("model.") and saved.checkpoint.load):
+            what = "global batch" if name == _BATCH else name.partition(".")[2]
+            notes.append(f"The run keeps its {what} of {shown(value)}, not {shown(now)}.")
+    return kept, notes
+
+
+def _longer_context(origin: Origin, given: Resolver, source: Config) -> Values:
+    """YaRN extends the length that the weights were trained at. Imported weights know only their longest context."""
+    model = source.model
+    same = (model.rope_type, model.rotary_scaling_factor) == (given["rope_type"], given["rotary_scaling_factor"])
+    if given["rope_type"] != "yarn" or same:
+        return {}
+    trained = source.training.seq_length if source.training.train_iters else model.max_position_embeddings
+    length = model.original_max_position_embeddings if model.rope_type == "yarn" else trained
+    if BARE_NAMES["original_max_position_embeddings"] in origin.claimed:
+        length = given["original_max_position_embeddings"]
+    lengths = {
+        BARE_NAMES["original_max_position_embeddings"]: length,
+        BARE_NAMES["max_position_embeddings"]: int(length * given["rotary_scaling_factor"]),
+    }
+    return {name: value for name, value in lengths.items() if name not in origin.claimed}
+
+
+def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
+    """The model and tokenizer that `load` continues. Once it has saved, the new run no longer needs the old one."""
+    asked = Resolver(given)
+    folders = (RunFolder.parse(asked[name])[0] for name in ("run_dir", "branch", "load") if asked[name])
+    run = next((run for run in folders if run.config_file.is_file() and run.saved_steps()), None)
+    if run is None:
+        raise UserError(
+            f"load={asked['load']}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP."
+        )
+    source, values, notes = read_run_config(run), {}, []
+    if _PRESET not in origin.typed:
+        values = {name: value for name, value in source.values().items() if name.startswith("model.")}
+        values["model.hybrid_layer_pattern"] = source.model.hybrid_layer_pattern.replace("|", "")
+        values = {name: value for name, value in values.items() if name not in origin.stated - {_PRESET}}
+        notes.append(f"The model ({source.model.preset}) is that of {run}.")
+    values["model.vocab_size"] = source.model.vocab_size
+    if "data.tokenizer_model" not in origin.typed:
+        values["data.tokenizer_model"] = source.data.tokenizer_model
+    if lengths := _longer_context(origin, Resolver(given | values), source):
+        settled = Resolver(given | values | lengths)
+        notes.append(
+            f"YaRN extends {settled['original_max_position_embeddings']} positions, and exports will state "
+            f"{settled['max_position_embeddings']}."
+        )
+    return values | lengths, notes

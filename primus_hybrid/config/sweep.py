@@ -1,0 +1,83 @@
+"""Hydra's multirun: from overrides with several values to one config for each combination."""
+
+import hashlib
+import itertools
+import re
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus_hybrid.config.compose import COMMAND_LINE, config_of, read_origin
+from primus_hybrid.config.origin import Origin
+from primus_hybrid.config.overrides import split_overrides, unquoted
+from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.schema import BARE_NAMES, SETTINGS, Config
+from primus_hybrid.config.values import setting_value
+from primus_hybrid.errors import UserError
+
+MOST_RUNS = 1000
+_VALUE = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^]]*\]|\$\{[^}]*\}|[^,])*""")
+"""Up to the next comma outside quotes and brackets."""
+
+
+@dataclass(frozen=True)
+class Combination:
+    name: str
+    """Of its folder. It depends on the values alone, so a sweep may be reordered or widened and still resumes."""
+    config: Config
+
+
+def _choices(key: str, text: str) -> list[str]:
+    if numbers := re.fullmatch(r"range\((\d+), *(\d+)(?:, *([1-9]\d*))?\)", text):
+        return [str(n) for n in range(int(numbers[1]), int(numbers[2]), int(numbers[3] or 1))[: MOST_RUNS + 1]]
+    if inner := re.fullmatch(r"choice\((.*)\)", text):
+        text = inner[1]
+    parts, at = [], 0
+    while at <= len(text) and (part := _VALUE.match(text, at)):
+        parts.append(part[0].strip())
+        at = part.end() + 1
+    setting = SETTINGS.get(BARE_NAMES.get(key, key))
+    is_list = setting is not None and typing.get_origin(setting.type) is list
+    return [text] if len(parts) == 1 or (is_list and not all(part.startswith("[") for part in parts)) else parts
+
+
+def _label(key: str, text: str) -> str:
+    """`1e-3` and `0.001` are one run."""
+    name, text = BARE_NAMES.get(key, key), unquoted(text)
+    value = setting_value(name, text, COMMAND_LINE) if name in SETTINGS and "${" not in text else text
+    written = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+    written = written.lower() if value is None or isinstance(value, bool) else written
+    safe = re.sub(r"[^\w.+-]", "_", written)[-40:]
+    digest = "" if safe == written else "-" + hashlib.sha256(written.encode()).hexdigest()[:6]
+    return f"{key.rpartition('.')[2]}={safe}{digest}"
+
+
+def combinations(source: str, overrides: Sequence[str], config_dir: Path | None = None) -> list[Combination]:
+    """Each run's folder lies below `run_dir`. Every config is checked before any run starts."""
+    choices = {key: _choices(key, text) for key, text in split_overrides(overrides, keep_quotes=True)}
+    swept = sorted((key for key in choices if len(choices[key]) != 1), key=lambda key: key.rpartition(".")[2])
+    if not swept:
+        raise UserError(
+            "-m has nothing to sweep. Give a setting several values, as in lr=1e-3,3e-3 or seed=range(1,4)."
+        )
+    if any(key.endswith("run_dir") for key in swept):
+        raise UserError(
+            "run_dir cannot be swept: each run gets a folder below it. Give one, in quotes if it has a comma."
+        )
+    picks = list(itertools.islice(itertools.product(*choices.values()), MOST_RUNS + 1))
+    if not 0 < len(picks) <= MOST_RUNS:
+        raise UserError(f"A sweep has 1 to {MOST_RUNS} runs. Check the values of {', '.join(swept)}.")
+    fixed = [f"{key}={values[0]}" for key, values in choices.items() if key not in swept]
+    runs: dict[str, Combination] = {}
+    for pick in (dict(zip(choices, values, strict=True)) for values in picks):
+        origin = read_origin(source, [f"{key}={text}" for key, text in pick.items()], config_dir)
+        if (name := "_".join(_label(key, pick[key]) for key in swept)) in runs:
+            raise UserError(f"The sweep gives {name} twice. Remove one.")
+        named = origin if "checkpoint.run_dir" in origin.stated else read_origin(source, fixed, config_dir)
+        folder = Origin({"checkpoint.run_dir": str(Path(Resolver(named.values)["run_dir"], name))})
+        try:
+            runs[name] = Combination(name, config_of(origin.then(folder.as_typed())))
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+    return list(runs.values())

@@ -1,0 +1,67 @@
+"""One rank in this process, with the failures of the machine put into words."""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+
+from primus_hybrid.compat.quiet import import_megatron
+from primus_hybrid.config import Config
+from primus_hybrid.errors import RunError
+from primus_hybrid.hardware.network import GLOO, set_interfaces
+from primus_hybrid.planning.machine import runs_on_gpu
+from primus_hybrid.training.job import Job
+from primus_hybrid.training.signals import timeout_message
+
+
+class LostContact(RunError):
+    """Another rank went away. Its own error, if it left one, says more."""
+
+
+def _explained(error: Exception, config: Config) -> RunError | None:
+    """Failures of the machine, which a traceback would not help with."""
+    text = str(error)
+    if isinstance(error, OSError) and error.errno in (
+        errno.ENOSPC,
+        errno.EDQUOT,
+        errno.EFBIG,
+        errno.EROFS,
+        errno.EACCES,
+    ):
+        return RunError(
+            f"Cannot write {error.filename or f'to {config.checkpoint.run_dir}'}: {error.strerror}. Earlier "
+            "checkpoints are untouched; mend that and run the same command again."
+        )
+    if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+        return RunError(
+            f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
+            "recompute_granularity=full; `primus-cli tune` measures what fits."
+        )
+    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
+        return RunError(
+            f"The ranks could not connect over {GLOO}={os.environ.get(GLOO, '')}. Set it to an interface that joins "
+            "the nodes; `primus-cli doctor` on every node tests it."
+        )
+    if isinstance(error, RuntimeError) and re.search("[Tt]imed out|[Tt]imeout", text):
+        return RunError(timeout_message("an exchange between ranks", config.parallel.distributed_timeout_minutes))
+    if isinstance(error, RuntimeError) and re.search("(closed|reset) by peer|Broken pipe", text):
+        return LostContact("Another rank died. The same command resumes from the last checkpoint.")
+    return None
+
+
+def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None] = lambda: None) -> None:
+    config = job.config
+    import_megatron(cpu=not runs_on_gpu(config))
+    import torch.distributed as dist
+
+    from primus_hybrid.training.startup import run_rank
+
+    try:
+        if dist.group.WORLD is not None:
+            # The caller has joined the ranks, but the run still forms a gloo group of its own.
+            set_interfaces(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
+        run_rank(job, report_hang, on_training)
+    except (OSError, RuntimeError, MemoryError) as error:
+        if explained := _explained(error, config):
+            raise explained from None
+        raise

@@ -1,0 +1,99 @@
+"""Where everything lies in a run's folder, and what `RUN@STEP` means."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.run.metrics import MetricsFile
+
+CONFIG_BEGINS = b"model:\n  preset:"
+"""Every config that we write begins so, in every release."""
+
+
+def _numbered(folder: Path, ending: str) -> list[int]:
+    names = (re.fullmatch(rf"step_(\d{{8,}}){ending}", path.name) for path in folder.glob("step_*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def parse(cls, reference: str | Path) -> tuple["RunFolder", int | None]:
+        """`RUN`, `RUN@STEP` or the path of one checkpoint."""
+        reference = str(reference)
+        folder, at, step = reference.rpartition("@")
+        if at and step.isdecimal() and not Path(reference).is_dir():
+            return cls(Path(folder).expanduser()), int(step)
+        path = Path(reference).expanduser()
+        if path.parent.name == "checkpoints" and path.name.removeprefix("step_").isdecimal():
+            return cls(path.parent.parent), int(path.name.removeprefix("step_"))
+        return cls(path), None
+
+    @classmethod
+    def locate(cls, reference: str | Path) -> tuple["RunFolder", list[int]]:
+        """The run that a reference names, and the saved steps that it may mean, newest first."""
+        run, step = cls.parse(reference)
+        if not (steps := run.saved_steps()):
+            raise UserError(f"{run} holds no checkpoint. Give the folder of a run that has saved one.")
+        if step is not None and step not in steps:
+            raise UserError(f"{run} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
+        return run, steps[::-1] if step is None else [step]
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def is_same(self, other: "RunFolder") -> bool:
+        return self.path.resolve() == other.path.resolve()
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.path / "tokenizer"
+
+    @property
+    def checkpoints_folder(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def metrics_file(self) -> MetricsFile:
+        return MetricsFile(self.path / "metrics.jsonl")
+
+    @property
+    def last_save_file(self) -> Path:
+        """Names the step that was saved last. It stays behind when the checkpoints are moved away."""
+        return self.path / ".last-save"
+
+    @property
+    def requeue_file(self) -> Path:
+        """Is there when the last launch stopped at a limit of its own, and the same command would go on."""
+        return self.path / ".requeue"
+
+    def step_folder(self, step: int, suffix: str = "") -> Path:
+        return self.checkpoints_folder / f"step_{step:08d}{suffix}"
+
+    def saved_steps(self) -> list[int]:
+        return _numbered(self.checkpoints_folder, "")
+
+    def earlier_config_file(self, step: int) -> Path:
+        """The config that held up to and including this step, if another one held after it."""
+        return self.path / "earlier_configs" / f"step_{step:08d}.yaml"
+
+    def config_changes(self) -> list[int]:
+        """The steps after which the config changed."""
+        return _numbered(self.earlier_config_file(0).parent, r"\.yaml")
+
+    def config_file_of(self, step: int) -> Path:
+        """The config under which a step ran, or will run."""
+        return next((self.earlier_config_file(end) for end in self.config_changes() if end >= step), self.config_file)
+
+    def has_own_config(self) -> bool:
+        if not self.config_file.is_file():
+            return False
+        with self.config_file.open("rb") as file:
+            return file.read(len(CONFIG_BEGINS)) == CONFIG_BEGINS

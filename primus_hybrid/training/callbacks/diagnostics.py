@@ -1,0 +1,144 @@
+"""Figures of each layer, at an interval, by which a spike can be traced to its place. No layout changes them."""
+
+import contextlib
+import math
+import re
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from primus_hybrid.checkpoint import WEIGHT
+from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels.states import delta_rule_state, state_space_state
+from primus_hybrid.layers.sublayer import Sublayer
+from primus_hybrid.model.optimizer import squared_norm
+from primus_hybrid.run import Record
+from primus_hybrid.training.agreement import from_all_ranks
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.state import Training
+
+_OWNER = re.compile(r"(mtp\.\d+\.)?layers\.\d+|mtp\.\d+|\w+")
+"""The part of a tensor's name that says which layer it belongs to."""
+
+
+class _Sums:
+    """For each figure, a sum on the device and the number of values in it. Both add up over the ranks."""
+
+    def __init__(self) -> None:
+        self.totals: dict[str, Any] = defaultdict(float)
+        self.counts: dict[str, int] = defaultdict(int)
+
+    def add(self, name: str, total: Tensor, count: int) -> None:
+        self.totals[name] = self.totals[name] + total.detach().double()
+        self.counts[name] += count
+
+    def add_squares(self, name: str, x: Tensor) -> None:
+        norms = torch.linalg.vector_norm(x.detach(), dim=-1, dtype=torch.float32)
+        self.add(name, norms.double().square().sum(), x.numel())
+
+    def on_host(self) -> dict[str, tuple[float, int]]:
+        totals = torch.stack(list(self.totals.values())).tolist() if self.totals else []
+        return {name: (total, self.counts[name]) for name, total in zip(self.totals, totals, strict=True)}
+
+
+class _WatchedKernels:
+    """Stands in for one layer's kernels, and measures the decay and the state of any recurrence that it runs."""
+
+    def __init__(self, kernels: Kernels, label: str, sums: _Sums, has_first_sample: bool) -> None:
+        self._kernels, self._label, self._sums, self._wants_state = kernels, label, sums, has_first_sample
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernels, name)
+
+    def _note_decay(self, log_decay: Tensor) -> bool:
+        """Gives whether the first row is the step's first sample, of which the state is measured."""
+        for row in log_decay:
+            self._sums.add(f"decay/{self._label}", row.exp().sum(), row.numel())
+        wanted, self._wants_state = self._wants_state, False
+        return wanted
+
+    @staticmethod
+    def _longest_document(documents: Documents) -> slice:
+        edges = [*documents.starts[0].nonzero()[:, 0].tolist(), documents.length]
+        return max(map(slice, edges, edges[1:]), key=lambda part: part.stop - part.start)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+    ) -> Tensor:
+        with torch.no_grad():
+            if self._note_decay(log_decay):
+                part = self._longest_document(documents)
+                state = delta_rule_state(*(x[0, part] for x in (q, k, v, log_decay, beta)))
+                self._sums.add_squares(f"state_rms/{self._label}", state)
+        return self._kernels.delta_rule(q, k, v, log_decay, beta, documents)
+
+    def state_space(
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+    ) -> Tensor:
+        with torch.no_grad():
+            if self._note_decay(dt * a):
+                part = self._longest_document(documents)
+                state = state_space_state(x[0, part], dt[0, part], a, b[0, part], c[0, part])
+                self._sums.add_squares(f"state_rms/{self._label}", state)
+        return self._kernels.state_space(x, dt, a, b, c, d, documents)
+
+
+def _figure(name: str, total: float, count: int) -> float:
+    kind = name.partition("/")[0]
+    mean = total if kind.endswith("_norm") else total / count
+    return math.sqrt(mean) if kind.endswith(("_norm", "_rms")) else mean
+
+
+class Diagnostics(Callback):
+    def __init__(self, interval: int) -> None:
+        self.interval = interval
+        self._sums: _Sums | None = None
+        self._watching = contextlib.ExitStack()
+
+    def before_step(self, training: Training) -> None:
+        if training.step % self.interval:
+            return
+        sums = self._sums = _Sums()
+
+        def note_output(label: str, layer: nn.Module, inputs: Any, output: Tensor) -> None:
+            sums.add_squares(f"output_rms/{label}", output)
+
+        for sublayer in self._sublayers(training):
+            layer, has_first_sample = sublayer.layer, training.stepper.groups.dp.rank() == 0
+            self._watching.enter_context(layer.register_forward_hook(partial(note_output, sublayer.label)))
+            self._watching.callback(setattr, layer, "kernels", layer.kernels)
+            layer.kernels = _WatchedKernels(layer.kernels, sublayer.label, sums, has_first_sample)
+
+    @staticmethod
+    def _sublayers(training: Training) -> list[Sublayer]:
+        return [module for module in training.model.modules() if isinstance(module, Sublayer)]
+
+    def after_backward(self, training: Training) -> None:
+        if not (sums := self._sums):
+            return
+        stepper, runs = training.stepper, defaultdict(list)
+        for piece, first, values in stepper.optimizer.own_runs():
+            owner, weight = next(_OWNER.finditer(piece.name))[0], values[WEIGHT]
+            if training.model.specs[piece.name].trained:
+                runs[f"weight_norm/{owner}"].append(weight)
+            if piece.holder.requires_grad:
+                gradient = piece.view(piece.holder.main_grad).view(-1)  # type: ignore[attr-defined]
+                runs[f"grad_norm/{owner}"].append(gradient[first : first + len(weight)])
+        for name, tensors in runs.items():
+            sums.add(name, squared_norm(tensors, stepper.device), 0)
+        labels = {module: sublayer.label for sublayer in self._sublayers(training) for module in sublayer.modules()}
+        for router, load in zip(training.model.routers, stepper.expert_loads, strict=True):
+            sums.add(f"expert_load/{labels[router]}", load, 1)
+
+    def after_update(self, training: Training, record: Record) -> None:
+        if not (sums := self._sums):
+            return
+        self._watching.close()
+        self._sums, totals, counts = None, defaultdict[str, float](float), defaultdict[str, int](int)
+        for of_a_rank in from_all_ranks(sums.on_host(), training.hosts):
+            for name, (total, count) in of_a_rank.items():
+                totals[name], counts[name] = totals[name] + total, counts[name] + count
+        record |= {name: _figure(name, totals[name], counts[name]) for name in sorted(totals)}

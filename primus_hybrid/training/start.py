@@ -1,0 +1,121 @@
+"""Where a launch starts from: nothing, its own checkpoint, a step of another run, or another run's weights."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch.distributed as dist
+
+from primus_hybrid.checkpoint import Checkpoint
+from primus_hybrid.checkpoint.folder import DamagedCheckpoint, set_aside
+from primus_hybrid.config import Config
+from primus_hybrid.errors import UserError
+from primus_hybrid.run import Record, RunFolder
+from primus_hybrid.shapes import ModelShape
+from primus_hybrid.training.agreement import from_all_ranks, raise_together, require_the_same
+from primus_hybrid.training.guard import steps_remembered
+
+SAME_FILES = "All nodes must see the same checkpoint."
+
+
+@dataclass
+class Start:
+    kind: Literal["new", "resume", "branch", "load"]
+    checkpoint: Checkpoint | None = None
+    recent: list[Record] = field(default_factory=list)
+    """The records of the last steps."""
+    unlogged: Record | None = None
+    """The checkpoint's own record, if its line is still to be written or its validation still to be done."""
+
+    @property
+    def done(self) -> int:
+        return self.checkpoint.step if self.checkpoint and self.kind != "load" else 0
+
+    def described(self, config: Config) -> str:
+        state = "weights" if config.checkpoint.no_load_optim else "weights and optimizer"
+        return {
+            "new": "new",
+            "resume": f"resuming after step {self.done}",
+            "branch": f"a branch of {self.checkpoint}",
+            "load": f"new, from the {state} of {self.checkpoint}",
+        }[self.kind]
+
+
+def _verified(run: RunFolder, step: int, hosts: dist.ProcessGroup) -> Checkpoint | str:
+    """The checkpoint, or what is wrong with it. The ranks share the work of verifying and listing its files."""
+    require_the_same(
+        {f"whether {run.step_folder(step).name} is there": run.step_folder(step).is_dir()}, hosts, SAME_FILES
+    )
+    try:
+        checkpoint, own = Checkpoint(run, step), ""
+        checkpoint.manifest.verify(checkpoint.folder, hosts.rank(), hosts.size())
+    except DamagedCheckpoint as error:
+        own = str(error)
+    if damage := next(filter(None, from_all_ranks(own, hosts)), None):
+        return damage
+    require_the_same({f"the checkpoint of step {step}": checkpoint.manifest.digest}, hosts, SAME_FILES)
+    shares = from_all_ranks(checkpoint.contents(hosts.rank(), hosts.size()), hosts)
+    checkpoint.use_contents(stored for share in shares for stored in share)
+    return checkpoint
+
+
+def _newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool) -> Checkpoint:
+    """Damaged checkpoints of an `owned` run make way for new ones."""
+    try:
+        (run, steps), mistake = RunFolder.locate(reference), None
+    except UserError as error:
+        mistake = error
+    raise_together(mistake, hosts)
+    require_the_same({"the step that is named": RunFolder.parse(reference)[1]}, hosts, SAME_FILES)
+    damaged: list[tuple[int, str]] = []
+    # The source may be saving meanwhile, so one rank's list holds for all.
+    for step in from_all_ranks(steps, hosts)[0]:
+        if isinstance(found := _verified(run, step, hosts), Checkpoint):
+            for bad_step, message in damaged:
+                moved = f" It is now {set_aside(run, bad_step).name}." if owned and hosts.rank() == 0 else ""
+                say(f"warning: {message}{moved} Using step {step} instead.")
+            return found
+        damaged.append((step, found))
+    raise UserError(f"{damaged[0][1]} No earlier one is whole. Restore it from a backup, or give another run_dir.")
+
+
+def find_start(config: Config, hosts: dist.ProcessGroup, say: Callable[[str], None]) -> Start:
+    settings = config.checkpoint
+    if config.run.saved_steps():
+        return Start("resume", _newest_whole(settings.run_dir, hosts, say, owned=True))
+    if source := settings.branch or settings.load:
+        return Start("branch" if settings.branch else "load", _newest_whole(source, hosts, say, owned=False))
+    return Start("new")
+
+
+def recall_records(start: Start, config: Config, validates_here: bool, hosts: dist.ProcessGroup) -> None:
+    """Fills in `recent` and `unlogged`, as the leading rank finds them."""
+    if not (start.checkpoint and (done := start.done)):
+        return
+    metrics = start.checkpoint.run.metrics_file
+    own = list(metrics.read(done - steps_remembered(config.training), done)) if hosts.rank() == 0 else []
+    start.recent = from_all_ranks(own, hosts)[0]
+    if start.recent and start.recent[-1]["step"] == done:
+        if validates_here and "val_loss" not in start.recent[-1]:
+            start.unlogged = start.recent[-1]
+    elif saved := start.checkpoint.manifest.record:
+        start.recent.append(saved)
+        start.unlogged = saved
+
+
+def check_loaded(config: Config, source: Checkpoint, data_fingerprint: str) -> list[str]:
+    """Refuses weights of other shapes. Gives notes."""
+    ours, notes = ModelShape.from_model(config.model).tensors(), []
+    for name, spec in ours.items():
+        if name not in source.specs or source.specs[name].shape != spec.shape:
+            found = f"has the shape {source.specs[name].shape}" if name in source.specs else "is missing"
+            raise UserError(
+                f"load={config.checkpoint.load} does not fit this model: {name} {found}, and {spec.shape} is needed. "
+                "Leave out model= and the sizes, and the model is the loaded one."
+            )
+    if unused := [name for name in source.specs if name not in ours]:
+        notes.append(f"{len(unused)} loaded tensors have no place in this model, {unused[0]} the first.")
+    same_data = source.manifest.fingerprints.get("data") == data_fingerprint
+    if same_data and source.config.training.seed == config.training.seed:
+        notes.append("The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that.")
+    return notes

@@ -1,0 +1,81 @@
+"""A run in progress on one rank: what callbacks see of it, and how all ranks agree to stop."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from primus_hybrid.errors import UserError
+from primus_hybrid.run.claim import HeldFolder
+from primus_hybrid.training.agreement import from_all_ranks
+from primus_hybrid.training.console import Console
+from primus_hybrid.training.signals import Watchdog
+from primus_hybrid.training.step import Stepper
+
+LIMITS = ("exit_interval", "exit_duration_in_mins")
+
+
+class Training:
+    """Public are `config`, `model`, `step`, `run_dir`, `leads`, `say` and `stop`."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        step: int,
+        folder: HeldFolder,
+        hosts: dist.ProcessGroup,
+        console: Console,
+        watchdog: Watchdog,
+    ) -> None:
+        self.stepper, self.folder, self.hosts, self.console, self.watchdog = stepper, folder, hosts, console, watchdog
+        self.config, self.model, self.leads, self.say = stepper.config, stepper.model, hosts.rank() == 0, console.say
+        self.step = step
+        """The step that is under way, or else the last one."""
+        self.stop_reason = ""
+        self.is_urgent = False
+        """Whether the stop leaves no time to validate."""
+        self.fault: str | None = None
+        """A mistake in the data, which ends the run once its good steps are saved."""
+        self.peak_memory = 0
+        self._signal, self._signalled_at, self._asked = 0, 0.0, False
+
+    @property
+    def run_dir(self) -> Path:
+        return self.folder.now().path
+
+    def stop(self) -> None:
+        """Saves and ends the run after this step. It is enough that one rank asks."""
+        self._asked = True
+
+    def note_signal(self, number: signal.Signals) -> None:
+        # One Ctrl-C reaches a rank twice in a moment, from the terminal and from the launcher.
+        if self._signal == number == signal.SIGINT and time.monotonic() > self._signalled_at + 1:
+            os._exit(130)
+        if not self._signal:
+            self._signal, self._signalled_at = number, time.monotonic()
+            if number == signal.SIGINT and self.console.speaks:
+                os.write(1, b"\nSaving after this step. Ctrl-C again quits without saving.\n")
+
+    def _own_peak_memory(self) -> int:
+        if self.stepper.device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+
+    def confer(self, fault: UserError | None = None, out_of_time: bool = False) -> None:
+        """All ranks call this together, and then have the same reason to stop, or none."""
+        news = torch.tensor([self._signal, fault is not None, self._asked, out_of_time, self._own_peak_memory()])
+        dist.all_reduce(news, dist.ReduceOp.MAX, group=self.hosts)
+        number, has_fault, asked, out_of_time, self.peak_memory = news.tolist()
+        if has_fault:
+            self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.hosts)))
+        self.is_urgent |= bool(number)
+        if number:
+            self.stop_reason = signal.Signals(number).name
+        elif asked or has_fault:
+            self.stop_reason = "a callback" if asked else "a fault in the data"
+        elif out_of_time:
+            self.stop_reason = self.stop_reason or "exit_duration_in_mins"
