@@ -12,8 +12,8 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from primus_hybrid import api
-from primus_hybrid.config import load_config
+from primus_hybrid import export as export_run
+from primus_hybrid import load_config, train
 from primus_hybrid.data.corpus import find_files, read_pieces
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer
@@ -74,11 +74,8 @@ def main() -> None:
     tokenizer = load_tokenizer(config.data.tokenizer_model)
     for name, corpus in (("train", args.corpus), ("valid", args.held_out)):
         prepare([corpus], data / name, tokenizer, text_field=config.data.text_field)
-    api.train(config)
-
-    from primus_hybrid.convert.conversion import convert
-
-    print(convert(run, "hf", export, overwrite=True).verification)
+    train(config)
+    print(export_run(run, export, overwrite=True).verification)
     task = held_out_task(args.held_out, config.data.text_field, args.limit, data)
     scores = score(export, [task, *args.task], config.training.seq_length, args.limit)
     (args.out / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")

@@ -16,13 +16,13 @@ from support import ROOT, Result
 from primus_hybrid import load_config
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.plan import make_plan
-from primus_hybrid.planning.vocabulary import anticipate_vocabulary
+from primus_hybrid.planning.vocabulary import anticipated
 
 MARKS = [pytest.mark.slow, pytest.mark.simulated]
 TOOL = [sys.executable, ROOT / "tools/simulate_gpu"]
 TINY = ["quickstart", "precision=bf16", "mock_data=true", "seq_length=128", "micro_batch_size=2"]
-STEP_WAITS = {"optimizer.step": 1, "step.train": 1, "trainer._step": 1}
-"""For the gradient's norm, for the logged figures and for the clock. All three come after the backward pass."""
+STEP_WAITS = {"step.train": 1, "trainer._step": 1}
+"""For the loss and the gradient's norm, and for the clock. Both come after the backward pass."""
 ROUTING_WAIT, PIPELINE_WAIT = "token_dispatcher._maybe_dtoh_and_synchronize", "p2p_communication._communicate"
 
 
@@ -88,8 +88,7 @@ def two_steps(config, *words, **options):
 
 
 def plan(config, *words, ranks=1):
-    config = load_config(config, ["hardware=h100", *words])
-    anticipate_vocabulary(config)
+    config, _ = anticipated(load_config(config, ["hardware=h100", *words]))
     return make_plan(config, ranks, profile_budget(config), gpu=True)
 
 

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import socket
 import sys
 import tempfile
@@ -126,6 +127,20 @@ def records(run_dir):
 
 def losses(run_dir):
     return [record["loss"] for record in records(run_dir)]
+
+
+def plant(place, when, fault):
+    """Runs `fault` before each call of the function at `place` whose arguments satisfy `when`."""
+    owner, _, name = place.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    real = getattr(owner, name)
+
+    def faulty(*args, **kwargs):
+        if when(*args):
+            fault(*args)
+        return real(*args, **kwargs)
+
+    setattr(owner, name, faulty)
 
 
 def _rank(function, args, rank, ranks, port, folder):

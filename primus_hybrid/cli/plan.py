@@ -86,6 +86,7 @@ def _show_rejected(rejected: list[tuple[str, str]]) -> None:
 
 def _show(plan: "Plan", gpu: bool) -> None:
     from primus_hybrid.hardware.devices import GIB
+    from primus_hybrid.planning.layout import micro_batch_sizes
     from primus_hybrid.planning.plan import USABLE_SHARE, remedy
     from primus_hybrid.units import count, duration
 
@@ -96,11 +97,12 @@ def _show(plan: "Plan", gpu: bool) -> None:
     print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
-    print(
-        f"fits: yes, up to micro_batch_size={plan.max_micro_batch_size}"
-        if plan.fits
-        else f"fits: no. {remedy(plan, gpu)}"
-    )
+    if plan.fits:
+        usable = max(size for size in micro_batch_sizes(plan.config, plan.ranks) if size <= plan.max_micro_batch_size)
+        more = f"; memory allows {plan.max_micro_batch_size} with a global batch to match"
+        print(f"fits: yes, up to micro_batch_size={usable}{more * (plan.max_micro_batch_size > usable)}")
+    else:
+        print(f"fits: no. {remedy(plan, gpu)}")
     print(f"cost: about {_hours(f)} {'GPU' if gpu else 'rank'}-hours")
     print(f"time: about {duration(f['estimated_seconds'])} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
 

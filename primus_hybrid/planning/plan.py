@@ -160,8 +160,8 @@ def remedy(plan: Plan, gpu: bool) -> str:
             if found := search_layouts(config, ranks, plan.budget, gpu, count=1):
                 return f"It fits on {ranks} such GPUs with {layout_overrides(found[0], config)}."
     return (
-        "Try a GPU (primus-cli plan with hardware=NAME --gpus N shows what fits), fewer layers "
-        f"(hybrid_layer_pattern={config.model.pattern.trunk[:4]}) with a shorter seq_length, or a smaller model=NAME."
+        "Try a GPU (primus-cli plan with hardware=NAME --gpus N shows what fits), fewer layers in "
+        "hybrid_layer_pattern with a shorter seq_length, or a smaller model=NAME."
     )
 
 

@@ -151,7 +151,7 @@ def test_a_slurm_job_keeps_the_users_text_as_text(tmp_path, monkeypatch):
 
 def test_each_node_of_a_case_learns_its_rank(tmp_path, monkeypatch):
     fake_program(tmp_path, "srun", 'shift 2; for node in 0 1; do SLURM_NODEID=$node "$@"; done')
-    fake_program(tmp_path, "python", 'echo "$NODE_RANK of $NNODES: $3 $6 $7"')
+    fake_program(tmp_path, "python", 'echo "$NODE_RANK of $NNODES: $3 $4 $5"')
     monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     command = train_command(["--config", "quickstart"], devices=4, nodes=2)
     seen = subprocess.check_output(command, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, text=True)

@@ -11,7 +11,8 @@ import pytest
 import torch
 import yaml
 
-from primus_hybrid.bench import peers, replay
+from primus_hybrid.bench import peers, replay, runner, suite
+from primus_hybrid.bench.process import Children
 from primus_hybrid.bench.shapes import RIVALS, read_shapes
 from primus_hybrid.cli import main
 from primus_hybrid.config import load_config
@@ -101,9 +102,16 @@ def test_a_training_run_is_recorded_and_replayed(tmp_path, capsys):
     assert main(["bench", "--replay", str(shapes), *options]) == 0
     report = json.loads(capsys.readouterr().out)
     assert {shape["kernel"] for shape in report["shapes"]} == {"kda", "grouped_linear"}
-    for entry in report["back_ends"]:
-        weighted = [time * shape["calls"] for time, shape in zip(entry["seconds"], report["shapes"], strict=True)]
-        assert entry["total_seconds"] == pytest.approx(sum(weighted))
+    assert all(entry["total_seconds"] > max(entry["seconds"]) > 0 for entry in report["back_ends"])
+
+
+def test_a_replay_weighs_each_shape_by_its_calls_and_a_peer_is_compared_by_speed(tmp_path, monkeypatch):
+    documents = Documents.whole_rows(1, 20, CPU)
+    path = record(tmp_path / "shapes.yaml", documents, HeadSizes(1, 1, 8, 8), ["gdn", "gdn", "gdn", "kda"])
+    monkeypatch.setattr(suite, "begin_report", lambda *_: {})
+    monkeypatch.setattr(Children, "call", lambda *_, **__: [2.0, 5.0])
+    assert suite.run_replay(path, ["chunked"], tmp_path / "out.json", print)["back_ends"][0]["total_seconds"] == 11
+    assert runner.compared({"tokens_per_s": 300}, {"tokens_per_s": 200})["speedup"] == 1.5
 
 
 def test_recorded_shapes_replay_as_they_were_seen(tmp_path):

@@ -60,8 +60,11 @@ def test_a_misspelt_override_is_refused_with_the_nearest_name(typo):
     [
         (["model=kda_1b_"], "Did you mean kda_1B"),
         (["hardware=mi300"], "Did you mean mi300x"),
-        (["model=zebra_llama_3B"], "now hylo_llama_mamba_3B"),
-        (["model=kda_1B_pure.yaml"], "now kda_1B"),
+        (["split=99,1,0"], "valid_data_path"),
+        (["num_layers=4"], "hybrid_layer_pattern"),
+        (["moe_token_dispatcher_type=flex"], "a key of Megatron's"),
+        (["qqq=1"], "presets --keys"),
+        (["lr=1e-3,3e-3"], "add -m"),
         (["optimizer.seed=1"], "training.seed"),
         (["lr=fast"], "must be a number"),
         (["lr=nan"], "must be a number"),
@@ -101,7 +104,7 @@ def test_a_dry_run_prints_a_config_that_means_the_same(tmp_path):
     printed = cli("train", "--config", "ling_3_flash_BF16-pretrain.yaml", "hardware=mi355x", "--dry-run").ok
     assert "synthetic" in printed.err
     (tmp_path / "again.yaml").write_text(printed.out)
-    assert config_yaml(load_config(tmp_path / "again.yaml")) == printed.out
+    assert cli("train", "--config", tmp_path / "again.yaml", "--dry-run").ok.out == printed.out
     assert yaml.safe_load(printed.out)["hardware"]["memory_gib"] == 288
     other = load_config(tmp_path / "again.yaml", ["model=kimi_linear_48B", "hardware=h100"])
     assert (other.model.hidden_size, other.hardware.memory_gib) == (2304, 79)

@@ -7,6 +7,7 @@ from support import FAMILIES, cli, on_ranks
 
 from primus_hybrid import build_model, load_config
 from primus_hybrid.config import catalog
+from primus_hybrid.config.sweep import combinations
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.shapes import ModelShape
 
@@ -118,3 +119,14 @@ assert main("train --config quickstart --nproc 3 tensor_model_parallel_size=3".s
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_the_ablation_set_matches_in_size_and_shares_a_schedule():
+    names = [name for name in MODELS if name.endswith("_340M")]
+    runs = combinations("ablation_340M", [f"model={','.join(names)}", "train_data_path=corpus"])
+    sizes = [ModelShape.from_model(run.config.model).parameters() for run in runs]
+    assert len(runs) == 7 and max(sizes) < 1.01 * min(sizes)
+    assert all(
+        (run.config.training, run.config.optimizer) == (runs[0].config.training, runs[0].config.optimizer)
+        for run in runs
+    )

@@ -1,5 +1,7 @@
 """Experiment files in Primus's format."""
 
+import json
+
 import pytest
 import yaml
 from support import cli, losses
@@ -147,7 +149,7 @@ def test_other_maths_is_refused(tmp_path, words, message):
         ("adam_beta2", "adam_beta_2", "Did you mean adam_beta2"),
         ("overrides", "overides", "Did you mean overrides"),
         ("${SEQ:8192}", "${UNSET_VARIABLE}", "is not set"),
-        ("hylo_kda_1B_hybrid", "zebra_llama_1B", "now hylo_llama_mamba_1B"),
+        ("save_interval: 1000", "split: 949,50,1", "valid_data_path"),
         ("work_group:", "extends: exp.yaml\nwork_group:", "cycle"),
     ],
 )
@@ -161,8 +163,63 @@ def test_a_mistake_in_the_file_is_named(tmp_path, old, new, message):
 def test_primus_names_and_paths_resolve():
     assert load_config("quickstart", ["model=hylo_mamba_3B_hybrid.yaml"]).model.preset == "hylo_llama_mamba_3B"
     assert load_config("examples/megatron/configs/MI300X/mamba_370M-pretrain.yaml").training.global_batch_size == 416
-    with pytest.raises(UserError, match=r"now gdn_1B_BF16-100B-pretrain\.yaml"):
-        load_config("zebra_llama_1B_gdn_pure_100B-pretrain.yaml")
+    assert load_config("zebra_llama_1B_gdn_pure_100B-pretrain.yaml").training.train_tokens == 100 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("preset", "names"),
+    {
+        "hylo_llama_mamba_1B": "zebra_llama_1B zebra_mamba_1B_hybrid",
+        "hylo_llama_mamba_3B": "zebra_llama_3B",
+        "hylo_llama_mamba_8B": "zebra_llama_8B",
+        "hylo_llama_mamba_300M": "zebra_llama_300M_mamba_hybrid",
+        "hylo_llama_gdn_300M": "zebra_llama_300M_gdn_hybrid zebra_gdn_300M_hybrid",
+        "hylo_llama_gdn_1B": "zebra_llama_1B_gdn",
+        "hylo_llama_kda_1B": "zebra_llama_1B_kda zebra_kda_1B_hybrid",
+        "kda_300M": "zebra_llama_300M_kda_pure kda_300M_pure",
+        "kda_1B": "zebra_llama_1B_kda_pure kda_1B_pure",
+        "gdn_300M": "zebra_llama_300M_gdn_pure",
+        "gdn_1B": "zebra_llama_1B_gdn_pure gdn_1B_pure",
+    }.items(),
+)
+def test_the_old_names_load(tmp_path, preset, names):
+    for name in names.split():
+        assert load_config(bare(tmp_path, model=name, mock_data=True)).model.preset == preset
+        assert load_config(f"examples/megatron/configs/MI300X/{name}-pretrain.yaml").model.preset == preset
+
+
+def bare(folder, model="gdn_tiny", **overrides):
+    trainer = {"framework": "megatron", "model": f"{model}.yaml", "overrides": {"train_iters": 2} | overrides}
+    (folder / "bare.yaml").write_text(yaml.safe_dump({"exp_name": "e", "modules": {"pre_trainer": trainer}}))
+    return folder / "bare.yaml"
+
+
+def test_a_silent_file_has_the_defaults_of_primus(tmp_path):
+    config = load_config(bare(tmp_path))
+    optimizer, training = config.optimizer, config.training
+    assert (optimizer.lr, optimizer.min_lr, optimizer.lr_warmup_iters, optimizer.weight_decay) == (2e-5, 0, 40, 0)
+    assert (training.seq_length, training.global_batch_size, training.eval_iters) == (1024, 16, 0)
+    assert config.checkpoint.no_load_optim
+    assert not load_config(bare(tmp_path, finetune=False)).checkpoint.no_load_optim
+    assert load_config(bare(tmp_path, lr_warmup_tokens=16384 * 3)).optimizer.lr_warmup_iters == 3
+    assert load_config(bare(tmp_path, load="out/ckpt", save="out/ckpt")).checkpoint.load is None
+
+
+def test_data_path_is_the_corpus_in_a_file_and_a_cache_on_the_command_line(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text(name * 500)
+    small = {"tokenizer_model": "bytes", "seq_length": 16, "global_batch_size": 4, "bf16": False, "num_layers": 2}
+    file = bare(tmp_path, data_path="0.75 a.txt 0.25 b.txt", **small)
+    assert "folder for caches" in cli("train", "--config", file, "--data_path", "x", "run_dir=r", cwd=tmp_path).ok.out
+    samples = json.loads(cli("batch", "r@1", "--json", cwd=tmp_path).ok.out)["samples"]
+    assert sorted((sample["source"], sample["text"][8]) for sample in samples) == [
+        *[("a.txt", "a")] * 3,
+        ("b.txt", "b"),
+    ]
+    with pytest.raises(UserError, match="names no data"):
+        load_config(bare(tmp_path), ["--data_path", "corpus"])
+    with pytest.raises(UserError, match="both name"):
+        load_config(bare(tmp_path, data_path="a", train_data_path="b"))
 
 
 @pytest.mark.parametrize("model", MIXERS)

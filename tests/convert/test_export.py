@@ -97,13 +97,35 @@ def test_verification_is_skipped_aloud_when_memory_is_short(tmp_path, run, monke
     assert result.max_logit_difference is None and "GiB of free memory" in result.verification
 
 
+@pytest.mark.parametrize("to", ["hf", "checkpoint"])
+@pytest.mark.parametrize("marked", [True, False], ids=["marked", "of the first release"])
+def test_overwrite_replaces_only_what_we_wrote(tmp_path, run, to, marked):
+    convert(run, to, out := tmp_path / "out", verify=False)
+    if not marked:
+        (out / ".primus-hybrid.json").unlink()
+    (mine := out / "notes/scores.csv").parent.mkdir()
+    mine.write_text("mine")
+    with pytest.raises(UserError, match=r"notes/scores\.csv"):
+        convert(run, to, out, verify=False, overwrite=True)
+    assert mine.read_text() == "mine"
+    mine.unlink()
+    convert(run, to, out, verify=False, overwrite=True)
+    assert (out / ".primus-hybrid.json").exists()
+
+
+def test_another_programs_model_is_never_replaced(tmp_path, run):
+    (out := tmp_path / "theirs").mkdir()
+    for name in ("config.json", "generation_config.json", "model.safetensors"):
+        (out / name).write_text("theirs")
+        with pytest.raises(UserError, match="not an earlier result"):
+            convert(run, "hf", out, verify=False, overwrite=True)
+
+
 def test_nothing_is_overwritten_unasked(tmp_path, run):
     convert(run, "hf", tmp_path / "hf", verify=False)
-    (tmp_path / "hf/stale").touch()
     with pytest.raises(UserError, match="--overwrite"):
         convert(run, "hf", tmp_path / "hf", verify=False)
     convert(run, "hf", tmp_path / "hf", verify=False, overwrite=True)
-    assert not (tmp_path / "hf/stale").exists() and (tmp_path / "hf/README.md").exists()
     for source, to, out, cause in [
         (run, "hf", tmp_path, "not an earlier result"),
         (run, "gguf", run / "config.yaml", "not an earlier result"),

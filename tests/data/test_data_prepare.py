@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from support import cli
 
 from primus_hybrid.data import corpus
 from primus_hybrid.data.prepare import prepare
@@ -168,3 +169,13 @@ def test_an_unwritable_place_is_named(tmp_path):
     (tmp_path / "a.txt").write_text("text")
     with pytest.raises(RunError, match="Cannot write"):
         prepare([tmp_path / "a.txt"], tmp_path / "a.txt" / "out", BYTES)
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"licence": "CC0"}', '{"format_version": 1}'])
+def test_a_users_own_meta_file_is_not_replaced(tmp_path, content):
+    (tmp_path / "text.txt").write_text("a few words")
+    (tmp_path / "corpus.meta.json").write_text(content)
+    cli("prepare", "text.txt", "--out", "corpus", "--tokenizer", "bytes", cwd=tmp_path).refused(
+        "corpus.meta.json exists"
+    )
+    assert (tmp_path / "corpus.meta.json").read_text() == content

@@ -9,6 +9,7 @@ from primus_hybrid import UserError, load_config
 from primus_hybrid.bench import tune as tuning
 from primus_hybrid.config import catalog
 from primus_hybrid.hardware.devices import GIB
+from primus_hybrid.launch.preflight import rehearse
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import Budget, profile_budget
 from primus_hybrid.planning.plan import make_plan
@@ -46,7 +47,9 @@ def test_an_overlay_adds_up_fits_and_states_todays_plan(path):
 
 
 def test_every_dense_experiment_has_three_overlays_and_primus_keeps_its_batches():
-    dense = {name for name in catalog.experiment_names() if not name.startswith(("quickstart", "kimi", "ling"))}
+    dense = {
+        name for name in catalog.experiment_names() if not name.startswith(("quickstart", "ablation", "kimi", "ling"))
+    }
     found = {(path.parent.name, path.stem) for path in catalog.overlay_paths()}
     assert found == {(gpu, name) for gpu in ("MI300X", "MI325X", "MI355X") for name in dense}
     for model, batch in PRIMUS_BATCHES.items():
@@ -120,7 +123,41 @@ def test_search_ranks_layouts_that_really_fit():
     for layout in layouts:
         again = planned(load_config(ling[0], [ling[1], *layout["overrides"].split()]), 64)
         assert (again.fits, again.memory.total) == (True, layout["memory_bytes"])
-    assert plan(*ling, "--gpus", 2, "--search") == {"fits": False, "layouts": []}
+    too_few = plan(*ling, "--gpus", 2, "--search")
+    assert (too_few["fits"], too_few["layouts"]) == (False, [])
+    assert all("GiB per device" in layout["reason"] for layout in too_few["rejected"])
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "model=ling_tiny moe_aux_loss_coeff=0.01",
+        "model=kimi_linear_tiny seq_length=30 global_batch_size=6",
+        "hybrid_layer_pattern=K-|K-|K-|+- pipeline_model_parallel_size=2 virtual_pipeline_model_parallel_size=2",
+        "precision=fp8 seq_length=24 tensor_model_parallel_size=2 sequence_parallel=true",
+    ],
+)
+def test_a_suggested_layout_is_one_that_train_takes_and_every_other_has_a_reason(words):
+    words += " hardware=h100"
+    found = plan("quickstart", *words.split(), "--gpus", 4, "--search")
+    assert found["layouts"] and all(layout["reason"].endswith(".") for layout in found["rejected"])
+    # There are ten ways to share out four ranks without experts, each with and without recompute.
+    assert len(found["layouts"]) + len(found["rejected"]) >= 20
+    for layout in found["layouts"]:
+        config, _ = rehearse(load_config("quickstart", [*words.split(), *layout["overrides"].split()]), 4)
+        assert planned(config, 4).memory.total == layout["memory_bytes"]
+
+
+def test_plan_gives_the_gpu_hours_and_names_what_it_rejects():
+    """10B tokens at 6 FLOPs a parameter and 30% of 1307 TFLOP/s are 61 hours. Attention and waiting add to that."""
+    assert 61 < plan(HYLO, "hardware=mi300x", "--gpus", 8)["estimated_gpu_hours"] < 75
+    assert (
+        "up to micro_batch_size=4; memory allows 8"
+        in cli("plan", "--config", HYLO, "hardware=mi300x", "--gpus", 8).ok.out
+    )
+    shown = cli("plan", "--config", "quickstart", "--gpus", 8, "--search").ok.out
+    assert "GPU-hours" in shown and "does not divide" in shown and "TP8" in shown
+    cli("plan", "--config", "quickstart", "precision=fp8").refused("Transformer Engine")
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("kimi_linear_48B", 32), ("ling_3_flash", 64)])

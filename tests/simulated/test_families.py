@@ -95,3 +95,11 @@ def test_validation_runs(tmp_path):
     words = ["mock_data=false", "valid_data_path=builtin:pydoc", "train_iters=2", "eval_interval=1", "eval_iters=1"]
     two_steps(*TINY, *words, f"run_dir={tmp_path}").assert_sound()
     assert "val_loss" in (tmp_path / "metrics.jsonl").read_text()
+
+
+def test_the_figures_by_layer_and_the_z_loss_need_no_unchecked_kernel(tmp_path):
+    words = ["model=ling_tiny", "hybrid_layer_pattern=KGME", "diagnostics_interval=1", "z_loss_coeff=1e-4"]
+    run = two_steps(*TINY, *words, f"run_dir={tmp_path}")
+    run.result.ok
+    assert [step["unchecked"] for step in run.steps] == [[], []]
+    assert "state_rms/layers.2" in (tmp_path / "metrics.jsonl").read_text()

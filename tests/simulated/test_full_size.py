@@ -4,7 +4,7 @@ import pytest
 from simulated_runs import MARKS, Run, plan, planned_over_allocated, read_report, simulate, two_steps
 from support import records
 
-from primus_hybrid.config import catalog
+from primus_hybrid.config import catalog, load_config
 
 pytestmark = MARKS
 MAIN = "hylo_llama_kda_1B_BF16-pretrain.yaml"
@@ -35,3 +35,12 @@ def test_planned_memory_is_the_allocated_peak(name, largest, workaround):
 def test_a_micro_batch_beyond_the_gpus_memory_gets_advice():
     words = ["hybrid_layer_pattern=----", "micro_batch_size=64", "global_batch_size=64", "--force"]
     two_steps(MAIN, *words).result.refused("Out of memory at micro_batch_size=64", code=1)
+
+
+def test_an_overlay_states_the_memory_that_the_allocator_hands_out():
+    overlay = load_config("MI300X/hylo_llama_mamba_1B_BF16-pretrain.yaml")
+    words = ["hardware=h100", "hopper_workaround=false", "overlap_grad_reduce=false", "mock_data=true"]
+    size = overlay.training.micro_batch_size
+    words += [f"micro_batch_size={size}", f"global_batch_size={8 * size}"]
+    run = two_steps("hylo_llama_mamba_1B_BF16-pretrain", *words, alone=8).assert_sound()
+    assert 1.00 <= overlay.annotation.peak_gib * 2**30 / run.peak <= 1.03

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Command, cli, free_port, losses, records, train, training
+from support import Command, cli, free_port, losses, plant, records, train, training
 
 STEPS = 8
 SMALL = ["hybrid_layer_pattern=K-", f"train_iters={STEPS}", "save_interval=2"]
@@ -50,22 +50,6 @@ def running(run, *words):
 
 def last_rank():
     return int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
-
-
-def plant(place, when, fault):
-    """Runs `fault` before each call of the function at `place` whose arguments satisfy `when`."""
-    import pkgutil
-
-    owner, _, name = place.rpartition(".")
-    owner = pkgutil.resolve_name(owner)
-    real = getattr(owner, name)
-
-    def faulty(*args, **kwargs):
-        if when(*args):
-            fault(*args)
-        return real(*args, **kwargs)
-
-    setattr(owner, name, faulty)
 
 
 def die(*args):

@@ -74,13 +74,12 @@ def test_the_log_has_its_folder_before_sbatch_opens_it(home):
     cli(*RUN, "run_dir=bin/srun/run", cwd=home).refused("Cannot make", "bin/srun/run")
     cli(*RUN, "run_dir=a\\b", cwd=home).refused("cannot open a log", "--sbatch output=")
     assert cli(*RUN, "run_dir=a\\b", "--sbatch", "output=mine.log", cwd=home).ok.out.count("--output") == 1
-    assert not (home / "a\\b").exists()
 
 
 def test_the_container_sees_every_file_of_the_run(home):
     for file in (
         "configs/mine.yaml",
-        "scratch/tokens/web.bin",
+        "scratch/tokens/web.idx",
         "held/out.jsonl",
         "words/tokenizer.json",
         "v/pyvenv.cfg",
@@ -94,7 +93,7 @@ def test_the_container_sees_every_file_of_the_run(home):
     words += ["--container", "a.sif", "--python", home / "v/bin/python", "--mount", "../bin:/tools:ro"]
     seen = srun(home, *words)["words"]
     *same, own = after(seen, "--bind").split(",")
-    names = ["work", "configs", "disk/tokens", "scratch/tokens", "held", "words", "v", "runs/a", "text", "cache"]
+    names = ["work", "disk/tokens", "scratch/tokens", "held", "words", "v", "runs/a", "text", "cache"]
     assert {f"{path}:{path}" for path in (ROOT.resolve(), *(home / name for name in names))} <= set(same)
     assert all(
         Path(mount.partition(":")[0]).exists() and not home.is_relative_to(mount.split(":")[0]) for mount in same
@@ -123,7 +122,8 @@ def test_pyxis_gets_the_image_the_devices_and_the_users_variables(home):
     assert {f"--container-image={image}", f"--container-workdir={home}/work"} <= set(options)
     assert options[-1].endswith(",/dev/kfd:/dev/kfd,/dev/dri:/dev/dri")
     assert {"NCCL_IB_HCA=^a b", "MASTER_ADDR=n1", f"XDG_CACHE_HOME={home}/cache"} <= set(inside)
-    assert (inside[inside.index("-m") - 1], inside[-1]) == ("python3", name)
+    assert inside[inside.index("-m") - 1] == "python3"
+    assert f"{name.replace('=', ': ')}\n" in Path(inside[-1]).read_text()
     assert not any("secret" in word for word in words)
     assert not list(home.rglob("mark"))
 

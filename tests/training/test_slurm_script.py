@@ -1,6 +1,7 @@
 """The batch script, run by bash against stand-ins for Slurm's commands."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import time
 
 import pytest
 from support import SHORT, cli, records
+
+from primus_hybrid import load_config
 
 SLOW = pytest.mark.slow
 
@@ -20,7 +23,7 @@ def cluster(tmp_path):
         "srun": 'shift; exec "$@"',
         "apptainer": 'while [ "$1" != env ]; do shift; done; exec "$@"',
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
-        "sbatch": f"cat > {tmp_path}/submitted",
+        "sbatch": f"cat >> {tmp_path}/submitted",
     }
     for name, body in commands.items():
         (folder / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -50,7 +53,15 @@ def test_the_warning_signal_saves_and_requeues(tmp_path, cluster, ranks, contain
 
 
 def test_the_script_asks_for_what_was_given(tmp_path):
-    words = ["slurm", "--config", "ling_3_flash_BF16-pretrain.yaml", "--nodes", 8, f"run_dir={tmp_path}"]
+    words = [
+        "slurm",
+        "--config",
+        "ling_3_flash_BF16-pretrain.yaml",
+        "--nodes",
+        8,
+        f"run_dir={tmp_path}",
+        "mock_data=true",
+    ]
     script = cli(*words, "--partition", "mi355x", "--sbatch", "comment=two words").ok.out
     for line in (
         "--nodes=8",
@@ -62,3 +73,52 @@ def test_the_script_asks_for_what_was_given(tmp_path):
         assert f"#SBATCH {line}\n" in script
     cli(*words, "--job-name", "a\nrm -r x").refused("cannot stand in a batch script")
     cli(*words, "--nodes", 3).refused("needs 16 ranks")
+
+
+def test_a_job_that_would_fail_or_train_on_nothing_is_not_written(tmp_path):
+    words = ["slurm", "--config", "ling_3_flash_BF16-pretrain.yaml", "--nodes", 8, f"run_dir={tmp_path / 'run'}"]
+    cli(*words).refused("50 steps on synthetic tokens", "train_data_path")
+    cli(*words, "train_data_path=0.5 builtin:pydoc 0.5 nowhere").refused("No data at nowhere", "--force")
+    cli(*words, "mock_data=true", "valid_data_path=x", "hardware=h100", "--nodes", 2).refused("needs about")
+    cli(*words, "mock_data=true", "--nodes", 2, "seq_length=131072").refused("needs about", "mi355x")
+    assert not list(tmp_path.iterdir())
+    cli(*words, "train_data_path=nowhere", "--force").ok
+
+
+@SLOW
+def test_the_job_keeps_its_config_and_requeues_at_exit_interval_until_it_is_done(tmp_path, cluster):
+    (tmp_path / "mine.yaml").write_text("defaults: [quickstart]\nlr: 0.001\nlr_decay_style: constant\n")
+    words = [
+        "--config",
+        "mine.yaml",
+        *SHORT,
+        "hybrid_layer_pattern=K-",
+        "train_iters=4",
+        "exit_interval=2",
+        "run_dir=r",
+    ]
+    cli("slurm", *words, "--gpus-per-node", 1, "--out", "job.sh", cwd=tmp_path).ok
+    (tmp_path / "mine.yaml").write_text("defaults: [quickstart]\nlr: 0.5\n")
+    for requeues in (True, False):
+        (tmp_path / "asked").unlink(missing_ok=True)
+        subprocess.run(["bash", tmp_path / "job.sh"], env=cluster, check=True)
+        assert (tmp_path / "asked").exists() == requeues
+    assert [record["lr"] for record in records(tmp_path / "r")] == [0.0005, 0.001, 0.001, 0.001]
+
+
+def test_a_sweep_is_submitted_as_one_job_for_each_run(tmp_path, cluster):
+    words = ["slurm", "--config", "quickstart", "-m", "lr=1e-3,3e-3", "seed=1,2", "--gpus-per-node=2", "run_dir=sweep"]
+    cli(*words, cwd=tmp_path).refused("--submit")
+    cli(*words, "--submit", cwd=tmp_path, env=cluster).ok
+    frozen = re.findall(r"train --config '?([^' ]+)", (tmp_path / "submitted").read_text())
+    configs = [load_config(path) for path in frozen]
+    assert [(c.optimizer.lr, c.training.seed) for c in configs] == [(1e-3, 1), (1e-3, 2), (3e-3, 1), (3e-3, 2)]
+    assert [c.checkpoint.run_dir for c in configs[:2]] == ["sweep/lr=0.001_seed=1", "sweep/lr=0.001_seed=2"]
+
+
+def test_the_overlay_of_the_nodes_gpu_reaches_a_config_that_was_frozen_without_one(tmp_path, monkeypatch):
+    cli("slurm", "--config", "kda_1B_BF16-pretrain", "train_data_path=builtin:pydoc", "run_dir=r", cwd=tmp_path).ok
+    monkeypatch.setattr("primus_hybrid.config.compose.detected_profile", lambda: "mi300x")
+    config = load_config(next((tmp_path / "r").glob("job-*.yaml")))
+    assert (config.training.max_micro_batch_size, config.training.global_batch_size) == (56, 64)
+    assert not config.parallel.overlap_grad_reduce

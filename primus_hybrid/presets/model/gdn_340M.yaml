@@ -1,0 +1,4 @@
+# Pure Gated DeltaNet.
+defaults: [base/340M@_here_, _self_]
+hybrid_layer_pattern: "G-G-G-G-G-G-G-G-G-G-G-G-"
+ffn_hidden_size: 3968

@@ -1,0 +1,4 @@
+# KDA, with MLA in one block of four.
+defaults: [base/340M@_here_, _self_]
+hybrid_layer_pattern: "+-K-K-K-+-K-K-K-+-K-K-K-"
+ffn_hidden_size: 4288

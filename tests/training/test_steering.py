@@ -1,0 +1,233 @@
+"""Going back, skipping, changing and comparing, with the commands that the manual gives."""
+
+import itertools
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import torch
+import yaml
+from support import SHORT, cli, losses, records, train
+
+from primus_hybrid.checkpoint import open_checkpoint
+
+TINY = ["model=ling_tiny", "hybrid_layer_pattern=K-+E", "hidden_size=32", "ffn_hidden_size=32", "num_experts=8"]
+TINY += ["moe_router_num_groups=1", "moe_router_group_topk=1", "lr=1e-3"]
+PARENT = [*TINY, "train_iters=8", "save_interval=2", "valid_data_path=builtin:pydoc", "eval_interval=4", "eval_iters=2"]
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory):
+    train(run := tmp_path_factory.mktemp("parent"), *PARENT).ok
+    return run
+
+
+@pytest.fixture
+def copied(parent, tmp_path):
+    return shutil.copytree(parent, tmp_path / "run")
+
+
+def column(run, name):
+    return [record.get(name) for record in records(run)]
+
+
+def branch(parent, step, run, *words):
+    return cli("train", "--config", parent, f"branch={parent}@{step}", f"run_dir={run}", *words)
+
+
+def samples(run, step):
+    return json.loads(cli("batch", f"{run}@{step}", "--json").ok.out)["samples"]
+
+
+def test_an_unchanged_branch_logs_its_parents_losses_and_then_needs_it_no_more(copied, parent, tmp_path):
+    """The command repeats none of the parent's settings."""
+    words = ["train", "--config", "quickstart", f"branch={copied}@2", f"run_dir={tmp_path / 'b'}", "micro_batch_size=2"]
+    assert f"a branch of {copied}@2" in cli(*words, "exit_interval=5", "tensorboard=false").ok.out
+    shutil.rmtree(copied)
+    cli(*words, "tensorboard=false").ok
+    for name in ("step", "tokens", "loss", "grad_norm", "lr", "val_loss", "expert_load"):
+        assert column(tmp_path / "b", name) == column(parent, name)
+
+
+@pytest.mark.parametrize("layout", ["tensor_model_parallel_size=2", "expert_model_parallel_size=2"])
+def test_a_branch_in_another_layout(parent, tmp_path, layout):
+    branch(parent, 4, tmp_path, layout, "--nproc=2").ok
+    assert losses(tmp_path) == pytest.approx(losses(parent), abs=1e-5)
+
+
+def test_a_branch_at_another_batch_skips_and_repeats_no_sample(tmp_path):
+    """At a rate of 0, a step's loss is the mean of its samples' own, which a run with batches of one gives."""
+    still = ["hybrid_layer_pattern=K-", "hidden_size=32", "lr=0", "micro_batch_size=1", "valid_data_path=builtin:pydoc"]
+    train(tmp_path / "single", *still, "global_batch_size=1", "train_iters=28").ok
+    train(tmp_path / "a", *still, "train_iters=3", "save_interval=1", "eval_iters=2").ok
+    branch(tmp_path / "a", 2, tmp_path / "b", "global_batch_size=6", "train_iters=4", "--nproc=2").ok
+    branch(tmp_path / "b", 4, tmp_path / "c", "global_batch_size=4", "train_iters=6").ok
+    each, edges = losses(tmp_path / "single"), [0, 4, 8, 14, 20, 24, 28]
+    expected = [sum(each[first:stop]) / (stop - first) for first, stop in itertools.pairwise(edges)]
+    assert losses(tmp_path / "c") == pytest.approx(expected, abs=2e-6)
+    assert column(tmp_path / "c", "tokens") == [32 * edge for edge in edges[1:]]
+    assert [sample["sample"] for step in (2, 3, 5) for sample in samples(tmp_path / "c", step)] == [
+        *range(4, 14),
+        *range(20, 24),
+    ]
+    assert len({round(column(tmp_path / name, "val_loss")[-1], 5) for name in "abc"}) == 1
+
+
+def test_a_schedule_in_tokens_keeps_its_curve_at_another_batch(tmp_path):
+    train(tmp_path / "a", "hybrid_layer_pattern=-", "train_tokens=1536", "save_interval=4").ok
+    branch(tmp_path / "a", 4, tmp_path / "b", "global_batch_size=8").ok
+    rates = {record["tokens"]: record["lr"] for record in records(tmp_path / "a")}
+    assert column(tmp_path / "b", "tokens")[-1] == 1536
+    assert column(tmp_path / "b", "lr") == pytest.approx([rates[tokens] for tokens in column(tmp_path / "b", "tokens")])
+
+
+def test_a_stable_run_is_cooled_down_from_any_saved_step(tmp_path):
+    train(
+        tmp_path / "a", "hybrid_layer_pattern=-", "lr=0.01", "lr_decay_style=WSD", "train_iters=1000", "exit_interval=4"
+    ).ok
+    branch(tmp_path / "a", 4, tmp_path / "b", "train_iters=7", "lr_wsd_decay_iters=3", "exit_interval=null").ok
+    assert column(tmp_path / "b", "lr") == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.007, 0.004, 0.001])
+
+
+def test_a_branch_that_cannot_be_is_refused(parent, tmp_path):
+    branch(parent, 3, tmp_path).refused("no checkpoint of step 3", "2, 4, 6, 8")
+    branch(parent, 4, parent).refused("own folder")
+    branch(parent, 8, tmp_path).refused("no step to do", "above 8")
+    branch(parent, 4, tmp_path, "seed=1").refused("seed was 1234 and is 1", f"load={parent}@4")
+    branch(parent, 4, tmp_path, "iterations_to_skip=[3]").refused("step 3", f"branch={parent}@2")
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_skipped_steps_use_up_their_data_and_change_nothing(parent, tmp_path):
+    result = branch(parent, 2, tmp_path / "b", "iterations_to_skip=[3,4,5,6]", "train_iters=7").ok
+    assert "step 3 was skipped" in result.out
+    assert column(tmp_path / "b", "skipped") == [None] * 2 + [True] * 4 + [None]
+    assert column(tmp_path / "b", "tokens") == column(parent, "tokens")[:7]
+    before, after = open_checkpoint(f"{parent}@2"), open_checkpoint(f"{tmp_path / 'b'}@6")
+    assert all(torch.equal(before.read(name), after.read(name)) for name in before.specs)
+    assert after.manifest.optimizer_steps == 2
+    assert samples(tmp_path / "b", 7) == samples(parent, 7)
+
+
+def test_a_finished_run_takes_no_second_rate_and_no_load_of_itself(copied):
+    before = (copied / "config.yaml").read_text()
+    train(copied, *PARENT, "lr=5e-4").refused("lr was 0.001 and is 0.0005", f"branch={copied}@6")
+    train(copied, *PARENT, "precision=bf16").refused("precision was fp32", "branch=")
+    train(copied, *PARENT, f"load={copied}@4", "train_iters=9").refused(f"branch={copied}@4")
+    shutil.copytree(copied, other := copied.with_name("other"))
+    train(copied, *PARENT, f"load={other}", "train_iters=9").refused("did not begin with load=")
+    done = train(copied, *PARENT, "log_interval=1", "micro_batch_size=1", "hardware=h100").ok
+    assert "already done 8 steps" in done.out and "log_interval was 10 and is 1" in done.out
+    assert (copied / "config.yaml").read_text() == before
+
+
+def test_a_resume_names_its_changes_and_keeps_the_earlier_config(copied, tmp_path):
+    before = (copied / "config.yaml").read_text()
+    said = cli("train", "--config", copied, "lr=1e-4", "train_iters=10").ok.out
+    assert all(
+        words in said for words in ("lr was 0.001 and is 0.0001", "min_lr was 0.0001 and is 1e-05", "train_iters")
+    )
+    assert (copied / "earlier_configs/step_00000008.yaml").read_text() == before
+    assert column(copied, "lr")[-2:] == [1e-5, 1e-5]
+    cli("train", "--config", "quickstart", f"branch={copied}@6", f"run_dir={tmp_path / 'b'}", *SHORT).ok
+    assert losses(tmp_path / "b") == losses(copied)[:8]
+
+
+def test_a_changed_default_applies_to_new_runs_only(copied):
+    saved = yaml.safe_load((copied / "config.yaml").read_text())
+    saved["optimizer"]["weight_decay"], saved["checkpoint"]["keep_last"] = 0.05, 7
+    (copied / "config.yaml").write_text(yaml.safe_dump(saved, sort_keys=False))
+    assert "keeps its weight_decay of 0.05, not 0.1" in train(copied, *PARENT, "train_iters=9").ok.out
+    now = yaml.safe_load((copied / "config.yaml").read_text())
+    assert (now["optimizer"]["weight_decay"], now["checkpoint"]["keep_last"]) == (0.05, 7)
+
+
+def test_yarn_extends_the_length_that_the_loaded_run_trained_at(parent):
+    words = [
+        "train",
+        "--config",
+        "quickstart",
+        f"load={parent}",
+        "rope_type=yarn",
+        "rotary_scaling_factor=4",
+        "--dry-run",
+    ]
+    for extra, lengths in (([], (32, 128)), (["original_max_position_embeddings=16"], (16, 64))):
+        model = yaml.safe_load(cli(*words, *extra).ok.out)["model"]
+        assert (model["original_max_position_embeddings"], model["max_position_embeddings"]) == lengths
+
+
+def test_an_average_is_the_mean_and_is_a_run(parent, tmp_path):
+    steps, out = [f"{parent}@{step}" for step in (4, 6, 8)], tmp_path / "mean"
+    cli("average", *steps, "--out", out).ok
+    mean, parts = open_checkpoint(out), [open_checkpoint(step) for step in steps]
+    for name in mean.specs:
+        torch.testing.assert_close(mean.read(name), torch.stack([part.read(name) for part in parts]).mean(0))
+    cli("eval", out, "--text", "The class").ok
+    train(tmp_path / "on", f"load={out}", "train_iters=1").ok
+    cli("average", *steps, "--out", out).refused("--overwrite")
+    cli("average", *steps, "--out", parent, "--overwrite").refused("not an earlier result")
+    train(tmp_path / "other", "hybrid_layer_pattern=-", "train_iters=1").ok
+    cli("average", steps[0], tmp_path / "other", "--out", tmp_path / "x").refused("another model", "hidden_size")
+    cli("train", "--config", out).refused("averaged weights", "load=")
+
+
+def test_a_sweep_trains_each_run_resumes_and_ends_with_a_table(tmp_path):
+    words = ["hybrid_layer_pattern=-", "train_iters=4", "-m"]
+    assert train(tmp_path, *words, "lr=1e-3,3e-3", "exit_interval=2").ok.out.count("stopped") == 2
+    result = train(tmp_path, *words, "lr=1e30,0.003,1e-3").refused("1 of 3 runs", code=1)
+    train(tmp_path / "alone", *words[:2], "lr=3e-3").ok
+    assert losses(tmp_path / "lr=0.003") == losses(tmp_path / "alone")
+    assert re.search(rf"lr=0.003 +done +4 +{sum(losses(tmp_path / 'alone')) / 4:.4f}", result.out)
+    assert re.search(r"lr=1e\+30 +failed", result.out)
+
+
+class TestAPlantedSpike:
+    """One document of noise lies among sums, and the run meets it once."""
+
+    @pytest.fixture(scope="class")
+    def home(self, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("spike")
+        texts = [f"{n % 7} and 1 make {n % 7 + 1}." for n in range(420)]
+        texts[200] = "".join(chr(0x4E00 + n * 7919 % 20000) for n in range(21)) + "\x1b[2J"
+        (folder / "corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        train("run", *self.RUN, cwd=folder).ok
+        return folder
+
+    RUN = ("hybrid_layer_pattern=G-", "hidden_size=32", "train_data_path=corpus.jsonl", "train_iters=50", "lr=1e-2")
+    RUN += ("save_interval=10", "seed=3", "diagnostics_interval=5")
+
+    @pytest.fixture(scope="class")
+    def spikes(self, home):
+        cli("report", "run", cwd=home).ok
+        return [int(step) for step in re.findall(r"primus-cli batch run@(\d+)", (home / "run/report.html").read_text())]
+
+    def test_it_is_found_shown_and_passed(self, home, spikes):
+        assert spikes
+        for step in spikes:
+            shown = cli("batch", f"run@{step}", cwd=home).ok.out
+            assert "corpus.jsonl, document 201" in shown and "\x1b" not in shown
+        back = [f"branch=run@{(spikes[0] - 1) // 10 * 10}", f"iterations_to_skip={spikes}", "run_dir=passed"]
+        cli("train", "--config", "run", *back, cwd=home).ok
+        cli("report", "passed", cwd=home).ok
+        page = (home / "passed/report.html").read_text()
+        assert "Spikes in the loss" not in page
+        assert all(
+            words in page for words in ("mark-branch", "mark-skip", "mark-change", "Branched from run@", "State RMS")
+        )
+
+    def test_the_guard_skips_it_alike_in_any_layout_and_after_a_resume(self, home, spikes):
+        guarded = [*self.RUN, "spike_sigma=6", "spike_window=10"]
+        train("one", *guarded, cwd=home).ok
+        train("two", *guarded, "--nproc=2", "context_parallel_size=2", f"exit_interval={spikes[0] - 1}", cwd=home).ok
+        train("two", *guarded, "--nproc=2", cwd=home).ok
+        for run in ("one", "two"):
+            assert [r["step"] for r in records(home / run) if r.get("skip_reason") == "spike"] == spikes
+
+    def test_too_many_end_the_run_with_a_command_that_goes_back(self, home, spikes):
+        ended = train("it's strict", *self.RUN, "spike_sigma=6", "spike_window=10", "max_spikes_in_a_row=0", cwd=home)
+        command = shlex.split(ended.refused(f"On steps {spikes[0]},", code=1).err.splitlines()[-1])
+        cli(*command[1:], f"train_iters={spikes[0]}", cwd=home).ok
+        assert records(home / f"it's strict-from-{(spikes[0] - 1) // 10 * 10}")[-1]["skip_reason"] == "asked"
