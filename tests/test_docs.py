@@ -1,6 +1,7 @@
 """The manual says what the product does. Commands in `sh` blocks and code in `python` blocks are run."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -24,7 +25,7 @@ def test_the_key_reference_is_the_schemas():
 
 
 def test_the_public_names_are_documented():
-    text = (ROOT / "docs/architecture.md").read_text()
+    text = (ROOT / "docs/python.md").read_text()
     assert [name for name in primus_hybrid.__all__ if f"`{name}" not in text] == []
 
 
@@ -60,7 +61,8 @@ def after_the_quickstart(tmp_path_factory):
     return folder
 
 
-def run_python(code):
+def run_python(code, folder):
+    os.chdir(folder)
     exec(code, {})
 
 
@@ -75,5 +77,5 @@ def test_the_commands_of_every_page_run(after_the_quickstart, tmp_path):
                 cli(*words[1:], cwd=folder).ok
                 ran += 1
         for code in blocks(page, "python"):
-            on_ranks(1, run_python, code)
+            on_ranks(1, run_python, code, folder)
     assert ran > 20

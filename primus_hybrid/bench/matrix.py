@@ -46,7 +46,7 @@ class Case:
     devices: int = 1
     """A node."""
     accumulation: int = 1
-    """Micro-batches a step, when the case gives a micro-batch and no global batch."""
+    """Micro-batches per step, when the case gives a micro-batch and no global batch."""
     minutes: int = COUNTS["minutes"]
     peer: bool = False
     synthetic: bool = True

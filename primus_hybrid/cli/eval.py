@@ -1,4 +1,4 @@
-"""Measure a run's loss on a corpus or a text, in nats a token.
+"""Measure a run's loss on a corpus or a text, in nats per token.
 
 primus-cli eval runs/quickstart --text "The quick brown fox" --json
 primus-cli eval runs/quickstart@100 --data held_out.jsonl --seq-length 4096 --by-position
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--data", metavar="FILE", help="anything that train_data_path takes")
     source.add_argument("--text", help="also gives the token ids, and the log-probability of each after the first")
     parser.add_argument(
-        "--seq-length", type=positive, help="tokens a sample; may exceed training's (default: the run's)"
+        "--seq-length", type=positive, help="tokens per sample; may exceed training's (default: the run's)"
     )
     parser.add_argument("--max-samples", type=positive, metavar="N", help="stop after this many samples")
     parser.add_argument("--by-position", action="store_true", help="also give the loss by length of context")
@@ -48,7 +48,9 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(result))
         return
     tokens = result.get("tokens") or len(result["logprobs"])
-    print(f"loss {result['loss']:.4f} nats a token (perplexity {math.exp(result['loss']):.4g}) over {tokens:,} tokens")
+    print(
+        f"loss {result['loss']:.4f} nats per token (perplexity {math.exp(result['loss']):.4g}) over {tokens:,} tokens"
+    )
     if args.by_position:
         by_token = {"loss_by_position": [-p for p in result.get("logprobs", [])], "tokens_by_position": [1] * tokens}
         _show_positions(result if args.data else by_token)

@@ -93,7 +93,7 @@ def _show(plan: "Plan", gpu: bool) -> None:
     f = _figures(plan, plan.config)
     parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in f["memory"].items())
     print(f"model: {f['model']}, {f['parameters']:,} parameters ({count(f['active_parameters'])} active)")
-    print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP a token at seq_length={plan.config.training.seq_length}")
+    print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP per token at seq_length={plan.config.training.seq_length}")
     print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_multirun(parser)
-    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one a visible GPU)")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one per visible GPU)")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved YAML and stop")
     parser.add_argument("--force", action="store_true", help="try even if the planner says that the run cannot fit")
 

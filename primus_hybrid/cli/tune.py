@@ -11,8 +11,8 @@ from primus_hybrid.cli.options import add_config, positive
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
-    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks (default: one a visible GPU)")
-    parser.add_argument("--steps", type=positive, default=3, help="timed steps a trial (default: 3)")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks (default: one per visible GPU)")
+    parser.add_argument("--steps", type=positive, default=3, help="timed steps per trial (default: 3)")
     parser.add_argument("--out", type=Path, metavar="FILE", help="the overlay (default: NAME-tuned.yaml here)")
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 

@@ -11,7 +11,7 @@ class ModelConfig(Section):
     preset: str = key("custom", "The preset these values came from. Choose one with `model=NAME`.")
     hybrid_layer_pattern: str = key(
         "",
-        "One symbol a sublayer: `K` KDA, `G` Gated DeltaNet, `M` Mamba2, `+` MLA, `*` grouped-query attention, "
+        "One symbol per sublayer: `K` KDA, `G` Gated DeltaNet, `M` Mamba2, `+` MLA, `*` grouped-query attention, "
         "`-` MLP, `E` MoE. A vertical bar ends a pipeline stage and `/` begins a multi-token prediction block.",
     )
     hidden_size: int = key(1024, "Width of the residual stream.", least=1)
@@ -24,28 +24,28 @@ class ModelConfig(Section):
 
     linear_num_key_heads: int = key(8, "KDA and GDN query and key heads.", least=1)
     linear_num_value_heads: int = key(8, "KDA and GDN value heads, a multiple of the key heads.", least=1)
-    linear_key_head_dim: int = key(64, "KDA and GDN key channels a head.", least=1)
-    linear_value_head_dim: int = key(64, "KDA and GDN value channels a head.", least=1)
+    linear_key_head_dim: int = key(64, "KDA and GDN key channels per head.", least=1)
+    linear_value_head_dim: int = key(64, "KDA and GDN value channels per head.", least=1)
     linear_conv_kernel_dim: int = key(4, "Width of the convolution in KDA, GDN and Mamba2.", least=2)
     kda_two_stage_gates: bool = key(True, "Low-rank decay and output gates, of rank `linear_value_head_dim`.")
     kda_safe_gate: bool = key(False, "Bounded log-decay (`kda_lower_bound` x sigmoid) instead of softplus.")
-    kda_lower_bound: float = key(-5.0, "Lowest log-decay a token under `kda_safe_gate`.", below=0)
+    kda_lower_bound: float = key(-5.0, "Lowest log-decay per token under `kda_safe_gate`.", below=0)
     kda_gate_bias: bool = key(False, "A bias on KDA's output gate, as in FLA. No class in transformers has one.")
 
     mamba_expand: int = key(2, "Mamba2's inner width over `hidden_size`.", least=1)
-    mamba_head_dim: int = key(64, "Mamba2 channels a head.", least=1)
+    mamba_head_dim: int = key(64, "Mamba2 channels per head.", least=1)
     mamba_state_dim: int = key(64, "Mamba2 state size.", least=1)
     mamba_num_groups: int = key(8, "Groups of Mamba2 heads that share B, C and a norm.", least=1)
 
     num_attention_heads: int = key(16, "Heads of MLA and of grouped-query attention.", least=1)
-    num_query_groups: int | None = key(None, "Key and value heads of `*` layers. Default: one a head.", least=1)
+    num_query_groups: int | None = key(None, "Key and value heads of `*` layers. Default: one per head.", least=1)
     kv_channels: int | None = key(None, "Channels a head of `*` layers. Default: `hidden_size` / heads.", least=2)
     q_lora_rank: int | None = key(None, "Rank of MLA's query latent; null projects queries directly.", least=1)
     kv_lora_rank: int = key(128, "Rank of MLA's key and value latent.", least=1)
-    qk_head_dim: int = key(32, "MLA key channels a head that carry no position.", least=1)
+    qk_head_dim: int = key(32, "MLA key channels per head that carry no position.", least=1)
     qk_pos_emb_head_dim: int = key(32, "MLA key channels that RoPE rotates, shared by all heads.", least=2)
-    v_head_dim: int = key(64, "MLA value channels a head.", least=1)
-    mla_output_gate: bool = key(False, "One sigmoid gate a head before MLA's output projection.")
+    v_head_dim: int = key(64, "MLA value channels per head.", least=1)
+    mla_output_gate: bool = key(False, "One sigmoid gate per head before MLA's output projection.")
     mla_layernorm_epsilon: float = key(1e-6, "Epsilon of MLA's latent norms; transformers fixes it at 1e-6.", above=0)
     rope_type: str = key("rope", "Positions in MLA and `*` layers.", choices=("rope", "yarn", "none"))
     rotary_base: float = key(500000.0, "RoPE base.", above=1)
@@ -59,10 +59,10 @@ class ModelConfig(Section):
     num_experts: int = key(8, "Routed experts of an `E` layer.", least=2)
     moe_ffn_hidden_size: int = key(1024, "Width of a routed expert.", least=1)
     moe_shared_expert_intermediate_size: int | None = key(None, "Width of the shared expert, if any.", least=1)
-    moe_router_topk: int = key(2, "Experts a token. Their sigmoid scores are renormalised.", least=2)
+    moe_router_topk: int = key(2, "Experts per token. Their sigmoid scores are renormalised.", least=2)
     moe_router_num_groups: int = key(1, "Groups of experts for group-limited routing.", least=1)
     moe_router_group_topk: int = key(
-        1, "Groups a token may use, ranked by the sum of their best `moe_router_topk` / this scores.", least=1
+        1, "Groups that a token may use, ranked by the sum of their best `moe_router_topk` / this scores.", least=1
     )
     moe_router_topk_scaling_factor: float = key(1.0, "Multiplies the routing weights.", above=0)
     moe_router_bias_update_rate: float = key(1e-3, "Step of the expert bias that balances the load.", least=0)

@@ -30,9 +30,9 @@ class DataConfig(Section):
 
 @dataclass
 class TrainingConfig(Section):
-    seq_length: int = key(2048, "Tokens a sample.", least=1)
-    global_batch_size: int = key(8, "Samples a step, over all devices.", least=1)
-    micro_batch_size: int | str = key("auto", "Samples a device holds at once; `auto` asks the planner.", least=1)
+    seq_length: int = key(2048, "Tokens per sample.", least=1)
+    global_batch_size: int = key(8, "Samples per step, over all devices.", least=1)
+    micro_batch_size: int | str = key("auto", "Samples that a device holds at once; `auto` asks the planner.", least=1)
     max_micro_batch_size: int | None = key(None, "Upper limit for `auto`.", least=1)
     train_tokens: int | None = key(None, "Length of the whole schedule in tokens; `10B` and `1e10` work.", least=1)
     train_iters: int | None = key(None, "Last step. Default: `train_tokens`, or 50 on synthetic tokens.", least=1)
@@ -48,7 +48,7 @@ class TrainingConfig(Section):
         choices=("auto", "local", "transformer_engine"),
     )
     eval_interval: int = key(1000, "Steps between validations. The last step is always validated.", least=1)
-    eval_iters: int = key(32, "Global batches a validation, or all the data if that is less. 0 is none.", least=0)
+    eval_iters: int = key(32, "Global batches per validation, or all the data if that is less. 0 is none.", least=0)
     eval_samples: int | None = key(
         None,
         "Samples per validation, in any layout. Default: `eval_iters` times the run's first global batch.",
@@ -64,7 +64,7 @@ class TrainingConfig(Section):
         "6 is a good start. Default: off.",
         above=0,
     )
-    spike_window: int = key(100, "Steps over which the spike guard measures that level.", least=10)
+    spike_window: int = key(100, "Applied steps over which the spike guard measures that level.", least=10)
     max_spikes_in_a_row: int = key(5, "Spikes in a row that are skipped; one more ends the run.", least=0)
     z_loss_coeff: float = key(0.0, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0)
     objective: str = key("next_token", "What the run minimises. Any other name is an `Objective` that a program gave.")
@@ -99,7 +99,7 @@ class ParallelConfig(Section):
     sequence_parallel: bool = key(False, "Under TP, also share out the residual stream. MoE turns it on.")
     pipeline_model_parallel_size: int = key(1, "Devices that share the depth (PP).", least=1)
     virtual_pipeline_model_parallel_size: int | None = key(
-        None, "Interleaved stages a device. Default: what the pattern's stage marks give, or 1.", least=1
+        None, "Interleaved stages per device. Default: what the pattern's stage marks give, or 1.", least=1
     )
     context_parallel_size: int = key(1, "Devices that share each micro-batch's tokens (CP).", least=1)
     expert_model_parallel_size: int = key(1, "Devices that share the routed experts (EP).", least=1)
@@ -108,7 +108,7 @@ class ParallelConfig(Section):
     overlap_param_gather: bool = key(
         False, "Gather updated weights during the next forward pass. Needs the two settings above."
     )
-    ddp_bucket_size: int | None = key(None, "Parameters an overlapped exchange. Default: Megatron's.", least=1)
+    ddp_bucket_size: int | None = key(None, "Parameters per overlapped exchange. Default: Megatron's.", least=1)
     distributed_timeout_minutes: float = key(30.0, "A step or collective that takes longer ends the run.", above=0)
     max_restarts: int = key(0, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0)
 
@@ -158,8 +158,8 @@ class HardwareConfig(Section):
     memory_budget_gib: float | None = key(None, "Memory one rank may use. Wins over any reported figure.", above=0)
     peak_tflops: float = key(0.3, "Dense bf16 rate of one device.", above=0)
     peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
-    link_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device inside a node.", above=0)
-    network_gb_per_s: float = key(10.0, "Assumed collective bandwidth a device between nodes.", above=0)
+    link_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device inside a node.", above=0)
+    network_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device between nodes.", above=0)
     assumed_mfu: float = key(0.3, "Share of the peak rate that time estimates assume.", above=0)
     kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
     max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)
@@ -177,7 +177,7 @@ class AnnotationConfig(Section):
     source: str | None = key(None, "Where the figures came from.", choices=("estimated", "measured"))
     gpus: int | None = key(None, "Devices that the batch sizes are for.", least=1)
     peak_gib: float | None = key(None, "Memory of the fullest device.", least=0)
-    tokens_per_s: float | None = key(None, "Measured speed a device.", least=0)
+    tokens_per_s: float | None = key(None, "Measured speed per device.", least=0)
 
 
 @dataclass

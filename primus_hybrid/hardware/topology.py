@@ -64,5 +64,5 @@ class Topology:
         local = _number("GPUS_PER_NODE", gpus or 1) if nproc is None else nproc
         if local < 1 or 0 < gpus < local:
             limit = f"from 1 to the {gpus} visible GPUs" if gpus else "at least 1"
-            raise UserError(f"{local} ranks a node were asked for. --nproc and GPUS_PER_NODE must be {limit}.")
+            raise UserError(f"{local} ranks per node were asked for. --nproc and GPUS_PER_NODE must be {limit}.")
         return cls(nodes, node, local, launched=False)

@@ -92,7 +92,7 @@ def batch_script(
     setup: Sequence[str] = (),
     container: Container | None = None,
 ) -> str:
-    """Runs the command on the first node or, for the `training` of a run with so many GPUs a node, on every node.
+    """Runs the command on the first node or, for the `training` of a run with so many GPUs per node, on every node.
 
     `setup` is shell code for the first node, outside the container. All else stays text.
     """

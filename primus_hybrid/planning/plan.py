@@ -170,6 +170,6 @@ def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
         memory = plan.memory
         state = memory.weights + memory.gradients + memory.optimizer
         raise UserError(
-            f"This run needs about {memory.total / GIB:.3g} GiB a device ({state / GIB:.3g} for weights, gradients "
+            f"This run needs about {memory.total / GIB:.3g} GiB per device ({state / GIB:.3g} for weights, gradients "
             f"and optimizer), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."
         )

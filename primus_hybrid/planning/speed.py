@@ -23,7 +23,7 @@ def _fp8_assumption(config: Config) -> str:
 def assumption(config: Config) -> str:
     hardware = config.hardware
     return (
-        f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s a device while it computes, plus recompute, "
+        f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s per device while it computes, plus recompute, "
         f"pipeline bubbles, and communication at {hardware.link_gb_per_s:g} GB/s inside a node of {GPUS_PER_NODE} "
         f"and {hardware.network_gb_per_s:g} GB/s between nodes{_fp8_assumption(config)}"
     )

@@ -39,14 +39,14 @@ class Chart:
 
 
 CHARTS = (
-    Chart("loss", "Training loss", "nats a token", falls=True),
-    Chart("val_loss", "Validation loss", "nats a token"),
+    Chart("loss", "Training loss", "nats per token", falls=True),
+    Chart("val_loss", "Validation loss", "nats per token"),
     Chart("lr", "Learning rate", "", from_zero=True),
     Chart("grad_norm", "Gradient norm", "before clipping", log=True),
-    Chart("tokens_per_s", "Throughput", "tokens a second, all devices", from_zero=True),
-    Chart("memory_bytes", "Peak memory", "GiB a device", scale=2**-30, from_zero=True),
+    Chart("tokens_per_s", "Throughput", "tokens per second, all devices", from_zero=True),
+    Chart("memory_bytes", "Peak memory", "GiB per device", scale=2**-30, from_zero=True),
     Chart("expert_load", "Expert load", "busiest expert over the mean"),
-    Chart("mtp_loss", "Multi-token prediction loss", "nats a token", falls=True),
+    Chart("mtp_loss", "Multi-token prediction loss", "nats per token", falls=True),
     Chart("aux_loss", "Auxiliary loss", ""),
     Chart("z_loss", "Z-loss", "squared logarithm of the softmax's sum"),
 )

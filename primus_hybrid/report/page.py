@@ -96,7 +96,7 @@ def _summary(run: Run) -> dict[str, str]:
         "Loss": figure("loss", lambda values: values[-RECENT_STEPS:].mean(), ".4f"),
         "Validation loss": figure("val_loss", lambda values: values[-1], ".4f"),
         "Tokens/s": figure("tokens_per_s", np.median, ",.0f"),
-        "TFLOP/s a device": figure("tflops", np.median, ".3g"),
+        "TFLOP/s per device": figure("tflops", np.median, ".3g"),
         "Peak GiB": figure("memory_bytes", lambda values: values.max() / 2**30, ".2f"),
         "Skipped steps": f"{sum(event.kind == 'skip' for event in run.events):,}",
     }

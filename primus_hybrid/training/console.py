@@ -42,7 +42,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "model": f"{config.model.preset}, {staged_pattern(config)}, {shape.parameters():,} parameters{active}",
         "hardware": f"{plan.ranks} x {device_name(config)} (profile {config.hardware.profile}), "
         f"{kernel_backend(config)} kernels, {linears} linears, budget {plan.budget}",
-        "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB a device",
+        "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB per device",
         "data": data,
         "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",

@@ -31,7 +31,7 @@ DEVIATIONS_TO_SIGMA = 1.4826
 
 
 def steps_remembered(settings: TrainingConfig) -> int:
-    return max(SKIP_WINDOW, settings.spike_window, settings.max_spikes_in_a_row + 1)
+    return max(SKIP_WINDOW, 2 * settings.spike_window, settings.max_spikes_in_a_row + 1)
 
 
 def skip_reason(record: Record) -> str | None:
@@ -55,7 +55,7 @@ class Guard:
         """The level and the spread are medians, so that an earlier spike does not hide the next."""
         if not (sigmas := self.settings.spike_sigma):
             return None
-        applied = [record for record in self._within(self.settings.spike_window) if not record.get("skipped")]
+        applied = [record for record in self.recent if not record.get("skipped")][-self.settings.spike_window :]
         for name, value in (("loss", loss), ("grad_norm", grad_norm)):
             if len(logs := [_log(record[name]) for record in applied if record.get(name) is not None]) >= FEWEST_STEPS:
                 level = statistics.median(logs)
