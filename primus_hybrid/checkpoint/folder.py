@@ -66,6 +66,8 @@ class Manifest:
     """The data position. In format 1 it is the step times the global batch."""
     record: Record | None = None
     """The step's line of metrics, which is written after the save and its validation."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """Those that decide the losses, as they were at this step. Anyone may edit `config.yaml`."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -1,6 +1,8 @@
 """The `primus-cli` command. Each subcommand is one module with `add_arguments` and `run`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -101,6 +103,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A batch job's locale may be ASCII, and a name that it cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # With torch loaded, Python's last collection of garbage would take a second, and frees nothing that matters.
+    atexit.register(gc.freeze)
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except (UserError, RunError) as error:

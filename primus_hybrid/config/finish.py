@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.inheritance import earlier_run, kept_values, loaded_values
+from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.origin import Origin, Provenance, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
@@ -40,6 +41,14 @@ def _as_recorded(origin: Origin, config: Config, earlier: Earlier | None) -> Ori
     return replace(origin, spelt_out=origin.spelt_out - edited)
 
 
+def _kept_decay(config: Config, earlier: Earlier | None) -> list[str]:
+    end, lengths = config.optimizer.lr_decay_iters, ("training.train_iters", "training.train_tokens")
+    if not earlier or end != earlier.config.optimizer.lr_decay_iters or end == config.training.train_iters:
+        return []
+    has_moved = any(config[name] != earlier.config[name] for name in lengths)
+    return [f"The decay still ends at step {end}; lr_decay_iters moves it."] * has_moved
+
+
 def _idle_settings(origin: Origin, config: Config) -> list[str]:
     data, notes = config.data, []
     if data.mock_data and data.valid_data_path:
@@ -65,20 +74,28 @@ def finish(config: Config, found: Values | None = None, *, resume: bool = True) 
     before, assigned = config.provenance or Provenance(Origin(), {}, frozenset()), _assignments(config)
     origin = before.origin.then(Origin(assigned).as_typed())
     found = {name: value for name, value in before.found.items() if name not in assigned} | (found or {})
-    given, notes = origin.values | found, list(origin.notes)
+    # The folder comes first, because it decides what else is kept.
+    folder = {"checkpoint.run_dir": Resolver(origin.values)["run_dir"]}
+    given, notes = origin.values | found | folder, list(origin.notes)
     if earlier := earlier_run(Resolver(given), resume):
         kept, said = kept_values(origin, earlier)
         given, notes = given | kept | found, notes + said
     if Resolver(given)["load"]:
         loaded, said = loaded_values(origin, given)
         given, notes = given | loaded | found, notes + said
+    if isinstance(named := origin.values.get("checkpoint.run_dir"), Reference) and not found:
+        again = Resolver(given | {"checkpoint.run_dir": named})["run_dir"]
+        if again != folder["checkpoint.run_dir"] and (given.get("checkpoint.branch") or given.get("checkpoint.load")):
+            raise UserError(
+                f"run_dir={named.written} names a value that comes from the earlier run. State that value too."
+            )
     resolver = Resolver(given, earlier)
     result = Config.of({name: resolver[name] for name in SETTINGS} | found)
     check(result)
     derived = (resolver.derived | {name for name in found if found[name] != origin.values.get(name)}) - _FOUND_AND_KEPT
     recorded = _as_recorded(origin, result, earlier)
     result.provenance = Provenance(recorded, copy.deepcopy(result.values()), frozenset(derived), found)
-    result.notes = notes + resolver.notes + _idle_settings(origin, result)
+    result.notes = notes + _kept_decay(result, earlier) + _idle_settings(origin, result)
     for section in SECTIONS:
         getattr(result, section).freeze()
     return result

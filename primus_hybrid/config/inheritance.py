@@ -59,6 +59,17 @@ def _candidates(origin: Origin, earlier: Earlier) -> set[str]:
     return {name for name in names - {"checkpoint.run_dir"} if not name.startswith(("hardware.", "annotation."))}
 
 
+def _cool_down(origin: Origin, given: Values, earlier: Earlier) -> Values:
+    """A branch that is given a WSD decay and a new last step decays until that step, whatever its parent planned."""
+    decay, asked = "optimizer.lr_decay_iters", Resolver(given)
+    names_a_decay = bool(origin.typed & dotted("lr_decay_style lr_wsd_decay_iters")) and decay not in origin.typed
+    if not (names_a_decay and dotted("branch train_iters") <= origin.typed and asked["lr_decay_style"] == "WSD"):
+        return {}
+    if not earlier.branch_step:
+        return {decay: earlier.config[decay]}
+    return {decay: asked["train_iters"]} if asked["train_iters"] != earlier.config.training.train_iters else {}
+
+
 def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
     """The values to go on with, so that a default which has changed since applies to new runs only. And notes."""
     saved, names = earlier.config, _candidates(origin, earlier)
@@ -67,8 +78,9 @@ def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
     dropped = saved.provenance.origin.claimed - origin.stated - names
     stale = {SUPERSEDES[name] for name in SUPERSEDES.keys() & dropped}
     kept |= dict.fromkeys(_DERIVED_AGAIN & saved.derived - origin.stated - stale)
+    cooling = _cool_down(origin, origin.values | kept, earlier)
     if earlier.branch_step:
-        return kept, []
+        return kept | cooling, []
     notes = []
     for name, value in kept.items():
         now = origin.values.get(name, default_value(name))
@@ -76,7 +88,7 @@ def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
         if value != now and not quiet and not (name.startswith("model.") and saved.checkpoint.load):
             what = "global batch" if name == _BATCH else name.partition(".")[2]
             notes.append(f"The run keeps its {what} of {shown(value)}, not {shown(now)}.")
-    return kept, notes
+    return kept | cooling, notes
 
 
 def _longer_context(origin: Origin, given: Resolver, source: Config) -> Values:

@@ -32,7 +32,6 @@ class Resolver:
     def __init__(self, given: Values, earlier: Earlier | None = None) -> None:
         self.given, self.earlier = given, earlier
         self.derived: set[str] = set()
-        self.notes: list[str] = []
         self._done: Values = {}
         self._open: list[str] = []
 
@@ -98,8 +97,6 @@ def _lr_decay_iters(run: Resolver) -> int:
         return run["train_iters"]
     if run["train_tokens"] and changed("train_tokens", "global_batch_size"):
         return planned
-    if kept not in (planned, run["train_iters"]):
-        run.notes.append(f"The decay still ends at step {kept}; lr_decay_iters moves it.")
     return kept
 
 

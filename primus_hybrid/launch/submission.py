@@ -4,8 +4,7 @@ import copy
 import hashlib
 from pathlib import Path
 
-from primus_hybrid.config import Config, config_yaml, read_run_config
-from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, changes_between, described, is_fixed
+from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.config.presets import preset
 from primus_hybrid.data.cache import PYDOC
 from primus_hybrid.data.indexed import as_prefix, with_suffix
@@ -16,6 +15,7 @@ from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.plan import make_plan, refuse_if_hopeless
 from primus_hybrid.planning.vocabulary import anticipated
+from primus_hybrid.training.resume import refuse_by_settings
 
 LARGEST_GPU = "mi355x"
 ONLY_THERE = "If only the nodes have it, add --force."
@@ -58,10 +58,7 @@ def checked_for_a_queue(config: Config, ranks: int, force: bool) -> tuple[Config
     """The config as the job will have it, and notes. `force` leaves out the checks of data and memory."""
     config, notes = anticipated(launchable(config))
     check_layout(config, ranks)
-    if config.run.saved_steps():
-        changes = changes_between(read_run_config(config.run), config)
-        if refused := {name: pair for name, pair in changes.items() if is_fixed(name) or name in ONLY_IN_A_BRANCH}:
-            raise UserError(f"{config.run} holds another run: {described(refused)}. Give another run_dir.")
+    notes = notes + refuse_by_settings(config)
     if not force:
         _refuse_missing_data(config)
         notes = notes + _refuse_what_cannot_fit(config, ranks)

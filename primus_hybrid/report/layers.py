@@ -7,6 +7,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.report.charts import MAX_POINTS, as_svg, short_number
 from primus_hybrid.report.runs import Run
 
@@ -30,7 +31,8 @@ def _in_order(name: str) -> list[tuple[int, str]]:
 def _label(name: str, run: Run) -> str:
     trunk = run.config.model.hybrid_layer_pattern.replace("|", "")
     number = re.fullmatch(r"layers\.(\d+)", name)
-    return f"{number[1]} {trunk[int(number[1]) :][:1]}" if number else name
+    kind = KINDS.get(trunk[int(number[1]) :][:1]) if number else None
+    return f"{number[1]} {kind.name}" if number and kind else name
 
 
 def draw_layers(kind: str, run: Run) -> str | None:

@@ -34,9 +34,10 @@ def _lock(lock: TextIO, run: RunFolder) -> None:
 
 
 def refuse_foreign_files(run: RunFolder) -> None:
-    if run.has_own_config() or run.saved_steps():
+    """A config of our form proves nothing alone, because `--dry-run` prints one. A launch leaves its metrics too."""
+    if run.saved_steps() or (run.has_own_config() and run.metrics_file.path.exists()):
         return
-    for path in (run.config_file, run.tokenizer_folder, run.metrics_file.path):
+    for path in (run.config_file, run.tokenizer_folder, *[run.metrics_file.path] * bool(run.metrics_file.size)):
         if path.exists():
             raise UserError(f"run_dir {run} holds a {path.name} that the run would replace. Give another run_dir.")
 

@@ -1,6 +1,7 @@
 """Making a run's folder ready for a launch, without losing what earlier launches left there."""
 
 import itertools
+import shutil
 from collections.abc import Callable
 
 from primus_hybrid.checkpoint.folder import Manifest, remove_unfinished
@@ -49,7 +50,7 @@ def _set_attempt_aside(run: RunFolder, say: Callable[[str], None]) -> None:
         aside = RunFolder(next(place for place in places if not place.exists()))
         aside.path.mkdir(parents=True)
         aside.config_file.write_bytes(run.config_file.read_bytes())
-        run.metrics_file.path.rename(aside.metrics_file.path)
+        shutil.copyfile(run.metrics_file.path, aside.metrics_file.path)
         say(f"note: An earlier launch saved no checkpoint. Its config and metrics are now in {aside}.")
     for step in run.config_changes():
         run.earlier_config_file(step).unlink()
@@ -59,9 +60,12 @@ def _set_attempt_aside(run: RunFolder, say: Callable[[str], None]) -> None:
         run.tokenizer_folder.rmdir()
 
 
-def _keep_config(source: RunFolder, step: int, run: RunFolder) -> None:
+def _keep_config(source: RunFolder, step: int, run: RunFolder, trained: Config | None = None) -> None:
+    """`trained` is what the step's checkpoint says, and replaces a file that has been edited since."""
+    is_edited = trained and changes_between(read_run_config(source, step), trained)
+    text = config_yaml(trained) if trained and is_edited else source.config_file_of(step).read_text("utf-8-sig")
     (kept := run.earlier_config_file(step)).parent.mkdir(exist_ok=True)
-    write_atomically(kept, source.config_file_of(step).read_text(encoding="utf-8-sig"))
+    write_atomically(kept, text)
 
 
 def begin(
@@ -72,21 +76,23 @@ def begin(
     remove_unfinished(run)
     run.requeue_file.unlink(missing_ok=True)
     if start.kind == "resume":
-        if changed := bool(changes_between(read_run_config(run, done), config)):
-            _keep_config(run, done, run)
+        if changed := bool(changes_between(start.trained, config)):
+            _keep_config(run, done, run, start.trained)
         write_atomically(run.config_file, text)
         for step in run.config_changes():
             if step >= done + changed:
                 run.earlier_config_file(step).unlink()
     else:
         _set_attempt_aside(run, say)
-        # First, because this file is what marks the folder as a run's.
+        # First, because these two files are what marks the folder as a run's.
+        run.metrics_file.cut_after(0)
         write_atomically(run.config_file, text)
         if tokenizer:
             tokenizer.save(run.tokenizer_folder)
         if start.kind == "branch" and start.checkpoint:
             parent = start.checkpoint.run
-            for step in [*(step for step in parent.config_changes() if step < done), done]:
+            for step in [step for step in parent.config_changes() if step < done]:
                 _keep_config(parent, step, run)
+            _keep_config(parent, done, run, start.trained)
             run.metrics_file.copy_from(parent.metrics_file, done)
     run.metrics_file.cut_after(done - bool(start.unlogged))

@@ -4,8 +4,11 @@ import shlex
 
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, Changes, changes_between, decides_losses, described, is_fixed
+from primus_hybrid.config.finish import finish
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.shapes import ModelShape
+from primus_hybrid.training.schedule import scheduled_rate
 
 
 def _use_load(source: object) -> str:
@@ -67,13 +70,12 @@ def _other_data(config: Config, saved: Config, now: dict[str, str], before: dict
 
 
 def allowed_changes(
-    config: Config, run: RunFolder, step: int, fingerprints: dict[str, str], before: dict[str, str]
+    config: Config, run: RunFolder, step: int, saved: Config, fingerprints: dict[str, str], before: dict[str, str]
 ) -> Changes:
-    """How `config` differs from that of `run` at this step. `before` are the fingerprints in that step's checkpoint."""
-    saved, resumes = read_run_config(run, step), run.is_same(config.run)
+    """How `config` differs from `saved`, that of `run` at this step. `before` are the fingerprints of that step."""
     if not step:
         raise UserError(f"{run} holds imported or averaged weights, not a run to resume. {_use_load(run)}")
-    changes = changes_between(saved, config)
+    changes, resumes = changes_between(saved, config), run.is_same(config.run)
     fixed = {name: pair for name, pair in changes.items() if is_fixed(name)}
     causes = [described(fixed)] * bool(fixed) + _other_data(config, saved, fingerprints, before, bool(fixed))
     if causes and not resumes:
@@ -100,16 +102,58 @@ def allowed_changes(
     return {name: pair for name, pair in changes.items() if name not in ("checkpoint.load", "checkpoint.branch")}
 
 
+def _passed_over(config: Config, changes: Changes) -> Changes:
+    """What a resume would not take up, although a fresh run would have had other losses by it."""
+    assert config.provenance
+    batch, origin = "training.global_batch_size", config.provenance.origin
+    fresh, asked = finish(config, resume=False), {}
+    if batch in origin.stated and fresh[batch] != config[batch]:
+        asked[batch] = config[batch], fresh[batch]
+    last = config.training.train_iters or 0
+    if any(scheduled_rate(fresh, step) != scheduled_rate(config, step) for step in (last, last // 2 + 1)):
+        asked |= {name: changes[name] for name in ("training.train_tokens", "training.train_iters") if name in changes}
+    return asked
+
+
 def nothing_left(config: Config, run: RunFolder, done: int, changes: Changes) -> str:
     """What to say to a launch with no step to do. One that asks for other losses is refused."""
     if not run.is_same(config.run):
         raise UserError(
             f"The branch has no step to do: train_iters is {config.training.train_iters}. Give one above {done}."
         )
-    if asked := {name: pair for name, pair in changes.items() if decides_losses(name)}:
+    if asked := {name: pair for name, pair in changes.items() if decides_losses(name)} | _passed_over(config, changes):
         raise UserError(
             f"{run} has already done its {done} steps with other settings: {described(asked)}.\n"
             f"{_use_branch(run, done)} With a larger train_iters, the run goes on under the new ones."
         )
+    unsaved = changes_between(read_run_config(run), config)
+    changes = {name: unsaved[name] for name in changes if name in unsaved}
     idle = f" So this changes nothing: {described(changes)}." if changes else ""
     return f"{run} has already done {done} steps. A larger train_iters goes on.{idle}"
+
+
+def check_loaded(config: Config, source: Config) -> list[str]:
+    """Refuses weights of other shapes. Gives notes."""
+    ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
+    for name, spec in ours.items():
+        if name not in theirs or theirs[name].shape != spec.shape:
+            found = f"has the shape {theirs[name].shape}" if name in theirs else "is missing"
+            raise UserError(
+                f"load={config.checkpoint.load} does not fit this model: {name} {found}, and {spec.shape} is needed. "
+                "Leave out model= and the sizes, and the model is the loaded one."
+            )
+    unused = [name for name in theirs if name not in ours]
+    return [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
+
+
+def refuse_by_settings(config: Config) -> list[str]:
+    """What a launch would refuse about its starting point, as far as that is known without the data. Gives notes."""
+    settings = config.checkpoint
+    source = settings.run_dir if config.run.saved_steps() else settings.branch or settings.load
+    if not source:
+        return []
+    run, (step, *_) = RunFolder.locate(source)
+    if source == settings.load:
+        return check_loaded(config, read_run_config(run, step))
+    changes = allowed_changes(config, run, step, read_run_config(run, step), {}, {})
+    return [nothing_left(config, run, step, changes)] if step >= (config.training.train_iters or 0) else []

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from primus_hybrid.checkpoint import Manifest, Shard
 from primus_hybrid.checkpoint.folder import commit, prune
 from primus_hybrid.checkpoint.writer import write_file
+from primus_hybrid.config.changes import decides_losses
 from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.optimizer import Optimizer
@@ -52,6 +53,7 @@ class Saver:
         self.optimizer, self.fingerprints = optimizer, fingerprints
         config = optimizer.model.config
         self.settings, self.timeline, self.folder, self.say = config.checkpoint, config.timeline, folder, say
+        self._decisive = {name: value for name, value in config.values().items() if decides_losses(name)}
         self._spared: set[int] = set()
         # The writer thread has its own group, so that its messages never mix with those of training.
         timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
@@ -73,6 +75,7 @@ class Saver:
         files = _in_files_of(room, self.optimizer.shards())
         manifest = Manifest(record["step"], self.optimizer.steps_taken, self.fingerprints, simulated=is_simulated())
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
+        manifest.settings = self._decisive
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
         else:

@@ -11,7 +11,6 @@ from primus_hybrid.checkpoint.folder import DamagedCheckpoint, set_aside
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import Record, RunFolder
-from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.agreement import from_all_ranks, raise_together, require_the_same
 from primus_hybrid.training.guard import steps_remembered
 
@@ -31,8 +30,22 @@ class Start:
     def done(self) -> int:
         return self.checkpoint.step if self.checkpoint and self.kind != "load" else 0
 
+    @property
+    def trained(self) -> Config:
+        """The config under which the checkpoint's step ran."""
+        assert self.checkpoint
+        saved = self.checkpoint.config
+        trained = Config.of(saved.values() | self.checkpoint.manifest.settings)
+        trained.provenance = saved.provenance
+        return trained
+
+    def takes_state(self, config: Config) -> bool:
+        """Whether the optimizer's state comes along with the weights."""
+        has_state = self.checkpoint is not None and self.checkpoint.manifest.optimizer_steps is not None
+        return has_state and not (self.kind == "load" and config.checkpoint.no_load_optim)
+
     def described(self, config: Config) -> str:
-        state = "weights" if config.checkpoint.no_load_optim else "weights and optimizer"
+        state = "weights and optimizer" if self.takes_state(config) else "weights"
         return {
             "new": "new",
             "resume": f"resuming after step {self.done}",
@@ -101,21 +114,3 @@ def recall_records(start: Start, config: Config, validates_here: bool, hosts: di
     elif saved := start.checkpoint.manifest.record:
         start.recent.append(saved)
         start.unlogged = saved
-
-
-def check_loaded(config: Config, source: Checkpoint, data_fingerprint: str) -> list[str]:
-    """Refuses weights of other shapes. Gives notes."""
-    ours, notes = ModelShape.from_model(config.model).tensors(), []
-    for name, spec in ours.items():
-        if name not in source.specs or source.specs[name].shape != spec.shape:
-            found = f"has the shape {source.specs[name].shape}" if name in source.specs else "is missing"
-            raise UserError(
-                f"load={config.checkpoint.load} does not fit this model: {name} {found}, and {spec.shape} is needed. "
-                "Leave out model= and the sizes, and the model is the loaded one."
-            )
-    if unused := [name for name in source.specs if name not in ours]:
-        notes.append(f"{len(unused)} loaded tensors have no place in this model, {unused[0]} the first.")
-    same_data = source.manifest.fingerprints.get("data") == data_fingerprint
-    if same_data and source.config.training.seed == config.training.seed:
-        notes.append("The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that.")
-    return notes

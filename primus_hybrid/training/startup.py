@@ -30,7 +30,7 @@ from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import Watchdog
-from primus_hybrid.training.start import Start, check_loaded, find_start, recall_records
+from primus_hybrid.training.start import Start, find_start, recall_records
 from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
 from primus_hybrid.training.trainer import Trainer
@@ -64,8 +64,6 @@ def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) ->
     found: dict[str, object] = {"model.vocab_size": corpus.vocab_size}
     if start.kind == "branch":
         found["checkpoint.branch"] = str(start.checkpoint)
-    if start.kind == "load" and start.checkpoint and start.checkpoint.manifest.optimizer_steps is None:
-        found["checkpoint.no_load_optim"] = True
     job.settle(found)
     # Nodes may differ in memory, but not in their micro-batch.
     job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, hosts))})
@@ -76,10 +74,15 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
     if not (checkpoint := start.checkpoint):
         return True
     if start.kind == "load":
-        config.notes += check_loaded(config, checkpoint, corpus.train.fingerprint)
+        config.notes += resume.check_loaded(config, checkpoint.config)
+        same_data = checkpoint.manifest.fingerprints.get("data") == corpus.train.fingerprint
+        if same_data and checkpoint.config.training.seed == config.training.seed:
+            config.notes.append(
+                "The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that."
+            )
         return True
     manifest, run, done = checkpoint.manifest, checkpoint.run, start.done
-    changes = resume.allowed_changes(config, run, done, corpus.fingerprints, manifest.fingerprints)
+    changes = resume.allowed_changes(config, run, done, start.trained, corpus.fingerprints, manifest.fingerprints)
     if manifest.samples not in (None, config.timeline.samples(done)):
         raise UserError(
             f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
@@ -88,7 +91,7 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
     if done >= (config.training.train_iters or 0):
         message = resume.nothing_left(config, run, done, changes)
         if not start.unlogged or done > (config.training.train_iters or 0):
-            console.say(message)
+            console.say("\n".join([message, *(f"note: {note}" for note in config.notes)]))
             return False
     if changes:
         config.notes.append(f"Changed after step {done}: {described(changes)}.")
@@ -113,7 +116,7 @@ def _stepper(job: Job, corpus: Corpus, start: Start, console: Console) -> Steppe
         callback.on_model(model)
     optimizer = Optimizer(model)
     if start.checkpoint:
-        optimizer.load(start.checkpoint, with_state=start.kind != "load" or not config.checkpoint.no_load_optim)
+        optimizer.load(start.checkpoint, start.takes_state(config))
     else:
         optimizer.fill(model.initial_values)
     return Stepper(model, optimizer, corpus.train, job.objective)

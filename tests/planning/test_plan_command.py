@@ -151,10 +151,8 @@ def test_a_suggested_layout_is_one_that_train_takes_and_every_other_has_a_reason
 def test_plan_gives_the_gpu_hours_and_names_what_it_rejects():
     """10B tokens at 6 FLOPs a parameter and 30% of 1307 TFLOP/s are 61 hours. Attention and waiting add to that."""
     assert 61 < plan(HYLO, "hardware=mi300x", "--gpus", 8)["estimated_gpu_hours"] < 75
-    assert (
-        "up to micro_batch_size=4; memory allows 8"
-        in cli("plan", "--config", HYLO, "hardware=mi300x", "--gpus", 8).ok.out
-    )
+    twelve = cli("plan", "--config", HYLO, "hardware=mi300x", "global_batch_size=12").ok.out
+    assert "up to micro_batch_size=6; memory allows" in twelve
     shown = cli("plan", "--config", "quickstart", "--gpus", 8, "--search").ok.out
     assert "GPU-hours" in shown and "does not divide" in shown and "TP8" in shown
     cli("plan", "--config", "quickstart", "precision=fp8").refused("Transformer Engine")

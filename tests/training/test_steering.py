@@ -83,12 +83,17 @@ def test_a_schedule_in_tokens_keeps_its_curve_at_another_batch(tmp_path):
     assert column(tmp_path / "b", "lr") == pytest.approx([rates[tokens] for tokens in column(tmp_path / "b", "tokens")])
 
 
-def test_a_stable_run_is_cooled_down_from_any_saved_step(tmp_path):
-    train(
-        tmp_path / "a", "hybrid_layer_pattern=-", "lr=0.01", "lr_decay_style=WSD", "train_iters=1000", "exit_interval=4"
-    ).ok
-    branch(tmp_path / "a", 4, tmp_path / "b", "train_iters=7", "lr_wsd_decay_iters=3", "exit_interval=null").ok
+@pytest.mark.parametrize("planned", ["seed=1", "lr_decay_iters=1000", "lr_wsd_decay_iters=3"])
+def test_a_stable_run_is_cooled_down_from_any_saved_step(tmp_path, planned):
+    stable = ["hybrid_layer_pattern=-", "lr=0.01", "lr_decay_style=WSD", "train_iters=1000", "exit_interval=4"]
+    train(tmp_path / "a", *stable, planned).ok
+    for _ in range(2):
+        branch(tmp_path / "a", 4, tmp_path / "b", "train_iters=7", "lr_wsd_decay_iters=3", "exit_interval=5").ok
     assert column(tmp_path / "b", "lr") == pytest.approx([0.005, 0.01, 0.01, 0.01, 0.007, 0.004, 0.001])
+    assert (
+        "decay still ends at step 1000"
+        in branch(tmp_path / "a", 4, tmp_path / "c", "train_iters=7", "--dry-run").ok.err
+    )
 
 
 def test_a_branch_that_cannot_be_is_refused(parent, tmp_path):
@@ -114,6 +119,9 @@ def test_skipped_steps_use_up_their_data_and_change_nothing(parent, tmp_path):
 def test_a_finished_run_takes_no_second_rate_and_no_load_of_itself(copied):
     before = (copied / "config.yaml").read_text()
     train(copied, *PARENT, "lr=5e-4").refused("lr was 0.001 and is 0.0005", f"branch={copied}@6")
+    train(copied, *PARENT, "train_iters=5").refused("train_iters was 8 and is 5", "branch=")
+    (mine := copied.with_name("mine.yaml")).write_text(before.replace("global_batch_size: 4", "global_batch_size: 8"))
+    cli("train", "--config", mine, f"run_dir={copied}").refused("global_batch_size was 4 and is 8")
     train(copied, *PARENT, "precision=bf16").refused("precision was fp32", "branch=")
     train(copied, *PARENT, f"load={copied}@4", "train_iters=9").refused(f"branch={copied}@4")
     shutil.copytree(copied, other := copied.with_name("other"))
@@ -133,6 +141,29 @@ def test_a_resume_names_its_changes_and_keeps_the_earlier_config(copied, tmp_pat
     assert column(copied, "lr")[-2:] == [1e-5, 1e-5]
     cli("train", "--config", "quickstart", f"branch={copied}@6", f"run_dir={tmp_path / 'b'}", *SHORT).ok
     assert losses(tmp_path / "b") == losses(copied)[:8]
+
+
+def test_an_edit_of_the_runs_own_config_is_a_change_like_any_other(copied):
+    text = (file := copied / "config.yaml").read_text()
+    file.write_text(text.replace("seed: 1234", "seed: 5"))
+    cli("train", "--config", copied, "train_iters=9").refused("seed was 1234 and is 5")
+    file.write_text(text.replace("clip_grad: 1.0", "clip_grad: 2.0"))
+    assert "clip_grad was 1.0 and is 2.0" in cli("train", "--config", copied, "train_iters=9").ok.out
+    assert "clip_grad: 1.0" in (copied / "earlier_configs/step_00000008.yaml").read_text()
+
+
+def test_slurm_refuses_what_the_job_would(parent, tmp_path):
+    words = ["slurm", "--gpus-per-node=1", "--config", parent]
+    cli(*words, f"branch={parent}@2", "seed=5", f"run_dir={tmp_path}").refused("seed was 1234")
+    cli(*words, f"load={parent}", "hidden_size=64", f"run_dir={tmp_path}").refused("does not fit")
+    cli(*words, "lr=1e-4").refused("already done", "branch=")
+
+
+def test_a_folder_that_is_named_after_settings_is_named_once(parent, tmp_path):
+    for _ in range(2):
+        train("mb${micro_batch_size}", *TINY, "micro_batch_size=auto", "train_iters=1", cwd=tmp_path).ok
+    assert [path.name for path in tmp_path.iterdir()] == ["mbauto"]
+    train("lr${lr}", f"branch={parent}@2", cwd=tmp_path).refused("comes from the earlier run")
 
 
 def test_a_changed_default_applies_to_new_runs_only(copied):
@@ -166,7 +197,8 @@ def test_an_average_is_the_mean_and_is_a_run(parent, tmp_path):
     for name in mean.specs:
         torch.testing.assert_close(mean.read(name), torch.stack([part.read(name) for part in parts]).mean(0))
     cli("eval", out, "--text", "The class").ok
-    train(tmp_path / "on", f"load={out}", "train_iters=1").ok
+    for words in ("from the weights of", "already done"):
+        assert words in train(tmp_path / "on", f"load={out}", "train_iters=1").ok.out
     cli("average", *steps, "--out", out).refused("--overwrite")
     cli("average", *steps, "--out", parent, "--overwrite").refused("not an earlier result")
     train(tmp_path / "other", "hybrid_layer_pattern=-", "train_iters=1").ok
