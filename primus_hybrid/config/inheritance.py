@@ -111,7 +111,8 @@ def _longer_context(origin: Origin, given: Resolver, source: Config) -> Values:
 def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
     """The model and tokenizer that `load` continues. Once it has saved, the new run no longer needs the old one."""
     asked = Resolver(given)
-    folders = (RunFolder.parse(asked[name])[0] for name in ("run_dir", "branch", "load") if asked[name])
+    sources = [RunFolder.parse(asked[name])[0] for name in ("branch", "load") if asked[name]]
+    folders = [RunFolder(Path(asked["run_dir"])), *sources]
     run = next((run for run in folders if run.config_file.is_file() and run.saved_steps()), None)
     if run is None:
         raise UserError(

@@ -80,11 +80,11 @@ class HeldFolder(contextlib.AbstractContextManager["HeldFolder"]):
 
     def now(self) -> RunFolder:
         own = os.fstat(self._descriptor)
-        if not own.st_nlink:
-            raise RunError(f"The run folder {self._named} was deleted, or moved to another disk, during the run.")
         for path in (self._named.path, self.lasting_path.readlink()):
             if path.exists() and os.path.samestat(path.stat(), own):
                 return RunFolder(path)
+        if not own.st_nlink:
+            raise RunError(f"The run folder {self._named} was deleted, or moved to another disk, during the run.")
         # Another node renamed it, and this one has not learnt the new name.
         return RunFolder(self.lasting_path)
 

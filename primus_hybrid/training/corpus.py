@@ -45,12 +45,13 @@ def run_tokenizer(run: RunFolder) -> Tokenizer:
 def _tokenizer(config: Config) -> Tokenizer | None:
     """An earlier run's own copy where it has one, so that resuming needs no hub."""
     name, settings = config.data.tokenizer_model, config.checkpoint
-    for source in filter(None, (settings.run_dir, settings.branch, settings.load)):
-        if (folder := RunFolder.parse(source)[0]).saved_steps() and folder.tokenizer_folder.is_dir():
+    sources = [RunFolder.parse(source)[0] for source in (settings.branch, settings.load) if source]
+    for folder in (config.run, *sources):
+        if folder.saved_steps() and folder.tokenizer_folder.is_dir():
             saved = run_tokenizer(folder)
             if read_run_config(folder).data.tokenizer_model == name and not Path(name).is_dir():
                 return saved
-            if source != settings.run_dir and load_tokenizer(name).fingerprint != saved.fingerprint:
+            if folder != config.run and load_tokenizer(name).fingerprint != saved.fingerprint:
                 raise UserError(
                     f"tokenizer_model={name} is not the tokenizer that {folder} was trained with. "
                     "Leave it out to keep that run's own."

@@ -1,6 +1,7 @@
 """Figures of each layer, at an interval, by which a spike can be traced to its place. No layout changes them."""
 
 import contextlib
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -20,6 +21,8 @@ from primus_hybrid.training.agreement import from_all_ranks
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.state import Training
 
+STATE_TOKENS = 2048
+"""A state is measured after at most this many, which bounds the memory that the planner does not count."""
 _OWNER = re.compile(r"(mtp\.\d+\.)?layers\.\d+|mtp\.\d+|\w+")
 """The part of a tensor's name that says which layer it belongs to."""
 
@@ -63,7 +66,8 @@ class _WatchedKernels:
     @staticmethod
     def _longest_document(documents: Documents) -> slice:
         edges = [*documents.starts[0].nonzero()[:, 0].tolist(), documents.length]
-        return max(map(slice, edges, edges[1:]), key=lambda part: part.stop - part.start)
+        start, stop = max(itertools.pairwise(edges), key=lambda pair: pair[1] - pair[0])
+        return slice(start, min(stop, start + STATE_TOKENS))
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
