@@ -51,6 +51,7 @@ def check_in_stock_transformers(cli, runs: dict[Path, str]) -> None:
         assert theirs["loaded_sums"] == pytest.approx(theirs["stored_sums"], rel=1e-12), run
 
 
+@pytest.mark.slow
 def test_every_family_after_training(tmp_path, cli):
     for preset in FAMILIES:
         assert train(tmp_path / preset, *SHORT_RUN, f"model={preset}").ok

@@ -37,6 +37,7 @@ def run_conformance(selection, **environment):
     assert " passed" in run_python("-m", "pytest", str(tests), *options, TRITON_INTERPRET="1", **environment)
 
 
+@pytest.mark.slow
 def test_every_kernel_conforms_in_the_interpreter():
     run_conformance("packed_fp32 or test_loss or test_experts")
 
