@@ -40,7 +40,7 @@ class Trainer:
         training = self.training
         with on_stop_signal(training.note_signal):
             on_training()
-            with self._session():
+            with self._open():
                 training.confer(self._fault_ahead())
                 while training.step < self.last and not training.stop_reason:
                     training.step += 1
@@ -60,7 +60,7 @@ class Trainer:
             getattr(callback, hook)(self.training, *arguments)
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[None]:
+    def _open(self) -> Iterator[None]:
         training, unlogged = self.training, self.start.unlogged
         with contextlib.ExitStack() as stack:
             if training.leads:
