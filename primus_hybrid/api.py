@@ -10,7 +10,6 @@ from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import read_origin
 from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
 from primus_hybrid.config.schema import add_model_setting
-from primus_hybrid.data.samples import open_samples
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import visible_gpus
 from primus_hybrid.launch.preflight import launchable
@@ -19,9 +18,9 @@ from primus_hybrid.model.loading import load_model
 from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.shapes import LayerShape
 from primus_hybrid.training.callbacks import Callback
-from primus_hybrid.training.corpus import run_tokenizer
 from primus_hybrid.training.objective import Objective
 from primus_hybrid.training.signals import stopping_at_once
+from primus_hybrid.training.tokenizer import run_tokenizer
 
 if TYPE_CHECKING:
     from primus_hybrid.convert.conversion import Conversion
@@ -103,14 +102,16 @@ def evaluate(
         raise UserError("Give evaluate() either data or text.")
     saved = read_run_config(folder := RunFolder.parse(str(run))[0])
     tokenizer = run_tokenizer(folder)
+    from primus_hybrid.inference.evaluation_data import open_for_scoring
+
+    length = seq_length or saved.training.seq_length
+    samples = None if data is None else open_for_scoring(str(data), tokenizer, saved, length, text_field)
     model = load_model(str(run), precision=precision or ("bf16" if data and visible_gpus() else "fp32"))
     from primus_hybrid.inference.evaluate import score_samples, score_text
 
-    if text is not None:
-        return score_text(model, tokenizer.encode(text))
-    length, field = seq_length or saved.training.seq_length, text_field or saved.data.text_field
-    samples = open_samples([str(data)], tokenizer, seq_length=length, seed=0, shuffle=False, text_field=field)
-    return score_samples(model, samples, length, max_samples, by_position)
+    if samples is None:
+        return score_text(model, tokenizer, text or "")
+    return score_samples(model, tokenizer, samples, max_samples, by_position)
 
 
 def generate(
@@ -139,13 +140,23 @@ def export(
     tokenizer: str | None = None,
     verify: bool = True,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> "Conversion":
     """Writes what `primus-cli convert` does. The result's fields are those that `--json` prints."""
     if verify:
         import_megatron(cpu=not visible_gpus())
     from primus_hybrid.convert.conversion import convert
 
-    return convert(str(run), to, out, dtype=dtype, tokenizer=tokenizer, verify=verify, overwrite=overwrite)
+    return convert(
+        str(run),
+        to,
+        out,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        verify=verify,
+        overwrite=overwrite,
+        trust_remote_code=trust_remote_code,
+    )
 
 
 def register_mixer(

@@ -68,6 +68,10 @@ class Manifest:
     """The step's line of metrics, which is written after the save and its validation."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that decide the losses, as they were at this step. Anyone may edit `config.yaml`."""
+    data: dict[str, Any] | None = None
+    """Where each source stands, as `data.position.History` saves it. Format 1 had one blend from start to end."""
+    origins: list[str] | None = None
+    """Sentences on where the weights came from, before this run's own steps. Format 1 does not say."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

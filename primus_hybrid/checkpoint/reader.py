@@ -1,6 +1,7 @@
 """Reading any region of any tensor from a checkpoint, whatever layout saved it, and no more than that."""
 
 import json
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
@@ -32,6 +33,11 @@ class Stored(NamedTuple):
     has_state: bool
 
 
+def quoted_name(path: str | Path) -> str:
+    """For a model card, which is public and is Markdown: no folders above it, and no markup."""
+    return "`" + re.sub(r"[^\w.@+-]", "_", Path(path).name) + "`"
+
+
 class Checkpoint:
     def __init__(self, run: RunFolder, step: int) -> None:
         self.run, self.step, self.folder = run, step, run.step_folder(step)
@@ -42,6 +48,22 @@ class Checkpoint:
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
+
+    @property
+    def origins(self) -> list[str]:
+        """Sentences on where the weights came from, before this run's own steps."""
+        if (recorded := self.manifest.origins) is not None:
+            return recorded
+        if loaded := self.config.checkpoint.load:
+            return [f"Its weights began as those of the run {quoted_name(loaded)}, whose origin is not recorded."]
+        return [] if self.step else ["Its weights were imported from a model whose name is not recorded."]
+
+    @property
+    def history(self) -> list[str]:
+        """The same up to this step."""
+        tokens = f"{self.config.tokens_after(self.step):,} {'synthetic ' * bool(self.config.data.mock_data)}tokens"
+        own = "It was then trained on" if self.origins else "It was pretrained from random weights on"
+        return self.origins + [f"{own} {tokens} with primus-hybrid."] * bool(self.step)
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:

@@ -54,10 +54,12 @@ def write_file(run: RunFolder, step: int, number: int, shards: list[Shard]) -> d
     return {path.name: file_record(path)}
 
 
-def write_imported_run(folder: Path, config: Config, tensors: Iterable[tuple[str, Tensor]]) -> None:
+def write_imported_run(
+    folder: Path, config: Config, tensors: Iterable[tuple[str, Tensor]], origins: list[str] | None = None
+) -> None:
     """Makes `folder` a run whose step 0 holds these weights, one tensor in memory at a time plus one file's worth."""
     missing = ModelShape.from_model(config.model).tensors()
-    run, manifest = RunFolder(folder), Manifest(step=0)
+    run, manifest = RunFolder(folder), Manifest(step=0, origins=origins)
     run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
     pending: list[Shard] = []
     pending_bytes = 0

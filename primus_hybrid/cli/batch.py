@@ -33,4 +33,6 @@ def run(args: argparse.Namespace) -> None:
             print(f"{heading}: {sample['error']}")
         for part in sample["documents"]:
             document = f", document {part['document']}" if part["document"] else ""
+            if part["file"] and part["file"].removesuffix(".bin") != sample["source"].removesuffix(".bin"):
+                document += f" (number {part['document_in_file']} in {part['file']})"
             print(f"{heading}{document}, {part['tokens']} tokens\n{_printable(part['text'])}")

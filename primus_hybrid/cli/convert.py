@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: the run's precision; q8_0 and mxfp4 (experts in MXFP4, the rest in Q8_0) are for gguf",
     )
     parser.add_argument("--tokenizer", help="for a source that has none: `bytes`, a Hugging Face name, or a folder")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
     parser.add_argument("--no-verify", action="store_true", help="do not reload the result and compare its logits")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at PATH")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
@@ -33,11 +34,14 @@ def run(args: argparse.Namespace) -> None:
         tokenizer=args.tokenizer,
         verify=not args.no_verify,
         overwrite=args.overwrite,
+        trust_remote_code=args.trust_remote_code,
     )
     if args.json:
         print(json.dumps(dataclasses.asdict(result)))
         return
     print(f"Wrote {result.out} ({result.kind}, {result.dtype}) from {result.source}.\n{result.verification}")
+    for note in result.notes:
+        print(f"note: {note}")
     if not result.has_tokenizer:
         print("The source has no tokenizer, so the result has none. --tokenizer adds one.")
     if result.kind == REMOTE_CODE:

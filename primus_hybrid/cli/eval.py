@@ -50,6 +50,7 @@ def run(args: argparse.Namespace) -> None:
     tokens = result.get("tokens") or len(result["logprobs"])
     print(
         f"loss {result['loss']:.4f} nats per token (perplexity {math.exp(result['loss']):.4g}) over {tokens:,} tokens"
+        + (f"; {result['bits_per_byte']:.4f} bits per byte" if result["bits_per_byte"] else "")
     )
     if args.by_position:
         by_token = {"loss_by_position": [-p for p in result.get("logprobs", [])], "tokens_by_position": [1] * tokens}

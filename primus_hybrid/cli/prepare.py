@@ -1,35 +1,65 @@
-"""Tokenize text, JSON Lines or Parquet into Megatron's .bin/.idx files."""
+"""Tokenize text, JSON Lines, Parquet or Arrow into Megatron's .bin/.idx files.
+
+primus-cli prepare corpus.jsonl --out data/corpus --tokenizer openai-community/gpt2
+primus-cli prepare 'crawl/*.jsonl.zst' --out data/crawl --tokenizer NAME --shard $SLURM_ARRAY_TASK_ID/64
+"""
 
 import argparse
 import json
+import shlex
+import sys
 import time
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob")
     parser.add_argument(
-        "inputs", nargs="+", metavar="INPUT", help="a .txt, .jsonl (also .gz or .zst) or .parquet file, or a folder"
+        "--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json; with --shard, a folder"
     )
-    parser.add_argument("--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json")
-    parser.add_argument("--tokenizer", required=True, help="`bytes`, a Hugging Face name, or a folder")
+    parser.add_argument("--tokenizer", required=True, help="`bytes`, a Hugging Face name, a folder or a file")
     parser.add_argument("--text-field", default="text", help="the field or column that holds the text (default: text)")
+    parser.add_argument("--shard", metavar="I/N", help="do the share of job I of N, and keep the parts that are done")
+    parser.add_argument("--skip-bad-records", action="store_true", help="count and name them, and go on")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
     parser.add_argument("--overwrite", action="store_true", help="replace files at PREFIX made from other inputs")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.data.indexed import as_prefix
+    from pathlib import Path
+
+    from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
+    from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
     from primus_hybrid.data.tokenizer import load_tokenizer
+    from primus_hybrid.data.tokenizing import Reading
 
-    tokenizer = load_tokenizer(args.tokenizer)
-    start = time.perf_counter()
-    summary = prepare(args.inputs, args.out, tokenizer, text_field=args.text_field, overwrite=args.overwrite)
+    job = None if args.shard is None else parse_job(args.shard)
+    tokenizer, start = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code), time.perf_counter()
+    if job:
+        reading = Reading(tokenizer, args.text_field, args.skip_bad_records)
+        summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite)
+        out, written = Path(args.out), f"the parts of job {args.shard} to {args.out}"
+    else:
+        options = {name: getattr(args, name) for name in ("text_field", "overwrite", "skip_bad_records")}
+        summary = prepare(args.inputs, args.out, tokenizer, **options)
+        written = f"{(out := as_prefix(args.out))}.bin and .idx"
+    for note in summary["notes"]:
+        print(f"note: {note}", file=sys.stderr if args.json else sys.stdout)
+    if logs := [log for name in summary.get("prefixes", [out]) if (log := Path(f"{name}{SKIPPED_SUFFIX}")).exists()]:
+        with logs[0].open(encoding="utf-8") as file:
+            print(
+                f"warning: Bad records that were skipped: {summary['skipped_records']:,}. The first is "
+                f"{file.readline()}All are named in {', '.join(map(str, logs))}.",
+                file=sys.stderr,
+            )
     if args.json:
         print(json.dumps(summary))
         return
-    prefix = as_prefix(args.out)
+    blank = f"; blank documents left out: {summary['blank_records']:,}" * bool(summary["blank_records"])
     print(
-        f"Wrote {prefix}.bin and .idx in {time.perf_counter() - start:.1f} s. "
-        f"Files: {summary['files']:,}; documents: {summary['documents']:,}; tokens: {summary['tokens']:,}.\n"
-        f"Train on it with: train_data_path={prefix} tokenizer_model={args.tokenizer}"
+        f"Wrote {written} in {time.perf_counter() - start:.1f} s. "
+        f"Files: {summary['files']:,}; documents: {summary['documents']:,}; tokens: {summary['tokens']:,}{blank}.\n"
+        f"{'When all jobs are done, train' if job and job[1] > 1 else 'Train'} on it with: "
+        f"{shlex.quote(f'train_data_path={out}')}"
     )

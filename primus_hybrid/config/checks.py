@@ -70,6 +70,15 @@ def check(config: Config) -> None:
         bool(config.data.mock_data or config.data.train_data_path),
         "mock_data is false, but there is no data. Give train_data_path=...",
     )
+    split = config.data.split
+    _require(
+        not split or (len(split) <= 3 and split[0] > 0),
+        "split is up to three shares, for training, validation and holding out, as in 99,1,0. The first is above 0.",
+    )
+    _require(
+        not (split and config.data.valid_data_path),
+        "split and valid_data_path both say what to validate on. Give one of them.",
+    )
     _require(
         (optimizer.min_lr or 0) <= optimizer.lr,
         f"min_lr ({optimizer.min_lr}) is above lr ({optimizer.lr}). Lower it, or leave it out for a tenth of lr.",

@@ -14,7 +14,7 @@ from primus_hybrid.config.values import setting_name, setting_value
 from primus_hybrid.errors import UserError
 
 PROGRAM = "the program's config"
-_FOUND_AND_KEPT = {"model.vocab_size", "checkpoint.branch", "training.objective"}
+_FOUND_AND_KEPT = {"model.vocab_size", "data.tokenizer_model", "checkpoint.branch", "training.objective"}
 """These stay as they are when a saved config is read again. All else that is found counts as derived."""
 
 
@@ -55,6 +55,10 @@ def _idle_settings(origin: Origin, config: Config) -> list[str]:
         notes.append("A run on synthetic tokens does not validate, so valid_data_path is not read.")
     elif data.valid_data_path and not config.training.eval_samples:
         notes.append("eval_iters is 0, so valid_data_path is not read.")
+    if data.split and data.mock_data:
+        notes.append("A run on synthetic tokens does not validate, so split has no effect.")
+    elif any(data.split[1:2]) and not config.training.eval_samples:
+        notes.append("eval_iters is 0, so the validation share of split is held out and not read.")
     if data.mock_data and data.train_data_path and "data.train_data_path" in origin.claimed:
         notes.append("mock_data is true, so train_data_path is not read.")
     unused = unused_options(config.model.hybrid_layer_pattern)

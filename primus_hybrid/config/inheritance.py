@@ -12,13 +12,14 @@ from primus_hybrid.run import RunFolder
 
 _FOLLOW_A_BRANCH = dotted(
     "train_data_path valid_data_path tokenizer_model text_field train_tokens train_iters eval_interval eval_iters "
-    "eval_samples max_skipped_steps max_spikes_in_a_row"
+    "eval_samples skip_bad_records max_skipped_steps max_spikes_in_a_row"
 )
 """A branch takes these from its parent as well as all that decides the losses, whoever gave them there."""
 _BEGINNINGS = dotted("load branch")
 _FOR_ONE_GPU = dotted("micro_batch_size max_micro_batch_size recompute_granularity")
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
+_TOKENIZER = "data.tokenizer_model"
 
 
 def earlier_run(given: Resolver, resume: bool) -> Earlier | None:
@@ -84,7 +85,7 @@ def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
     notes = []
     for name, value in kept.items():
         now = origin.values.get(name, default_value(name))
-        quiet = name in _BEGINNINGS | saved.derived | {"model.vocab_size"} or saved.checkpoint.branch
+        quiet = name in _BEGINNINGS | saved.derived | {"model.vocab_size", _TOKENIZER} or saved.checkpoint.branch
         if value != now and not quiet and not (name.startswith("model.") and saved.checkpoint.load):
             what = "global batch" if name == _BATCH else name.partition(".")[2]
             notes.append(f"The run keeps its {what} of {shown(value)}, not {shown(now)}.")
@@ -125,8 +126,10 @@ def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
         values = {name: value for name, value in values.items() if name not in origin.stated - {_PRESET}}
         notes.append(f"The model ({source.model.preset}) is that of {run}.")
     values["model.vocab_size"] = source.model.vocab_size
-    if "data.tokenizer_model" not in origin.typed:
-        values["data.tokenizer_model"] = source.data.tokenizer_model
+    if _TOKENIZER not in origin.typed and run.tokenizer_folder.is_dir():
+        values[_TOKENIZER] = source.data.tokenizer_model
+        if _TOKENIZER in origin.claimed and (stated := asked[_TOKENIZER]) != values[_TOKENIZER]:
+            notes.append(f"The tokenizer is that of {run}, so the file's tokenizer_model, {stated}, is not read.")
     if lengths := _longer_context(origin, Resolver(given | values), source):
         settled = Resolver(given | values | lengths)
         notes.append(

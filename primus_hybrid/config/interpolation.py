@@ -8,6 +8,7 @@ from typing import Any
 
 from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
 from primus_hybrid.config.values import setting_value
+from primus_hybrid.data.blend import as_words
 
 _BRACES = re.compile(r"\$\{([\w.]+)\}")
 
@@ -41,4 +42,6 @@ class Reference:
 
 
 def value_or_reference(name: str, value: Any, where: str) -> Any:
+    if name.endswith("_data_path") and isinstance(value, list | dict):
+        value = as_words(value, f"{where}: {name}")
     return Reference(value, where) if names_a_setting(value) else setting_value(name, value, where)

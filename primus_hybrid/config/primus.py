@@ -147,8 +147,7 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
         elif name != "data_path":
             ours.append((name, text))
     for name in [name for name in flat if name not in keys.SPECIAL and name not in BARE_NAMES]:
-        if not (name == "split" and flat.pop(name) is None):
-            raise UserError(f"{where}: unknown key {name!r}. {advice(name, [*keys.SPECIAL, *BARE_NAMES])}")
+        raise UserError(f"{where}: unknown key {name!r}. {advice(name, [*keys.SPECIAL, *BARE_NAMES])}")
 
     defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)}
     run_dir = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))

@@ -11,6 +11,7 @@ from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.origin import Values
 from primus_hybrid.config.schema import BARE_NAMES, Config, default_value
 from primus_hybrid.config.timeline import Timeline
+from primus_hybrid.data.blend import name_and_path, root_of
 from primus_hybrid.errors import UserError
 
 SYNTHETIC_STEPS = 50
@@ -150,7 +151,8 @@ def default_run_dir(experiment: Path, run: Resolver, model: str | None) -> str:
     if run["mock_data"] or not (paths := run["train_data_path"]):
         parts.append("synthetic")
     elif not paths[-1].startswith("builtin:"):
-        parts.append(Path(paths[-1]).name.split(".")[0])
+        name, path = name_and_path(paths[-1])
+        parts.append(name or root_of(path).name.split(".")[0])
     if source := run["branch"] or run["load"]:
         parts.append(f"from-{Path(source).name}")
     return "runs/" + re.sub(r"[^\w.-]+", "_", "-".join(filter(None, parts)))

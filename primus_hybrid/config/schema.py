@@ -17,12 +17,17 @@ from primus_hybrid.run import RunFolder
 @dataclass
 class DataConfig(Section):
     train_data_path: list[str] = key(
-        [], "Text, JSONL, Parquet, a folder or a Megatron prefix. Several paths, each after a weight or not, blend."
+        [], "Files, folders, globs or Megatron prefixes, each as `PATH` or `NAME=PATH`, and after a weight or not."
     )
     valid_data_path: list[str] = key([], "Validation data, in the same forms.")
+    split: list[float] = key([], "Shares of each shard's documents to train on, validate on and hold out.", least=0)
     mock_data: bool | None = key(None, "Train on synthetic tokens. Default: when there is no `train_data_path`.")
-    tokenizer_model: str = key("bytes", "`bytes`, a Hugging Face name or a folder.")
-    text_field: str = key("text", "The JSONL field or Parquet column that holds the text.")
+    tokenizer_model: str = key(
+        "bytes", "`bytes`, a Hugging Face name, a folder or a file. Prepared data's own beats any default."
+    )
+    trust_remote_code: bool = key(False, "Run the code that comes with the tokenizer.")
+    text_field: str = key("text", "The field or column that holds the text.")
+    skip_bad_records: bool = key(False, "Count and name the records that cannot be read, and go on.")
     data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
     reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
     eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")

@@ -11,7 +11,6 @@ _PATTERN = "Give the layers as hybrid_layer_pattern, with one symbol for each."
 _PRECISION = "Use precision=fp32, bf16 or fp8."
 _RECOMPUTE = "Use recompute_granularity=full."
 INSTEAD = {
-    "split": "Give the validation data as valid_data_path.",
     "data_path": "Use train_data_path.",
     "test_data_path": "Measure it with `primus-cli eval RUN --data FILE`.",
     "save": "Checkpoints go into run_dir.",

@@ -8,7 +8,6 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -18,6 +17,7 @@ from primus_hybrid.config.files import parse_yaml
 from primus_hybrid.config.origin import Values
 from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
 from primus_hybrid.config.unknown import advice
+from primus_hybrid.data.blend import as_words, leads_to_data
 from primus_hybrid.errors import UserError
 
 HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir", "tokenizer_model"))}
@@ -62,12 +62,10 @@ def _scalar(kind: type, value: Any) -> Any:
 
 def split_paths(text: str) -> list[str]:
     """One path, which may hold spaces, or Megatron's form of a blend: words apart by white space."""
-
-    def exists(path: str) -> bool:
-        return len(path) < 256 and (Path(path).exists() or Path(f"{path}.idx").exists())
-
     words = text.split()
-    if not exists(text) and (not words or re.fullmatch(r"[\d.eE+-]+", words[0]) or all(map(exists, words))):
+    if not leads_to_data(text) and (
+        not words or re.fullmatch(r"[\d.eE+-]+", words[0]) or all(map(leads_to_data, words))
+    ):
         return words
     return [text]
 
@@ -77,6 +75,8 @@ def _list(kind: type, value: Any, name: str) -> list[Any]:
         value = parse_yaml(value, name)
     elif isinstance(value, str):
         value = split_paths(value) if kind is str else value.replace(",", " ").split()
+    if kind is str and isinstance(value, list | tuple | dict):
+        value = as_words(value, name)
     return [_scalar(kind, item) for item in (value if isinstance(value, list | tuple) else [value])]
 
 

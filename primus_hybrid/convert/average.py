@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from primus_hybrid.checkpoint import Checkpoint, open_checkpoint, write_imported_run
+from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.changes import changes_between, described, is_fixed
 from primus_hybrid.config.schema import CheckpointConfig
 from primus_hybrid.convert.destination import check_destination, drafting
@@ -57,11 +58,13 @@ def average(references: Sequence[str], out: Path, overwrite: bool = False) -> tu
             total += other.read(name)
         return total.div_(len(checkpoints)).to(torch.float32)
 
+    named = ", ".join(quoted_name(str(checkpoint)) for checkpoint in checkpoints)
+    history = [*checkpoints[-1].history, f"That is the last of the checkpoints whose mean this model is: {named}."]
     config = copy.deepcopy(checkpoints[-1].config)
     config.checkpoint, config.training.earlier_batches = CheckpointConfig(run_dir=str(out)), []
     with drafting(out, "checkpoint", overwrite) as result:
         names = tqdm(first.specs, "Averaging", unit="tensor", disable=None, leave=False)
-        write_imported_run(result, config, ((name, mean(name)) for name in names))
+        write_imported_run(result, config, ((name, mean(name)) for name in names), history)
         if first.run.tokenizer_folder.is_dir():
             shutil.copytree(first.run.tokenizer_folder, result / "tokenizer")
     return [str(checkpoint) for checkpoint in checkpoints], notes

@@ -9,6 +9,7 @@ from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.config import Config
 from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.convert.gguf import export as gguf_export
+from primus_hybrid.convert.gguf.vocabulary import tokenizer_notes
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.source import Source, open_source
@@ -30,6 +31,7 @@ class Conversion:
     has_tokenizer: bool
     max_logit_difference: float | None
     verification: str
+    notes: tuple[str, ...] = ()
 
 
 def convert(
@@ -41,6 +43,7 @@ def convert(
     tokenizer: str | None = None,
     verify: bool = True,
     overwrite: bool = False,
+    trust_remote_code: bool = False,
 ) -> Conversion:
     """Converts a run or a transformers folder to `hf`, `gguf` or `checkpoint`. `dtype` defaults to the run's."""
     out = Path(out).expanduser()
@@ -50,7 +53,7 @@ def convert(
         raise UserError(f"--to {to} has no --dtype {dtype}. It has {', '.join(DTYPES[to])}.")
     check_destination(out, to, overwrite)
     quiet_transformers()
-    opened = open_source(source, tokenizer)
+    opened = open_source(source, tokenizer, trust_remote_code)
     destination = out.resolve()
     if opened.folder.resolve().is_relative_to(destination):
         raise UserError(f"--out {out} holds the source. Choose another place.")
@@ -58,19 +61,20 @@ def convert(
     with drafting(out, to, overwrite) as result:
         kind = _write(opened, to, result, dtype, destination)
         difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
-    return Conversion(str(opened), str(out), kind, dtype, opened.tokenizer is not None, difference, line)
+    notes = opened.tokenizer.notes + tokenizer_notes(opened.tokenizer) * (to == "gguf") if opened.tokenizer else []
+    return Conversion(str(opened), str(out), kind, dtype, opened.tokenizer is not None, difference, line, tuple(notes))
 
 
 def _write(source: Source, to: str, result: Path, dtype: str, destination: Path) -> str:
     if to == "hf":
-        return hf_export.write_hf(source.weights, source.tokenizer, result, dtype)
+        return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, source.history)
     if to == "gguf":
-        return gguf_export.write_gguf(source.weights, source.tokenizer, result, dtype)
+        return gguf_export.write_gguf(source.weights, source.tokenizer, result, dtype, source.history)
     config = Config(model=source.weights.model)
     result.mkdir()
     if source.tokenizer:
         source.tokenizer.save(result / "tokenizer")
         config.data.tokenizer_model = BYTES if source.tokenizer.fingerprint == BYTES else str(destination / "tokenizer")
     names = tqdm(ModelShape.from_model(config.model).tensors(), "Writing", unit="tensor", disable=None, leave=False)
-    write_imported_run(result, config, ((name, source.weights.read(name)) for name in names))
+    write_imported_run(result, config, ((name, source.weights.read(name)) for name in names), source.history)
     return "checkpoint"

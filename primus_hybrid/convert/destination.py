@@ -3,13 +3,13 @@
 import contextlib
 import json
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.scratch import scratch_beside
 
 MARKER = ".primus-hybrid.json"
 """In a folder that we wrote, it lists the files that we put there."""
@@ -72,8 +72,7 @@ def drafting(out: Path, kind: str, overwrite: bool) -> Iterator[Path]:
     """Gives a path beside `out` to write the result to, and afterwards moves it into place."""
     destination = out.resolve()
     try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{destination.name}.partial-", dir=destination.parent) as scratch:
+        with scratch_beside(destination) as scratch:
             yield (result := Path(scratch, "result"))
             if result.is_dir():
                 (result / MARKER).write_text(json.dumps({"kind": kind, "files": _files(result)}, indent=1) + "\n")

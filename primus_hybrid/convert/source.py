@@ -1,13 +1,21 @@
 """What a conversion reads: a run's checkpoint, or a transformers folder."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.checkpoint import open_checkpoint
+from primus_hybrid.checkpoint.reader import quoted_name
+from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.loading import holds_a_tokenizer
+from primus_hybrid.data.tokenizer.settings import read_generation
 from primus_hybrid.errors import UserError
+
+NO_LIMIT = 10**12
+"""transformers writes a number far above this for a tokenizer that has no length."""
 
 
 @dataclass(frozen=True)
@@ -19,27 +27,52 @@ class Source:
     tokenizer: Tokenizer | None
     dtype: str
     """The precision that it was trained in, as far as that is known."""
+    history: list[str]
+    """Sentences on where the weights came from."""
 
     def __str__(self) -> str:
         return str(self.folder) if self.step is None else f"{self.folder}@{self.step}"
 
 
-def open_source(name: str | Path, tokenizer_name: str | None = None) -> Source:
+def _public_name(folder: Path) -> str:
+    """In the Hub's cache, a model's folder is named after its commit."""
+    path = Path(os.path.abspath(folder))
+    return path.parents[1].name.removeprefix("models--") if path.parent.name == "snapshots" else path.name
+
+
+def _with_length(tokenizer: Tokenizer, model: ModelConfig, trained_length: int) -> Tokenizer:
+    """A tokenizer keeps its own length, unless that would cut texts which the model has learnt to read."""
+    needed = model.max_position_embeddings if model.rope_type == "yarn" and trained_length else trained_length
+    stated = tokenizer.settings.get("model_max_length")
+    if isinstance(stated, int) and needed <= stated < NO_LIMIT:
+        return tokenizer
+    return tokenizer.with_settings({"model_max_length": model.max_position_embeddings})
+
+
+def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> Source:
     """`RUN`, `RUN@STEP` or a folder with config.json. `tokenizer_name` stands in for the source's own tokenizer."""
     folder = Path(name).expanduser()
     if (folder / "config.json").is_file():
-        step, weights, dtype, tokenizer_folder = None, read_hf(folder), "fp32", folder
+        step, weights, dtype, tokenizer_folder, length = None, read_hf(folder), "fp32", folder, 0
+        history = [f"Its weights were imported from {quoted_name(_public_name(folder))}."]
     else:
         checkpoint = open_checkpoint(name)
         folder, step, tokenizer_folder = checkpoint.run.path, checkpoint.step, checkpoint.run.tokenizer_folder
-        weights = Weights(checkpoint.config.model, checkpoint.read)
+        weights, history = Weights(checkpoint.config.model, checkpoint.read), checkpoint.history
         dtype = "fp32" if checkpoint.config.training.precision == "fp32" else "bf16"
-    if tokenizer_name is None and any(tokenizer_folder.glob("tokenizer*")):
+        length = checkpoint.config.training.seq_length if checkpoint.config.training.train_iters else 0
+    if length > weights.model.max_position_embeddings:
+        weights = weights.with_settings(max_position_embeddings=length)
+    if tokenizer_name is None and holds_a_tokenizer(tokenizer_folder):
         tokenizer_name = str(tokenizer_folder)
-    tokenizer = load_tokenizer(tokenizer_name) if tokenizer_name else None
+    tokenizer = None
+    if tokenizer_name:
+        loaded = load_tokenizer(tokenizer_name, trust_remote_code=trust_remote_code)
+        # The model's own stop tokens beat those of the model that the tokenizer came with.
+        tokenizer = _with_length(loaded, weights.model, length).with_settings({}, read_generation(tokenizer_folder))
     if tokenizer and tokenizer.vocab_size > weights.model.vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "
             f"{weights.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return Source(folder, step, weights, tokenizer, dtype)
+    return Source(folder, step, weights, tokenizer, dtype, history)

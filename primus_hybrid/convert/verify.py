@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.hf.configs import model_class
@@ -16,11 +16,11 @@ from primus_hybrid.convert.hf.reader import read_hf_config
 from primus_hybrid.convert.hf.settings import FLA_TYPES
 from primus_hybrid.convert.source import Source
 from primus_hybrid.convert.targets import REMOTE_CODE
+from primus_hybrid.data.tokenizer.core import SAMPLE_TEXT as TEXT
 from primus_hybrid.errors import RunError
 from primus_hybrid.model.loading import load_model
 from primus_hybrid.shapes import ModelShape
 
-TEXT = "It's 2048 now: the quick brown fox,  who'd naïvely jumped 1,234.5 m,\n\n\tsaid 你好 to the lazy dog."
 TOKENS = 80
 FP32_TOLERANCE = 1e-3
 # How far rounding moves the logits differs widely between models, so it is measured: the source runs again
@@ -40,7 +40,7 @@ def verify(source: Source, to: str, result: Path, dtype: str) -> tuple[float | N
     """The largest difference of a logit, or None if it cannot be measured here, and a line that says which."""
     if reason := _obstacle(source, to):
         return None, f"Not verified: {reason}."
-    text_ids = source.tokenizer.encode(TEXT) if source.tokenizer else []
+    text_ids = source.tokenizer.encode_prompt(TEXT) if source.tokenizer else []
     filler = torch.randint(source.weights.model.vocab_size, (TOKENS,), generator=torch.Generator().manual_seed(0))
     ids = torch.tensor([(text_ids + filler.tolist())[:TOKENS]])
     expected, rounded = _source_logits(source, ids, ROUNDING[dtype])
@@ -51,6 +51,8 @@ def verify(source: Source, to: str, result: Path, dtype: str) -> tuple[float | N
             raise RunError("llama.cpp tokenizes text differently from the run's tokenizer. Nothing was written.")
         found = torch.from_numpy(logits)
     else:
+        if to == "hf" and source.tokenizer and _transformers_ids(result) != text_ids + source.tokenizer.appended:
+            raise RunError("transformers tokenizes text differently from the run's tokenizer. Nothing was written.")
         forward, _ = _hf_model(result, ours=True) if to == "hf" else _run_model(result)
         found = forward(ids)
 
@@ -95,6 +97,11 @@ def _source_logits(source: Source, ids: Tensor, noise: float) -> tuple[Tensor, T
         if weight.ndim > 1:
             weight.mul_(torch.empty_like(weight).normal_(1, noise, generator=generator))
     return exact, forward(ids)
+
+
+def _transformers_ids(folder: Path) -> list[int]:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder, config=read_hf_config(folder))
+    return tokenizer(TEXT).input_ids
 
 
 def _run_model(run: str | Path) -> Model:

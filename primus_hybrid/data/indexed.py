@@ -1,15 +1,18 @@
 """Megatron's indexed format: `.bin` holds the tokens and `.idx` says where sequences and documents start.
 
-Megatron-Core reads it for us. The writer is ours because theirs keeps the whole index in Python lists and needs
-torch, whose import takes longer than preparing a small corpus.
+The reader and the writer are ours. Megatron-Core's reader holds three descriptors for each shard, its writer keeps the
+whole index in Python lists, and both need torch, whose import takes longer than preparing a small corpus.
 """
 
 import contextlib
 import json
+import mmap
 import os
+import re
 import shutil
 import struct
-import tempfile
+import weakref
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -17,13 +20,16 @@ from typing import BinaryIO
 import numpy as np
 
 from primus_hybrid.errors import UserError
+from primus_hybrid.scratch import scratch_beside
 
-FORMAT_VERSION = 1
-SIDECAR_SUFFIX = ".meta.json"
+FORMAT_VERSION = 2
+SIDECAR_SUFFIX, SKIPPED_SUFFIX = COMPANIONS = ".meta.json", ".skipped.log"
+TOKENIZER_COPY = re.compile(r"tokenizer-[0-9a-f]{16}\b")
+"""The folder beside prepared data that holds its tokenizer."""
 
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 _MAGIC = b"MMIDIDX\0\0"
-_DTYPE_CODES = {"uint16": 8, "int32": 4}
+_DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], start=1))
 
 
 def with_suffix(prefix: Path, suffix: str) -> Path:
@@ -46,9 +52,85 @@ def read_sidecar(prefix: Path) -> dict | None:
         version = sidecar["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Delete it, or prepare the corpus again.") from error
-    if version != FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise UserError(f"{path} has format version {version}, newer than this release reads. Upgrade.")
     return sidecar
+
+
+def recorded_tokenizer(prefix: Path, sidecar: dict) -> str | None:
+    """The copy beside the data, or else the name that `prepare` was given."""
+    if sidecar.get("tokenizer_copy") and (copy := prefix.parent / sidecar["tokenizer_copy"]).is_dir():
+        return str(copy)
+    return sidecar.get("tokenizer")
+
+
+class IndexedReader:
+    """Holds two descriptors for as long as it lives, and loads nothing that grows with the data."""
+
+    def __init__(self, prefix: Path) -> None:
+        self.path, index_file = f"{prefix}.bin", f"{prefix}.idx"
+        try:
+            for path in (self.path, index_file):
+                if not os.stat(path).st_size:
+                    raise UserError(f"{path} is empty. Copy or prepare the data again.")
+            with open(index_file, "rb") as file:
+                self._read_index(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+        except (ValueError, KeyError, OverflowError, struct.error) as error:
+            raise UserError(f"{index_file} is cut short or is no Megatron index. Copy or prepare it again.") from error
+        except FileNotFoundError as error:
+            raise UserError(
+                f"{error.filename} is missing. Indexed data needs both its .bin and its .idx; prepare it again."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename or index_file}: {error.strerror}.") from error
+        weakref.finalize(self, os.close, self._descriptor)
+        self.num_documents = len(self._boundaries) - 1
+        self.num_tokens = self._count_tokens()
+
+    def _read_index(self, index: mmap.mmap) -> None:
+        magic, version, code, sequences, boundaries = _HEADER.unpack_from(index)
+        if (magic, version) != (_MAGIC, 1):
+            raise ValueError
+        self._dtype = np.dtype(_DTYPES[code])
+        self._lengths = np.frombuffer(index, np.int32, sequences, _HEADER.size)
+        self._pointers = np.frombuffer(index, np.int64, sequences, _HEADER.size + 4 * sequences)
+        self._boundaries = np.frombuffer(index, np.int64, boundaries, _HEADER.size + 12 * sequences)
+
+    def _count_tokens(self) -> int:
+        if not len(self._lengths):
+            raise UserError(f"The index of {self.path} lists no documents. Prepare the corpus again.")
+        size = os.fstat(self._descriptor).st_size
+        expected = int(self._pointers[-1]) + int(self._lengths[-1]) * self._dtype.itemsize
+        if size != expected:
+            cause = "is truncated" if size < expected else "does not belong to its .idx"
+            raise UserError(
+                f"{self.path} {cause}: it has {size:,} bytes and the index expects {expected:,}. "
+                "Copy or prepare it again."
+            )
+        return size // self._dtype.itemsize
+
+    def tokens(self, first: int, count: int) -> np.ndarray:
+        size = self._dtype.itemsize
+        if len(data := os.pread(self._descriptor, count * size, first * size)) < count * size:
+            raise UserError(f"{self.path} has been cut short since the run began. Restore it.")
+        return np.frombuffer(data, self._dtype).astype(np.int64)
+
+    def document_start(self, document: int) -> int:
+        if document >= self.num_documents or (sequence := self._boundaries[document]) >= len(self._pointers):
+            return self.num_tokens
+        return int(self._pointers[sequence]) // self._dtype.itemsize
+
+    def document_starts(self, first: int, count: int) -> list[int]:
+        # bisect and not np.searchsorted: the mapped index is unaligned, so NumPy would copy all of it.
+        documents = range(self.num_documents)
+        low = bisect_left(documents, first, key=self.document_start)
+        high = bisect_left(documents, first + count, lo=low, key=self.document_start)
+        return [self.document_start(document) for document in range(low, high)]
+
+    def document_at(self, position: int) -> int:
+        """Counted from 1."""
+        return bisect_right(range(self.num_documents), position, key=self.document_start)
 
 
 class IndexedWriter:
@@ -63,6 +145,7 @@ class IndexedWriter:
             files.enter_context((scratch / name).open("w+b")) for name in ("lengths", "pointers", "boundaries")
         )
         self._boundaries.write(np.int64(0).tobytes())
+        self.skipped = files.enter_context((scratch / "skipped").open("w", encoding="utf-8", errors="backslashreplace"))
 
     def add(self, tokens: np.ndarray, lengths: np.ndarray, ends_document: np.ndarray) -> None:
         """Adds sequences that lie end to end in `tokens`."""
@@ -78,7 +161,7 @@ class IndexedWriter:
 
     def commit(self, prefix: Path, sidecar: dict) -> None:
         with (self._scratch / "idx").open("wb") as index:
-            code = _DTYPE_CODES[self.dtype.name]
+            code = next(code for code, name in _DTYPES.items() if name == self.dtype.name)
             index.write(_HEADER.pack(_MAGIC, 1, code, self.num_sequences, self.num_documents + 1))
             for part in (self._lengths, self._pointers, self._boundaries):
                 part.seek(0)
@@ -89,15 +172,21 @@ class IndexedWriter:
         (self._scratch / "sidecar").write_text(json.dumps(sidecar, indent=2) + "\n")
         # The index goes first and comes back last: no moment shows an index beside tokens that are not its own.
         with_suffix(prefix, ".idx").unlink(missing_ok=True)
-        for name, suffix in (("sidecar", SIDECAR_SUFFIX), ("bin", ".bin"), ("idx", ".idx")):
-            (self._scratch / name).replace(with_suffix(prefix, suffix))
+        self.skipped.close()
+        written = {"skipped": (self._scratch / "skipped").stat().st_size, "sidecar": True}
+        for name, suffix in (
+            ("skipped", SKIPPED_SUFFIX),
+            ("sidecar", SIDECAR_SUFFIX),
+            ("bin", ".bin"),
+            ("idx", ".idx"),
+        ):
+            if written.get(name, self.num_documents):
+                (self._scratch / name).replace(with_suffix(prefix, suffix))
+            else:
+                with_suffix(prefix, suffix).unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
 def indexed_writer(prefix: Path, vocab_size: int) -> Iterator[IndexedWriter]:
-    prefix.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(prefix=f".{prefix.name}.partial-", dir=prefix.parent) as scratch,
-        contextlib.ExitStack() as files,
-    ):
-        yield IndexedWriter(Path(scratch), files, vocab_size)
+    with scratch_beside(prefix) as scratch, contextlib.ExitStack() as files:
+        yield IndexedWriter(scratch, files, vocab_size)

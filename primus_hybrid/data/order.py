@@ -44,3 +44,14 @@ def interleave(position: int, cumulative_weights: Sequence[int]) -> tuple[int, i
         else:
             low, position = middle, position - before
     return low, position
+
+
+def taken(positions: int, cumulative_weights: Sequence[int], low: int = 0, high: int | None = None) -> list[int]:
+    """How many of a blend's first `positions` each source fills."""
+    high = len(cumulative_weights) - 1 if high is None else high
+    if high - low == 1:
+        return [positions]
+    middle = (low + high) // 2
+    part, whole = (cumulative_weights[end] - cumulative_weights[low] for end in (middle, high))
+    first = positions * part // whole
+    return taken(first, cumulative_weights, low, middle) + taken(positions - first, cumulative_weights, middle, high)

@@ -4,18 +4,22 @@ from typing import Any
 
 import numpy as np
 
-from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import read_run_config
+from primus_hybrid.data.samples import BlendedSamples, Samples
+from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.training.corpus import Corpus, open_corpus
+from primus_hybrid.training.corpus import last_manifest, open_corpus
 
 
-def _sample(corpus: Corpus, index: int) -> dict[str, Any]:
-    place, tokenizer = corpus.train.place(index), corpus.tokenizer
-    described: dict[str, Any] = {"sample": index, "source": place.source, "document": next(iter(place.documents), None)}
+def _sample(samples: Samples, tokenizer: Tokenizer | None, index: int) -> dict[str, Any]:
+    place = samples.place(index)
+    places = [
+        {"document": number, "file": file, "document_in_file": within} for number, file, within in place.documents
+    ]
+    described = {"sample": index, "source": place.source, "document": places[0]["document"] if places else None}
     try:
-        tokens, starts = corpus.train.sample(index)
+        tokens, starts = samples.sample(index)
     except UserError as error:
         return described | {"documents": [], "text": None, "token_ids": [], "error": str(error)}
 
@@ -23,8 +27,8 @@ def _sample(corpus: Corpus, index: int) -> dict[str, Any]:
         return tokenizer.decode(ids.tolist()) if tokenizer else " ".join(map(str, ids))
 
     parts = np.split(tokens, np.flatnonzero(starts[1:]) + 1)
-    numbers: list[Any] = list(place.documents) or [None for _ in parts]
-    documents = [{"document": n, "tokens": len(ids), "text": text(ids)} for n, ids in zip(numbers, parts, strict=True)]
+    places = places or [dict.fromkeys(("document", "file", "document_in_file")) for _ in parts]
+    documents = [own | {"tokens": len(ids), "text": text(ids)} for own, ids in zip(places, parts, strict=True)]
     return described | {"documents": documents, "text": text(tokens), "token_ids": tokens.tolist()}
 
 
@@ -35,12 +39,20 @@ def step_samples(reference: str) -> dict[str, Any]:
     if not step or step > (config.training.train_iters or 0):
         raise UserError(f"Name a step from 1 to {config.training.train_iters or 0}, as in {run}@1.")
     config.checkpoint.run_dir = str(run)
-    import_megatron(cpu=True)
-    from primus_hybrid.checkpoint import Manifest
-
-    corpus = open_corpus(config)
-    for saved in run.saved_steps()[-1:]:
-        if Manifest.read(run.step_folder(saved)).fingerprints.get("data") != corpus.train.fingerprint:
-            raise UserError(f"The data at {' '.join(config.data.train_data_path)} is not what {run} was trained on.")
     indices = range(config.timeline.samples(step - 1), config.timeline.samples(step))
-    return {"run": str(run), "step": step, "samples": [_sample(corpus, index) for index in indices]}
+    corpus = open_corpus(config)
+    if found := last_manifest(config):
+        if found[0].is_same(run) and found[1].fingerprints.get("data") != corpus.train.fingerprint:
+            raise UserError(f"The data at {' '.join(config.data.train_data_path)} is not what {run} was trained on.")
+        corpus.go_on_from(config, *found)
+    samples = corpus.train
+    if isinstance(samples, BlendedSamples) and indices[0] < samples.first:
+        stage = next(stage for stage in reversed(corpus.history.stages) if stage.first <= indices[0])
+        config.data = read_run_config(run, step).data
+        earlier = open_corpus(config, [share.released_path for share in stage.shares]).train
+        assert isinstance(earlier, BlendedSamples)
+        if [source.stream.identity for source in earlier.sources] != [share.identity for share in stage.shares]:
+            raise UserError(f"The data of step {step} is not what {run} was trained on.")
+        sources = [source.source for source in earlier.sources]
+        samples = stage.blend(sources, config.training.seq_length, config.training.seed)
+    return {"run": str(run), "step": step, "samples": [_sample(samples, corpus.tokenizer, index) for index in indices]}

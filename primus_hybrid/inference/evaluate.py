@@ -1,5 +1,6 @@
 """Losses of a trained model, in one process."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ import torch
 from tqdm import tqdm
 
 from primus_hybrid.data.samples import Samples
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer.sizes import TextSizes
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import micro_batch
 from primus_hybrid.model.model import ParallelModel
@@ -21,18 +24,25 @@ def _token_losses(model: ParallelModel, tokens: np.ndarray, starts: np.ndarray) 
     return losses.view(len(tokens), -1).double().cpu().numpy(), batch.weights[0].view(len(tokens), -1).cpu().numpy()
 
 
-def score_text(model: ParallelModel, token_ids: list[int]) -> dict[str, Any]:
-    if len(token_ids) < 2:
+def _bits_per_byte(nats: float, size: float) -> float | None:
+    return float(nats / math.log(2) / size) if size else None
+
+
+def score_text(model: ParallelModel, tokenizer: Tokenizer, text: str) -> dict[str, Any]:
+    if len(token_ids := tokenizer.encode_prompt(text)) < 2:
         raise UserError("--text needs at least two tokens: the first is only given, never predicted.")
     tokens = np.array([token_ids])
     losses = _token_losses(model, tokens, np.zeros(tokens.shape, bool))[0][0]
-    return {"loss": float(losses.mean()), "token_ids": token_ids, "logprobs": (-losses).tolist()}
+    size = TextSizes(tokenizer).of_targets(tokens, np.arange(len(token_ids))[None] == 0).sum()
+    means = {"loss": float(losses.mean()), "bits_per_byte": _bits_per_byte(losses.sum(), size)}
+    return means | {"token_ids": token_ids, "logprobs": (-losses).tolist()}
 
 
 def score_samples(
-    model: ParallelModel, samples: Samples, length: int, most: int | None, by_position: bool
+    model: ParallelModel, tokenizer: Tokenizer, samples: Samples, most: int | None, by_position: bool
 ) -> dict[str, Any]:
     """Over one pass, or over its first `most` samples. A position counts from the start of the token's context."""
+    length, sizes, size = samples.seq_length, TextSizes(tokenizer), 0
     count = min(samples.samples_per_pass, most or samples.samples_per_pass)
     # A corpus shorter than one sample wraps round, and the repeats must not count.
     scored = min(length, (samples.num_tokens or length + 1) - 1)
@@ -41,6 +51,7 @@ def score_samples(
     for first in tqdm(range(0, count, rows), unit="batch", disable=None, leave=False):
         tokens, starts = (array[:, : scored + 1] for array in samples.read(first, min(rows, count - first)))
         losses, weights = _token_losses(model, tokens, starts)
+        size += (sizes.of_targets(tokens, starts) * weights).sum()
         index = np.arange(scored)
         resets = starts[:, :-1] & model.config.data.reset_at_documents
         positions = (index - np.maximum.accumulate(index * resets, axis=1)).ravel()
@@ -49,6 +60,7 @@ def score_samples(
     if not counts.any():
         raise UserError("The data holds no token to predict. Give a longer text.")
     result: dict[str, Any] = {"loss": float(sums.sum() / counts.sum()), "tokens": int(counts.sum())}
+    result["bits_per_byte"] = _bits_per_byte(sums.sum(), size)
     if by_position:
         result["loss_by_position"] = [total / n if n else None for total, n in zip(sums, counts, strict=True)]
         result["tokens_by_position"] = counts.astype(int).tolist()

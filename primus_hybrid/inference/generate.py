@@ -20,7 +20,9 @@ class _Printer(transformers.generation.BaseStreamer):
         self._tokenizer, self._ids, self._printed = tokenizer, list[int](), 0
 
     def put(self, value: torch.Tensor) -> None:
-        self._ids += [token for token in value.flatten().tolist() if token != self._tokenizer.eod]
+        # The prompt comes first, as a batch.
+        unshown = [self._tokenizer.eod, *self._tokenizer.start] if value.ndim > 1 else self._tokenizer.stops
+        self._ids += [token for token in value.flatten().tolist() if token not in unshown]
         self._print(self._tokenizer.decode(self._ids).rstrip("\ufffd"))
 
     def end(self) -> None:
@@ -42,7 +44,7 @@ def generate(
     seed: int = 0,
     stream: bool = False,
 ) -> dict:
-    """Continues the prompt until the document ends. A temperature of 0 takes the likeliest token."""
+    """Continues the prompt until a stop token. A temperature of 0 takes the likeliest token."""
     if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
         raise UserError("--max-new-tokens must be 1 or more, --temperature 0 or more, and --top-p in (0, 1].")
     quiet_transformers()
@@ -52,14 +54,14 @@ def generate(
         raise UserError(f"{run} has no tokenizer, so it cannot read a prompt. Train it with train_data_path=...")
     on_gpu = torch.cuda.is_available()
     model = hf_model(source.weights, torch.bfloat16 if on_gpu and source.dtype == "bf16" else torch.float32)
-    ids = torch.tensor([tokenizer.encode(prompt) or [tokenizer.eod]], device="cuda" if on_gpu else "cpu")
+    ids = torch.tensor([tokenizer.encode_prompt(prompt) or [tokenizer.eod]], device="cuda" if on_gpu else "cpu")
     sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0} if temperature else {}
     torch.manual_seed(seed)
     output = model.to(ids.device).generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=max_new_tokens,
-        eos_token_id=tokenizer.eod,
+        eos_token_id=tokenizer.stops,
         pad_token_id=tokenizer.eod,
         suppress_tokens=list(range(tokenizer.vocab_size, source.weights.model.vocab_size)) or None,
         streamer=_Printer(tokenizer) if stream else None,
@@ -67,5 +69,7 @@ def generate(
         **sampling,
     )
     new = output[0, ids.shape[1] :].tolist()
-    text = tokenizer.decode([token for token in new if token != tokenizer.eod])
+    # With the prompt, because a decoder may take a space away from the beginning of a text.
+    whole = tokenizer.decode(ids[0].tolist() + [token for token in new if token not in tokenizer.stops])
+    text = whole[len(tokenizer.decode(ids[0].tolist())) :]
     return {"prompt": prompt, "text": text, "token_ids": new}

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.config import Config
-from primus_hybrid.data.cache import default_cache_dir
+from primus_hybrid.data.blend import name_and_path, root_of
+from primus_hybrid.data.memo import default_cache_dir
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
@@ -55,10 +56,12 @@ def paths_to_read(config: Config, python: str) -> Iterator[Path]:
         yield checkout
     if (Path(python).parent.parent / "pyvenv.cfg").is_file():
         yield Path(python).parent.parent
-    for path in map(Path, config.data.train_data_path + config.data.valid_data_path):
+    for word in config.data.train_data_path + config.data.valid_data_path:
+        path = root_of(name_and_path(word)[1])
         # The folder too, for the other files of a Megatron prefix.
         yield from (path, *([] if path.is_dir() else [path.parent]))
-    yield Path(config.data.tokenizer_model).expanduser()
+    tokenizer = Path(config.data.tokenizer_model).expanduser()
+    yield tokenizer.parent if tokenizer.is_file() else tokenizer
     for source in filter(None, (config.checkpoint.load, config.checkpoint.branch)):
         yield RunFolder.parse(source)[0].path
 

@@ -6,9 +6,7 @@ from pathlib import Path
 
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.config.presets import preset
-from primus_hybrid.data.cache import PYDOC
-from primus_hybrid.data.indexed import as_prefix, with_suffix
-from primus_hybrid.data.samples import parse_blend
+from primus_hybrid.data.blend import leads_to_data, parse_blend
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.preflight import launchable
 from primus_hybrid.planning.layout import check_layout
@@ -31,11 +29,11 @@ def _refuse_missing_data(config: Config) -> None:
             )
         return
     for paths in filter(None, (data.train_data_path, data.valid_data_path)):
-        for name in parse_blend(paths)[0]:
-            if name != PYDOC and not Path(name).exists() and not with_suffix(as_prefix(name), ".idx").exists():
+        for name in (name for source in parse_blend(paths) if source.weight != 0 for name in source.paths):
+            if not leads_to_data(name):
                 raise UserError(f"No data at {name}. {ONLY_THERE}")
     saved = config.run.saved_steps() or config.checkpoint.load or config.checkpoint.branch
-    if data.tokenizer_model.startswith(("/", ".")) and not (saved or Path(data.tokenizer_model).is_dir()):
+    if data.tokenizer_model.startswith(("/", ".")) and not (saved or Path(data.tokenizer_model).exists()):
         raise UserError(f"The tokenizer folder {data.tokenizer_model} does not exist. {ONLY_THERE}")
 
 

@@ -41,6 +41,7 @@ class Chart:
 CHARTS = (
     Chart("loss", "Training loss", "nats per token", falls=True),
     Chart("val_loss", "Validation loss", "nats per token"),
+    Chart("val_bits_per_byte", "Validation loss by size of text", "bits per byte"),
     Chart("lr", "Learning rate", "", from_zero=True),
     Chart("grad_norm", "Gradient norm", "before clipping", log=True),
     Chart("tokens_per_s", "Throughput", "tokens per second, all devices", from_zero=True),
@@ -126,3 +127,19 @@ def _scale_values(axes: Axes, chart: Chart, series: list[np.ndarray]) -> None:
         low, high = everything.min(), max(values[len(values) // 50 :].max() for values in series)
         if high > low:
             axes.set_ylim(low - 0.04 * (high - low), high + 0.04 * (high - low))
+
+
+def draw_sources(run: Run) -> str | None:
+    """The validation loss of a run's first sources, where it has several."""
+    names = [name for name in run.columns if name.startswith("val_loss/")][: len(COLOURS)]
+    if len(names) < 2:
+        return None
+
+    def fill(figure: Figure) -> None:
+        axes = figure.subplots()
+        for index, name in enumerate(names):
+            _plot(axes, *run.series(name, by_step=True), index)
+        axes.legend(axes.lines, [name.partition("/")[2].lstrip("_") for name in names], frameon=False)
+        axes.set(xlabel="step", ylabel="nats per token")
+
+    return as_svg("val_loss/sources", fill)

@@ -12,7 +12,7 @@ import numpy as np
 
 from primus_hybrid.config.saved import nested
 from primus_hybrid.errors import UserError
-from primus_hybrid.report.charts import CHARTS, draw, line_style, short_number
+from primus_hybrid.report.charts import CHARTS, draw, draw_sources, line_style, short_number
 from primus_hybrid.report.layers import FIGURES, draw_layers
 from primus_hybrid.report.runs import Run
 
@@ -47,7 +47,12 @@ def render(runs: Sequence[Run]) -> str:
             | {"layers": [(title, svg) for kind, title in FIGURES.items() if (svg := draw_layers(kind, run))]}
             for index, (name, run) in enumerate(zip(_names(runs), runs, strict=True))
         ],
-        charts=[(chart.title, svg) for chart in CHARTS if (svg := draw(chart, runs))],
+        charts=[(chart.title, svg) for chart in CHARTS if (svg := draw(chart, runs))]
+        + [
+            (f"Validation loss by source: {name}", svg)
+            for name, run in zip(_names(runs), runs, strict=True)
+            if (svg := draw_sources(run))
+        ],
         differences={name: values for name, values in rows.items() if len(set(values)) > 1},
         shared={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
         recent_steps=RECENT_STEPS,

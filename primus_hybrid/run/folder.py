@@ -57,6 +57,10 @@ class RunFolder:
         return self.path / "tokenizer"
 
     @property
+    def data_file(self) -> Path:
+        return self.path / "data_sources.txt"
+
+    @property
     def checkpoints_folder(self) -> Path:
         return self.path / "checkpoints"
 

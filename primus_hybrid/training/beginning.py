@@ -7,7 +7,7 @@ from collections.abc import Callable
 from primus_hybrid.checkpoint.folder import Manifest, remove_unfinished
 from primus_hybrid.config import Config, config_yaml, read_run_config
 from primus_hybrid.config.changes import changes_between
-from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer import FILES, Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.files import UNFINISHED, write_atomically
@@ -54,7 +54,7 @@ def _set_attempt_aside(run: RunFolder, say: Callable[[str], None]) -> None:
         say(f"note: An earlier launch saved no checkpoint. Its config and metrics are now in {aside}.")
     for step in run.config_changes():
         run.earlier_config_file(step).unlink()
-    for name in ("tokenizer.json", "tokenizer_config.json"):
+    for name in FILES:
         (run.tokenizer_folder / name).unlink(missing_ok=True)
     if run.tokenizer_folder.is_dir() and not any(run.tokenizer_folder.iterdir()):
         run.tokenizer_folder.rmdir()
@@ -96,3 +96,9 @@ def begin(
             _keep_config(parent, done, run, start.trained)
             run.metrics_file.copy_from(parent.metrics_file, done)
     run.metrics_file.cut_after(done - bool(start.unlogged))
+
+
+def write_account(run: RunFolder, lines: list[str]) -> None:
+    heading = "The data of this run's latest launch.\n\n"
+    if lines and (not run.data_file.exists() or run.data_file.read_bytes().startswith(heading.encode())):
+        run.data_file.write_text(heading + "\n".join(lines) + "\n", encoding="utf-8", errors="backslashreplace")

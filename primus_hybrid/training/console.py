@@ -15,8 +15,12 @@ from primus_hybrid.run import Record
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.corpus import Corpus
+from primus_hybrid.training.data_table import repeats, table
 from primus_hybrid.training.guard import ASKED, CAUSES, skip_reason
 from primus_hybrid.units import count, duration
+
+MOST_SOURCES = 8
+"""The losses of more sources than this go to the metrics alone."""
 
 
 def summary(plan: Plan, corpus: Corpus, start: str) -> str:
@@ -33,11 +37,12 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
     }
     layout = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "one process"
     tokens = config.tokens_after(training.train_iters or 0)
-    data = corpus.train.description
-    if config.data.mock_data:
-        data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
-    elif corpus.train.num_tokens:
-        data += f"; {tokens / corpus.train.num_tokens:.2g} passes"
+    data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
+    if corpus.tokenizer and not config.data.mock_data:
+        tokenizer = corpus.tokenizer
+        marks = f"begin with {tokenizer.decode(tokenizer.start)} and " * bool(tokenizer.start)
+        data = f"tokenizer {corpus.tokenizer_name}; documents {marks}end with {tokenizer.eod_token}"
+        data = "\n  ".join([data, *table(config, corpus)])
     lines = {
         "model": f"{config.model.preset}, {staged_pattern(config)}, {shape.parameters():,} parameters{active}",
         "hardware": f"{plan.ranks} x {device_name(config)} (profile {config.hardware.profile}), "
@@ -48,12 +53,13 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
-    notes = list(config.notes)
+    notes = config.notes + corpus.notes
     if config.hardware.profile != "cpu" and not runs_on_gpu(config):
         notes.append(f"The profile is {config.hardware.profile}, but no GPU is visible, so this trains on the CPU.")
     if training.precision != "fp32" and not runs_on_gpu(config):
         notes.append("precision=fp32 is many times faster on a CPU without bf16 instructions.")
-    return "\n".join([*(f"{name}: {text}" for name, text in lines.items()), *(f"note: {note}" for note in notes)])
+    said = [("note", note) for note in notes] + [("warning", it) for it in corpus.warnings + repeats(config, corpus)]
+    return "\n".join(f"{name}: {text}" for name, text in (*lines.items(), *said))
 
 
 def kernel_summary(checks: list[KernelCheck]) -> str:
@@ -110,7 +116,10 @@ class Console:
         if step >= self._first and reason != ASKED:
             self._progress(record)
         if record.get("val_loss") is not None:
-            self.say(f"step {step}/{self._last}  val_loss {record['val_loss']:.4f}")
+            names = [name for name in record if name.startswith("val_loss/")]
+            names = ["val_loss", "val_bits_per_byte", *names * (1 < len(names) <= MOST_SOURCES)]
+            figures = (f"{name} {record[name]:.4f}" for name in names if record.get(name) is not None)
+            self.say("  ".join([f"step {step}/{self._last}", *figures]))
         if reason and step >= self._first:
             self.say(f"{'note' if reason == ASKED else 'warning'}: step {step} was skipped: {CAUSES[reason]}.")
 

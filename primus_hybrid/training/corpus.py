@@ -1,14 +1,21 @@
 """A run's tokenizer and samples."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.resolve import BYTE_VOCABULARY
-from primus_hybrid.data.samples import Samples, open_samples, synthetic_samples
-from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.data.blend import Source, parse_blend
+from primus_hybrid.data.files import some
+from primus_hybrid.data.order import taken
+from primus_hybrid.data.position import History, Stage
+from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
+from primus_hybrid.data.sources import Sources
+from primus_hybrid.data.stream import TRAINING, VALIDATION
+from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.training.tokenizer import choose_tokenizer
 
 VALIDATION_SEED = 0
 """Validation draws the same samples from all over its data in every run, so that runs compare."""
@@ -17,71 +24,176 @@ VALIDATION_SEED = 0
 @dataclass
 class Corpus:
     tokenizer: Tokenizer | None
+    tokenizer_name: str
     train: Samples
-    valid: Samples | None
     vocab_size: int
     """The model's."""
+    valid: list[tuple[PackedSamples, int]] = field(default_factory=list)
+    """Each source, and how many of its samples a validation covers."""
+    history: History = field(default_factory=History)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {"data": self.train.fingerprint, "tokenizer": self.tokenizer.fingerprint if self.tokenizer else ""}
 
+    def fingerprints_in(self, manifest: Manifest) -> dict[str, str]:
+        """Those of a checkpoint, with a tokenizer that is ours in today's spelling."""
+        is_ours = self.tokenizer and self.tokenizer.made(manifest.fingerprints.get("tokenizer"))
+        return manifest.fingerprints | ({"tokenizer": self.fingerprints["tokenizer"]} if is_ours else {})
+
     @property
-    def contents(self) -> dict[str, str]:
+    def contents(self) -> dict[str, Any]:
         """What nodes compare."""
         return {
             "the content of train_data_path": self.train.fingerprint,
-            "the content of valid_data_path": self.valid.fingerprint if self.valid else "none",
+            "the content of valid_data_path": [(source.fingerprint, count) for source, count in self.valid] or "none",
             "the tokenizer": self.fingerprints["tokenizer"] or "none",
         }
 
-
-def run_tokenizer(run: RunFolder) -> Tokenizer:
-    if not run.tokenizer_folder.is_dir():
-        raise UserError(f"{run} has no tokenizer: it was trained on synthetic tokens, and cannot read text.")
-    return load_tokenizer(str(run.tokenizer_folder))
-
-
-def _tokenizer(config: Config) -> Tokenizer | None:
-    """An earlier run's own copy where it has one, so that resuming needs no hub."""
-    name, settings = config.data.tokenizer_model, config.checkpoint
-    sources = [RunFolder.parse(source)[0] for source in (settings.branch, settings.load) if source]
-    for folder in (config.run, *sources):
-        if folder.saved_steps() and folder.tokenizer_folder.is_dir():
-            saved = run_tokenizer(folder)
-            if read_run_config(folder).data.tokenizer_model == name and not Path(name).is_dir():
-                return saved
-            if folder != config.run and load_tokenizer(name).fingerprint != saved.fingerprint:
-                raise UserError(
-                    f"tokenizer_model={name} is not the tokenizer that {folder} was trained with. "
-                    "Leave it out to keep that run's own."
-                )
-    if config.data.mock_data:
-        return load_tokenizer("bytes") if config.model.vocab_size == BYTE_VOCABULARY else None
-    return load_tokenizer(name)
+    def go_on_from(self, config: Config, run: RunFolder, manifest: Manifest) -> None:
+        """Puts each source where that checkpoint left it."""
+        if not isinstance(self.train, BlendedSamples):
+            return
+        sources, training = [samples.source for samples in self.train.sources], config.training
+        is_same = manifest.fingerprints.get("data") == self.train.fingerprint
+        if is_same and not manifest.data:
+            return
+        earlier = History.read(manifest.data) if manifest.data else _released_history(run, manifest)
+        if not is_same:
+            earlier = earlier.then(self.history.stages[0], config.timeline.samples(manifest.step))
+        self.train = (last := earlier.stages[-1]).blend(sources, training.seq_length, training.seed)
+        stage = Stage.of(self.train, [share.number for share in last.shares])
+        self.history = replace(self.history, stages=[*earlier.stages[:-1], stage])
 
 
-def open_corpus(config: Config) -> Corpus:
-    """Text is prepared by whichever process asks first."""
-    data, training, tokenizer = config.data, config.training, _tokenizer(config)
-    vocab_size = config.model.vocab_size
+def _released_history(run: RunFolder, manifest: Manifest) -> History:
+    """Format 1 recorded no sources, so they are opened."""
+    config = read_run_config(run, manifest.step)
+    config.checkpoint.run_dir, config.data.valid_data_path = str(run), []
+    try:
+        corpus = open_corpus(config)
+        if corpus.train.fingerprint != manifest.fingerprints.get("data"):
+            raise UserError("Its content has changed.")
+    except UserError as error:
+        raise UserError(f"To change the blend of {run}, its own data must be where it was. {error}") from error
+    return corpus.history
+
+
+def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
+    """Of the run that this one goes on with. All steps of a run say the same about its data."""
+    run, steps = config.run, config.run.saved_steps()[::-1]
+    if not steps and config.checkpoint.branch:
+        run, steps = RunFolder.locate(config.checkpoint.branch)
+    for step in filter(None, steps):
+        try:
+            return run, Manifest.read(run.step_folder(step))
+        except DamagedCheckpoint:
+            continue
+    return None
+
+
+def _released_paths(config: Config) -> tuple[list[str | None], list[str]]:
+    """Of each training source, where it is read as format 1 read it, and of such sources of validation."""
+    if not (found := last_manifest(config)):
+        return [], []
+    run, manifest = found
+    if manifest.data:
+        history = History.read(manifest.data)
+        return [
+            share.released_path for stage in history.stages[-1:] for share in stage.shares
+        ], history.released_validation
+    data = read_run_config(run, manifest.step).data
+    train, valid = (
+        [source.paths[0] for source in parse_blend(words) if source.weight != 0] if words and not data.mock_data else []
+        for words in (data.train_data_path, data.valid_data_path)
+    )
+    return [*train], valid
+
+
+def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> list[tuple[PackedSamples, int]]:
+    blend = BlendedSamples(sources)
+    counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
+    for at in [at for at, count in enumerate(counts) if not count and not sources[at].source.is_released]:
+        if (most := max(counts)) == 1:
+            break
+        counts[counts.index(most)] -= 1
+        counts[at] = 1
+    if unseen := [source.source.stated.name for source, count in zip(sources, counts, strict=True) if not count]:
+        notes.append(f"The {wanted:,} eval_samples are too few to reach {some(unseen)}.")
+    return [(source, count) for source, count in zip(sources, counts, strict=True) if count]
+
+
+def _find(config: Config, released: list[str | None], released_valid: list[str]) -> tuple[Sources, Sources | None]:
+    data, valid = config.data, None
+    resumes, paths = bool(config.run.saved_steps()), set(released)
+
+    def is_released(place: int, source: Source) -> bool:
+        """A run may be resumed with its data in another place."""
+        was = any(released[place : place + 1]) if resumes else source.paths[0] in paths
+        return was and len(source.paths) == 1
+
+    if data.valid_data_path:
+        try:
+            valid = Sources(
+                data.valid_data_path,
+                "validate",
+                data.data_cache_path,
+                is_released=lambda _, source: len(source.paths) == 1 and source.paths[0] in released_valid,
+            )
+        except UserError:
+            if config.training.eval_samples:
+                raise
+    validated = valid.real_paths if valid else ()
+    train = Sources(
+        data.train_data_path,
+        "train",
+        data.data_cache_path,
+        split=data.split,
+        validated=validated,
+        is_released=is_released,
+    )
+    if valid and config.training.eval_samples and (both := [path for path in validated if path in train.real_paths]):
+        valid.warnings.append(f"Training reads {some(both, 3)} too, so val_loss is not that of unseen text.")
+    return train, valid if config.training.eval_samples else None
+
+
+def open_corpus(config: Config, released: list[str | None] | None = None) -> Corpus:
+    """Text is prepared by whichever process asks first. The blend is as a new run has it, until `go_on_from`.
+
+    `released` stands in for what the run's last blend says in `Share.released_path`.
+    """
+    data, training, vocab_size = config.data, config.training, config.model.vocab_size
     if data.mock_data:
-        return Corpus(tokenizer, synthetic_samples(vocab_size, training.seq_length, training.seed), None, vocab_size)
+        tokenizer, name, notes = choose_tokenizer(config, [], is_released=False)
+        return Corpus(tokenizer, name, synthetic_samples(vocab_size, training.seq_length, training.seed), vocab_size)
+    last, released_valid = _released_paths(config)
+    train, valid = _find(config, last if released is None else released, released_valid)
+    found = [train, *filter(None, [valid])]
+    is_released = any(source.is_released for source in train.sources)
+    tokenizer, name, notes = choose_tokenizer(config, [shard for it in found for shard in it.prepared], is_released)
     assert tokenizer is not None
     if not config.checkpoint.load:
         vocab_size = tokenizer.vocab_size
     elif tokenizer.vocab_size > vocab_size:
         raise UserError(
-            f"{data.tokenizer_model} has {tokenizer.vocab_size} tokens, but the model of {config.checkpoint.load} has "
+            f"{name} has {tokenizer.vocab_size} tokens, but the model of {config.checkpoint.load} has "
             f"{config.model.vocab_size}. Give the tokenizer_model that belongs to it."
         )
-
-    def samples(paths: list[str], seed: int) -> Samples:
-        cache = Path(data.data_cache_path) if data.data_cache_path else None
-        return open_samples(
-            paths, tokenizer, seq_length=training.seq_length, seed=seed, text_field=data.text_field, cache_dir=cache
+    elif 2 * tokenizer.vocab_size < vocab_size:
+        train.warnings.append(
+            f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the model's {vocab_size:,} ids."
         )
-
-    train = samples(data.train_data_path, training.seed)
-    validates = data.valid_data_path and training.eval_samples
-    return Corpus(tokenizer, train, samples(data.valid_data_path, VALIDATION_SEED) if validates else None, vocab_size)
+    for sources in found:
+        sources.open(tokenizer, data.text_field, data.skip_bad_records)
+    blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
+    corpus = Corpus(tokenizer, name, blend, vocab_size, history=History([Stage.of(blend)], released_valid), notes=notes)
+    if valid or (any(data.split[1:2]) and training.eval_samples):
+        held_out = packed(
+            (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
+        )
+        corpus.valid = _validated(held_out, training.eval_samples or 0, corpus.notes)
+    corpus.notes += dict.fromkeys(note for sources in found for note in sources.notes)
+    corpus.warnings += dict.fromkeys(warning for sources in found for warning in sources.warnings)
+    return corpus

@@ -77,6 +77,9 @@ def allowed_changes(
         raise UserError(f"{run} holds imported or averaged weights, not a run to resume. {_use_load(run)}")
     changes, resumes = changes_between(saved, config), run.is_same(config.run)
     fixed = {name: pair for name, pair in changes.items() if is_fixed(name)}
+    new_blend = "data.train_data_path" in changes and not config.data.mock_data
+    if new_blend and not resumes:
+        before = before | {"data": fingerprints["data"]} if fingerprints else before
     causes = [described(fixed)] * bool(fixed) + _other_data(config, saved, fingerprints, before, bool(fixed))
     if causes and not resumes:
         raise UserError(
@@ -84,7 +87,8 @@ def allowed_changes(
             f"{_use_load(f'{run}@{step}')}"
         )
     if causes:
-        raise UserError(f"{run} holds another run: {'; '.join(causes)}.\n{_use_load(run)}")
+        blend = f"\n{_use_branch(run)} A branch may change the blend." * (new_blend and not fixed)
+        raise UserError(f"{run} holds another run: {'; '.join(causes)}.\n{_use_load(run)}{blend}")
     if resumes and (refused := {name: pair for name, pair in changes.items() if name in ONLY_IN_A_BRANCH}):
         raise UserError(f"{run} holds another run: {described(refused)}.\n{_use_branch(run)}")
     skips = set(config.training.iterations_to_skip) - set(saved.training.iterations_to_skip)

@@ -48,9 +48,10 @@ def _on_host(shards: list[Shard], copy: bool) -> list[Shard]:
 
 class Saver:
     def __init__(
-        self, optimizer: Optimizer, fingerprints: dict[str, str], folder: HeldFolder, say: Callable[[str], None]
+        self, optimizer: Optimizer, facts: dict[str, Any], folder: HeldFolder, say: Callable[[str], None]
     ) -> None:
-        self.optimizer, self.fingerprints = optimizer, fingerprints
+        """`facts` are the fields of the manifest that are the same at every step."""
+        self.optimizer, self.facts = optimizer, facts
         config = optimizer.model.config
         self.settings, self.timeline, self.folder, self.say = config.checkpoint, config.timeline, folder, say
         self._decisive = {name: value for name, value in config.values().items() if decides_losses(name)}
@@ -73,7 +74,7 @@ class Saver:
         self.wait()
         room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
         files = _in_files_of(room, self.optimizer.shards())
-        manifest = Manifest(record["step"], self.optimizer.steps_taken, self.fingerprints, simulated=is_simulated())
+        manifest = Manifest(record["step"], self.optimizer.steps_taken, simulated=is_simulated(), **self.facts)
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
         manifest.settings = self._decisive
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:

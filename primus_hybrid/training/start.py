@@ -39,6 +39,12 @@ class Start:
         trained.provenance = saved.provenance
         return trained
 
+    @property
+    def origins(self) -> list[str]:
+        if not self.checkpoint:
+            return []
+        return self.checkpoint.history if self.kind == "load" else self.checkpoint.origins
+
     def takes_state(self, config: Config) -> bool:
         """Whether the optimizer's state comes along with the weights."""
         has_state = self.checkpoint is not None and self.checkpoint.manifest.optimizer_steps is not None

@@ -21,13 +21,14 @@ from primus_hybrid.planning.machine import runs_on_gpu
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.claim import HeldFolder, claim
 from primus_hybrid.training import agreement, resume
-from primus_hybrid.training.beginning import begin, refuse_to_spoil
+from primus_hybrid.training.beginning import begin, refuse_to_spoil, write_account
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.callbacks.diagnostics import Diagnostics
 from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
+from primus_hybrid.training.data_table import positions, whole_account
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.start import Start, find_start, recall_records
@@ -61,7 +62,7 @@ def _meet(job: Job, run: RunFolder, mark: str | None) -> tuple[Corpus, dist.Proc
 
 def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) -> None:
     """Finishes the config with all that is known by now."""
-    found: dict[str, object] = {"model.vocab_size": corpus.vocab_size}
+    found: dict[str, object] = {"model.vocab_size": corpus.vocab_size, "data.tokenizer_model": corpus.tokenizer_name}
     if start.kind == "branch":
         found["checkpoint.branch"] = str(start.checkpoint)
     job.settle(found)
@@ -82,7 +83,10 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
             )
         return True
     manifest, run, done = checkpoint.manifest, checkpoint.run, start.done
-    changes = resume.allowed_changes(config, run, done, start.trained, corpus.fingerprints, manifest.fingerprints)
+    before = corpus.fingerprints_in(manifest)
+    changes = resume.allowed_changes(config, run, done, start.trained, corpus.fingerprints, before)
+    corpus.go_on_from(config, run, manifest)
+    corpus.notes += positions(config, corpus, done)
     if manifest.samples not in (None, config.timeline.samples(done)):
         raise UserError(
             f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
@@ -101,7 +105,7 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
 def _own_callbacks(config: Config, corpus: Corpus) -> list[Callback]:
     logging = config.logging
     callbacks: list[Callback] = [Diagnostics(logging.diagnostics_interval)] if logging.diagnostics_interval else []
-    callbacks += [Validation(corpus.valid)] if corpus.valid else []
+    callbacks += [Validation(corpus)] if corpus.valid else []
     callbacks += [Profiling()] if logging.profile_step_start else []
     return callbacks + ([KernelRecording(Path(logging.record_kernel_shapes))] if logging.record_kernel_shapes else [])
 
@@ -143,11 +147,13 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         dist.barrier(hosts)
         if leads:
             begin(run, config, corpus.tokenizer, start, console.say)
+            write_account(run, whole_account(config, corpus))
         dist.barrier(hosts)
         run.path.mkdir(parents=True, exist_ok=True)
         with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
             training = Training(stepper, start.done, folder, hosts, console, watchdog)
-            Trainer(training, job, start, corpus.fingerprints, _own_callbacks(config, corpus)).run(on_training)
+            facts = {"fingerprints": corpus.fingerprints, "data": corpus.history.saved(), "origins": start.origins}
+            Trainer(training, job, start, facts, _own_callbacks(config, corpus)).run(on_training)
         if stepper.device.type == "cuda":
             # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

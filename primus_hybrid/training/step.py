@@ -1,7 +1,7 @@
 """One optimizer step, and one batch of validation, through Megatron-Core's pipeline schedules."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -56,13 +56,13 @@ class Stepper:
             self._ahead = {step: self._reader.submit(self.samples.read, first, self.own_rows)}
         return self._ahead[step]
 
-    def _split(self, rows: Rows, rows_that_count: int) -> list[MicroBatch]:
-        size, runtime, targets = self.micro_batch_size, self.model.runtime, self.objective.targets
+    def _micro_batch(self, tokens: np.ndarray, starts: np.ndarray, rows_that_count: int | None = None) -> MicroBatch:
+        return micro_batch(tokens, starts, self.config, self.model.runtime, rows_that_count, self.objective.targets)
+
+    def _split(self, rows: Rows) -> list[MicroBatch]:
+        size = self.micro_batch_size
         return [
-            micro_batch(
-                rows[0][at : at + size], rows[1][at : at + size], self.config, runtime, rows_that_count - at, targets
-            )
-            for at in range(0, self.own_rows, size)
+            self._micro_batch(rows[0][at : at + size], rows[1][at : at + size]) for at in range(0, self.own_rows, size)
         ]
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
@@ -74,11 +74,11 @@ class Stepper:
         finalize_model_grads(*args, **kwargs)
 
     def _run(self, batches: list[MicroBatch], train: bool) -> Tensor:
-        """The objective's sums that this rank alone reports."""
-        totals = torch.zeros(len(self._names), dtype=torch.float64, device=self.device)
+        """The objective's sums that this rank alone reports: one row in training, and else one a micro-batch."""
+        totals = torch.zeros(1 if train else len(batches), len(self._names), dtype=torch.float64, device=self.device)
 
-        def forward(source: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Any, Any]:
-            batch = next(source)
+        def forward(source: Iterator[tuple[int, MicroBatch]], chunk: nn.Module) -> tuple[Any, Any]:
+            number, batch = next(source)
             output = self.model.run_stage(chunk, batch, lambda head: tuple(self.objective.loss(head, batch)), mtp=train)
             if isinstance(output, Tensor):
                 return output, None
@@ -86,13 +86,13 @@ class Stepper:
             for name, value in ({"loss": total} | sums | {"tokens": count}).items():
                 if name not in self._names:
                     raise UserError(f"{self.objective.name}.loss gives {name!r}. List that in its `figures`.")
-                totals[self._names.index(name)] += value.detach()
+                totals[0 if train else number, self._names.index(name)] += value.detach()
             # Megatron divides the gradients by the sum of these counts over the whole global batch.
             return total, lambda total: (total * 1, count.int(), {})
 
         get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[iter(batches) for _ in self.optimizer.chunks],
+            data_iterator=[enumerate(batches) for _ in self.optimizer.chunks],
             model=self.optimizer.chunks,
             num_microbatches=len(batches),
             seq_length=self.micro_batch_size * self.config.training.seq_length,
@@ -109,7 +109,7 @@ class Stepper:
         rows = self.read_ahead(step).result()
         self.read_ahead(step + 1)
         self.optimizer.zero_grad()
-        totals = self._run(self._split(rows, self.own_rows), train=True)
+        totals = self._run(self._split(rows), train=True)[0]
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)
         for router in self.model.routers:
             routing[0] += router.aux_loss_sum / self.config.tokens_per_step
@@ -150,30 +150,38 @@ class Stepper:
 
     @torch.no_grad()
     def validate(
-        self, samples: Samples, may_go_on: Callable[[UserError | None], bool] = lambda _: True
-    ) -> float | None:
-        """The mean loss of the validation samples, which are the same every time.
+        self,
+        sources: Sequence[tuple[Samples, int]],
+        text_bytes: Callable[[np.ndarray, np.ndarray], np.ndarray],
+        may_go_on: Callable[[UserError | None], bool] = lambda _: True,
+    ) -> np.ndarray | None:
+        """The summed loss, tokens and bytes, [sources, 3], of so many of each source's first samples.
 
         Before each batch, `may_go_on` hears of any fault in this rank's data. If it says no, there is no result.
         """
-        training = self.config.training
-        count, total, tokens = min(training.eval_samples or 0, samples.samples_per_pass), 0.0, 0.0
+        size, dp, own = self.micro_batch_size, self.groups.dp, self.own_rows // self.micro_batch_size
+        # A micro-batch holds one source: its number, the first sample, and how many rows count.
+        work = [(at, first, count - first) for at, (_, count) in enumerate(sources) for first in range(0, count, size)]
+        work += [(0, 0, 0)] * (-len(work) % (own * dp.size()))
+        sums, columns = np.zeros((len(sources), 3)), [self._names.index(name) for name in ("loss", "tokens")]
         for chunk in self.optimizer.chunks:
             chunk.eval()
         try:
-            for start in range(0, count, training.global_batch_size):
-                first, fault = start + self.groups.dp.rank() * self.own_rows, None
+            for start in range(dp.rank() * own, len(work), own * dp.size()):
+                share, fault = work[start : start + own], None
                 try:
-                    rows = samples.read(first, self.own_rows)
+                    rows = [(*sources[at][0].read(first, size), counting) for at, first, counting in share]
                 except UserError as error:
                     fault = error
                 if not may_go_on(fault):
                     return None
-                own = self._run(self._split(rows, count - first), train=False)
-                dist.all_reduce(own)
-                sums = self._by_name(own.tolist())
-                total, tokens = total + sums["loss"], tokens + sums["tokens"]
+                totals = self._run([self._micro_batch(*part) for part in rows], train=False)[:, columns].tolist()
+                for (at, _, _), (tokens, starts, counting), total in zip(share, rows, totals, strict=True):
+                    counted = self.objective.targets(tokens, starts, self.config)[1][0] != 0
+                    text = (text_bytes(tokens, starts) * counted)[:counting].sum()
+                    sums[at] += [*total, text / self.config.parallel.ranks_per_replica]
         finally:
             for chunk in self.optimizer.chunks:
                 chunk.train()
-        return total / tokens if tokens else math.nan
+        dist.all_reduce(summed := torch.from_numpy(sums).to(self.device))
+        return summed.cpu().numpy()

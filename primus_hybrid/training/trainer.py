@@ -24,14 +24,14 @@ from primus_hybrid.training.state import LIMITS, Training
 
 class Trainer:
     def __init__(
-        self, training: Training, job: Job, start: Start, fingerprints: dict[str, str], own_callbacks: list[Callback]
+        self, training: Training, job: Job, start: Start, facts: dict[str, Any], own_callbacks: list[Callback]
     ) -> None:
         self.training, self.job, self.start, self.own_callbacks = training, job, start, own_callbacks
         self.config, self.stepper = training.config, training.stepper
         self.last = self.config.training.train_iters or 0
         self.deadline = job.launched_at + 60 * (self.config.training.exit_duration_in_mins or float("inf"))
         self.guard = Guard(self.config.training, start.recent)
-        self.saver = Saver(self.stepper.optimizer, fingerprints, training.folder, training.say)
+        self.saver = Saver(self.stepper.optimizer, facts, training.folder, training.say)
         self.flops_per_token = training.model.shape.flops_per_token(self.config.training.seq_length)
         self.metrics: Metrics | None = None
         self.saved_step, self.stall = start.done, 0.0

@@ -60,7 +60,8 @@ def test_a_misspelt_override_is_refused_with_the_nearest_name(typo):
     [
         (["model=kda_1b_"], "Did you mean kda_1B"),
         (["hardware=mi300"], "Did you mean mi300x"),
-        (["split=99,1,0"], "valid_data_path"),
+        (["split=99,1,0", "valid_data_path=held"], "Give one of them"),
+        (["split=0,1"], "first is above 0"),
         (["num_layers=4"], "hybrid_layer_pattern"),
         (["moe_token_dispatcher_type=flex"], "a key of Megatron's"),
         (["qqq=1"], "presets --keys"),

@@ -149,7 +149,7 @@ def test_other_maths_is_refused(tmp_path, words, message):
         ("adam_beta2", "adam_beta_2", "Did you mean adam_beta2"),
         ("overrides", "overides", "Did you mean overrides"),
         ("${SEQ:8192}", "${UNSET_VARIABLE}", "is not set"),
-        ("save_interval: 1000", "split: 949,50,1", "valid_data_path"),
+        ("save_interval: 1000", "split: 9,1,0,0", "up to three shares"),
         ("work_group:", "extends: exp.yaml\nwork_group:", "cycle"),
     ],
 )

@@ -11,10 +11,10 @@ from convert_cases import LIMITS, YARN, our_model, random_ids, random_run, rando
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.gguf.export import write_gguf
-from primus_hybrid.convert.gguf.metadata import _SPLIT
 from primus_hybrid.convert.targets import reachable_targets
 from primus_hybrid.convert.verify import TEXT
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.ranks import PATTERNS
 from primus_hybrid.errors import UserError
 
 needs_llama_cpp = pytest.mark.skipif(
@@ -58,7 +58,7 @@ def split_like(digits: str) -> Tokenizer:
     """GPT-2's vocabulary behind the pre-tokenizer of Llama 3 or Qwen2, whose own files are gated."""
     tokenizer = load_tokenizer("openai-community/gpt2")
     steps = tokenizers.pre_tokenizers
-    split = steps.Split(tokenizers.Regex(_SPLIT % digits), "isolated")
+    split = steps.Split(tokenizers.Regex(PATTERNS["llama-bpe"].replace(r"\p{N}{1,3}", digits)), "isolated")
     tokenizer.backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     return tokenizer
 

@@ -11,12 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from primus_hybrid.data import cache, stream
+from primus_hybrid.data import cache, memo, shards
 from primus_hybrid.data.indexed import indexed_writer
 from primus_hybrid.data.order import interleave, permute
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.samples import open_samples, synthetic_samples
 from primus_hybrid.data.tokenizer import load_tokenizer
+from primus_hybrid.data.tokenizing import write_shard
 from primus_hybrid.errors import UserError
 
 BYTES = load_tokenizer("bytes")
@@ -139,13 +140,14 @@ def test_text_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
     def slow_prepare(*args, **options):
         calls.append(args)
         time.sleep(0.1)
-        prepare(*args, **options)
+        write_shard(*args, **options)
 
-    monkeypatch.setattr(cache, "prepare", slow_prepare)
-    monkeypatch.setattr(cache, "ALWAYS_HASH_BYTES", 0)
+    monkeypatch.setattr(cache, "write_shard", slow_prepare)
+    monkeypatch.setattr(memo, "SETTLED_NS", 0)
     path = write_corpus(tmp_path / "a.jsonl", ["first text"])
     with ThreadPoolExecutor(4) as pool:
-        prefixes = set(pool.map(lambda _: cache.prepared_prefix(path, BYTES, "text", tmp_path), range(4)))
+        streams = pool.map(lambda _: opened(path, cache_dir=tmp_path).sources[0].stream, range(4))
+        prefixes = {stream.spans[0].shard.prefix for stream in streams}
     first = opened(path, cache_dir=tmp_path)
     assert opened(shutil.copy(path, tmp_path / "copy.jsonl"), cache_dir=tmp_path).fingerprint == first.fingerprint
     assert len(prefixes) == len(calls) == 1
@@ -170,7 +172,7 @@ def test_the_builtin_corpus_is_english_help_text(tmp_path):
         (lambda prefix: os.truncate(f"{prefix}.idx", 12), r"data\.idx is cut short"),
         (lambda prefix: os.remove(f"{prefix}.idx"), r"data\.idx is missing"),
         (lambda prefix: write_with_megatron(prefix, [[[1]], [[2, 300]]]), "document 2: token id 300 is beyond"),
-        (lambda prefix: Path(f"{prefix}.meta.json").write_text('{"format_version": 2}'), "format version 2"),
+        (lambda prefix: Path(f"{prefix}.meta.json").write_text('{"format_version": 3}'), "format version 3"),
     ],
 )
 def test_damaged_indexed_data_is_named(tmp_path, damage, cause):
@@ -181,8 +183,8 @@ def test_damaged_indexed_data_is_named(tmp_path, damage, cause):
 
 
 def test_a_bad_id_that_opening_missed_is_caught_when_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "PROBE_TOKENS", 1)
-    monkeypatch.setattr(stream, "PROBE_BLOCKS", 1)
+    for name in ("QUICK", "THOROUGH"):
+        monkeypatch.setattr(shards, name, shards.Probe(1, 1, 1))
     samples = opened(write_with_megatron(tmp_path / "data", [[[1, 2, -3, 4, 5]]]))
     with pytest.raises(UserError, match="token id -3"):
         samples.read(0, 1)

@@ -46,6 +46,6 @@ def test_a_gated_name_says_how_to_get_access(monkeypatch):
     def refuse(name, **options):
         raise OSError("You are trying to access a gated repo.\nMore lines.")
 
-    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", refuse)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UserError, match=r"(?s)owner/gated: You are trying.*hf auth login"):
         load_tokenizer("owner/gated")

@@ -89,7 +89,9 @@ def trajectory(overrides, steps=5):
 
     rates = {step: learning_rate(config.optimizer, step) for step in range(1, steps + 1)}
     results = [stepper.train(step, rate, after_backward=keep_first_gradients) for step, rate in rates.items()]
-    val_loss = stepper.validate(PackedSamples())
+    sizes = [(PackedSamples(), 5), (PackedSamples(), 3)]
+    nats, tokens, text = stepper.validate(sizes, lambda tokens, _: tokens[:, 1:] % 4).T
+    val_loss = [*nats / tokens, *tokens, *text]
     # A late gather ends when a weight is first used, and validation does not use MTP's.
     for module in (module for chunk in model.chunks for module in chunk.modules()):
         await_weights(module)

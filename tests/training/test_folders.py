@@ -166,9 +166,9 @@ def test_a_signal_ends_the_wait_for_a_node_that_never_comes(tmp_path, variables)
 
 
 def probe_nothing():
-    from primus_hybrid.data import stream
+    from primus_hybrid.data import shards
 
-    stream.TokenStream._probe = lambda self: "unread"
+    shards._probe = lambda reader, probe: ("unread", 0)
 
 
 def test_a_bad_token_saves_the_good_steps_and_can_be_passed(tmp_path):

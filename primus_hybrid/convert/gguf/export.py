@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO
@@ -12,8 +13,9 @@ from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from tqdm import tqdm
 
-from primus_hybrid.convert.gguf.metadata import add_tokenizer, model_keys
+from primus_hybrid.convert.gguf.metadata import model_keys
 from primus_hybrid.convert.gguf.names import gguf_naming
+from primus_hybrid.convert.gguf.vocabulary import add_tokenizer
 from primus_hybrid.convert.naming import Rule
 from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import gguf_architecture, gguf_obstacles
@@ -31,7 +33,9 @@ STORAGES = {
 ENCODE_ELEMENTS = 2**22
 
 
-def write_gguf(weights: Weights, tokenizer: Tokenizer | None, path: Path, dtype: str) -> str:
+def write_gguf(
+    weights: Weights, tokenizer: Tokenizer | None, path: Path, dtype: str, history: Sequence[str] = ()
+) -> str:
     """Returns the architecture."""
     architecture, obstacles = gguf_architecture(weights.model), gguf_obstacles(weights.model)
     if architecture is None or obstacles:
@@ -45,6 +49,7 @@ def write_gguf(weights: Weights, tokenizer: Tokenizer | None, path: Path, dtype:
 
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
         writer.add_name(weights.model.preset)
+        writer.add_description(" ".join(history))
         writer.add_file_type(STORAGES[dtype][0])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for key, value in model_keys(fitted.model, architecture).items():

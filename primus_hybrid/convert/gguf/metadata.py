@@ -1,4 +1,4 @@
-"""The keys that tell llama.cpp a model's sizes and its tokenizer."""
+"""The keys that tell llama.cpp a model's sizes."""
 
 from typing import Any
 
@@ -7,19 +7,8 @@ import gguf
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.hf.configs import NO_ROPE_FACTOR, swiglu_limits, yarn_magnitude
 from primus_hybrid.convert.targets import FEED_FORWARD
-from primus_hybrid.data.tokenizer import BYTES, Tokenizer
-from primus_hybrid.errors import UserError
 from primus_hybrid.shapes.attention import AttentionShape
 from primus_hybrid.shapes.recurrent import Mamba2Shape
-
-_SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp has its pre-tokenizers built in, and a file can only name one.
-_PRE_TOKENIZERS = {
-    ("ByteLevel with its pattern",): "gpt-2",
-    ("Digits", "ByteLevel with its pattern"): "smollm",
-    (_SPLIT % r"\p{N}{1,3}", "ByteLevel"): "llama-bpe",
-    (_SPLIT % r"\p{N}", "ByteLevel"): "qwen2",
-}
 
 
 def model_keys(model: ModelConfig, architecture: str) -> dict[str, Any]:
@@ -112,49 +101,3 @@ def _kda_keys(model: ModelConfig, architecture: str, mixers: list[str]) -> dict[
             "swiglu_clamp_shexp": shared,
         }
     return keys
-
-
-def _pre_tokenizer(tokenizer: Tokenizer) -> str:
-    if tokenizer.fingerprint == BYTES:
-        return "gpt-2"  # Without merges, where the text is split makes no difference.
-
-    def describe(step: dict) -> str:
-        if step.get("type") == "Split":
-            return step["pattern"].get("Regex", "")
-        if step.get("add_prefix_space") or step.get("individual_digits") is False:
-            return ""
-        return step.get("type", "") + " with its pattern" * step.get("use_regex", False)
-
-    definition = tokenizer.definition
-    first = definition["pre_tokenizer"] or {}
-    name = _PRE_TOKENIZERS.get(tuple(map(describe, first.get("pretokenizers", [first]))))
-    normalizer = (definition["normalizer"] or {}).get("type")
-    if name is None or definition["model"]["type"] != "BPE" or normalizer not in (None, "NFC"):
-        raise UserError(
-            f"GGUF export does not know how llama.cpp splits text for the tokenizer {tokenizer.name}. It knows `bytes` "
-            "and byte-level BPE in the manner of GPT-2, SmolLM, Llama 3 or Qwen2. Use --to hf for this model."
-        )
-    return name
-
-
-def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocab_size: int) -> None:
-    if tokenizer is None:
-        writer.add_tokenizer_model("none")
-        return
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
-    tokens = [f"[PAD{index}]" for index in range(vocab_size)]
-    kinds = [gguf.TokenType.UNUSED] * vocab_size
-    for token, index in tokenizer.definition["model"]["vocab"].items():
-        tokens[index], kinds[index] = token, gguf.TokenType.NORMAL
-    for added in tokenizer.definition["added_tokens"]:
-        tokens[added["id"]] = added["content"]
-        kinds[added["id"]] = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-    writer.add_token_list(tokens)
-    writer.add_token_types(kinds)
-    # llama.cpp insists on a list of merges, so `bytes` gets one that never applies.
-    merges = tokenizer.definition["model"]["merges"] or [[tokenizer.eod_token] * 2]
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_bos_token_id(tokenizer.eod)
-    writer.add_eos_token_id(tokenizer.eod)
-    writer.add_add_bos_token(False)

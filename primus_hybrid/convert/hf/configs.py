@@ -192,15 +192,17 @@ def _particular_fields(model: ModelConfig, model_type: str) -> dict[str, Any]:
     }
 
 
-def hf_config(model: ModelConfig, model_type: str, eod: int | None = None) -> PreTrainedConfig:
+def hf_config(
+    model: ModelConfig, model_type: str, eos: int | list[int] | None = None, bos: int | None = None
+) -> PreTrainedConfig:
     """The config of a model that `rewrites.fit` has fitted to this type."""
     fields = {theirs: getattr(model, ours) for theirs, ours in FIELDS[model_type].items()}
     fields |= _particular_fields(model, model_type)
     fields |= {
         "architectures": [_CLASSES[model_type][1]],
         "tie_word_embeddings": not model.untie_embeddings_and_output_weights,
-        "eos_token_id": eod,
-        "bos_token_id": None,
+        "eos_token_id": eos,
+        "bos_token_id": bos,
         # The embedding of a padding token gets no gradient, which would spoil fine-tuning.
         "pad_token_id": None,
     }

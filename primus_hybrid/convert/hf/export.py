@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
-from transformers import GenerationConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
-from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.hf.card import model_card
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.hf.names import NAMINGS
 from primus_hybrid.convert.naming import Rule
@@ -19,7 +20,6 @@ from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacl
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.shapes import ModelShape
 
 SHARD_BYTES = 2 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -46,7 +46,12 @@ def hf_model(weights: Weights, dtype: torch.dtype = torch.float32) -> PreTrained
 
 
 def write_hf(
-    weights: Weights, tokenizer: Tokenizer | None, folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES
+    weights: Weights,
+    tokenizer: Tokenizer | None,
+    folder: Path,
+    dtype: str,
+    history: Sequence[str] = (),
+    shard_bytes: int = SHARD_BYTES,
 ) -> str:
     """Holds one shard in memory at a time. Returns the model type."""
     model_type = _model_type(weights.model)
@@ -72,16 +77,16 @@ def write_hf(
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
-    eod = tokenizer.eod if tokenizer else None
-    config = hf_config(fitted.model, model_type, eod)
+    generation = tokenizer.generation_settings if tokenizer else {}
+    config = hf_config(fitted.model, model_type, generation.get("eos_token_id"), generation.get("bos_token_id"))
     config.dtype = DTYPES[dtype]
     config.save_pretrained(folder)
-    GenerationConfig(eos_token_id=eod, pad_token_id=eod).save_pretrained(folder)
     if tokenizer:
         tokenizer.save(folder)
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     if model_type == REMOTE_CODE:
         shutil.copyfile(Path(__file__).with_name("modeling_primus_hybrid.py"), folder / "modeling_primus_hybrid.py")
-    (folder / "README.md").write_text(_model_card(weights.model, fitted.model, model_type))
+    (folder / "README.md").write_text(model_card(weights.model, fitted.model, model_type, tokenizer, history), "utf-8")
     # safetensors makes its files readable by their owner only.
     for file in shards:
         shutil.copymode(folder / "README.md", folder / file)
@@ -105,38 +110,3 @@ def _plan_shards(sizes: dict[str, int], limit: int) -> dict[str, list[str]]:
     if len(shards) == 1:
         return {"model.safetensors": shards[0]}
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": names for number, names in enumerate(shards, 1)}
-
-
-def _model_card(model: ModelConfig, fitted: ModelConfig, model_type: str) -> str:
-    trunk = model.pattern.trunk
-    layers = ", ".join(f"{trunk.count(symbol)} {kind.name}" for symbol, kind in KINDS.items() if symbol in trunk)
-    trained, stored = (ModelShape.from_model(version).parameters() for version in (model, fitted))
-    remote = ", trust_remote_code=True" if model_type == REMOTE_CODE else ""
-    notes = ["It was trained without a start token, and the end-of-sequence token separates documents."]
-    if stored != trained:
-        notes.append(f"The files hold {stored:,} parameters: the same logits, in the form that this class needs.")
-    if model.pattern.mtp:
-        kept = "stored, though transformers does not run them" if fitted.pattern.mtp else "left out"
-        notes.append(f"The multi-token prediction weights are {kept}.")
-    if model_type == "mamba2":
-        notes.append("If your program imports `fla`, load with `transformers.Mamba2ForCausalLM`: FLA takes the name.")
-    return f"""---
-library_name: transformers
-pipeline_tag: text-generation
----
-
-# {model.preset}
-
-A base language model of {trained:,} parameters ({layers} layers), pretrained with primus-hybrid.
-Its model type is `{model_type}`, and it needs transformers 5.27 or later.
-
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(path{remote})
-model = AutoModelForCausalLM.from_pretrained(path{remote})
-print(tokenizer.decode(model.generate(**tokenizer("The", return_tensors="pt"), max_new_tokens=40)[0]))
-```
-
-{" ".join(notes)}
-"""

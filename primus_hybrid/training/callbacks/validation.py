@@ -1,10 +1,13 @@
 """The loss on the validation data, at an interval and on the last step."""
 
+import math
+
 from primus_hybrid.config import Config
-from primus_hybrid.data.samples import Samples
+from primus_hybrid.data.tokenizer.sizes import TextSizes
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import Record
 from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.corpus import Corpus
 from primus_hybrid.training.state import Training
 
 
@@ -12,11 +15,16 @@ def is_validated(config: Config, step: int) -> bool:
     return step % config.training.eval_interval == 0 or step == config.training.train_iters
 
 
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else math.nan
+
+
 class Validation(Callback):
     """A stop signal cuts it short. The next launch then makes up for it."""
 
-    def __init__(self, samples: Samples) -> None:
-        self.samples = samples
+    def __init__(self, corpus: Corpus) -> None:
+        assert corpus.tokenizer
+        self.sources, self.sizes = corpus.valid, TextSizes(corpus.tokenizer)
 
     def after_step(self, training: Training, record: Record) -> None:
         def may_go_on(fault: UserError | None) -> bool:
@@ -24,6 +32,10 @@ class Validation(Callback):
             training.confer(fault)
             return not (training.is_urgent or training.fault)
 
-        if is_validated(training.config, training.step):
-            loss = training.stepper.validate(self.samples, may_go_on)
-            record |= {} if loss is None else {"val_loss": loss}
+        if not is_validated(training.config, training.step):
+            return
+        if (sums := training.stepper.validate(self.sources, self.sizes.of_targets, may_go_on)) is not None:
+            endings = ["", *(f"/{samples.source.stated.name}" for samples, _ in self.sources)]
+            for ending, (nats, tokens, size) in zip(endings, [sums.sum(0).tolist(), *sums.tolist()], strict=True):
+                record[f"val_loss{ending}"] = _ratio(nats, tokens)
+                record[f"val_bits_per_byte{ending}"] = _ratio(nats / math.log(2), size)

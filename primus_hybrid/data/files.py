@@ -1,0 +1,247 @@
+"""Which files a source's paths mean. Each file below them is used, or left out for a reason that is told."""
+
+import functools
+import glob
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
+from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
+from primus_hybrid.data.indexed import COMPANIONS, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
+from primus_hybrid.errors import UserError
+
+Purpose = Literal["train", "validate", "prepare"]
+MOST_NAMED = 8
+
+_SPLITS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|val|dev", "train": "train|training"}
+"""The words by which the `datasets` library knows a file's split."""
+_ABOUT = re.compile(
+    r"(readme|licen[cs]e)([-_.].*)?|(copying|notice|citation|changelog|authors|\w*sums)(\..*)?", re.I | re.S
+)
+_METADATA = re.compile(r"(state|dataset_(infos?|dict)|tokenizer(_config)?|special_tokens_map)\.json|cache-\w+\.arrow")
+_DESCRIBES, _UNKNOWN, _BESIDE = "about the data", "of no known format", "beside files of another kind"
+
+
+class Entry(NamedTuple):
+    path: Path
+    """For indexed data, its prefix."""
+    kind: str
+
+
+@dataclass
+class Listing:
+    entries: list[Entry] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """By reason."""
+
+    def notes(self) -> list[str]:
+        return [f"Left out, as {reason}: {some(paths)}." for reason, paths in self.left_out.items()]
+
+
+def some(names: Sequence[object], most: int = MOST_NAMED) -> str:
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+
+
+def split_of(name: str) -> str | None:
+    """The file's own name decides before its folders do."""
+    for part in reversed(name.lower().split("/")):
+        for split, words in _SPLITS.items():
+            if re.search(rf"(?:^|[-._=\d*])(?:{words})(?:$|[-._\d*?[])", part):
+                return split
+    return None
+
+
+def _walk(folder: str, listing: Listing, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Follows links."""
+    if (real := os.path.realpath(folder)) in above:
+        listing.left_out["a link to a folder above it"].append(folder)
+        return
+    try:
+        with os.scandir(folder) as found:
+            items = list(found)
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    for item in sorted(items, key=lambda item: item.name):
+        if item.name.startswith("."):
+            listing.left_out["hidden"].append(item.path)
+        elif not item.is_dir():
+            yield item.path
+        elif not TOKENIZER_COPY.fullmatch(item.name):
+            yield from _walk(item.path, listing, (*above, real))
+
+
+class _Sorter:
+    """Narrows the files below one folder or glob down to those that are data of the wanted split."""
+
+    def __init__(self, name: str, listing: Listing) -> None:
+        self.name, self.root, self.listing = name, root_of(name), listing
+        self.unread: list[Entry] = []
+        self._inputs = functools.cache(_inputs)
+        files: list[str] = []
+        for match in sorted(matches(name), key=lambda path: path.split("/")) if is_glob(name) else [str(self.root)]:
+            if not TOKENIZER_COPY.search(match):
+                files += _walk(match, listing) if os.path.isdir(match) else [match]
+        found = dict.fromkeys(entry for file in files if (entry := self._entry(file)))
+        self.entries = list(found)
+
+    @staticmethod
+    def _entry(file: str) -> Entry | None:
+        if file.endswith((".bin", ".idx")):
+            return Entry(Path(file[:-4]), INDEXED)
+        for ending in COMPANIONS:
+            if file.endswith(ending) and (os.path.exists(f"{file.removesuffix(ending)}.idx") or _is_part(file)):
+                return None
+        if _METADATA.fullmatch(name := os.path.basename(file)) or name.endswith(COMPANIONS):
+            return Entry(Path(file), _DESCRIBES)
+        kind = file_format(name) or _UNKNOWN
+        return Entry(Path(file), _DESCRIBES if kind in ("text", _UNKNOWN) and _ABOUT.fullmatch(name) else kind)
+
+    def leave_out(self, reason: str, applies: Callable[[Entry], object]) -> list[Entry]:
+        gone = {entry: None for entry in self.entries if applies(entry)}
+        if gone:
+            self.listing.left_out[reason] += [str(file) for entry in gone for file in _files_of(entry)]
+            self.entries = [entry for entry in self.entries if entry not in gone]
+        return list(gone)
+
+    def has(self, *kinds: str) -> bool:
+        return any(entry.kind in kinds for entry in self.entries)
+
+    def by_kind(self, purpose: Purpose) -> None:
+        self.leave_out(_DESCRIBES, lambda entry: entry.kind == _DESCRIBES)
+        self.unread = self.leave_out(_UNKNOWN, lambda entry: entry.kind == _UNKNOWN)
+        if purpose == "prepare":
+            self.leave_out("tokenized already", lambda entry: entry.kind == INDEXED)
+        elif self.has("text", "jsonl", "parquet", "arrow"):
+            texts = frozenset(os.path.abspath(entry.path) for entry in self.entries if entry.kind != INDEXED)
+            self.leave_out("prepared from the text beside it", lambda it: it.kind == INDEXED and self._made(it, texts))
+            if not any(entry.kind == INDEXED and len(_files_of(entry)) == 2 for entry in self.entries):
+                self.unread += self.leave_out(_UNKNOWN, lambda entry: entry.kind == INDEXED)
+        if self.has(INDEXED, "parquet", "arrow"):
+            self.unread += self.leave_out(_BESIDE, lambda entry: entry.kind == "text" or entry.path.suffix == ".json")
+        elif self.has("jsonl"):
+            self.unread += self.leave_out(_BESIDE, lambda entry: entry.path.suffix.lower() in (".md", ".rst"))
+        if self.has(INDEXED) and (records := [entry.path for entry in self.entries if entry.kind != INDEXED]):
+            raise UserError(
+                f"{self.name} holds both tokenized shards and records such as {records[0]}, which may be the same "
+                f"text. Name the one or the other with a glob, such as '{self.root}/**/*.idx'."
+            )
+
+    def _made(self, shard: Entry, texts: frozenset[str]) -> bool:
+        """Whether the very files that the shard was made from are among these."""
+        sidecar = read_sidecar(shard.path) or {}
+        names = tuple(os.path.abspath(shard.path.parent / name) for name in sidecar.get("inputs", []))
+        count, size = self._inputs(names, texts)
+        recorded = sidecar.get("input_files", sidecar.get("files")), sidecar.get("input_bytes", size)
+        return count > 0 and (count, size) == recorded
+
+    def by_split(self, purpose: Purpose) -> None:
+        if is_glob(self.name) and split_of(str(Path(self.name).expanduser().relative_to(self.root))):
+            return
+        skipped = len(str(self.root)) * bool(self.root.parts)
+        splits = {entry: split_of(str(entry.path)[skipped:]) for entry in self.entries}
+        there = set(splits.values())
+        wanted: set[str | None] = {"train", None}
+        if purpose != "train" and len(there) == 1:
+            wanted = there
+        elif purpose == "validate" and there - {None}:
+            wanted = {"validation"}
+        if there and not there & wanted:
+            example = next(entry.path for entry, split in splits.items() if split != "train")
+            raise UserError(
+                f"{self.name} holds no {'validation' if purpose == 'validate' else 'training'} files, but "
+                f"{example} and its like. To use those, name them or give a glob that spells their split."
+            )
+        for split in sorted(there - wanted, key=str):
+            reason = f"the {split} split" if split else "not of the validation split"
+            self.leave_out(reason, lambda entry: splits[entry] == split)  # noqa: B023
+
+    def checked(self) -> list[Entry]:
+        if not self.entries:
+            seen = [path for paths in self.listing.left_out.values() for path in paths]
+            found = f" It holds {some(seen, 3)}." * bool(seen)
+            raise UserError(f"{self.name} holds no corpus files.{found} Known endings: {KNOWN_ENDINGS}.")
+        if self.unread and _bytes(self.unread) > max(_bytes(self.entries), 2**20):
+            largest = max(self.unread, key=lambda entry: _bytes([entry]))
+            raise UserError(
+                f"Most of {self.name} would be left out, such as {_files_of(largest)[0]}. Name the files to read "
+                f"with a glob, or convert the others. Known endings: {KNOWN_ENDINGS}."
+            )
+        return self.entries
+
+
+def _inputs(names: tuple[str, ...], texts: frozenset[str]) -> tuple[int, int]:
+    """The number and bytes of the files that these names mean, if all are among `texts`."""
+    roots = tuple(f"{root_of(name)}/" for name in names)
+    if not any(f"{text}/".startswith(roots) for text in texts):
+        return 0, 0
+    try:
+        entries = list_files(names, "prepare").entries
+    except UserError:
+        return 0, 0
+    return (len(entries), _bytes(entries)) if texts >= {str(path) for path, _ in entries} else (0, 0)
+
+
+def _is_part(sidecar: str) -> bool:
+    """A part with no documents has no other file."""
+    return bool(re.fullmatch(r"part-\d+-of-\d+\..*", os.path.basename(sidecar)))
+
+
+def _files_of(entry: Entry) -> list[Path]:
+    if entry.kind != INDEXED:
+        return [entry.path]
+    return [
+        path for ending in (".bin", ".idx") if (path := with_suffix(entry.path, ending)).is_symlink() or path.exists()
+    ]
+
+
+def _bytes(entries: list[Entry]) -> int:
+    return sum(file.stat().st_size for entry in entries for file in _files_of(entry) if file.exists())
+
+
+def named_entry(name: str, purpose: Purpose) -> Entry | None:
+    """None for a folder or a glob."""
+    path, prefix = Path(name).expanduser(), as_prefix(name)
+    if name == PYDOC:
+        return Entry(Path(name), "jsonl")
+    may_be_prefix = (
+        purpose != "prepare" and prefix.name and not (path.is_file() and path == prefix) and not is_glob(name)
+    )
+    if may_be_prefix and (path != prefix or _files_of(Entry(prefix, INDEXED))):
+        return Entry(prefix, INDEXED)
+    if path.is_dir() or (is_glob(name) and matches(name)):
+        return None
+    if not path.exists():
+        cause = "no file matches it" if glob.has_magic(name) else "it is not a file or a folder"
+        prefixed = f", and there is no {name}.bin" * (purpose != "prepare" and not glob.has_magic(name))
+        raise UserError(f"No data at {name}: {cause}{prefixed}.")
+    if kind := file_format(path.name):
+        return Entry(path, kind)
+    raise UserError(f"Cannot tell the format of {path} from its name. Known endings: {KNOWN_ENDINGS}.")
+
+
+def check_readable(entries: list[Entry]) -> None:
+    for path, kind in entries:
+        if kind != INDEXED and str(path) != PYDOC and not (path.is_file() and os.access(path, os.R_OK)):
+            raise UserError(f"{path} is not a readable file. Check its permissions, or where it links to.")
+
+
+def list_files(names: Sequence[str | Path], purpose: Purpose, validated: Collection[str] = ()) -> Listing:
+    """In the order given, and sorted by path below a folder. `validated` are the real paths that validation reads."""
+    listing = Listing()
+    for name in map(str, names):
+        if entry := named_entry(name, purpose):
+            listing.entries.append(entry)
+            continue
+        sorter = _Sorter(name, listing)
+        sorter.by_kind(purpose)
+        sorter.by_split(purpose)
+        if validated and not all(os.path.realpath(entry.path) in validated for entry in sorter.entries):
+            sorter.leave_out("named by valid_data_path", lambda entry: os.path.realpath(entry.path) in validated)
+        listing.entries += sorter.checked()
+    check_readable(listing.entries)
+    return listing

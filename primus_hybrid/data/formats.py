@@ -1,0 +1,43 @@
+"""What a file's ending says about its content."""
+
+import os
+from typing import Any
+
+INDEXED = "indexed"
+FORMATS = {
+    **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
+    **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+KNOWN_ENDINGS = f".bin with .idx, {', '.join(FORMATS)}; text and JSON Lines also with .gz, .zst, .bz2 or .xz"
+ZSTD_WINDOW_BITS = 31
+"""What `zstd --long=31` writes. Memory is taken only for the window that a file has."""
+
+
+def compression(name: str) -> str | None:
+    if name.lower().endswith((".zst", ".zstd")):
+        return "zstd"
+    if name.lower().endswith(tuple(FORMATS)):
+        return None
+    from fsspec.utils import infer_compression
+
+    # A zip may hold several files, of which fsspec would read the first.
+    return None if (found := infer_compression(name)) == "zip" else found
+
+
+def file_format(name: str | os.PathLike) -> str | None:
+    stem, ending = os.path.splitext(name := os.fspath(name).lower())
+    return FORMATS.get(os.path.splitext(stem)[1] if compression(name) else ending)
+
+
+def decompressed(raw: Any, name: str) -> Any:
+    if not (kind := compression(name)):
+        return raw
+    if kind == "zstd":
+        from backports import zstd
+
+        return zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: ZSTD_WINDOW_BITS})
+    from fsspec.compression import compr
+
+    return compr[kind](raw, mode="rb")

@@ -1,0 +1,128 @@
+"""Prepares one job's share of a corpus, in parts that a second attempt does not repeat.
+
+The input files lie end to end, and each part takes the records that begin within an equal stretch of those bytes. So
+the jobs need not talk to each other, and the parts in order hold the tokens that one `prepare` would write.
+"""
+
+import math
+import re
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+from filelock import FileLock
+
+from primus_hybrid.data.corpus import Stretch, is_divisible
+from primus_hybrid.data.files import some
+from primus_hybrid.data.indexed import COMPANIONS, SIDECAR_SUFFIX, read_sidecar, with_suffix
+from primus_hybrid.data.memo import digest
+from primus_hybrid.data.prepare import list_inputs, relative_inputs
+from primus_hybrid.data.tokenizing import Reading, write_shard
+from primus_hybrid.errors import UserError
+
+PART_BYTES = 2**30
+_ENDINGS = (".idx", ".bin", *reversed(COMPANIONS))
+_SUMMED = ("documents", "tokens", "blank_records", "skipped_records")
+
+
+def parse_job(text: str) -> tuple[int, int]:
+    """N/N is 0/N, so that an array may count from 0 or from 1."""
+    found = re.fullmatch(r"(\d+)/(\d+)", text.strip())
+    if not found or not 0 <= int(found[1]) <= int(found[2]) > 0:
+        raise UserError(f"--shard {text} is not I/N, which is job I of N. I runs from 0 to N-1, or from 1 to N.")
+    return int(found[1]) % int(found[2]), int(found[2])
+
+
+def _prefix(folder: Path, number: int, parts: int) -> Path:
+    return folder / f"part-{number:05}-of-{parts:05}"
+
+
+def _is_finished(prefix: Path, sidecar: dict | None) -> bool:
+    return bool(sidecar and (not sidecar["documents"] or with_suffix(prefix, ".idx").exists()))
+
+
+def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> list[Stretch]:
+    """`ends` are where the files end. One that cannot be read from its middle goes to the part that it begins in."""
+    stretches = []
+    for at in range(bisect_right(ends, start), len(files)):
+        if (begin := ends[at - 1] if at else 0) >= stop:
+            break
+        if ends[at] > begin and is_divisible(files[at]):
+            stretches.append(Stretch(files[at], max(start, begin) - begin, min(stop, ends[at]) - begin))
+        elif begin >= start:
+            stretches.append(Stretch.whole(files[at]))
+    return stretches
+
+
+def _make_room(folder: Path, corpus: str, overwrite: bool) -> None:
+    """The folder is to train as one source, so it may hold no shard of anything else."""
+    shards = {path.with_suffix("") for path in folder.glob("*.idx")}
+    shards |= {folder / path.name.removesuffix(SIDECAR_SUFFIX) for path in folder.glob(f"*{SIDECAR_SUFFIX}")}
+    others = {prefix: found for prefix in shards if (found := (read_sidecar(prefix) or {}).get("corpus")) != corpus}
+    if foreign := sorted(prefix for prefix, found in others.items() if not found):
+        raise UserError(f"{folder} holds other data, such as {foreign[0].name}. Give --out a folder of its own.")
+    if others and not overwrite:
+        raise UserError(
+            f"{folder} holds parts that were made from other inputs, with other settings or by another number of "
+            "jobs. Choose another --out, or add --overwrite."
+        )
+    for prefix in others:
+        for ending in _ENDINGS:
+            with_suffix(prefix, ending).unlink(missing_ok=True)
+
+
+def prepare_parts(
+    inputs: Sequence[str | Path], out: str | Path, reading: Reading, job: int, jobs: int, overwrite: bool = False
+) -> dict:
+    """Gives the sums of this job's parts, and `notes`."""
+    folder = Path(out).expanduser()
+    if folder.is_file():
+        raise UserError(f"--out {out} is a file. With --shard, give a folder.")
+    listing, names = list_inputs(inputs, folder), relative_inputs(inputs, folder)
+    files = [entry.path for entry in listing.entries]
+    ends = list(accumulate(path.stat().st_size for path in files))
+    if not ends[-1]:
+        raise UserError(f"The corpus {some(inputs)} is empty: it has no document with text.")
+    each = math.ceil(ends[-1] / jobs / PART_BYTES)
+    corpus = digest([[path.name for path in files], ends, jobs, reading.tokenizer.fingerprint, reading.text_field])
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        _make_room(folder, corpus, overwrite)
+    parts, sidecars, kept, read = jobs * each, {}, 0, set[Path]()
+    for number in range(job * each, (job + 1) * each):
+        prefix = _prefix(folder, number, parts)
+        stretches = _stretches(files, ends, ends[-1] * number // parts, ends[-1] * (number + 1) // parts)
+        own: dict = {"corpus": corpus, "times": digest([path.stat().st_mtime_ns for path, *_ in stretches])}
+        earlier = read_sidecar(prefix)
+        if earlier and _is_finished(prefix, earlier) and own.items() <= earlier.items():
+            sidecars[prefix], kept = earlier, kept + 1
+        else:
+            own |= {"part": number, "parts": parts, "jobs": jobs} | ({} if number else {"left_out": listing.left_out})
+            own |= {"inputs": names, "input_files": len(files), "input_bytes": ends[-1]}
+            sidecars[prefix] = write_shard(prefix, stretches, reading, own)
+        read |= {path for path, *_ in stretches}
+    sums = {name: sum(sidecar[name] for sidecar in sidecars.values()) for name in _SUMMED}
+    notes = reading.tokenizer.notes + listing.notes()
+    notes += [f"{kept} of this job's {each} parts were finished already."] * bool(kept)
+    notes += ["This job had nothing to do: a compressed or text file is read by one job alone."] * (not read)
+    prefixes = {"prefixes": [str(prefix) for prefix in sidecars], "left_out": listing.left_out}
+    return reading.facts | prefixes | {"files": len(read), **sums, "notes": notes}
+
+
+def require_all_parts(sidecars: Iterable[tuple[Path, dict]]) -> None:
+    """Refuses a folder whose jobs have not all finished. `sidecars` are those of the shards that were found in it."""
+    found: dict[tuple[Path, str, int, int], set[int]] = {}
+    for prefix, sidecar in sidecars:
+        if "part" in sidecar:
+            key = prefix.parent, sidecar["corpus"], sidecar["parts"], sidecar["jobs"]
+            found.setdefault(key, set()).add(sidecar["part"])
+    for (folder, corpus, parts, jobs), numbers in found.items():
+        unfinished = set()
+        for number in set(range(parts)) - numbers:
+            other = read_sidecar(prefix := _prefix(folder, number, parts))
+            if not (other and other.get("corpus") == corpus and _is_finished(prefix, other)):
+                unfinished.add(number * jobs // parts)
+        if unfinished:
+            shards = some([f"{job}/{jobs}" for job in sorted(unfinished)])
+            raise UserError(f"{folder} is not wholly prepared. Run prepare again with --shard {shards}.")

@@ -1,0 +1,105 @@
+"""Where each source stands in a run whose branches have changed the blend. Checkpoints keep this record."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+from primus_hybrid.data.order import taken
+from primus_hybrid.data.samples import BlendedSamples, packed
+from primus_hybrid.data.sources import OpenSource
+from primus_hybrid.data.stream import TRAINING
+from primus_hybrid.errors import UserError
+
+
+@dataclass(frozen=True)
+class Share:
+    """A source's part in one blend."""
+
+    name: str
+    identity: str
+    number: int
+    """Decides the source's order, and stays with it from blend to blend."""
+    weight: int
+    offset: int
+    """The samples that it had given when the blend began."""
+    released_path: str | None
+    """Set where the source is read as format 1 read it."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    first: int
+    """The run's sample with which this blend begins."""
+    shares: list[Share]
+
+    @classmethod
+    def of(cls, blend: BlendedSamples, numbers: Sequence[int] = ()) -> "Stage":
+        shares = []
+        for at, samples in enumerate(blend.sources):
+            stated, number = samples.source.stated, numbers[at] if numbers else at
+            path = stated.paths[0] if samples.source.is_released else None
+            shares.append(
+                Share(stated.name, samples.stream.identity, number, blend.weights[at], blend.offsets[at], path)
+            )
+        return cls(blend.first, shares)
+
+    def blend(self, sources: Sequence[OpenSource], seq_length: int, seed: int) -> BlendedSamples:
+        samples = packed(sources, TRAINING, seq_length, seed, numbers=[share.number for share in self.shares])
+        return BlendedSamples(samples, self.first, [share.offset for share in self.shares])
+
+    def positions(self, samples: int) -> list[int]:
+        """How many each source has given once the run has used up so many."""
+        counts = taken(samples - self.first, [0, *accumulate(share.weight for share in self.shares)])
+        return [share.offset + count for share, count in zip(self.shares, counts, strict=True)]
+
+
+@dataclass(frozen=True)
+class History:
+    stages: list[Stage] = field(default_factory=list)
+    released_validation: list[str] = field(default_factory=list)
+    """The paths of validation that are read as format 1 read them."""
+
+    @classmethod
+    def read(cls, saved: dict[str, Any]) -> "History":
+        stages = [Stage(stage["first"], [Share(**share) for share in stage["shares"]]) for stage in saved["stages"]]
+        return cls(stages, saved["released_validation"])
+
+    def saved(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def _standing(self, samples: int) -> dict[tuple[str, int], Share]:
+        """Every source that the run has ever had, by its content and, where that is in a blend twice, its turn."""
+        standing = {}
+        for stage, end in zip(self.stages, [*(stage.first for stage in self.stages[1:]), samples], strict=True):
+            for key, share, position in zip(_keys(stage), stage.shares, stage.positions(end), strict=True):
+                standing[key] = replace(share, offset=position)
+        return standing
+
+    def then(self, stage: Stage, samples: int) -> "History":
+        """With another blend from this sample on. Each source goes on from where it was, and a new one begins."""
+        standing, shares = self._standing(samples), []
+        number = max(share.number for share in standing.values())
+        names = {share.name: share.identity for share in self.stages[-1].shares}
+        present = {share.identity for share in stage.shares}
+        for key, share in zip(_keys(stage), stage.shares, strict=True):
+            if earlier := standing.get(key):
+                shares.append(replace(share, number=earlier.number, offset=earlier.offset))
+            elif share.name in names and names[share.name] not in present:
+                raise UserError(
+                    f"The source {share.name} holds other data than it did in the run that this branches from, so it "
+                    "cannot go on from where it was. Give new files as a source of their own, with another name: "
+                    "NAME=PATH."
+                )
+            else:
+                shares.append(replace(share, number=(number := number + 1), offset=0))
+        return replace(self, stages=[*self.stages, Stage(samples, shares)])
+
+
+def _keys(stage: Stage) -> list[tuple[str, int]]:
+    seen, keys = Counter[str](), []
+    for share in stage.shares:
+        keys.append((share.identity, seen[share.identity]))
+        seen[share.identity] += 1
+    return keys

@@ -1,0 +1,62 @@
+"""What prepared data says about its tokenizer."""
+
+from collections.abc import Sequence
+
+from primus_hybrid.data.files import some
+from primus_hybrid.data.indexed import recorded_tokenizer
+from primus_hybrid.data.shards import Shard
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer.released import as_recorded, difference
+from primus_hybrid.errors import UserError
+
+
+def _one_of_each(shards: Sequence[Shard]) -> list[Shard]:
+    """A shard for each tokenizer that is recorded."""
+    return list({shard.sidecar.get("tokenizer_fingerprint"): shard for shard in shards[::-1] if shard.sidecar}.values())
+
+
+def _reading_of(shard: Shard, tokenizer: Tokenizer) -> Tokenizer | None:
+    fingerprint = str(shard.sidecar.get("tokenizer_fingerprint"))
+    if shard.sidecar["format_version"] > 1:
+        return tokenizer if tokenizer.fingerprint == fingerprint else None
+    return as_recorded(tokenizer, fingerprint, *filter(None, [shard.sidecar.get("tokenizer")]))
+
+
+def _lacking_the_start(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[Shard]:
+    return [shard for shard in shards if tokenizer.start and tokenizer.start[0] not in shard.first_tokens]
+
+
+def fitted_to(shards: Sequence[Shard], tokenizer: Tokenizer) -> tuple[Tokenizer, list[str]]:
+    """For a model that starts from nothing: the tokenizer as its data has used it, which its exports must do too."""
+    recorded = _one_of_each(shards)
+    if len(recorded) == 1 and (then := _reading_of(recorded[0], tokenizer)) and (change := difference(tokenizer, then)):
+        return then, [
+            f"{recorded[0].prefix} is of format 1, and the run tokenizes as that did. Prepared again, with "
+            f"--overwrite, it would {change}."
+        ]
+    if shards and len(_lacking_the_start(shards, tokenizer)) == len(shards):
+        start = tokenizer.decode(tokenizer.start)
+        return tokenizer.without_start(), [
+            f"No shard's documents begin with {start}, so the run and its exports add none."
+        ]
+    return tokenizer, []
+
+
+def check_tokenizer(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[str]:
+    """Refuses data that another tokenizer made. Gives warnings."""
+    warnings = []
+    for shard in _one_of_each(shards):
+        if not (then := _reading_of(shard, tokenizer)):
+            raise UserError(
+                f"{shard.prefix}.bin was made with tokenizer {shard.sidecar.get('tokenizer')}, which differs from "
+                f"{tokenizer.name}. Set tokenizer_model={recorded_tokenizer(shard.prefix, shard.sidecar)}, or prepare "
+                f"the corpus again with --tokenizer {tokenizer.name}."
+            )
+        if then.start == tokenizer.start and (change := difference(tokenizer, then)):
+            warnings.append(f"{shard.prefix} is of format 1, and keeps its ids. {tokenizer.name} would {change}.")
+    if lacking := _lacking_the_start(shards, tokenizer):
+        warnings.append(
+            f"The documents of {some([shard.prefix for shard in lacking], 3)} do not begin with "
+            f"{tokenizer.decode(tokenizer.start)}, as this model's others and its prompts do. Prepare them again."
+        )
+    return warnings

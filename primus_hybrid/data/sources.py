@@ -1,0 +1,182 @@
+"""From the words of a blend to open sources: list their files, survey the shards, and prepare the text."""
+
+import os
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import accumulate, groupby
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from primus_hybrid.data.blend import PYDOC, Source, parse_blend
+from primus_hybrid.data.cache import prepared_prefix
+from primus_hybrid.data.corpus import PIECE_CHARS
+from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, some
+from primus_hybrid.data.formats import INDEXED
+from primus_hybrid.data.indexed import SKIPPED_SUFFIX, read_sidecar
+from primus_hybrid.data.memo import cache_folder
+from primus_hybrid.data.parts import require_all_parts
+from primus_hybrid.data.provenance import check_tokenizer
+from primus_hybrid.data.released import list_released_files
+from primus_hybrid.data.shards import Request, Shard, survey
+from primus_hybrid.data.stream import TRAINING, VALIDATION, Span, TokenStream, check_ids
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizing import Reading
+from primus_hybrid.errors import UserError
+
+FEW_SHARDS = 16
+"""A blend of no more than this many has each probed thoroughly."""
+
+
+class Document(NamedTuple):
+    number: int
+    """In its source, from 1."""
+    file: str
+    number_in_file: int
+
+
+@dataclass
+class OpenSource:
+    stated: Source
+    listing: Listing
+    is_released: bool
+    shards: list[Shard] = field(default_factory=list)
+    texts: dict[Shard, tuple[list[Entry], list[int]]] = field(default_factory=dict)
+    """For a shard in the cache: the files that it was made from, and at which document each ends, if that is known."""
+    streams: dict[int, TokenStream] = field(default_factory=dict)
+
+    @cached_property
+    def groups(self) -> list[list[Entry]]:
+        """The entries of each shard. Text files that follow each other are prepared as one."""
+        groups: list[list[Entry]] = []
+        for alone, run in groupby(self.listing.entries, lambda it: it.kind == INDEXED or str(it.path) == PYDOC):
+            entries = list(run)
+            groups += [[entry] for entry in entries] if alone else [entries]
+        return groups
+
+    def document(self, span: Span, number: int) -> Document:
+        """`number` counts within the span's shard."""
+        entries, ends = self.texts.get(span.shard, ([], []))
+        if len(entries) != 1 and not ends:
+            return Document(span.documents_before + number, f"{span.shard.prefix}.bin", number)
+        at = bisect_left(ends, number)
+        return Document(span.documents_before + number, str(entries[at].path), number - (ends[at - 1] if at else 0))
+
+
+def _segments(entries: list[Entry], documents: list[int]) -> tuple[int, ...]:
+    """A file of records is split on its own. A text file is one document, so those that follow each other go as one."""
+    segments: list[int] = []
+    for is_text, run in groupby(zip(entries, documents, strict=True), lambda pair: pair[0].kind == "text"):
+        counts = [count for _, count in run]
+        segments += [sum(counts)] if is_text else counts
+    return tuple(segments)
+
+
+class Sources:
+    """Needs no tokenizer until `open`, so that prepared data can say which one it has."""
+
+    def __init__(
+        self,
+        words: Sequence[str],
+        purpose: Purpose,
+        cache_dir: str | Path | None = None,
+        *,
+        split: Sequence[float] = (),
+        validated: Collection[str] = (),
+        is_released: Callable[[int, Source], bool] = lambda place, source: False,
+    ) -> None:
+        self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
+        stated = parse_blend(words)
+        self.notes = [f"{source} has the weight 0, and is not read." for source in stated if source.weight == 0]
+        self.warnings: list[str] = []
+        self.sources: list[OpenSource] = []
+        for place, source in enumerate(source for source in stated if source.weight != 0):
+            if released := is_released(place, source):
+                listing, otherwise = list_released_files(source.paths, purpose)
+                if otherwise:
+                    self.notes.append(f"{source} keeps the files that the run began with. A new run would {otherwise}.")
+            else:
+                listing = list_files(source.paths, purpose, validated)
+            self.sources.append(OpenSource(source, listing, released))
+        self._is_small = sum(len(source.groups) for source in self.sources) <= FEW_SHARDS
+
+    @cached_property
+    def real_paths(self) -> Counter[str]:
+        return Counter(os.path.realpath(path) for source in self.sources for path, _ in source.listing.entries)
+
+    def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> Request:
+        return Request(prefix, self._is_small or source.is_released, self.split, segments)
+
+    @cached_property
+    def prepared(self) -> list[Shard]:
+        """The shards that were given as such, in order."""
+        given = [(source, path) for source in self.sources for path, kind in source.listing.entries if kind == INDEXED]
+        shards = survey([self._request(*pair) for pair in given], self.cache)
+        paths = {path for source in self.sources for path in source.stated.paths}
+        if parts := [shard for shard in shards if "part" in shard.sidecar]:
+            named = {entry.path for path in paths if (entry := named_entry(path, self.purpose))}
+            require_all_parts((shard.prefix, shard.sidecar) for shard in parts if shard.prefix not in named)
+        return shards
+
+    def _prepare(self, source: OpenSource, entries: list[Entry], reading: Reading) -> Shard:
+        prefix = prepared_prefix(str(source.stated), entries, reading, self.cache)
+        documents = (read_sidecar(prefix) or {}).get("documents_by_file", [])
+        (shard,) = survey(
+            [self._request(source, prefix, _segments(entries, documents) if self.split else ())], self.cache
+        )
+        source.texts[shard] = entries, list(accumulate(documents))
+        if source.is_released and any(kind == "text" and path.stat().st_size > PIECE_CHARS for path, kind in entries):
+            whole, *halves = reading.tokenizer.encode_batch(["one two", "one", " two"])
+            if len(whole) != sum(map(len, halves)):
+                self.notes.append(f"{source.stated} keeps its ids. A new run would give its long text files others.")
+        return shard
+
+    def _check_split(self, source: OpenSource) -> None:
+        shown, documents = ",".join(f"{share:g}" for share in self.split), sum(s.documents for s in source.shards)
+        for share, verb in ((TRAINING, "train"), (VALIDATION, "validate")):
+            if [*self.split, 0][share] and not source.streams[share].num_tokens:
+                raise UserError(
+                    f"split={shown} leaves {source.stated} nothing to {verb} on: it cuts each shard between documents, "
+                    f"and the source has {documents:,} in {len(source.listing.entries):,} files. Give other shares, or "
+                    "valid_data_path instead."
+                )
+        for path, kind in source.listing.entries:
+            if kind == "text" and self.real_paths[os.path.realpath(path)] > 1:
+                raise UserError(
+                    f"{path} is given twice, so split={shown} could train and validate on it. Give it once."
+                )
+
+    def _note_records(self, source: OpenSource) -> None:
+        if skipping := [shard for shard in source.shards if shard.sidecar.get("skipped_records")]:
+            count = sum(shard.sidecar["skipped_records"] for shard in skipping)
+            logs = some([f"{shard.prefix}{SKIPPED_SUFFIX}" for shard in skipping], 2)
+            self.warnings.append(
+                f"{source.stated}: bad records that were skipped: {count:,}. They are named in {logs}."
+            )
+        if blank := sum(shard.sidecar.get("blank_records", 0) for shard in source.shards):
+            self.notes.append(f"{source.stated}: blank documents that were left out: {blank:,}.")
+        if twice := [path for path, count in Counter(path for path, _ in source.listing.entries).items() if count > 1]:
+            self.warnings.append(f"{source.stated} names {some(twice, 3)} more than once, and each time counts.")
+
+    def open(self, tokenizer: Tokenizer, text_field: str = "text", skip_bad_records: bool = False) -> list[OpenSource]:
+        self.warnings += check_tokenizer(self.prepared, tokenizer)
+        for shard in self.prepared:
+            if not 0 <= shard.worst[1] < tokenizer.vocab_size:
+                check_ids(shard, shard.worst[0], np.array(shard.worst[1:]), tokenizer)
+        prepared = iter(self.prepared)
+        for source in self.sources:
+            reading = Reading(tokenizer, text_field, skip_bad_records, source.is_released)
+            source.shards = [
+                next(prepared) if entries[0].kind == INDEXED else self._prepare(source, entries, reading)
+                for entries in source.groups
+            ]
+            source.streams = {share: TokenStream(source.shards, share, tokenizer) for share in (TRAINING, VALIDATION)}
+            if self.split:
+                self._check_split(source)
+            self.notes += source.listing.notes()
+            self._note_records(source)
+        return self.sources

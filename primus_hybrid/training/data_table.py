@@ -1,0 +1,74 @@
+"""What a run says about its data before step 1."""
+
+from primus_hybrid.config import Config
+from primus_hybrid.data.files import some
+from primus_hybrid.data.samples import BlendedSamples, PackedSamples
+from primus_hybrid.training.corpus import Corpus
+
+MOST_ROWS = 24
+MANY_EPOCHS = 4
+"""Up to about this many, repeated text is nearly as good as new text."""
+
+
+def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, float]]:
+    """Each training source, its share, and its passes by the run's last step."""
+    if not isinstance(blend := corpus.train, BlendedSamples):
+        return []
+    ends = corpus.history.stages[-1].positions(config.timeline.samples(config.training.train_iters or 0))
+    return [
+        (source, weight / blend.cumulative_weights[-1], end * source.seq_length / source.stream.num_tokens)
+        for source, weight, end in zip(blend.sources, blend.weights, ends, strict=True)
+    ]
+
+
+def _row(role: str, source: PackedSamples, share: float, epochs: float) -> list[str]:
+    sizes = len(source.source.listing.entries), source.stream.num_documents, source.stream.num_tokens
+    passes = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+    return [source.source.stated.name, role, *(f"{size:,}" for size in sizes), f"{share:.1%}", passes]
+
+
+def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> list[str]:
+    """A validation's epochs are how much of a source it covers."""
+    samples = sum(count for _, count in corpus.valid)
+    valid = [(it, count / samples, count * it.seq_length / it.stream.num_tokens) for it, count in corpus.valid]
+    rows, unshown = [["source", "use", "files", "documents", "tokens", "share", "epochs"]], 0
+    for role, sources in (("training", _epochs(config, corpus)), ("validation", valid)):
+        rows += [_row(role, *source) for source in sources[:most_rows]]
+        unshown += len(sources[most_rows:]) if most_rows else 0
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(cell.ljust(width) if at < 2 else cell.rjust(width) for at, (cell, width) in enumerate(cells))
+        for cells in (zip(row, widths, strict=True) for row in rows)
+    ]
+    return lines + [f"and {unshown:,} more in {config.run.data_file}"] * bool(unshown)
+
+
+def repeats(config: Config, corpus: Corpus) -> list[str]:
+    often = sorted((entry for entry in _epochs(config, corpus) if entry[2] > MANY_EPOCHS), key=lambda entry: -entry[2])
+    named = some([f"{source.source.stated.name} {epochs:,.1f} times" for source, _, epochs in often])
+    return [f"The run repeats {named}. Beyond about {MANY_EPOCHS} epochs, a model learns a text by heart."] * bool(
+        often
+    )
+
+
+def positions(config: Config, corpus: Corpus, done: int) -> list[str]:
+    """Where the sources stand, for a branch that has just changed the blend."""
+    if len(corpus.history.stages) < 2 or (stage := corpus.history.stages[-1]).first != config.timeline.samples(done):
+        return []
+    where = [
+        f"{it.name} goes on after {it.offset:,} samples" if it.offset else f"{it.name} begins" for it in stage.shares
+    ]
+    return [f"In the new blend, {some(where)}."]
+
+
+def whole_account(config: Config, corpus: Corpus) -> list[str]:
+    """Every source and every file that is left out, however many there are."""
+    sources = [source for source, _, _ in _epochs(config, corpus)] + [source for source, _ in corpus.valid]
+    listings = {id(source.source): source.source for source in sources}.values()
+    left_out = [
+        f"Left out of {source.stated.name}, as {reason}: {path}"
+        for source in listings
+        for reason, paths in source.listing.left_out.items()
+        for path in paths
+    ]
+    return [*table(config, corpus, None), *left_out] if sources else []

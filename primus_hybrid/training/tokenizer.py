@@ -1,0 +1,70 @@
+"""Which tokenizer a run has."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.data.provenance import fitted_to
+from primus_hybrid.data.shards import Shard
+from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.released import as_recorded, difference
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.vocabulary import tokenizer_holder, tokenizer_name
+from primus_hybrid.run import RunFolder
+
+
+def run_tokenizer(run: RunFolder) -> Tokenizer:
+    if not run.tokenizer_folder.is_dir():
+        raise UserError(
+            f"{run} has no tokenizer, so it cannot read text: it was trained on synthetic tokens, or imported "
+            "without --tokenizer."
+        )
+    return load_tokenizer(str(run.tokenizer_folder))
+
+
+def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokenizer, list[str]]:
+    """An earlier run's own copy, so that going on needs no hub and no code."""
+    name, saved, named = config.data.tokenizer_model, run_tokenizer(holder), None
+    if is_renamed := read_run_config(holder).data.tokenizer_model != name:
+        named = load_tokenizer(name, trust_remote_code=config.data.trust_remote_code)
+    elif Path(name).exists() or is_released:
+        with contextlib.suppress(UserError):
+            named = load_tokenizer(name, offline=True)
+    if not named:
+        return saved, []
+    if not (as_recorded(named, saved.fingerprint) or as_recorded(named, saved.fingerprint_1)):
+        if is_renamed:
+            raise UserError(
+                f"tokenizer_model={name} is not the tokenizer that {holder} was trained with. "
+                "Leave it out to keep that run's own."
+            )
+        if Path(name).exists():
+            raise UserError(
+                f"The content of tokenizer_model {name} has changed since {holder} was trained with it. "
+                f"To go on with that run's own copy, give tokenizer_model={holder.tokenizer_folder}."
+            )
+    change = difference(named, saved)
+    if is_renamed and not (config.checkpoint.branch or holder.is_same(config.run)):
+        return named, [f"Unlike the copy in {holder}, {name} will {change}."] * bool(change)
+    return saved, [f"The run keeps the ids of {holder}. The files of {name} would {change}."] * bool(change)
+
+
+def choose_tokenizer(
+    config: Config, shards: Sequence[Shard], is_released: bool
+) -> tuple[Tokenizer | None, str, list[str]]:
+    """The tokenizer, its name in the config, and notes. `shards` are the run's prepared data."""
+    name = config.data.tokenizer_model
+    if holder := tokenizer_holder(config):
+        kept, notes = _kept(config, holder, is_released)
+        return kept, name, notes
+    if config.data.mock_data:
+        return load_tokenizer(BYTES) if config.model.vocab_size == BYTE_VOCABULARY else None, name, []
+    chosen = tokenizer_name(config, ((shard.prefix, shard.sidecar) for shard in shards))
+    tokenizer = load_tokenizer(chosen, trust_remote_code=config.data.trust_remote_code)
+    notes = tokenizer.notes + ["The tokenizer is the one that the data was prepared with."] * (chosen != name)
+    if config.checkpoint.load:
+        return tokenizer, chosen, notes
+    fitted, said = fitted_to(shards, tokenizer)
+    return fitted, chosen, notes + said
