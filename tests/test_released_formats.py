@@ -5,6 +5,10 @@
 
 `runs_format_1` holds three runs that were stopped at step 3, with their configs and prepared data: a blend that
 validates, a run loaded from it, and one from a Primus file. `went_on.json` is what that release logged on resuming.
+
+`text_format_1` holds another such run, on a Hub-style folder and on data prepared from it, whose tokenizer has a start
+token and a class that rebuilds it. That release read the test file and the licence, missed the `.xz`, and
+added no start token.
 """
 
 import json
@@ -15,6 +19,7 @@ from support import ROOT, cli, losses, records
 
 from primus_hybrid.config import config_yaml, load_config
 from primus_hybrid.config.finish import finish
+from primus_hybrid.data.tokenizer import load_tokenizer
 
 
 @pytest.fixture
@@ -80,3 +85,48 @@ def test_a_released_runs_derived_values_follow_a_new_rate(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/runs_format_1", tmp_path / "runs")
     assert load_config(folder / "blend", ["lr=1e-4"]).optimizer.min_lr == 1e-5
     assert load_config(folder / "blend", ["train_tokens=1024"]).training.train_iters == 16
+
+
+@pytest.fixture
+def text(tmp_path):
+    return shutil.copytree(ROOT / "tests/fixtures/text_format_1", tmp_path / "text")
+
+
+@pytest.mark.parametrize("start", [[], ["branch=run@3"]], ids=["resume", "branch"])
+def test_a_released_run_keeps_its_files_and_ids_and_says_so(text, start):
+    words = ["train", "--config", "mine.yaml", f"run_dir={(run := 'branch' if start else 'run')}", *start]
+    said = cli(*words, "exit_interval=4", cwd=text).ok.out
+    assert "leave out corpus/LICENSE.txt, corpus/test-0.jsonl and read corpus/train-1.jsonl.xz" in said
+    assert "would begin each document with <s>" in said
+    cli(*words, cwd=text).ok
+    for metric, values in json.loads((text / "went_on.json").read_text()).items():
+        assert [record.get(metric) for record in records(text / run)] == pytest.approx(values, abs=1e-5), metric
+
+
+def test_a_branch_of_a_released_run_changes_its_blend_and_goes_on_in_each_source(text):
+    def from_the_folder(run, steps):
+        batches = (json.loads(cli("batch", f"{run}@{step}", "--json", cwd=text).ok.out) for step in steps)
+        return [sample["token_ids"] for batch in batches for sample in batch["samples"] if sample["source"] == "corpus"]
+
+    cli("train", "--config", "mine.yaml", "run_dir=new", "branch=run@3", "train_data_path=corpus", cwd=text).ok
+    assert from_the_folder("new", [3, 4]) == from_the_folder("run", [3, 4, 5])[: len(from_the_folder("run", [3])) + 4]
+
+
+def test_released_data_keeps_its_ids_until_it_is_overwritten(text):
+    before = (text / "prepared.bin").read_bytes()
+    words = ["prepare", "corpus", "--out", "prepared", "--tokenizer", "./tokenizer"]
+    assert "keeps its files and ids" in cli(*words, cwd=text).ok.out
+    assert (text / "prepared.bin").read_bytes() == before
+    new = ["run_dir=new", "train_data_path=prepared", "valid_data_path=[]", "train_iters=1"]
+    assert "the run tokenizes as that did" in cli("train", "--config", "mine.yaml", *new, cwd=text).ok.out
+    ours, released = (load_tokenizer(str(text / run / "tokenizer")) for run in ("new", "run"))
+    assert ours.encode_prompt("has   16") == released.encode_prompt("has   16")
+    cli(*words, "--overwrite", cwd=text).ok
+    assert (text / "prepared.bin").read_bytes()[:2] == (259).to_bytes(2, "little") != before[:2]
+
+
+def test_the_names_that_the_released_recipe_imports_are_there():
+    from primus_hybrid.convert.hf_configs import model_class
+    from primus_hybrid.convert.hf_import import read_hf_config
+
+    assert model_class("llama").__name__ == "LlamaForCausalLM" and callable(read_hf_config)

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
-from primus_hybrid.data.indexed import COMPANIONS, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
+from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
 from primus_hybrid.errors import UserError
 
 Purpose = Literal["train", "validate", "prepare"]
@@ -67,6 +67,8 @@ def _walk(folder: str, listing: Listing, above: tuple[str, ...] = ()) -> Iterato
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
     for item in sorted(items, key=lambda item: item.name):
+        if item.name == PARTS_LOCK:
+            continue
         if item.name.startswith("."):
             listing.left_out["hidden"].append(item.path)
         elif not item.is_dir():

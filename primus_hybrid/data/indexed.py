@@ -24,6 +24,7 @@ from primus_hybrid.scratch import scratch_beside
 
 FORMAT_VERSION = 2
 SIDECAR_SUFFIX, SKIPPED_SUFFIX = COMPANIONS = ".meta.json", ".skipped.log"
+PARTS_LOCK = ".parts.lock"
 TOKENIZER_COPY = re.compile(r"tokenizer-[0-9a-f]{16}\b")
 """The folder beside prepared data that holds its tokenizer."""
 

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from primus_hybrid.data.corpus import Stretch, is_divisible
 from primus_hybrid.data.files import some
-from primus_hybrid.data.indexed import COMPANIONS, SIDECAR_SUFFIX, read_sidecar, with_suffix
+from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
 from primus_hybrid.data.prepare import list_inputs, relative_inputs
 from primus_hybrid.data.tokenizing import Reading, write_shard
@@ -87,7 +87,7 @@ def prepare_parts(
     each = math.ceil(ends[-1] / jobs / PART_BYTES)
     corpus = digest([[path.name for path in files], ends, jobs, reading.tokenizer.fingerprint, reading.text_field])
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".lock"):
+    with FileLock(folder / PARTS_LOCK):
         _make_room(folder, corpus, overwrite)
     parts, sidecars, kept, read = jobs * each, {}, 0, set[Path]()
     for number in range(job * each, (job + 1) * each):

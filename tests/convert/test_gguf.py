@@ -7,6 +7,7 @@ import pytest
 import tokenizers
 import torch
 from convert_cases import LIMITS, YARN, our_model, random_ids, random_run, random_weights, tiny_config
+from tokenizer_cases import LINES, chat_tokenizer, sentencepiece_folder, tiktoken_folder
 
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.gguf import llama_logits
@@ -129,3 +130,20 @@ def test_a_refusal_names_the_setting_that_lifts_it(tmp_path, preset, settings, r
 @pytest.mark.parametrize("preset", ["hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny"])
 def test_hybrids_that_llama_cpp_lacks_are_refused(preset):
     assert "no architecture for" in reachable_targets(tiny_config(preset).model)["gguf"]
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: sentencepiece_folder(folder, tokenizer_class="LlamaTokenizer"),
+        lambda folder: tiktoken_folder(folder, "tokenization_kimi"),
+        chat_tokenizer,
+    ],
+    ids=["sentencepiece", "kimi", "start token"],
+)
+def test_llama_cpp_reads_a_prompt_as_we_do(tmp_path, make):
+    tokenizer, text = load_tokenizer(str(make(tmp_path))), "\n".join([TEXT, *LINES[:200]])
+    config = tiny_config("mamba_tiny", "M", vocab_size=tokenizer.vocab_size)
+    write_gguf(random_weights(config), tokenizer, tmp_path / "model.gguf", "fp32")
+    assert llama_logits.run_llama_cpp(tmp_path / "model.gguf", [1], text)[1] == tokenizer.encode_prompt(text)
