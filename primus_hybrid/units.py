@@ -1,4 +1,6 @@
-"""Figures as people read them."""
+"""Figures and lists as people read them."""
+
+from collections.abc import Sequence
 
 
 def count(number: float) -> str:
@@ -13,3 +15,7 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:,.1f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def some(names: Sequence[object], most: int = 8) -> str:
+    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)

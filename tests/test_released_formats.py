@@ -108,7 +108,15 @@ def test_a_branch_of_a_released_run_changes_its_blend_and_goes_on_in_each_source
         batches = (json.loads(cli("batch", f"{run}@{step}", "--json", cwd=text).ok.out) for step in steps)
         return [sample["token_ids"] for batch in batches for sample in batch["samples"] if sample["source"] == "corpus"]
 
-    cli("train", "--config", "mine.yaml", "run_dir=new", "branch=run@3", "train_data_path=corpus", cwd=text).ok
+    cli(
+        "train",
+        "--config",
+        "mine.yaml",
+        "run_dir=new",
+        "branch=run@3",
+        f"train_data_path=corpus={text}/corpus/",
+        cwd=text,
+    ).ok
     assert from_the_folder("new", [3, 4]) == from_the_folder("run", [3, 4, 5])[: len(from_the_folder("run", [3])) + 4]
 
 
@@ -130,3 +138,10 @@ def test_the_names_that_the_released_recipe_imports_are_there():
     from primus_hybrid.convert.hf_import import read_hf_config
 
     assert model_class("llama").__name__ == "LlamaForCausalLM" and callable(read_hf_config)
+
+
+def test_naming_a_released_runs_tokenizer_does_not_change_the_ids_of_its_export(text):
+    said = cli("convert", "run", "--to", "hf", "--out", "hf", "--tokenizer", "./tokenizer", cwd=text).ok.out
+    exported, own = (load_tokenizer(str(text / name)) for name in ("hf", "run/tokenizer"))
+    assert "keeps the run's ids" in said and exported.encode_prompt("has   16") == own.encode_prompt("has   16")
+    cli("convert", "run", "--to", "hf", "--out", "other", "--tokenizer", "bytes", cwd=text).refused("other ids")

@@ -3,10 +3,10 @@
 from typing import Any
 
 from primus_hybrid.config import Config
-from primus_hybrid.data.files import some
 from primus_hybrid.data.samples import BlendedSamples
 from primus_hybrid.errors import UserError
 from primus_hybrid.training.corpus import open_corpus
+from primus_hybrid.units import some
 
 
 def describe(config: Config) -> dict[str, Any]:

@@ -31,9 +31,12 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
     from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
+    from primus_hybrid.data.splits import beside_training
     from primus_hybrid.data.tokenizer import load_tokenizer
     from primus_hybrid.data.tokenizing import Reading
 
+    for warning in beside_training(args.inputs):
+        print(f"warning: {warning}", file=sys.stderr)
     job = None if args.shard is None else parse_job(args.shard)
     tokenizer, start = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code), time.perf_counter()
     if job:

@@ -11,6 +11,7 @@ from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.loading import holds_a_tokenizer
+from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizer.settings import read_generation
 from primus_hybrid.errors import UserError
 
@@ -49,6 +50,18 @@ def _with_length(tokenizer: Tokenizer, model: ModelConfig, trained_length: int) 
     return tokenizer.with_settings({"model_max_length": model.max_position_embeddings})
 
 
+def _as_trained(named: Tokenizer, own: Tokenizer) -> Tokenizer:
+    """Another tokenizer may bring its settings and further tokens to a trained run, but not other ids."""
+    if same := as_recorded(named, own.fingerprint) or as_recorded(named, own.fingerprint_1):
+        change = difference(named, same)
+        same.notes = [f"The result keeps the run's ids. The files of {named.name} would {change}."] * bool(change)
+        return same
+    if not own.backend.get_vocab().items() <= named.backend.get_vocab().items():
+        raise UserError(f"The run was trained with other ids than {named.name} gives. Leave out --tokenizer.")
+    named.notes.append(f"{named.name} has the run's tokens, but would {difference(named, own)}.")
+    return named
+
+
 def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> Source:
     """`RUN`, `RUN@STEP` or a folder with config.json. `tokenizer_name` stands in for the source's own tokenizer."""
     folder = Path(name).expanduser()
@@ -68,8 +81,12 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
     tokenizer = None
     if tokenizer_name:
         loaded = load_tokenizer(tokenizer_name, trust_remote_code=trust_remote_code)
+        if step and holds_a_tokenizer(tokenizer_folder) and Path(tokenizer_name) != tokenizer_folder:
+            loaded = _as_trained(loaded, load_tokenizer(str(tokenizer_folder)))
         # The model's own stop tokens beat those of the model that the tokenizer came with.
         tokenizer = _with_length(loaded, weights.model, length).with_settings({}, read_generation(tokenizer_folder))
+        if isinstance(stop := tokenizer.generation.get("eos_token_id"), int) and stop not in tokenizer.stops:
+            tokenizer.notes.append(f"eos_token_id {stop} is no special token of {tokenizer_name}, and is left out.")
     if tokenizer and tokenizer.vocab_size > weights.model.vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "

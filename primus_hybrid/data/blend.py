@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.errors import UserError
 
 PYDOC = "builtin:pydoc"
@@ -41,7 +42,7 @@ def is_glob(path: str) -> bool:
 
 def root_of(path: str) -> Path:
     """The path itself, or the folder in which a glob begins."""
-    parts = Path(path).expanduser().parts
+    parts = expanded(path).parts
     return Path(*(takewhile(lambda part: not glob.has_magic(part), parts) if is_glob(path) else parts))
 
 

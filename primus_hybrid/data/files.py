@@ -13,13 +13,13 @@ from typing import Literal, NamedTuple
 from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
+from primus_hybrid.data.paths import expanded
+from primus_hybrid.data.splits import split_of
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 Purpose = Literal["train", "validate", "prepare"]
-MOST_NAMED = 8
 
-_SPLITS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|val|dev", "train": "train|training"}
-"""The words by which the `datasets` library knows a file's split."""
 _ABOUT = re.compile(
     r"(readme|licen[cs]e)([-_.].*)?|(copying|notice|citation|changelog|authors|\w*sums)(\..*)?", re.I | re.S
 )
@@ -43,17 +43,8 @@ class Listing:
         return [f"Left out, as {reason}: {some(paths)}." for reason, paths in self.left_out.items()]
 
 
-def some(names: Sequence[object], most: int = MOST_NAMED) -> str:
-    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
-
-
-def split_of(name: str) -> str | None:
-    """The file's own name decides before its folders do."""
-    for part in reversed(name.lower().split("/")):
-        for split, words in _SPLITS.items():
-            if re.search(rf"(?:^|[-._=\d*])(?:{words})(?:$|[-._\d*?[])", part):
-                return split
-    return None
+def real_path(entry: Entry) -> str:
+    return os.path.realpath(f"{entry.path}.bin" if entry.kind == INDEXED else entry.path)
 
 
 def _walk(folder: str, listing: Listing, above: tuple[str, ...] = ()) -> Iterator[str]:
@@ -142,13 +133,13 @@ class _Sorter:
         return count > 0 and (count, size) == recorded
 
     def by_split(self, purpose: Purpose) -> None:
-        if is_glob(self.name) and split_of(str(Path(self.name).expanduser().relative_to(self.root))):
-            return
         skipped = len(str(self.root)) * bool(self.root.parts)
         splits = {entry: split_of(str(entry.path)[skipped:]) for entry in self.entries}
         there = set(splits.values())
         wanted: set[str | None] = {"train", None}
-        if purpose != "train" and len(there) == 1:
+        if spelt := is_glob(self.name) and split_of(str(expanded(self.name).relative_to(self.root))):
+            wanted = {spelt, None}
+        elif purpose != "train" and len(there) == 1:
             wanted = there
         elif purpose == "validate" and there - {None}:
             wanted = {"validation"}
@@ -207,7 +198,7 @@ def _bytes(entries: list[Entry]) -> int:
 
 def named_entry(name: str, purpose: Purpose) -> Entry | None:
     """None for a folder or a glob."""
-    path, prefix = Path(name).expanduser(), as_prefix(name)
+    path, prefix = expanded(name), as_prefix(name)
     if name == PYDOC:
         return Entry(Path(name), "jsonl")
     may_be_prefix = (
@@ -238,12 +229,14 @@ def list_files(names: Sequence[str | Path], purpose: Purpose, validated: Collect
     for name in map(str, names):
         if entry := named_entry(name, purpose):
             listing.entries.append(entry)
+            if entry.kind == INDEXED and os.path.isdir(expanded(name)):
+                listing.left_out[f"a folder with the name of the shard {entry.path}.bin"].append(f"{entry.path}/")
             continue
         sorter = _Sorter(name, listing)
         sorter.by_kind(purpose)
         sorter.by_split(purpose)
-        if validated and not all(os.path.realpath(entry.path) in validated for entry in sorter.entries):
-            sorter.leave_out("named by valid_data_path", lambda entry: os.path.realpath(entry.path) in validated)
+        if validated and not all(real_path(entry) in validated for entry in sorter.entries):
+            sorter.leave_out("named by valid_data_path", lambda entry: real_path(entry) in validated)
         listing.entries += sorter.checked()
     check_readable(listing.entries)
     return listing

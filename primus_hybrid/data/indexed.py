@@ -19,6 +19,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.errors import UserError
 from primus_hybrid.scratch import scratch_beside
 
@@ -39,7 +40,7 @@ def with_suffix(prefix: Path, suffix: str) -> Path:
 
 
 def as_prefix(path: str | Path) -> Path:
-    path = Path(path).expanduser()
+    path = expanded(path)
     return path.with_suffix("") if path.suffix in (".bin", ".idx") else path
 
 

@@ -14,12 +14,13 @@ from pathlib import Path
 from filelock import FileLock
 
 from primus_hybrid.data.corpus import Stretch, is_divisible
-from primus_hybrid.data.files import some
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.prepare import list_inputs, relative_inputs
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 PART_BYTES = 2**30
 _ENDINGS = (".idx", ".bin", *reversed(COMPANIONS))
@@ -76,9 +77,11 @@ def prepare_parts(
     inputs: Sequence[str | Path], out: str | Path, reading: Reading, job: int, jobs: int, overwrite: bool = False
 ) -> dict:
     """Gives the sums of this job's parts, and `notes`."""
-    folder = Path(out).expanduser()
+    folder = expanded(out)
     if folder.is_file():
         raise UserError(f"--out {out} is a file. With --shard, give a folder.")
+    if folder.name and with_suffix(folder, ".idx").exists():
+        raise UserError(f"{folder}.idx exists, and a run would read that instead of the folder. Choose another --out.")
     listing, names = list_inputs(inputs, folder), relative_inputs(inputs, folder)
     files = [entry.path for entry in listing.entries]
     ends = list(accumulate(path.stat().st_size for path in files))

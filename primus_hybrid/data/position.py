@@ -1,11 +1,13 @@
 """Where each source stands in a run whose branches have changed the blend. Checkpoints keep this record."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
+from primus_hybrid.data.memo import digest
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.samples import BlendedSamples, packed
 from primus_hybrid.data.sources import OpenSource
@@ -19,6 +21,8 @@ class Share:
 
     name: str
     identity: str
+    place: str
+    """A digest of its paths."""
     number: int
     """Decides the source's order, and stays with it from blend to blend."""
     weight: int
@@ -39,9 +43,10 @@ class Stage:
         shares = []
         for at, samples in enumerate(blend.sources):
             stated, number = samples.source.stated, numbers[at] if numbers else at
+            place = digest([os.path.realpath(path) for path in stated.paths])[:8]
             path = stated.paths[0] if samples.source.is_released else None
             shares.append(
-                Share(stated.name, samples.stream.identity, number, blend.weights[at], blend.offsets[at], path)
+                Share(stated.name, samples.stream.identity, place, number, blend.weights[at], blend.offsets[at], path)
             )
         return cls(blend.first, shares)
 
@@ -81,12 +86,13 @@ class History:
         """With another blend from this sample on. Each source goes on from where it was, and a new one begins."""
         standing, shares = self._standing(samples), []
         number = max(share.number for share in standing.values())
-        names = {share.name: share.identity for share in self.stages[-1].shares}
         present = {share.identity for share in stage.shares}
+        gone = [share for share in self.stages[-1].shares if share.identity not in present]
+        names, places = {share.name for share in gone}, {share.place for share in gone}
         for key, share in zip(_keys(stage), stage.shares, strict=True):
             if earlier := standing.get(key):
                 shares.append(replace(share, number=earlier.number, offset=earlier.offset))
-            elif share.name in names and names[share.name] not in present:
+            elif share.name in names or share.place in places:
                 raise UserError(
                     f"The source {share.name} holds other data than it did in the run that this branches from, so it "
                     "cannot go on from where it was. Give new files as a source of their own, with another name: "

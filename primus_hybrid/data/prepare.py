@@ -6,17 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 from primus_hybrid.data.corpus import Stretch
-from primus_hybrid.data.files import Listing, list_files, some
+from primus_hybrid.data.files import Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 
 def relative_inputs(inputs: Sequence[str | Path], folder: Path) -> list[str]:
-    return [os.path.relpath(Path(name).expanduser(), folder) for name in inputs]
+    return [os.path.relpath(expanded(name), folder) for name in inputs]
 
 
 def list_inputs(inputs: Sequence[str | Path], out: Path) -> Listing:

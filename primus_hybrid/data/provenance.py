@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from primus_hybrid.data.files import some
 from primus_hybrid.data.indexed import recorded_tokenizer
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 
 def _one_of_each(shards: Sequence[Shard]) -> list[Shard]:
@@ -49,8 +49,8 @@ def check_tokenizer(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[str]:
         if not (then := _reading_of(shard, tokenizer)):
             raise UserError(
                 f"{shard.prefix}.bin was made with tokenizer {shard.sidecar.get('tokenizer')}, which differs from "
-                f"{tokenizer.name}. Set tokenizer_model={recorded_tokenizer(shard.prefix, shard.sidecar)}, or prepare "
-                f"the corpus again with --tokenizer {tokenizer.name}."
+                f"{tokenizer.name}. Prepare the corpus again with --tokenizer {tokenizer.name}. For a model that starts "
+                f"from nothing, you may give tokenizer_model={recorded_tokenizer(shard.prefix, shard.sidecar)}."
             )
         if then.start == tokenizer.start and (change := difference(tokenizer, then)):
             warnings.append(f"{shard.prefix} is of format 1, and keeps its ids. {tokenizer.name} would {change}.")

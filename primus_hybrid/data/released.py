@@ -4,10 +4,12 @@ import glob
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus_hybrid.data.files import Entry, Listing, Purpose, check_readable, list_files, named_entry, some
+from primus_hybrid.data.files import Entry, Listing, Purpose, check_readable, list_files, named_entry
 from primus_hybrid.data.formats import FORMATS
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, TOKENIZER_COPY
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 
 def _files_in(folder: Path) -> list[Entry]:
@@ -30,7 +32,7 @@ def list_released_files(names: Sequence[str | Path], purpose: Purpose) -> tuple[
     listing = Listing()
     for name in map(str, names):
         entry = named_entry(name, purpose)
-        listing.entries += [entry] if entry else _files_in(Path(name).expanduser())
+        listing.entries += [entry] if entry else _files_in(expanded(name))
     check_readable(listing.entries)
     try:
         now = list_files(names, purpose).entries

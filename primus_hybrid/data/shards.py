@@ -18,7 +18,7 @@ MOST_OPEN = 64
 SURVEY_VERSION = 1
 _OF_THE_SIDECAR = (
     *("format_version", "tokenizer", "tokenizer_fingerprint", "tokenizer_copy", "vocab_size", "skipped_records"),
-    *("blank_records", "corpus", "part", "parts", "jobs"),
+    *("blank_records", "inputs", "corpus", "part", "parts", "jobs"),
 )
 
 

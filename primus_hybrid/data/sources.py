@@ -15,7 +15,7 @@ import numpy as np
 from primus_hybrid.data.blend import PYDOC, Source, parse_blend
 from primus_hybrid.data.cache import prepared_prefix
 from primus_hybrid.data.corpus import PIECE_CHARS
-from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, some
+from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, real_path
 from primus_hybrid.data.formats import INDEXED
 from primus_hybrid.data.indexed import SKIPPED_SUFFIX, read_sidecar
 from primus_hybrid.data.memo import cache_folder
@@ -23,10 +23,12 @@ from primus_hybrid.data.parts import require_all_parts
 from primus_hybrid.data.provenance import check_tokenizer
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.shards import Request, Shard, survey
+from primus_hybrid.data.splits import beside_training
 from primus_hybrid.data.stream import TRAINING, VALIDATION, Span, TokenStream, check_ids
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import Reading
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 FEW_SHARDS = 16
 """A blend of no more than this many has each probed thoroughly."""
@@ -102,11 +104,13 @@ class Sources:
             else:
                 listing = list_files(source.paths, purpose, validated)
             self.sources.append(OpenSource(source, listing, released))
+        if purpose == "train":
+            self.warnings += beside_training([path for source in self.sources for path in source.stated.paths])
         self._is_small = sum(len(source.groups) for source in self.sources) <= FEW_SHARDS
 
     @cached_property
     def real_paths(self) -> Counter[str]:
-        return Counter(os.path.realpath(path) for source in self.sources for path, _ in source.listing.entries)
+        return Counter(real_path(entry) for source in self.sources for entry in source.listing.entries)
 
     def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> Request:
         return Request(prefix, self._is_small or source.is_released, self.split, segments)

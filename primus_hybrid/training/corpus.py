@@ -1,13 +1,14 @@
 """A run's tokenizer and samples."""
 
+import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
-from primus_hybrid.data.files import some
 from primus_hybrid.data.order import taken
+from primus_hybrid.data.overlap import cut_twice, read_by_both
 from primus_hybrid.data.position import History, Stage
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
 from primus_hybrid.data.sources import Sources
@@ -16,6 +17,7 @@ from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.training.tokenizer import choose_tokenizer
+from primus_hybrid.units import some
 
 VALIDATION_SEED = 0
 """Validation draws the same samples from all over its data in every run, so that runs compare."""
@@ -115,11 +117,10 @@ def _released_paths(config: Config) -> tuple[list[str | None], list[str]]:
 def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> list[tuple[PackedSamples, int]]:
     blend = BlendedSamples(sources)
     counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
-    for at in [at for at, count in enumerate(counts) if not count and not sources[at].source.is_released]:
-        if (most := max(counts)) == 1:
-            break
-        counts[counts.index(most)] -= 1
-        counts[at] = 1
+    if sum(counts) >= len(sources):
+        for at in [at for at, count in enumerate(counts) if not count and not sources[at].source.is_released]:
+            counts[counts.index(max(counts))] -= 1
+            counts[at] = 1
     if unseen := [source.source.stated.name for source, count in zip(sources, counts, strict=True) if not count]:
         notes.append(f"The {wanted:,} eval_samples are too few to reach {some(unseen)}.")
     return [(source, count) for source, count in zip(sources, counts, strict=True) if count]
@@ -127,11 +128,12 @@ def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> l
 
 def _find(config: Config, released: list[str | None], released_valid: list[str]) -> tuple[Sources, Sources | None]:
     data, valid = config.data, None
-    resumes, paths = bool(config.run.saved_steps()), set(released)
+    resumes, paths = bool(config.run.saved_steps()), {os.path.realpath(path) for path in released if path}
+    valid_paths = set(map(os.path.realpath, released_valid))
 
     def is_released(place: int, source: Source) -> bool:
         """A run may be resumed with its data in another place."""
-        was = any(released[place : place + 1]) if resumes else source.paths[0] in paths
+        was = any(released[place : place + 1]) if resumes else os.path.realpath(source.paths[0]) in paths
         return was and len(source.paths) == 1
 
     if data.valid_data_path:
@@ -140,7 +142,9 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
                 data.valid_data_path,
                 "validate",
                 data.data_cache_path,
-                is_released=lambda _, source: len(source.paths) == 1 and source.paths[0] in released_valid,
+                is_released=lambda _, source: (
+                    len(source.paths) == 1 and os.path.realpath(source.paths[0]) in valid_paths
+                ),
             )
         except UserError:
             if config.training.eval_samples:
@@ -154,8 +158,6 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
         validated=validated,
         is_released=is_released,
     )
-    if valid and config.training.eval_samples and (both := [path for path in validated if path in train.real_paths]):
-        valid.warnings.append(f"Training reads {some(both, 3)} too, so val_loss is not that of unseen text.")
     return train, valid if config.training.eval_samples else None
 
 
@@ -193,6 +195,7 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         held_out = packed(
             (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
         )
+        corpus.warnings += read_by_both(train.sources, valid.sources) if valid else cut_twice(train.sources)
         corpus.valid = _validated(held_out, training.eval_samples or 0, corpus.notes)
     corpus.notes += dict.fromkeys(note for sources in found for note in sources.notes)
     corpus.warnings += dict.fromkeys(warning for sources in found for warning in sources.warnings)

@@ -1,9 +1,9 @@
 """What a run says about its data before step 1."""
 
 from primus_hybrid.config import Config
-from primus_hybrid.data.files import some
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples
 from primus_hybrid.training.corpus import Corpus
+from primus_hybrid.units import some
 
 MOST_ROWS = 24
 MANY_EPOCHS = 4

@@ -27,7 +27,7 @@ def run_tokenizer(run: RunFolder) -> Tokenizer:
 def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokenizer, list[str]]:
     """An earlier run's own copy, so that going on needs no hub and no code."""
     name, saved, named = config.data.tokenizer_model, run_tokenizer(holder), None
-    if is_renamed := read_run_config(holder).data.tokenizer_model != name:
+    if is_renamed := (before := read_run_config(holder).data.tokenizer_model) != name:
         named = load_tokenizer(name, trust_remote_code=config.data.trust_remote_code)
     elif Path(name).exists() or is_released:
         with contextlib.suppress(UserError):
@@ -35,6 +35,11 @@ def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokeniz
     if not named:
         return saved, []
     if not (as_recorded(named, saved.fingerprint) or as_recorded(named, saved.fingerprint_1)):
+        if is_renamed and holder.is_same(config.run):
+            raise UserError(
+                f"{holder} holds another run: tokenizer_model was {before} and is {name}. Leave it out to keep the "
+                "run's own, or give another run_dir to start afresh."
+            )
         if is_renamed:
             raise UserError(
                 f"tokenizer_model={name} is not the tokenizer that {holder} was trained with. "

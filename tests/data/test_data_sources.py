@@ -17,12 +17,15 @@ from tokenizer_cases import write_jsonl
 from primus_hybrid.config import load_config
 from primus_hybrid.data import memo, shards
 from primus_hybrid.data.blend import parse_blend
-from primus_hybrid.data.files import list_files, split_of
+from primus_hybrid.data.files import list_files
+from primus_hybrid.data.parts import prepare_parts
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.samples import open_samples
 from primus_hybrid.data.shards import split_points
 from primus_hybrid.data.sources import Sources
+from primus_hybrid.data.splits import split_of
 from primus_hybrid.data.tokenizer import load_tokenizer
+from primus_hybrid.data.tokenizing import Reading
 from primus_hybrid.errors import UserError
 
 BYTES = load_tokenizer("bytes")
@@ -68,6 +71,7 @@ def read(*words, purpose="train", share=0, **options):
             "data/validation-00000-of-00001.parquet data/test-00000-of-00001.parquet",
         ),
         ("c4-train.0.json.gz latest.jsonl", "c4-validation.0.json.gz dev/0.jsonl split=test/0.jsonl"),
+        ("train/0.jsonl train_test/train.jsonl", "test/how-to-train.jsonl train_test/test.jsonl"),
         ("train_text_document.bin", "valid_text_document.bin"),
     ],
 )
@@ -119,6 +123,9 @@ def test_validation_takes_its_own_files_and_training_leaves_them(tmp_path):
     write(tmp_path, "hub/train-0.jsonl", "hub/validation-0.jsonl", "hub/test-0.jsonl", "flat/a.jsonl", "flat/b.jsonl")
     assert read("hub", purpose="validate")[0] == ["hub/validation-0.jsonl"]
     assert read("hub/test-*")[0] == read("hub/test-0.jsonl")[0] == ["hub/test-0.jsonl"]
+    write(tmp_path, "sets/train-set/train-0.jsonl", "sets/train-set/test-0.jsonl")
+    assert read("sets/train*/*")[0] == ["sets/train-set/train-0.jsonl"]
+    assert "read with it: hub/test-0.jsonl" in read("hub/train-0.jsonl", "hub/test-0.jsonl")[1]
     documents, said = read("flat", validated=Sources(["./flat/b.jsonl"], "validate").real_paths)
     assert documents == ["flat/a.jsonl"] and "valid_data_path: flat/b.jsonl" in said
 
@@ -126,7 +133,7 @@ def test_validation_takes_its_own_files_and_training_leaves_them(tmp_path):
 def test_the_splits_are_those_that_datasets_finds(tmp_path):
     from datasets.data_files import SPLIT_KEYWORDS, DataFilesDict, get_data_patterns
 
-    forms = ("{}.jsonl", "wiki_{}.jsonl", "a.{}.0.jsonl", "{}3.jsonl")
+    forms = ("{}.jsonl", "wiki_{}.jsonl", "a.{}.0.jsonl", "{}3.jsonl", "{} set.jsonl")
     write(
         tmp_path, *(f"hub/{form.format(word)}" for words in SPLIT_KEYWORDS.values() for word in words for form in forms)
     )
@@ -250,3 +257,10 @@ def test_a_shard_is_surveyed_once_and_again_when_it_changes(many, monkeypatch):
 def test_shards_need_no_cache_folder(tmp_path):
     write(tmp_path, "a.bin")
     assert read("a", cache_dir=tmp_path / "a.bin")[0] == ["a.bin"]
+
+
+def test_a_folder_behind_a_shard_of_its_name_is_named(tmp_path):
+    write(tmp_path, "crawl.bin", "crawl/a.bin")
+    assert "crawl/" in read("crawl")[1]
+    with pytest.raises(UserError, match="a run would read that instead"):
+        prepare_parts(["line.jsonl"], "crawl", Reading(BYTES), 0, 1)

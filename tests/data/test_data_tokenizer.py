@@ -1,7 +1,9 @@
+import json
 import subprocess
 import sys
 
 import pytest
+from tokenizer_cases import chat_tokenizer
 
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import UserError
@@ -49,3 +51,15 @@ def test_a_gated_name_says_how_to_get_access(monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
     with pytest.raises(UserError, match=r"(?s)owner/gated: You are trying.*hf auth login"):
         load_tokenizer("owner/gated")
+
+
+@pytest.mark.parametrize("eos", [257, ["<|end|>"], ""])
+def test_an_end_token_that_is_no_text_is_refused(tmp_path, eos):
+    with pytest.raises(UserError, match="a token's text"):
+        load_tokenizer(str(chat_tokenizer(tmp_path, eos_token=eos, added_tokens_decoder=None)))
+
+
+def test_a_model_classs_default_id_is_no_stop_token(tmp_path):
+    for stated, stops in ((2, [257]), (258, [258, 257]), ([10, 257], [10, 257])):
+        (chat_tokenizer(tmp_path) / "config.json").write_text(json.dumps({"eos_token_id": stated}))
+        assert load_tokenizer(str(tmp_path)).stops == stops

@@ -29,6 +29,9 @@ def data(tmp_path, monkeypatch):
         write_jsonl(tmp_path / f"{name}.jsonl", [next(letters) * (20 + 7 * size) for size in range(10)])
     for name in "01":
         prepare([f"{name}.jsonl"], f"web/{name}", load_tokenizer("bytes"))
+    (tmp_path / "links").mkdir()
+    for path in (tmp_path / "web").iterdir():
+        (tmp_path / "links" / path.name).symlink_to(path)
 
 
 def characters(*files, documents=slice(None)):
@@ -47,6 +50,7 @@ CUT, FLAT = ("0", "1", "code/a", "code/b"), "train_data_path=[web,code]"
     ("words", "trained", "validated"),
     [
         ([BLEND, "split=7,2,1"], (CUT, slice(7)), (CUT, slice(7, 9))),
+        (["train_data_path=links", "valid_data_path=web/1"], (["0"], slice(10)), (["1"], slice(10))),
         ([FLAT, "split=9,1"], (CUT, slice(9)), (CUT, slice(9, 10))),
         (
             ["train_data_path=hub", "valid_data_path=hub"],
@@ -62,7 +66,21 @@ def test_no_validation_document_is_ever_in_a_training_batch(words, trained, vali
     in_validation = set().union(*(seen(samples, 4 * samples.samples_per_pass) for samples, _ in corpus.valid))
     assert in_training == characters(*trained[0], documents=trained[1])
     assert in_validation == characters(*validated[0], documents=validated[1])
-    assert not in_training & in_validation
+    assert not in_training & in_validation and not corpus.warnings
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["train_data_path=good.jsonl", "valid_data_path=good.jsonl"],
+        ["train_data_path=web", "valid_data_path=1.jsonl"],
+        ["train_data_path=1.jsonl", "valid_data_path=web"],
+        ["train_data_path=[web,1.jsonl]", "split=8,2"],
+    ],
+)
+def test_text_that_is_given_for_both_gets_a_warning(words):
+    (warning,) = open_corpus(finish(load_config("quickstart", words))).warnings
+    assert re.search(r"text of \S*/(good|1)\.jsonl", warning)
 
 
 def test_the_table_shows_each_source_and_warns_of_repeats(tmp_path):
@@ -128,6 +146,8 @@ def test_a_branch_may_not_change_the_split_or_what_a_source_holds():
     words = [*TINY, "branch=parent@1", "train_iters=2"]
     train("other", *words, "split=7,3").refused("split was")
     train("other", *words, "train_data_path=[3,web,1,code=good.jsonl]").refused("code holds other data")
+    shutil.copy("good.jsonl", "code")
+    train("other", *words, "train_data_path=[3,web,1,more=code/*.jsonl]").refused("more holds other data")
 
 
 def test_prepared_data_brings_its_tokenizer_along(tmp_path):

@@ -78,7 +78,8 @@ class Tokenizer:
     def stops(self) -> list[int]:
         """The ids that end a generation."""
         stated = self.generation.get("eos_token_id")
-        ids = stated if isinstance(stated, list) else [stated]
+        # A lone id is often the default of a model's class, which means nothing in another vocabulary.
+        ids = stated if isinstance(stated, list) else [stated] * (stated in self.backend.get_added_tokens_decoder())
         return list(dict.fromkeys(token for token in (*ids, self.eod) if token in range(self.vocab_size)))
 
     @property

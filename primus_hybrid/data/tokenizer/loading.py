@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
 from primus_hybrid.data.tokenizer.settings import GENERIC_CLASSES, apply_settings, kept, read_generation, read_settings
@@ -23,7 +24,7 @@ def holds_a_tokenizer(folder: Path) -> bool:
 
 def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path:
     """The tokenizer's folder or file on this machine."""
-    if (path := Path(name).expanduser()).exists():
+    if (path := expanded(name)).exists():
         return path
     if name.startswith(("/", ".", "~")) or not name:
         raise UserError(f"The tokenizer folder {name} does not exist.")

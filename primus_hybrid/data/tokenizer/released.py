@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tokenizers
 
+from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.tokenizer.classes import through_transformers
 from primus_hybrid.data.tokenizer.core import BYTES, GENERIC_CLASS, Tokenizer
 from primus_hybrid.data.tokenizer.loading import locate
@@ -16,7 +17,7 @@ def _pipeline(folder: Path, name: str) -> tuple[tokenizers.Tokenizer, str] | Non
     settings = read_json(folder / "tokenizer_config.json")
     if settings.get("tokenizer_class") == GENERIC_CLASS and isinstance(eos := settings.get("eos_token"), str):
         backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        if Path(name).expanduser().is_dir() and backend.token_to_id(eos) is not None:
+        if expanded(name).is_dir() and backend.token_to_id(eos) is not None:
             return backend, eos
     loaded = through_transformers(folder, name)
     return (loaded.backend_tokenizer, loaded.eos_token) if hasattr(loaded, "backend_tokenizer") else None

@@ -30,10 +30,15 @@ def read_json(path: Path) -> Settings:
 def read_settings(folder: Path) -> Settings:
     """tokenizer_config.json, with what older and newer versions of transformers put into files of their own."""
     settings = read_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in settings:
+    if settings.get("added_tokens_decoder") is None:
         added = read_json(folder / "added_tokens.json")
         settings["added_tokens_decoder"] = {index: {"content": token} for token, index in added.items()}
         settings |= read_json(folder / "special_tokens_map.json")
+    for role in ("bos_token", "eos_token", "pad_token", "unk_token"):
+        if not isinstance(token := _text(settings.get(role)), str | None) or (role, token) == ("eos_token", ""):
+            raise UserError(f"The tokenizer in {folder} has {role} {token!r}, which must be a token's text. Mend it.")
+        if not token:
+            settings.pop(role, None)
     paths = {"default": folder / "chat_template.jinja"}
     paths |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if templates := {name: path.read_text("utf-8-sig") for name, path in paths.items() if path.exists()}:
@@ -77,7 +82,7 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings, name: str) ->
     plain, known = kept(settings), {token.content for token in backend.get_added_tokens_decoder().values()}
     named = [value for key, value in plain.items() if key.endswith("_token") and isinstance(value, str)]
     for tokens in (plain.get(key, []) for key in _TOKEN_LISTS):
-        named += tokens.values() if isinstance(tokens, dict) else tokens
+        named += map(_text, tokens.values()) if isinstance(tokens, dict) else tokens
     # transformers adds these too, so that an export would otherwise have other ids than its training.
     backend.add_special_tokens([token for token in dict.fromkeys(named) if token and token not in known])
 

@@ -20,7 +20,7 @@ class TextSizes:
         if token == tokenizer.eod or token in tokenizer.start:
             return 0
         if token in self._added:
-            return len(spelling.encode())
+            return len(spelling.replace("▁", " ").encode())
         if self._is_byte_level:
             return len(spelling)
         if re.fullmatch(r"<0x[0-9A-F]{2}>", spelling):
