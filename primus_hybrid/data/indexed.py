@@ -13,7 +13,7 @@ import shutil
 import struct
 import weakref
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -112,10 +112,18 @@ class IndexedReader:
             )
         return size // self._dtype.itemsize
 
-    def tokens(self, first: int, count: int) -> np.ndarray:
+    def _read(self, first: int, count: int) -> bytes:
         size = self._dtype.itemsize
         if len(data := os.pread(self._descriptor, count * size, first * size)) < count * size:
             raise UserError(f"{self.path} has been cut short since the run began. Restore it.")
+        return data
+
+    def tokens(self, first: int, count: int) -> np.ndarray:
+        return np.frombuffer(self._read(first, count), self._dtype).astype(np.int64)
+
+    def blocks(self, firsts: Iterable[int], count: int) -> np.ndarray:
+        """`count` tokens from each of these positions, end to end. A block stops where the shard does."""
+        data = b"".join(self._read(first, min(count, self.num_tokens - first)) for first in firsts)
         return np.frombuffer(data, self._dtype).astype(np.int64)
 
     def document_start(self, document: int) -> int:

@@ -49,8 +49,8 @@ def check_tokenizer(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[str]:
         if not (then := _reading_of(shard, tokenizer)):
             raise UserError(
                 f"{shard.prefix}.bin was made with tokenizer {shard.sidecar.get('tokenizer')}, which differs from "
-                f"{tokenizer.name}. Prepare the corpus again with --tokenizer {tokenizer.name}. For a model that starts "
-                f"from nothing, you may give tokenizer_model={recorded_tokenizer(shard.prefix, shard.sidecar)}."
+                f"{tokenizer.name}. Prepare the corpus again with --tokenizer {tokenizer.name}. For a model that "
+                f"starts from nothing, you may give tokenizer_model={recorded_tokenizer(shard.prefix, shard.sidecar)}."
             )
         if then.start == tokenizer.start and (change := difference(tokenizer, then)):
             warnings.append(f"{shard.prefix} is of format 1, and keeps its ids. {tokenizer.name} would {change}.")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, batched
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
 SURVEY_VERSION = 1
+TOKENS_AT_ONCE = 2**17
 _OF_THE_SIDECAR = (
     *("format_version", "tokenizer", "tokenizer_fingerprint", "tokenizer_copy", "vocab_size", "skipped_records"),
     *("blank_records", "inputs", "corpus", "part", "parts", "jobs"),
@@ -52,10 +53,12 @@ def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
     """A hash, and the place of the id that is likeliest to lie outside a vocabulary."""
     total, worst = reader.num_tokens, (0, 0)
     digest = hashlib.sha256(f"{total} {reader.num_documents}".encode())
-    for first in range(0, total, max(probe.tokens, total // probe.blocks)):
-        digest.update((tokens := reader.tokens(first, min(probe.tokens, total - first))).data)
+    firsts = range(0, total, max(probe.tokens, total // probe.blocks))
+    # Small blocks are handled together: over many small steps, the survey's threads mostly wait for each other.
+    for group in batched(firsts, max(1, TOKENS_AT_ONCE // probe.tokens)):
+        digest.update((tokens := reader.blocks(group, probe.tokens)).data)
         at = int((unsigned := tokens.view(np.uint64)).argmax())
-        worst = max(worst, (int(unsigned[at]), first + at))
+        worst = max(worst, (int(unsigned[at]), group[at // probe.tokens] + at % probe.tokens))
     for document in range(0, reader.num_documents, max(1, reader.num_documents // probe.documents)):
         digest.update(reader.document_start(document).to_bytes(8, "little"))
     return digest.hexdigest()[:16], worst[1]

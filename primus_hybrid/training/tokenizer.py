@@ -38,7 +38,7 @@ def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokeniz
         if is_renamed and holder.is_same(config.run):
             raise UserError(
                 f"{holder} holds another run: tokenizer_model was {before} and is {name}. Leave it out to keep the "
-                "run's own, or give another run_dir to start afresh."
+                "run's own, or give another run_dir to start afresh. load= needs the same tokenizer too."
             )
         if is_renamed:
             raise UserError(

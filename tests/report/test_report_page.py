@@ -29,11 +29,12 @@ def page_of(tmp_path: Path, *runs: Path) -> str:
 
 
 def test_runs_are_overlaid_and_their_differences_listed(tmp_path):
-    first = make_run(tmp_path / "a/run", 10, extra=lambda step: {"val_loss": 2.25} if step == 10 else {})
+    validated = {"val_loss": 2.25, "val_bits_per_byte": 3.25}
+    first = make_run(tmp_path / "a/run", 10, extra=lambda step: validated if step == 10 else {})
     second = make_run(tmp_path / "b/run", 5, "lr=0.5", "min_lr=0", extra=lambda step: {"expert_load": 1.5})
     page = page_of(tmp_path, first, second)
     charts = dict(re.findall(r"<figcaption>(.*?)</figcaption>(.*?)</figure>", page, re.S))
-    assert list(charts) == [chart.title for chart in CHARTS[:7]]
+    assert list(charts) == [chart.title for chart in CHARTS[:8]]
     drawn = {title: [colour in svg for colour in COLOURS[:2]] for title, svg in charts.items()}
     assert drawn["Training loss"] == [True, True]
     assert drawn["Validation loss"] == [True, False] and drawn["Expert load"] == [False, True]
