@@ -1,7 +1,7 @@
 """Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -62,10 +62,20 @@ class Router(TopKRouter):
         return MoEAuxLossAutoScaler.apply(activation, weighted)
 
 
-def replace_update_rule(optimizer: Any, build: Callable[[list[tuple[list[Tensor], float]]], Any]) -> Any:
-    """Puts another torch optimizer inside one of Megatron's. `build` gets each group's masters and share of decay."""
-    optimizer.optimizer = build([(group["params"], group["wd_mult"]) for group in optimizer.param_groups])
-    return optimizer.optimizer
+class _NoRule(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+def drop_update_rule(optimizer: Any) -> dict[Tensor, float]:
+    """Leaves one of Megatron's optimizers only its copying and gathering. Gives each master's share of the decay.
+
+    Megatron would choose among three Adams by what is installed, each with its own state, and its Muon knows neither
+    fused nor stacked matrices.
+    """
+    groups = optimizer.param_groups
+    optimizer.optimizer = _NoRule([{"params": group["params"]} for group in groups], {})
+    return {master: group["wd_mult"] for group in groups for master in group["params"]}
 
 
 def forget_inherited_groups() -> None:
@@ -85,7 +95,7 @@ def master_shards(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[tu
             for parameter, master in zip(group, masters, strict=True):
                 yield parameter, optimizer._get_model_param_range_map(parameter)["param"].start, master
     else:
+        own = {master for group in optimizer.param_groups for master in group["params"]}
         for parameter in parameters:
-            master = getattr(parameter, "main_param", parameter)
-            if master in optimizer.optimizer.state:
+            if (master := getattr(parameter, "main_param", parameter)) in own:
                 yield parameter, 0, master

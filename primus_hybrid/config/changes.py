@@ -24,8 +24,9 @@ _UNREPORTED = dotted("run_dir earlier_batches detected environment")
 
 
 def is_fixed(name: str) -> bool:
-    """Whether another value would make it another model or other samples, so that not even a branch may change it."""
-    return name in _SAMPLES or (name.startswith("model.") and name not in _LABELS | _WEIGHTS_OF_LOSSES)
+    """Whether another value would make it another model, other samples or another state. No branch may change it."""
+    of_the_model = name.startswith("model.") and name not in _LABELS | _WEIGHTS_OF_LOSSES
+    return of_the_model or name in _SAMPLES or name == "optimizer.optimizer"
 
 
 def decides_losses(name: str) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.inheritance import earlier_run, kept_values, loaded_values
 from primus_hybrid.config.interpolation import Reference
+from primus_hybrid.config.keys import Section
 from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.origin import Origin, Provenance, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
@@ -21,7 +22,8 @@ _FOUND_AND_KEPT = {"model.vocab_size", "data.tokenizer_model", "checkpoint.branc
 def _assignments(config: Config) -> Values:
     """Whatever a program has set since the config was made, which counts as stated."""
     for name in vars(config).keys() & BARE_NAMES.keys():
-        raise UserError(f"{PROGRAM}: set config.{BARE_NAMES[name]}, not config.{name}.")
+        if not isinstance(getattr(config, name), Section):
+            raise UserError(f"{PROGRAM}: set config.{BARE_NAMES[name]}, not config.{name}.")
     resolved = config.provenance.resolved if config.provenance else {}
     own = {}
     for section in SECTIONS:
@@ -49,8 +51,23 @@ def _kept_decay(config: Config, earlier: Earlier | None) -> list[str]:
     return [f"The decay still ends at step {end}; lr_decay_iters moves it."] * has_moved
 
 
+def _idle_for_the_optimizer(origin: Origin, config: Config) -> list[str]:
+    def stated(start: str) -> str:
+        names = sorted(name for name in origin.claimed if name.startswith(f"optimizer.{start}") and config[name])
+        return ", ".join(name.partition(".")[2] for name in names)
+
+    notes = []
+    if config.optimizer.optimizer != "muon" and (idle := stated("muon_")):
+        notes.append(f"Without optimizer=muon, nothing reads {idle}.")
+    if not config.model.pattern.has_attention and (idle := stated("qk_clip")):
+        notes.append(f"The model has no + or * layer, so nothing reads {idle}.")
+    elif not config.optimizer.clips_logits and (idle := stated("qk_clip_")):
+        notes.append(f"Without qk_clip=true, nothing reads {idle}.")
+    return notes
+
+
 def _idle_settings(origin: Origin, config: Config) -> list[str]:
-    data, notes = config.data, []
+    data, notes = config.data, _idle_for_the_optimizer(origin, config)
     if data.mock_data and data.valid_data_path:
         notes.append("A run on synthetic tokens does not validate, so valid_data_path is not read.")
     elif data.valid_data_path and not config.training.eval_samples:

@@ -42,3 +42,7 @@ class Pattern:
 
     def __str__(self) -> str:
         return "|".join(self.stages) + f"/{self.mtp}" * self.mtp_depth
+
+    @property
+    def has_attention(self) -> bool:
+        return "+" in self.symbols or "*" in self.symbols

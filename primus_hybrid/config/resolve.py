@@ -146,8 +146,8 @@ _CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
 
 
 def default_run_dir(experiment: Path, run: Resolver, model: str | None) -> str:
-    """Named so that another model or corpus starts its own run instead of colliding with an earlier one."""
-    parts = [experiment.stem, model]
+    """Named so that another model, optimizer or corpus starts its own run instead of colliding with an earlier one."""
+    parts = [experiment.stem, model, run["optimizer"] if run["optimizer"] != "adam" else None]
     if run["mock_data"] or not (paths := run["train_data_path"]):
         parts.append("synthetic")
     elif not paths[-1].startswith("builtin:"):

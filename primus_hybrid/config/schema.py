@@ -80,7 +80,7 @@ class TrainingConfig(Section):
 
 @dataclass
 class OptimizerConfig(Section):
-    lr: float = key(2e-4, "Peak learning rate of AdamW.", least=0)
+    lr: float = key(2e-4, "Peak learning rate.", least=0)
     min_lr: float | None = key(None, "Rate after the decay. Default: a tenth of `lr`.", least=0)
     lr_warmup_tokens: int = key(0, "Length of the linear warm-up in tokens.", least=0)
     lr_warmup_iters: int | None = key(None, "The same in steps; wins over the tokens.", least=0)
@@ -96,6 +96,21 @@ class OptimizerConfig(Section):
     adam_beta2: float = key(0.95, "AdamW's second moment.", least=0, below=1)
     adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     clip_grad: float = key(1.0, "Largest gradient norm; 0 is no clipping.", least=0)
+    optimizer: str = key(
+        "adam", "`adam` is AdamW. `muon` is Muon for matrices and AdamW for the rest.", choices=("adam", "muon")
+    )
+    muon_momentum: float = key(0.95, "Muon's Nesterov momentum.", least=0, below=1)
+    muon_num_ns_steps: int = key(5, "Newton-Schulz steps that orthogonalise it.", least=1)
+    muon_extra_scale_factor: float = key(
+        0.2, "Root mean square of Muon's update over `lr`. 0.2 is near AdamW's.", above=0
+    )
+    qk_clip: bool | None = key(None, "Shrink the attention heads whose logits pass the threshold. Default: with Muon.")
+    qk_clip_threshold: float = key(100.0, "The largest logit that QK-clip allows.", above=0)
+    qk_clip_interval: int = key(10, "Steps between its measurements.", least=1)
+
+    @property
+    def clips_logits(self) -> bool:
+        return self.optimizer == "muon" if self.qk_clip is None else self.qk_clip
 
 
 @dataclass

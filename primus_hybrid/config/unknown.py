@@ -28,7 +28,6 @@ INSTEAD = {
     "norm_epsilon": "Use layernorm_epsilon.",
     "position_embedding_type": "Use rope_type.",
     "exit_signal_handler": "A stop signal always saves.",
-    "optimizer": "The optimizer is AdamW.",
     **dict.fromkeys(("lr_warmup_samples", "lr_warmup_fraction"), "Use lr_warmup_tokens or lr_warmup_iters."),
     **dict.fromkeys(("num_layers", "hybrid_override_pattern", "hybrid_attention_ratio", "mtp_num_layers"), _PATTERN),
     **dict.fromkeys(("bf16", "fp16", "fp8", "fp8_format"), _PRECISION),

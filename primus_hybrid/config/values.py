@@ -142,11 +142,10 @@ def flatten(document: dict[str, Any], where: str, read: Callable[[str, Any, str]
     """The settings of one file. They sit in sections or, like overrides, stand bare."""
     values: Values = {}
     for section, content in document.items():
-        if section in SECTIONS and not isinstance(content, dict | None):
+        is_section = section in SECTIONS and not (section in BARE_NAMES and isinstance(content, str))
+        if is_section and not isinstance(content, dict | None):
             raise UserError(f"{where}: {section} is a section, and holds indented `key: value` lines.")
-        entries = (
-            {f"{section}.{k}": v for k, v in (content or {}).items()} if section in SECTIONS else {section: content}
-        )
+        entries = {f"{section}.{k}": v for k, v in (content or {}).items()} if is_section else {section: content}
         for written, value in entries.items():
             name = setting_name(str(written), where)
             if name in values:

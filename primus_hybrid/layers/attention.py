@@ -9,12 +9,33 @@ from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor, nn
 
 from primus_hybrid.kernels import Documents
+from primus_hybrid.kernels.logits import largest_logits
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.layers.rope import Rope, mla_softmax_scale
 from primus_hybrid.shapes import AttentionShape, MLAShape
 
 
-class MLA(Layer):
+class SoftmaxMixer(Layer):
+    largest_logits: Tensor | None = None
+    """[heads]. While it is set, each forward pass raises the entries of this rank's heads to its largest logits."""
+
+    def softmax_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
+        if self.largest_logits is not None:
+            by_rank = self.largest_logits.view(self.tp_group.size(), self.cp_group.size(), -1)
+            by_rank[self.tp_group.rank(), self.cp_group.rank()].clamp_(min=largest_logits(q, k, scale, documents))
+        return self.kernels.attention(q, k, v, scale, documents)
+
+    def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
+        """What to multiply the rows of whole tensors by, so that each head's logits change by its factor."""
+        raise NotImplementedError
+
+
+def _rows(*parts: tuple[Tensor, int]) -> Tensor:
+    """The parts take turns. Each is its factors [turns, heads a turn], and the rows of a head."""
+    return torch.cat([factors[..., None].expand(-1, -1, rows).flatten(1) for factors, rows in parts], 1).flatten()
+
+
+class MLA(SoftmaxMixer):
     def __init__(self, shape: MLAShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
@@ -47,10 +68,18 @@ class MLA(Layer):
             q = torch.cat([plain, self.rope(rotated, documents)], -1)
         k, v = self.to_heads(kv, documents).unflatten(-1, (q.shape[2], -1)).split([shape.nope_dim, shape.value_dim], -1)
         k = torch.cat([k, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
-        out = self.to_tokens(self.kernels.attention(q, k, v, self.scale, documents))
+        out = self.to_tokens(self.softmax_attention(q, k, v, self.scale, documents))
         if gate:
             out = (out.unflatten(-1, (-1, shape.value_dim)) * gate[0].sigmoid()[..., None]).flatten(-2)
         return self.o_proj(out)[0]
+
+    def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
+        """All heads share the rotated key, so the rotated query takes the whole factor."""
+        shape, whole, root = self.shape, factors[:, None], factors[:, None].sqrt()
+        return {
+            "q_b_proj" if shape.q_rank else "q_proj": _rows((root, shape.nope_dim), (whole, shape.rope_dim)),
+            "kv_b_proj": _rows((root, shape.nope_dim), (torch.ones_like(root), shape.value_dim)),
+        }
 
 
 class _CoreAttention(nn.Module):
@@ -64,10 +93,10 @@ class _CoreAttention(nn.Module):
         return self.attend(q, k, v, mask)
 
 
-class GroupedQueryAttention(Layer):
+class GroupedQueryAttention(SoftmaxMixer):
     def __init__(self, shape: AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
-        self.head_dim = shape.head_dim
+        self.head_dim, self.groups = shape.head_dim, shape.groups
         self.rope = Rope(context.model, shape.head_dim, adjacent_pairs=False)
         submodules = SelfAttentionSubmodules(
             linear_qkv=lambda *args, **kwargs: self.column("qkv_proj"),
@@ -81,8 +110,16 @@ class GroupedQueryAttention(Layer):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
         q, k, v = (self.to_heads(x.flatten(2), documents).unflatten(-1, (-1, self.head_dim)) for x in (q, k, v))
         q, k = self.rope(q, documents), self.rope(k, documents)
-        return self.to_tokens(self.kernels.attention(q, k, v, self.head_dim**-0.5, documents))
+        return self.to_tokens(self.softmax_attention(q, k, v, self.head_dim**-0.5, documents))
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         # Megatron hands the mask to the core attention untouched, and the documents are our mask.
         return self.attention(x, attention_mask=documents)[0]
+
+    def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
+        """A key that several heads share stays as it is."""
+        query = factors.view(self.groups, -1)
+        key = value = torch.ones_like(query[:, :1])
+        if query.shape[1] == 1:
+            query = key = query.sqrt()
+        return {"qkv_proj": _rows(*((part, self.head_dim) for part in (query, key, value)))}

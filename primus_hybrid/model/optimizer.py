@@ -1,7 +1,9 @@
 """Megatron-Core's data parallelism and optimizer around a model, with its state by tensor name."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,11 +13,13 @@ from torch import Tensor
 
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.cpu import passing_for_cuda
-from primus_hybrid.compat.megatron import master_shards, replace_update_rule
+from primus_hybrid.compat.megatron import drop_update_rule, master_shards
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
-from primus_hybrid.model.update_rules import UPDATE_RULES
-from primus_hybrid.shapes.optimizer import OptimizerShape
+from primus_hybrid.optim.adamw import AdamW
+from primus_hybrid.optim.muon import Muon
+from primus_hybrid.optim.stretch import Place, Stretch
+from primus_hybrid.shapes.optimizer import ADAMW, MUON, OptimizerShape
 
 
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
@@ -30,7 +34,6 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
 class Optimizer:
     def __init__(self, model: ParallelModel) -> None:
         self.model, self.settings = model, model.config.optimizer
-        self.shape = OptimizerShape.from_config(model.config)
         parallel, groups, megatron = model.config.parallel, model.runtime.groups, model.megatron
         # With one replica there is nothing to share out or to overlap. Under TP the experts have several.
         replicated = groups.dp_cp.size() > 1 or (bool(megatron.num_moe_experts) and groups.expt_dp.size() > 1)
@@ -62,14 +65,44 @@ class Optimizer:
                 settings, self.chunks, use_gloo_process_groups=False, pg_collection=groups
             )
         self.steps_taken = 0
-        self._rules: list[torch.optim.Optimizer] = []
-        self._owned: dict[Tensor, tuple[int, dict[str, Tensor]]] = {}
-        for optimizer in self.chain.chained_optimizers:
-            if not optimizer.is_stub_optimizer:
-                self._rules.append(replace_update_rule(optimizer, partial(UPDATE_RULES[self.shape], self.settings)))
-                for parameter, start, master in master_shards(optimizer, model.parameters()):
-                    state = self._rules[-1].state[master]
-                    self._owned[parameter] = start, {WEIGHT: master} | {kind: state[kind] for kind in self.shape.states}
+        self._masters: list[Tensor] = []
+        self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
+        self._make_rules()
+
+    def _make_rules(self) -> None:
+        model = self.model
+        pieces: dict[Tensor, dict[int, Piece]] = defaultdict(dict)
+        for piece in model.pieces:
+            pieces[piece.holder][piece.start] = piece
+        elementwise, matrices = [], {}
+        for optimizer in (it for it in self.chain.chained_optimizers if not it.is_stub_optimizer):
+            shares = drop_update_rule(optimizer)
+            for parameter, start, master in master_shards(optimizer, model.parameters()):
+                self._masters.append(master)
+                decay = self.settings.weight_decay * shares[master]
+                own = [it for it in pieces[parameter].values() if start < it.stop and it.start < start + master.numel()]
+                for rule, neighbours in groupby(own, lambda it: OptimizerShape.of(model.config, model.specs[it.name])):
+                    if rule is ADAMW:
+                        elementwise.append(self._stretch(list(neighbours), start, master, decay, rule))
+                        continue
+                    for piece in neighbours:
+                        stretch = self._stretch([piece], start, master, decay, rule)
+                        matrices[stretch] = Place(piece.region, self._owned_run(piece)[0], len(stretch.weight))
+        self._adam = AdamW(self.settings, elementwise)
+        self._rules: list[AdamW | Muon] = [self._adam]
+        if self.settings.optimizer == MUON.name:
+            empty = torch.empty(0, dtype=model.megatron.params_dtype, device=model.runtime.device)
+            self._rules.append(Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty))
+
+    def _stretch(self, pieces: list[Piece], start: int, master: Tensor, decay: float, rule: OptimizerShape) -> Stretch:
+        """Allocates the state for this rank's values of neighbouring pieces. `master` begins at `start` in theirs."""
+        first, stop = max(start, pieces[0].start), min(start + master.numel(), pieces[-1].stop)
+        weight = master.detach().view(-1)[span := slice(first - start, stop - start)]
+        values = {WEIGHT: weight} | {kind: torch.zeros_like(weight) for kind in rule.states}
+        for piece in pieces:
+            run = slice(max(piece.start - first, 0), piece.stop - first)
+            self._runs[piece.holder, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
+        return Stretch(pieces[0].name, master, span, decay, values)
 
     def zero_grad(self) -> None:
         for chunk in self.chunks:
@@ -90,24 +123,25 @@ class Optimizer:
     @torch.no_grad()
     def update(self, lr: float, norm: float) -> None:
         """Clips and applies the gradients, whose `grad_norm` is `norm`."""
-        groups = [group for rule in self._rules for group in rule.param_groups]
-        grads = [master.grad for group in groups for master in group["params"]]
-        if grads and 0 < self.settings.clip_grad < norm:
+        if self._masters and 0 < self.settings.clip_grad < norm:
+            grads: list[Any] = [master.grad for master in self._masters]
             torch._foreach_mul_(grads, self.settings.clip_grad / norm)
-        for group in groups:
-            group["lr"] = lr
+        for rule in self._rules:
+            rule.step(lr)
         self.chain.step_with_ready_grads()
         self.steps_taken += 1
 
     def _owned_run(self, piece: Piece) -> tuple[int, dict[str, Tensor]]:
         """Where this rank's run of the piece starts in it, and that run of the master weight and of its state."""
-        if piece.holder not in self._owned:
-            return 0, {}
-        start, tensors = self._owned[piece.holder]
-        first = max(start, piece.start)
-        last = min(start + tensors[WEIGHT].numel(), piece.start + piece.region.size)
-        runs = {kind: tensor.detach().view(-1)[first - start : last - start] for kind, tensor in tensors.items()}
-        return first - piece.start, runs if first < last else {}
+        return self._runs.get((piece.holder, piece.start), (0, {}))
+
+    def scale_rows(self, factors: dict[str, Tensor]) -> None:
+        """Multiplies the rows of the named matrices. The model sees that after the next `update`."""
+        for piece in self.model.pieces:
+            first, runs = self._owned_run(piece)
+            if runs and piece.name in factors:
+                by_value = factors[piece.name][piece.region.slices[0], None].expand(piece.region.shape).flatten()
+                runs[WEIGHT].mul_(by_value[first : first + len(runs[WEIGHT])])
 
     def fill(self, values: Values) -> None:
         """Sets the model's weights and their fp32 masters."""
@@ -117,13 +151,13 @@ class Optimizer:
             if runs:
                 runs[WEIGHT].copy_(tensor.flatten()[first : first + len(runs[WEIGHT])])
 
-        for _, tensors in self._owned.values():
-            tensors[WEIGHT].detach().zero_()
+        for master in self._masters:
+            master.detach().zero_()
         self.model.fill(values, set_master)
 
     def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         """A rank reads only the values that it updates, and gets the other weights from its replicas."""
-        for tensor in (*self.model.parameters(), *(tensors[WEIGHT] for _, tensors in self._owned.values())):
+        for tensor in (*self.model.parameters(), *self._masters):
             tensor.detach().zero_()  # The vocabulary's padding is no piece.
 
         def load_one(piece: Piece) -> None:
@@ -140,10 +174,7 @@ class Optimizer:
         for chunk in self.chunks if self.distributed else ():
             chunk.start_param_sync(force_sync=True)
         self.steps_taken = (checkpoint.manifest.optimizer_steps or 0) if with_state else 0
-        stateless = {piece.holder for piece in self.model.pieces if not checkpoint.has_state(piece.name)}
-        fresh = {tensors[WEIGHT] for holder, (_, tensors) in self._owned.items() if holder in stateless}
-        for master, state in (entry for rule in self._rules for entry in rule.state.items()):
-            state["step"].fill_(0 if master in fresh else self.steps_taken)
+        self._adam.set_steps(lambda name: self.steps_taken * checkpoint.has_state(name))
 
     def own_runs(self) -> Iterator[tuple[Piece, int, dict[str, Tensor]]]:
         """Runs of each piece, and where they start in it. Over all ranks, each value comes exactly once."""

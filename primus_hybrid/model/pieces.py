@@ -32,9 +32,13 @@ class Piece:
     first_replica: bool
     """No earlier data-parallel rank does."""
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.region.size
+
     def view(self, like_holder: Tensor) -> Tensor:
         """This piece of the holder, or of a tensor laid out as the holder is, such as its gradient."""
-        return like_holder.detach().view(-1)[self.start : self.start + self.region.size].view(self.region.shape)
+        return like_holder.detach().view(-1)[self.start : self.stop].view(self.region.shape)
 
 
 def find_pieces(chunk: nn.Module, specs: dict[str, TensorSpec], replicas: ProcessGroup) -> Iterator[Piece]:

@@ -1,5 +1,7 @@
 """Peak memory of live tensors on the fullest device."""
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -7,7 +9,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import uses_hopper_workaround
 from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
-from primus_hybrid.shapes.optimizer import OptimizerShape
+from primus_hybrid.shapes.optimizer import ADAMW, MUON, ROUND_VALUES, OptimizerShape
 
 GPU_WORKSPACES = 160 << 20
 """Bytes. torch gives cuBLAS 32 MiB on each of two threads; the rest is for what other libraries may ask for."""
@@ -49,16 +51,42 @@ class MemoryModel:
             layer: max(self._local_size(spec) for spec in layer.specs.values()) for layer in set(self.shape.all_layers)
         }
         self._state = [self._state_bytes(device) for device in range(self.pp)]
+        self._update = [self._round_bytes(device) for device in range(self.pp)]
 
     def _local_size(self, spec: TensorSpec) -> float:
         if spec.experts:
             return spec.size / self.parallel.expert_model_parallel_size
         return spec.size if spec.split is None else spec.size / self.tp
 
+    def _specs(self, device: int) -> list[TensorSpec]:
+        return [spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.specs.values()]
+
+    def _under_muon(self, device: int) -> list[TensorSpec]:
+        if self.config.optimizer.optimizer != MUON.name:
+            return []
+        return [spec for spec in self._specs(device) if OptimizerShape.of(self.config, spec) is MUON]
+
+    def _round_bytes(self, device: int) -> float:
+        """What Muon needs during the update, when the activations are gone."""
+        by_shape = Counter[tuple[int, ...]]()
+        for spec in self._under_muon(device):
+            by_shape[spec.shape] += spec.size
+        if not by_shape:
+            return 0
+        ranks = self.ranks // self.pp
+        values = max(min(by_shape.total() / ranks, ROUND_VALUES), *map(math.prod, by_shape))
+        # Matrices of one shape are iterated together: there are two iterates and a Gram matrix.
+        iteration = max(
+            max(min(size / ranks, values), math.prod(shape)) * (2 + min(shape) / max(shape))
+            for shape, size in by_shape.items()
+        )
+        # Beside the whole matrices are what this rank sends, and what it is sent.
+        return (values + max(values * min(ranks, 2), iteration)) * self.itemsize
+
     def _state_bytes(self, device: int) -> tuple[int, int, int]:
         """Weights, fp32 gradients, and the optimizer's state with the fp32 master weights."""
         shape, first, last = self.shape, device == 0, device == self.pp - 1
-        specs = [spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.specs.values()]
+        specs = self._specs(device)
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
         tables = (first or (last and (shape.tied or bool(shape.mtp_blocks)))) + (last and not shape.tied)
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
@@ -68,10 +96,13 @@ class MemoryModel:
         if self.parallel.use_distributed_optimizer:
             per_stage = self.ranks / self.pp
             updated = dense / (per_stage / self.tp) + experts / (per_stage / self.parallel.expert_model_parallel_size)
-        per_update = OptimizerShape.from_config(self.config).bytes_per_parameter(self.itemsize)
+        # The fullest rank may be one whose share lies wholly in the tensors that AdamW keeps.
+        by_adam = min(updated, dense + experts - sum(map(self._local_size, self._under_muon(device))))
+        state = by_adam * ADAMW.bytes_per_parameter(self.itemsize)
+        state += (updated - by_adam) * MUON.bytes_per_parameter(self.itemsize)
         # FP8 keeps each of the layers' matrices twice more, by rows and by columns, in a byte a weight.
         weights = (dense + experts) * self.itemsize + 2 * self.fp8 * sum(map(self._local_size, specs))
-        return int(weights), int((dense + experts) * 4), int(updated * per_update)
+        return int(weights), int((dense + experts) * 4), int(state)
 
     def _sublayer(self, layer: LayerShape, work: Workload) -> Activations:
         stream = work.stream_tokens * self.shape.hidden * work.itemsize
@@ -139,7 +170,7 @@ class MemoryModel:
             moments = [(waiting + backward, tied_gradient), (waiting + kept[-1] + heads, running)]
         if device == 0:
             moments.append((waiting + stream, table + 2 * tied_gradient))
-        activations, loss = max(moments, key=sum)
+        activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
         activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)
         return Memory(*self._state[device], int(activations), int(loss))
 

@@ -50,6 +50,7 @@ CHARTS = (
     Chart("mtp_loss", "Multi-token prediction loss", "nats per token", falls=True),
     Chart("aux_loss", "Auxiliary loss", ""),
     Chart("z_loss", "Z-loss", "squared logarithm of the softmax's sum"),
+    Chart("max_attention_logit", "Largest attention logit", "before QK-clip", from_zero=True),
 )
 MARKS: dict[str, Any] = {"branch": "solid", "change": "dashed"}
 """The vertical line of each kind of event."""

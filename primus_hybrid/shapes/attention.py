@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec, rows_spec
 
 
 def _angles(work: Workload, rotated: int) -> float:
@@ -54,11 +54,12 @@ class MLAShape(LayerShape):
         else:
             tensors = {"q_proj": TensorSpec((queries, self.hidden))}
         if self.gate:
-            tensors["g_proj"] = TensorSpec((self.num_heads, self.hidden))
+            tensors["g_proj"] = rows_spec(self.num_heads, self.hidden)
+        latent, head = (self.kv_rank, self.rope_dim), (self.nope_dim, self.value_dim)
         return tensors | {
-            "kv_a_proj": TensorSpec((self.kv_rank + self.rope_dim, self.hidden)),
+            "kv_a_proj": TensorSpec((sum(latent), self.hidden), interleaved=latent),
             "kv_a_norm": norm_spec(self.kv_rank),
-            "kv_b_proj": TensorSpec((self.num_heads * (self.nope_dim + self.value_dim), self.kv_rank)),
+            "kv_b_proj": TensorSpec((self.num_heads * sum(head), self.kv_rank), interleaved=head),
             "o_proj": TensorSpec((self.hidden, self.num_heads * self.value_dim), split=1),
         }
 
@@ -102,8 +103,9 @@ class AttentionShape(LayerShape):
         return cls(model.hidden_size, heads, model.num_query_groups or heads, head_dim)
 
     def tensors(self) -> dict[str, TensorSpec]:
+        group = (self.num_heads // self.groups * self.head_dim, self.head_dim, self.head_dim)
         return {
-            "qkv_proj": TensorSpec(((self.num_heads + 2 * self.groups) * self.head_dim, self.hidden)),
+            "qkv_proj": TensorSpec((self.groups * sum(group), self.hidden), interleaved=group),
             "o_proj": TensorSpec((self.hidden, self.num_heads * self.head_dim), split=1),
         }
 

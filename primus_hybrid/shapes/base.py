@@ -11,6 +11,8 @@ from primus_hybrid.config.model import ModelConfig
 Init = Literal["normal", "uniform", "ones", "zeros", "a_log", "dt_bias"]
 FP8_ALIGNMENT = 16
 """Every size of a matrix product in FP8 is a multiple of this."""
+SMALLEST_MAP = 8
+"""A thinner matrix stays with AdamW even if it is not marked, such as the convolution of a registered mixer."""
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,27 @@ class TensorSpec:
     experts: int = 0
     """If not 0, the name holds `{}` and stands for this many tensors, shared out by expert parallelism."""
     trained: bool = True
+    elementwise: bool = False
+    """Keeps a matrix from Muon, because its rows are no one linear map: a table, a convolution or a row a head."""
+    interleaved: tuple[int, ...] = ()
+    """Several matrices take turns in its rows, with so many rows each. Muon treats them apart."""
+
+    @property
+    def is_linear_map(self) -> bool:
+        return self.trained and not self.elementwise and len(self.shape) == 2 and min(self.shape) >= SMALLEST_MAP
 
     @cached_property
     def size(self) -> int:
         return math.prod(self.shape) * max(self.experts, 1)
+
+
+def rows_spec(rows: int, width: int, split: int | None = 0) -> TensorSpec:
+    """A row for each head, expert or token."""
+    return TensorSpec((rows, width), split, elementwise=True)
+
+
+def conv_spec(channels: int, width: int) -> TensorSpec:
+    return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True)
 
 
 def norm_spec(width: int, split: int | None = None) -> TensorSpec:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, rows_spec
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class MoEShape(LayerShape):
 
     def tensors(self) -> dict[str, TensorSpec]:
         tensors = {
-            "router": TensorSpec((self.experts, self.hidden), split=None),
+            "router": rows_spec(self.experts, self.hidden, split=None),
             "expert_bias": TensorSpec((self.experts,), split=None, init="zeros", fp32=True, trained=False),
         }
         for name, spec in MLPShape(self.hidden, self.width).tensors().items():

@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config
+from primus_hybrid.shapes.base import TensorSpec
+
+ROUND_VALUES = 2**25
+"""Muon works through the matrices in rounds, and a rank handles this many values in one, or else a single matrix."""
 
 
 @dataclass(frozen=True)
@@ -12,8 +16,9 @@ class OptimizerShape:
     """The fp32 tensors that it keeps for each parameter, by their names in a checkpoint."""
 
     @classmethod
-    def from_config(cls, config: Config) -> "OptimizerShape":
-        return ADAMW
+    def of(cls, config: Config, spec: TensorSpec) -> "OptimizerShape":
+        """The rule that updates this tensor."""
+        return MUON if config.optimizer.optimizer == MUON.name and spec.is_linear_map else ADAMW
 
     def bytes_per_parameter(self, itemsize: int) -> int:
         """With the master weight, which a parameter that is in fp32 does not need."""
@@ -21,3 +26,4 @@ class OptimizerShape:
 
 
 ADAMW = OptimizerShape("adam", ("exp_avg", "exp_avg_sq"))
+MUON = OptimizerShape("muon", ("momentum",))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, conv_spec, norm_spec, rows_spec
 
 
 def _scan_width(heads: int, key_dim: int, value_dim: int) -> int:
@@ -54,11 +54,8 @@ class DeltaShape(LayerShape):
         widths = {"q": self.keys, "k": self.keys, "v": self.values}
         return {
             **{f"{name}_proj": TensorSpec((width, self.hidden)) for name, width in widths.items()},
-            **{
-                f"{name}_conv": TensorSpec((width, self.conv_width), init="uniform", fan_in=self.conv_width)
-                for name, width in widths.items()
-            },
-            "b_proj": TensorSpec((self.value_heads, self.hidden)),
+            **{f"{name}_conv": conv_spec(width, self.conv_width) for name, width in widths.items()},
+            "b_proj": rows_spec(self.value_heads, self.hidden),
             "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
             "o_norm": norm_spec(self.value_dim),
             "o_proj": TensorSpec((self.hidden, self.values), split=1),
@@ -155,7 +152,7 @@ class GDNShape(DeltaShape):
 
     def tensors(self) -> dict[str, TensorSpec]:
         return super().tensors() | {
-            "a_proj": TensorSpec((self.value_heads, self.hidden)),
+            "a_proj": rows_spec(self.value_heads, self.hidden),
             "g_proj": TensorSpec((self.values, self.hidden)),
             "dt_bias": TensorSpec((self.value_heads,), init="dt_bias", fp32=True),
         }
@@ -189,10 +186,10 @@ class Mamba2Shape(LayerShape):
         tensors = {"z_proj": TensorSpec((self.inner, self.hidden))}
         for name, width in (("x", self.inner), ("B", self.groups * self.state), ("C", self.groups * self.state)):
             tensors[f"{name}_proj"] = TensorSpec((width, self.hidden))
-            tensors[f"{name}_conv"] = TensorSpec((width, self.conv_width), init="uniform", fan_in=self.conv_width)
+            tensors[f"{name}_conv"] = conv_spec(width, self.conv_width)
             tensors[f"{name}_conv_bias"] = TensorSpec((width,), init="uniform", fan_in=self.conv_width)
         return tensors | {
-            "dt_proj": TensorSpec((self.num_heads, self.hidden)),
+            "dt_proj": rows_spec(self.num_heads, self.hidden),
             "A_log": TensorSpec((self.num_heads,), init="a_log", fp32=True),
             "dt_bias": TensorSpec((self.num_heads,), init="dt_bias", fp32=True),
             "D": TensorSpec((self.num_heads,), init="ones", fp32=True),

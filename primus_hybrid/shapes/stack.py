@@ -7,7 +7,7 @@ from typing import Self
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec
+from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec, rows_spec
 from primus_hybrid.shapes.feed_forward import MoEShape
 
 _KNOWN: dict[str, "ModelShape"] = {}
@@ -68,7 +68,7 @@ class ModelShape:
                 for name, spec in ({"norm": norm_spec(self.hidden)} | layer.specs).items()
             }
 
-        table = TensorSpec((self.vocab_size, self.hidden))
+        table = rows_spec(self.vocab_size, self.hidden)
         specs = {"embedding": table, **stack("", self.layers), "final_norm": norm_spec(self.hidden)}
         if not self.tied:
             specs["output"] = table

@@ -13,6 +13,7 @@ from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_
 from primus_hybrid.planning.plan import Plan
 from primus_hybrid.run import Record
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes.optimizer import MUON
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.corpus import Corpus
 from primus_hybrid.training.data_table import repeats, table
@@ -21,6 +22,17 @@ from primus_hybrid.units import count, duration
 
 MOST_SOURCES = 8
 """The losses of more sources than this go to the metrics alone."""
+
+
+def _optimizer(config: Config, shape: ModelShape) -> str:
+    settings, text = config.optimizer, "AdamW"
+    if settings.optimizer == MUON.name:
+        rest = {name: spec for name, spec in shape.specs().items() if spec.trained and not spec.is_linear_map}
+        kinds = dict.fromkeys(name.rpartition(".")[2] for name, spec in rest.items() if len(spec.shape) > 1)
+        matrices = shape.parameters() - sum(spec.size for spec in rest.values())
+        text = f"Muon for {matrices:,} parameters, and AdamW for {', '.join(kinds)} and all vectors"
+    is_clipped = settings.clips_logits and config.model.pattern.has_attention
+    return text + f"; QK-clip at {settings.qk_clip_threshold:g}" * is_clipped
 
 
 def summary(plan: Plan, corpus: Corpus, start: str) -> str:
@@ -51,6 +63,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "data": data,
         "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
+        "optimizer": _optimizer(config, shape),
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
     notes = config.notes + corpus.notes

@@ -83,7 +83,7 @@ def allowed_changes(
     causes = [described(fixed)] * bool(fixed) + _other_data(config, saved, fingerprints, before, bool(fixed))
     if causes and not resumes:
         raise UserError(
-            f"A branch of {run} goes on with its model and its samples, but {'; '.join(causes)}.\n"
+            f"A branch of {run} goes on with its model, optimizer and samples, but {'; '.join(causes)}.\n"
             f"{_use_load(f'{run}@{step}')}"
         )
     if causes:

@@ -18,6 +18,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.optimizer import Optimizer
+from primus_hybrid.model.qk_clip import QKClip
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
 from primus_hybrid.training.objective import Objective
 
@@ -32,7 +33,7 @@ class StepResult:
     objection: str | None
     """Why the step was not applied."""
     extras: dict[str, float]
-    """The objective's further figures, and those of routing where the model has experts."""
+    """The objective's further figures, and those of routing and QK-clip where there are any."""
 
 
 class Stepper:
@@ -45,6 +46,7 @@ class Stepper:
         self.own_rows = self.config.training.global_batch_size // self.groups.dp.size()
         self.expert_loads = torch.zeros(len(model.routers), device=self.device)
         """For each of the model's routers, the busiest expert's tokens over the mean in the last step."""
+        self._clip = QKClip(model)
         self._names = self.objective.sum_names(self.config)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Rows]] = {}
@@ -109,7 +111,8 @@ class Stepper:
         rows = self.read_ahead(step).result()
         self.read_ahead(step + 1)
         self.optimizer.zero_grad()
-        totals = self._run(self._split(rows), train=True)[0]
+        with self._clip.measuring(step):
+            totals = self._run(self._split(rows), train=True)[0]
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)
         for router in self.model.routers:
             routing[0] += router.aux_loss_sum / self.config.tokens_per_step
@@ -131,8 +134,11 @@ class Stepper:
         summed = self.accumulate_gradients(step)
         after_backward()
         # The host waits for the device here, because it decides whether to update.
-        *values, aux_loss, expert_load, norm = torch.cat([summed, self.optimizer.grad_norm()[None]]).tolist()
-        extras = self.objective.means(sums := self._by_name(values), self.config)
+        figures = torch.cat([summed, self.optimizer.grad_norm()[None], self._clip.largest()]).tolist()
+        aux_loss, expert_load, norm, *logit = figures[len(self._names) :]
+        extras = self.objective.means(sums := self._by_name(figures[: len(self._names)]), self.config)
+        if logit:
+            extras["max_attention_logit"] = logit[0]
         loss = extras.pop("loss")
         if "E" in self.config.model.pattern.symbols:
             extras["expert_load"] = expert_load
@@ -145,6 +151,7 @@ class Stepper:
             for router, bias in zip(self.model.routers, biases, strict=True):
                 router.expert_bias.copy_(bias)
         else:
+            self._clip.apply(self.optimizer)
             self.optimizer.update(lr, norm)
         return StepResult(loss, norm, reason, extras)
 

@@ -57,10 +57,11 @@ def train(run_dir, *words):
     return losses(run_dir)
 
 
-def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path):
-    unbroken = train(tmp_path / "unbroken")
-    first_half = train(tmp_path / "resumed", "exit_interval=6")
-    resumed = train(tmp_path / "resumed")
+@pytest.mark.parametrize("optimizer", ["optimizer=adam", "optimizer=muon"])
+def test_a_resumed_run_goes_on_as_an_unbroken_one(tmp_path, optimizer):
+    unbroken = train(tmp_path / "unbroken", optimizer)
+    first_half = train(tmp_path / "resumed", optimizer, "exit_interval=6")
+    resumed = train(tmp_path / "resumed", optimizer)
     assert len(first_half) == 6 and unbroken[-1] < unbroken[0] - 1
     # A GPU's atomic sums come in any order, so two runs are close but not equal.
     assert resumed == pytest.approx(unbroken, abs=0.02)

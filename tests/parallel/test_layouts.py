@@ -161,6 +161,37 @@ def test_every_mixer_in_one_tied_stack_with_two_strong_mtp_heads(layout):
     assert_same(LAYOUTS[layout][0], MIXED, LAYOUTS[layout][1])
 
 
+MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
+"""The threshold is one that some heads pass from the start."""
+
+
+def muon_cases():
+    for name in LAYOUTS.keys() - {"TP"}:
+        yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
+    for family in ("hylo_llama_kda_tiny", "llama_tiny"):
+        yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")
+
+
+@pytest.mark.parametrize(("model", "layout"), sorted(muon_cases(), key=lambda case: case.id))
+def test_muon_and_qk_clip_match_one_process(model, layout):
+    assert_same(LAYOUTS[layout][0], [*model, *MUON], LAYOUTS[layout][1])
+    assert one_process(*model, *MUON)[0][1].extras["max_attention_logit"] > 0.1
+
+
+def in_small_rounds(overrides):
+    from primus_hybrid.optim import exchange
+
+    exchange.ROUND_VALUES = 20_000
+    return trajectory(overrides)
+
+
+def test_muon_gives_the_same_in_many_rounds_as_in_one():
+    outcomes = on_ranks(4, in_small_rounds, [*MIXED, *MUON, TP, EP, BUCKETS])
+    expected = one_process(*MIXED, *MUON)[0]
+    assert [result.loss for result in outcomes[0][0]] == pytest.approx([it.loss for it in expected], abs=1e-5)
+    assert_replicas_identical(outcomes)
+
+
 @pytest.mark.parametrize("layout", ["micro-batch", "PPxEP"])
 def test_a_strong_auxiliary_loss_is_the_same_in_every_layout_that_takes_it(layout):
     strong = ["model=ling_tiny", "moe_aux_loss_coeff=1"]

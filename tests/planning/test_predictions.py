@@ -1,5 +1,6 @@
 """The planner's FLOPs and memory against what the operators really do."""
 
+import itertools
 import weakref
 
 import pytest
@@ -63,6 +64,8 @@ VARIANTS = {
     "PP": (2, ["pipeline_model_parallel_size=2"]),
     "distributed-optimizer": (2, []),
 }
+MUON = {"muon": (1, ["optimizer=muon"]), "muon-DP": (2, ["optimizer=muon"])}
+MUON["muon-TP"] = (2, ["optimizer=muon", "tensor_model_parallel_size=2"])
 
 
 def cases():
@@ -72,10 +75,12 @@ def cases():
             for v, variant in enumerate(VARIANTS):
                 quick = (s, v) == (index % len(SIZES), index % len(VARIANTS))
                 yield pytest.param(family, size, variant, marks=[] if quick else [pytest.mark.slow])
+    for family, size, variant in itertools.product(("hylo_llama_kda_tiny", "ling_tiny"), ("short", "wide"), MUON):
+        yield pytest.param(family, size, variant, marks=pytest.mark.slow)
 
 
 def predicted_over_measured(family, size, variant):
-    ranks, layout = VARIANTS[variant]
+    ranks, layout = (VARIANTS | MUON)[variant]
     overrides = [f"model={family}", "mock_data=true", *SIZES[size], *layout]
     config = load_config("quickstart", overrides)
     predicted = MemoryModel(config, ranks, gpu=False).peak(config.training.micro_batch_size).total

@@ -1,7 +1,7 @@
 """Parallel layouts on the simulated GPU, as rank 0 of eight unless a test starts all its ranks."""
 
 import pytest
-from simulated_runs import MARKS, TINY, planned_over_allocated, read_report, simulate, two_steps
+from simulated_runs import MARKS, TINY, plan, planned_over_allocated, read_report, simulate, two_steps
 
 from primus_hybrid.run import RunFolder
 
@@ -59,3 +59,14 @@ def test_two_ranks_save_in_the_background_and_resume_in_another_layout(tmp_path)
     assert RunFolder(tmp_path / "run").saved_steps() == [1, 2]
     resumed = two_steps(*words[3:], "save_checkpoints=true")
     assert [step["step"] for step in resumed.steps] == [3], resumed.result.out
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(1, []), (8, []), (8, [TP, CP])], ids=["one", "dp", "tp-cp"])
+def test_muon_and_qk_clip_make_the_host_wait_no_more(ranks, layout):
+    words = [*WIDE, "hybrid_layer_pattern=+KMG*-+KMG*-", f"global_batch_size={8 * ranks}", *layout]
+    words += ["optimizer=muon", "qk_clip_interval=1"]
+    run = two_steps(*words, alone=ranks if ranks > 1 else None).assert_sound()
+    planned = plan(*words, ranks=ranks).memory
+    # The plan is for a rank whose share lies in the embedding, with its second moment. Rank 0's may not.
+    second_moments = planned.optimizer / 3 * (ranks > 1)
+    assert run.peak <= planned.total <= 1.05 * run.peak + second_moments

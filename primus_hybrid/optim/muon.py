@@ -1,0 +1,92 @@
+"""Muon: each matrix moves along its momentum with all singular values made nearly equal."""
+
+import math
+from collections import defaultdict
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from primus_hybrid.config.schema import OptimizerConfig
+from primus_hybrid.optim.exchange import Exchange, Round
+from primus_hybrid.optim.stretch import Place, Stretch
+from primus_hybrid.shapes import TensorSpec
+
+QUINTIC = (3.4445, -4.7750, 2.0315)
+"""Keller Jordan's coefficients. They trade convergence for speed: singular values end between about 0.7 and 1.2."""
+SMALLEST_NORM = 1e-7
+
+
+def orthogonalised(x: Tensor, steps: int) -> Tensor:
+    """Newton-Schulz on each of [matrices, rows, columns], with no more rows than columns. `x` is used up."""
+    linear, cubic, quintic = QUINTIC
+    # Row by row, because a CPU adds up a long fp32 vector too inexactly for layouts to agree.
+    norms = torch.linalg.vector_norm(x, dim=2, dtype=torch.float32).norm(dim=1)
+    x /= norms.clamp(min=SMALLEST_NORM)[:, None, None]
+    for _ in range(steps):
+        gram = x @ x.mT
+        gram = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        x = torch.baddbmm(x, gram, x, beta=linear)
+    return x
+
+
+def _logical(matrix: Tensor, spec: TensorSpec) -> tuple[Tensor, ...]:
+    """Views [repeats, rows, columns] of the matrices whose rows take turns in this tensor."""
+    rows = spec.interleaved or (len(matrix),)
+    return matrix.unflatten(0, (-1, sum(rows))).split(list(rows), 1)
+
+
+class Muon:
+    """The momentum stays in the flat shares of data parallelism, and a matrix is whole only for a moment."""
+
+    def __init__(
+        self,
+        settings: OptimizerConfig,
+        stretches: dict[Stretch, Place],
+        specs: dict[str, TensorSpec],
+        group: dist.ProcessGroup,
+        empty: Tensor,
+    ) -> None:
+        """`group` is the ranks of a pipeline stage. The iteration has the type and device of `empty`."""
+        self.settings, self.specs, self.empty = settings, specs, empty
+        self.stretches = {stretch.name: stretch for stretch in stretches}
+        self.exchange = Exchange({stretch.name: place for stretch, place in stretches.items()}, specs, group)
+
+    def step(self, lr: float) -> None:
+        if own := list(self.stretches.values()):
+            momenta = [stretch.values["momentum"] for stretch in own]
+            torch._foreach_lerp_(momenta, [stretch.grad for stretch in own], 1 - self.settings.muon_momentum)
+            torch._foreach_mul_([it.weight for it in own], [1 - lr * it.weight_decay for it in own])
+        for round_ in self.exchange.rounds:
+            self._apply(round_, lr)
+
+    def _directions(self, round_: Round) -> Tensor:
+        """Nesterov's look ahead."""
+        values = self.empty.new_empty(sum(sizes := [place.size for *_, place in round_.sent]))
+        for (_, name, _), part in zip(round_.sent, values.split(sizes) if sizes else (), strict=True):
+            stretch = self.stretches[name]
+            part.copy_(stretch.grad.lerp(stretch.values["momentum"], self.settings.muon_momentum))
+        return values
+
+    def _apply(self, round_: Round, lr: float) -> None:
+        matrices = self.exchange.gather(round_, self._directions(round_))
+        by_shape = defaultdict(list)
+        for name, matrix in matrices.items():
+            for view in _logical(matrix, self.specs[name]):
+                by_shape[view.shape].append(view)
+        for views in by_shape.values():
+            self._orthogonalise(views)
+        updates = self.exchange.scatter(round_, matrices, self.empty)
+        for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
+            self.stretches[name].weight.add_(update, alpha=-lr)
+
+    def _orthogonalise(self, views: list[Tensor]) -> None:
+        """In place. Scaled by the root of the longer side, an orthogonal matrix has a root mean square of 1."""
+        repeats, rows, columns = views[0].shape
+        is_tall, steps = repeats * rows > columns, self.settings.muon_num_ns_steps
+        if is_tall:
+            results = orthogonalised(torch.stack(views).flatten(1, 2).mT, steps).mT
+        else:
+            results = orthogonalised(torch.stack(views).flatten(1, 2), steps)
+        scale = self.settings.muon_extra_scale_factor * math.sqrt(max(repeats * rows, columns))
+        torch._foreach_copy_(views, results.mul_(scale).unflatten(1, (repeats, rows)).unbind())
