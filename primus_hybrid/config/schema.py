@@ -139,7 +139,9 @@ class ParallelConfig(Section):
 
 @dataclass
 class CheckpointConfig(Section):
-    run_dir: str = key("", "The run folder. Default: under `runs/`, named after the experiment, model and data.")
+    run_dir: str = key(
+        "", "The run folder. Default: under `runs/`, named after the experiment, model, optimizer and data."
+    )
     save_checkpoints: bool = key(True, "False writes none, not even at the end; for speed trials.")
     save_interval: int = key(1000, "Steps between checkpoints. The last step is always saved.", least=1)
     keep_last: int | None = key(None, "Newest checkpoints to keep besides milestones. Default: all.", least=1)

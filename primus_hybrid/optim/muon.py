@@ -13,7 +13,7 @@ from primus_hybrid.optim.stretch import Place, Stretch
 from primus_hybrid.shapes import TensorSpec
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
-"""Keller Jordan's coefficients. They trade convergence for speed: singular values end between about 0.7 and 1.2."""
+"""Muon's usual coefficients. They trade convergence for speed: singular values end between about 0.7 and 1.2."""
 SMALLEST_NORM = 1e-7
 
 
