@@ -43,7 +43,7 @@ class GatedConvShape(LayerShape):
         return {
             "x_proj": TensorSpec(square),
             "gate_proj": TensorSpec(square),
-            "conv": TensorSpec((self.hidden, WIDTH), init="uniform", fan_in=WIDTH),
+            "conv": TensorSpec((self.hidden, WIDTH), init="uniform", fan_in=WIDTH, elementwise=True),
             "o_proj": TensorSpec(square, split=1),
         }
 

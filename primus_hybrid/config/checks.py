@@ -99,6 +99,10 @@ def check(config: Config) -> None:
         "overlap_param_gather needs use_distributed_optimizer=true and overlap_grad_reduce=true.",
     )
     _require(
+        optimizer.optimizer != "muon" or parallel.use_distributed_optimizer,
+        "optimizer=muon shares its work out as the distributed optimizer does. Give use_distributed_optimizer=true.",
+    )
+    _require(
         config.training.precision != "fp8" or config.training.transformer_impl != "local",
         "precision=fp8 needs Transformer Engine. Leave transformer_impl at auto, or use precision=bf16.",
     )

@@ -53,8 +53,8 @@ def _kept_decay(config: Config, earlier: Earlier | None) -> list[str]:
 
 def _idle_for_the_optimizer(origin: Origin, config: Config) -> list[str]:
     def stated(start: str) -> str:
-        names = sorted(name for name in origin.claimed if name.startswith(f"optimizer.{start}") and config[name])
-        return ", ".join(name.partition(".")[2] for name in names)
+        names = sorted(name for name in origin.claimed if name.startswith(f"optimizer.{start}"))
+        return ", ".join(name.partition(".")[2] for name in names if config[name] is not False)
 
     notes = []
     if config.optimizer.optimizer != "muon" and (idle := stated("muon_")):

@@ -161,7 +161,8 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
         notes.append(f"These Primus keys have no effect here: {', '.join(idle)}.")
     if preset in keys.DIFFERENCES:
         notes.append(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
-    if str(flat.get("optimizer")).lower() == "muon":
+    typed = {name.rpartition(".")[2]: text for name, text in overrides}
+    if str((flat | typed).get("optimizer")).lower() == "muon":
         notes.append("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
     if "reset_at_documents" not in flat | dict(overrides):
         notes.append("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")

@@ -106,7 +106,7 @@ class OptimizerConfig(Section):
     )
     qk_clip: bool | None = key(None, "Shrink the attention heads whose logits pass the threshold. Default: with Muon.")
     qk_clip_threshold: float = key(100.0, "The largest logit that QK-clip allows.", above=0)
-    qk_clip_interval: int = key(10, "Steps between its measurements.", least=1)
+    qk_clip_interval: int = key(10, "Applied steps between its measurements.", least=1)
 
     @property
     def clips_logits(self) -> bool:

@@ -27,6 +27,8 @@ INSTEAD = {
     "tokenizer_type": "Use tokenizer_model.",
     "norm_epsilon": "Use layernorm_epsilon.",
     "position_embedding_type": "Use rope_type.",
+    "qk_clip_alpha": "QK-clip shares its factor evenly between a head's own query and key.",
+    **dict.fromkeys(("muon_nesterov", "muon_use_nesterov"), "Muon always has Nesterov momentum."),
     "exit_signal_handler": "A stop signal always saves.",
     **dict.fromkeys(("lr_warmup_samples", "lr_warmup_fraction"), "Use lr_warmup_tokens or lr_warmup_iters."),
     **dict.fromkeys(("num_layers", "hybrid_override_pattern", "hybrid_attention_ratio", "mtp_num_layers"), _PATTERN),

@@ -38,6 +38,8 @@ def setting_name(name: str, where: str) -> str:
         return name
     if name in BARE_NAMES:
         return BARE_NAMES[name]
+    if name in ("optimizer.name", "optimizer.type"):
+        raise UserError(f"{where}: unknown key {name!r}. The key that names the optimizer is optimizer.optimizer.")
     bare = name.rpartition(".")[2]
     hint = advice(bare, BARE_NAMES, BARE_NAMES) if "." in name else advice(bare, [*BARE_NAMES, *set(SECTIONS) - {bare}])
     raise UserError(f"{where}: unknown key {name!r}. {hint}")

@@ -1,5 +1,7 @@
 """The largest logit of each attention head, which the fused kernels do not give."""
 
+import itertools
+import math
 from bisect import bisect_right
 
 import torch
@@ -7,22 +9,23 @@ from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
 
-SCORES_AT_ONCE = 2**25
+SCORES_AT_ONCE = 2**24
+LARGEST_BLOCK = 2048
 
 
 @torch.no_grad()
 def largest_logits(q: Tensor, k: Tensor, scale: float, documents: Documents) -> Tensor:
     """[heads] in fp32, over the pairs that attention sees, for q [B, S, heads, D] and k [B, S, groups, D]."""
     rows, length, heads, _ = q.shape
-    block, offsets = max(SCORES_AT_ONCE // (heads * documents.longest), 1), documents.host_offsets.tolist()
-    block = min(block, documents.longest)
-    index, largest = torch.arange(length, device=q.device), q.new_full((heads,), -torch.inf)
-    for row in range(rows):
-        for first in range(0, length, block):
-            earliest = offsets[bisect_right(offsets, row * length + first) - 1] - row * length
-            queries, keys = slice(first, first + block), slice(earliest, first + block)
-            scores = torch.einsum("tgrd,sgd->grts", q[row, queries].unflatten(1, (k.shape[2], -1)), k[row, keys])
-            distance = index[queries, None] - index[keys]
-            unseen = (distance < 0) | (distance > documents.positions[row, queries, None])
-            largest = largest.maximum(scores.masked_fill_(unseen, -torch.inf).amax((2, 3)).flatten())
+    block = min(math.isqrt(SCORES_AT_ONCE // heads), LARGEST_BLOCK) or 1
+    offsets, index = documents.host_offsets.tolist(), torch.arange(length, device=q.device)
+    beginnings, largest = index - documents.positions, q.new_full((heads,), -torch.inf)
+    for row, first in itertools.product(range(rows), range(0, length, block)):
+        own = slice(first, first + block)
+        queries = q[row, own].unflatten(1, (k.shape[2], -1))
+        earliest = offsets[bisect_right(offsets, row * length + first) - 1] - row * length
+        for seen in (slice(at, at + block) for at in range(earliest, min(own.stop, length), block)):
+            scores = torch.einsum("tgrd,sgd->grts", queries, k[row, seen])
+            hidden = (index[seen] > index[own, None]) | (index[seen] < beginnings[row, own, None])
+            largest = largest.maximum(scores.masked_fill_(hidden, -torch.inf).amax((2, 3)).flatten())
     return largest.float() * scale

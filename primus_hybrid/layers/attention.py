@@ -20,7 +20,8 @@ class SoftmaxMixer(Layer):
     """[heads]. While it is set, each forward pass raises the entries of this rank's heads to its largest logits."""
 
     def softmax_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
-        if self.largest_logits is not None:
+        # Of the two passes under recompute, one has gradients.
+        if self.largest_logits is not None and torch.is_grad_enabled():
             by_rank = self.largest_logits.view(self.tp_group.size(), self.cp_group.size(), -1)
             by_rank[self.tp_group.rank(), self.cp_group.rank()].clamp_(min=largest_logits(q, k, scale, documents))
         return self.kernels.attention(q, k, v, scale, documents)
@@ -75,6 +76,10 @@ class MLA(SoftmaxMixer):
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
         """All heads share the rotated key, so the rotated query takes the whole factor."""
+        if not all(
+            weight.requires_grad for weight in (self.q_b_proj if self.shape.q_rank else self.in_proj).parameters()
+        ):
+            return {}  # The key alone could shrink to nothing, and the logit still stay above the threshold.
         shape, whole, root = self.shape, factors[:, None], factors[:, None].sqrt()
         return {
             "q_b_proj" if shape.q_rank else "q_proj": _rows((root, shape.nope_dim), (whole, shape.rope_dim)),

@@ -27,10 +27,10 @@ class QKClip:
         """[this rank's layers, heads], if the last step measured them."""
 
     @contextlib.contextmanager
-    def measuring(self, step: int) -> Iterator[None]:
-        """Around a step's forward passes."""
+    def measuring(self, update: int) -> Iterator[None]:
+        """Around the forward passes for this update. After a step that was not applied, it is still the same one."""
         self.logits = None
-        if not self.is_on or step % self.settings.qk_clip_interval:
+        if not self.is_on or update % self.settings.qk_clip_interval:
             yield
             return
         logits = torch.full((len(self.layers), self.heads), -torch.inf, device=self.runtime.device)

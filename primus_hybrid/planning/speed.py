@@ -6,6 +6,7 @@ from functools import cache
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape
+from primus_hybrid.shapes.optimizer import MUON, newton_schulz_flops
 
 GPUS_PER_NODE = 8
 HALF_RATE_TOKENS = 1024
@@ -21,11 +22,11 @@ def _fp8_assumption(config: Config) -> str:
 
 
 def assumption(config: Config) -> str:
-    hardware = config.hardware
+    hardware, muon = config.hardware, "Muon's iteration, " * (config.optimizer.optimizer == MUON.name)
     return (
         f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s per device while it computes, plus recompute, "
-        f"pipeline bubbles, and communication at {hardware.link_gb_per_s:g} GB/s inside a node of {GPUS_PER_NODE} "
-        f"and {hardware.network_gb_per_s:g} GB/s between nodes{_fp8_assumption(config)}"
+        f"{muon}pipeline bubbles, and communication at {hardware.link_gb_per_s:g} GB/s inside a node of "
+        f"{GPUS_PER_NODE} and {hardware.network_gb_per_s:g} GB/s between nodes{_fp8_assumption(config)}"
     )
 
 
@@ -67,6 +68,12 @@ class SpeedModel:
         per_stage = ranks // pp
         self.reduction = self._transfer(6 * (shape.parameters() - experts) / tp / pp, per_stage // tp, per_stage)
         self.reduction += self._transfer(6 * experts / ep / pp, per_stage // ep, per_stage)
+        self.update = 0.0
+        if config.optimizer.optimizer == MUON.name:
+            matrices = [spec for spec in shape.specs().values() if spec.is_linear_map]
+            flops = config.optimizer.muon_num_ns_steps * sum(map(newton_schulz_flops, matrices))
+            exchanged = 2 * stream / shape.hidden * sum(spec.size for spec in matrices) / ranks
+            self.update = flops / ranks / (rate / tp) + self._transfer(exchanged, per_stage, per_stage)
 
     def _transfer(self, size: float, group: int, span: int) -> float:
         """Seconds to exchange `size` bytes in a group whose members lie within `span` consecutive ranks."""
@@ -77,4 +84,4 @@ class SpeedModel:
         tokens = micro_batch_size * self.tokens_per_row
         computed = tokens + HALF_RATE_TOKENS * self.gpu
         slowest = max(compute * computed + exchange * tokens for compute, exchange in self.devices)
-        return slowest * (self.rows / micro_batch_size + self.bubble) + self.reduction
+        return slowest * (self.rows / micro_batch_size + self.bubble) + self.reduction + self.update

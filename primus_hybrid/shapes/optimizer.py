@@ -27,3 +27,11 @@ class OptimizerShape:
 
 ADAMW = OptimizerShape("adam", ("exp_avg", "exp_avg_sq"))
 MUON = OptimizerShape("muon", ("momentum",))
+
+
+def newton_schulz_flops(spec: TensorSpec) -> float:
+    """Of one step: the Gram matrix, its square, and the product with that."""
+    rows, columns = spec.shape
+    parts = [rows * part / sum(spec.interleaved) for part in spec.interleaved] or [rows]
+    sides = (sorted((part, columns)) for part in parts)
+    return max(spec.experts, 1) * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)

@@ -136,7 +136,7 @@ def nothing_left(config: Config, run: RunFolder, done: int, changes: Changes) ->
     return f"{run} has already done {done} steps. A larger train_iters goes on.{idle}"
 
 
-def check_loaded(config: Config, source: Config) -> list[str]:
+def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
     """Refuses weights of other shapes. Gives notes."""
     ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
     for name, spec in ours.items():
@@ -147,7 +147,13 @@ def check_loaded(config: Config, source: Config) -> list[str]:
                 "Leave out model= and the sizes, and the model is the loaded one."
             )
     unused = [name for name in theirs if name not in ours]
-    return [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
+    notes = [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
+    then, now = source.optimizer.optimizer, config.optimizer.optimizer
+    if has_state and then != now and not config.checkpoint.no_load_optim:
+        notes.append(
+            f"The loaded run was trained with optimizer={then}, so this one, with {now}, takes its weights alone."
+        )
+    return notes
 
 
 def refuse_by_settings(config: Config) -> list[str]:
@@ -158,6 +164,6 @@ def refuse_by_settings(config: Config) -> list[str]:
         return []
     run, (step, *_) = RunFolder.locate(source)
     if source == settings.load:
-        return check_loaded(config, read_run_config(run, step))
+        return check_loaded(config, read_run_config(run, step), has_state=bool(step))
     changes = allowed_changes(config, run, step, read_run_config(run, step), {}, {})
     return [nothing_left(config, run, step, changes)] if step >= (config.training.train_iters or 0) else []

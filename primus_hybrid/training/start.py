@@ -45,21 +45,12 @@ class Start:
             return []
         return self.checkpoint.history if self.kind == "load" else self.checkpoint.origins
 
-    def _could_take_state(self, config: Config) -> bool:
-        has_state = self.checkpoint is not None and self.checkpoint.manifest.optimizer_steps is not None
-        return has_state and not (self.kind == "load" and config.checkpoint.no_load_optim)
-
     def takes_state(self, config: Config) -> bool:
         """Whether the optimizer's state comes along with the weights."""
-        return self._could_take_state(config) and self.trained.optimizer.optimizer == config.optimizer.optimizer
-
-    def notes(self, config: Config) -> list[str]:
-        if self.takes_state(config) or not self._could_take_state(config):
-            return []
-        return [
-            f"{self.checkpoint} was trained with optimizer={self.trained.optimizer.optimizer}, so this run, with "
-            f"optimizer={config.optimizer.optimizer}, takes its weights alone."
-        ]
+        if self.checkpoint is None or self.checkpoint.manifest.optimizer_steps is None:
+            return False
+        is_same_rule = self.trained.optimizer.optimizer == config.optimizer.optimizer
+        return is_same_rule and not (self.kind == "load" and config.checkpoint.no_load_optim)
 
     def described(self, config: Config) -> str:
         state = "weights and optimizer" if self.takes_state(config) else "weights"

@@ -75,7 +75,7 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
     if not (checkpoint := start.checkpoint):
         return True
     if start.kind == "load":
-        config.notes += resume.check_loaded(config, checkpoint.config) + start.notes(config)
+        config.notes += resume.check_loaded(config, start.trained, has_state=bool(checkpoint.step))
         same_data = checkpoint.manifest.fingerprints.get("data") == corpus.train.fingerprint
         if same_data and checkpoint.config.training.seed == config.training.seed:
             config.notes.append(

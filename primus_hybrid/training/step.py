@@ -111,7 +111,7 @@ class Stepper:
         rows = self.read_ahead(step).result()
         self.read_ahead(step + 1)
         self.optimizer.zero_grad()
-        with self._clip.measuring(step):
+        with self._clip.measuring(self.optimizer.steps_taken + 1):
             totals = self._run(self._split(rows), train=True)[0]
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)
         for router in self.model.routers:

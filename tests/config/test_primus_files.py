@@ -194,6 +194,14 @@ def bare(folder, model="gdn_tiny", **overrides):
     return folder / "bare.yaml"
 
 
+@pytest.mark.parametrize(
+    ("in_file", "typed"), [("muon", []), ("adam", ["--optimizer", "muon"]), ("muon", ["optimizer=adam"])]
+)
+def test_muon_is_said_to_differ_from_megatrons(tmp_path, in_file, typed):
+    config = load_config(bare(tmp_path, optimizer=in_file), typed)
+    assert any("Nesterov" in note for note in config.notes) == ("optimizer=adam" not in typed)
+
+
 def test_a_silent_file_has_the_defaults_of_primus(tmp_path):
     config = load_config(bare(tmp_path))
     optimizer, training = config.optimizer, config.training

@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 from support import on_ranks
+from torch.utils.flop_counter import FlopCounterMode
 
 from primus_hybrid import build_model, load_config
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.kernels import Documents, logits
 from primus_hybrid.optim.stretch import Place
+from primus_hybrid.shapes.optimizer import newton_schulz_flops
 
 EVERY_LAYER = ["model=ling_tiny", "hybrid_layer_pattern=KEGM*-+/+E", "num_query_groups=2", "q_lora_rank=64"]
 EVERY_LAYER += ["kda_two_stage_gates=true", "seq_length=32", "global_batch_size=4", "micro_batch_size=4"]
@@ -99,6 +101,20 @@ def test_in_bf16_it_rounds_no_worse_than_torchs():
     assert [(name, ours, theirs) for name, ours, theirs in errors if not ours < 1.5 * theirs + 1e-4] == []
 
 
+def counted_over_stated_flops():
+    stepper = stepper_of(*EVERY_LAYER, "optimizer=muon", "muon_num_ns_steps=1")
+    stepper.accumulate_gradients(1)
+    norm = float(stepper.optimizer.grad_norm())
+    with FlopCounterMode(display=False) as counter:
+        stepper.optimizer.update(RATE, norm)
+    stated = sum(newton_schulz_flops(spec) for spec in stepper.model.shape.specs().values() if spec.is_linear_map)
+    return counter.get_total_flops() / stated
+
+
+def test_the_planner_counts_the_flops_of_the_iteration():
+    assert on_ranks(1, counted_over_stated_flops)[0] == pytest.approx(1)
+
+
 def explicit_logits(q, k, scale, documents):
     """Each head's largest, from the whole score matrix."""
     k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
@@ -107,7 +123,7 @@ def explicit_logits(q, k, scale, documents):
     return (torch.einsum("bthd,bshd->hbts", q, k) * scale)[:, seen].amax(1)
 
 
-@pytest.mark.parametrize("scores_at_once", [1, 2000, 2**25])
+@pytest.mark.parametrize("scores_at_once", [1, 600, 2**24])
 @pytest.mark.parametrize("share_of_starts", [0, 0.15])
 def test_the_largest_logit_counts_only_the_pairs_that_attention_sees(monkeypatch, scores_at_once, share_of_starts):
     monkeypatch.setattr(logits, "SCORES_AT_ONCE", scores_at_once)
@@ -151,6 +167,23 @@ def test_qk_clip_brings_each_loud_head_to_the_threshold_and_leaves_the_others(ov
     assert (before > threshold).sum() == 2
     torch.testing.assert_close(after, before.clamp(max=threshold))
     assert extras["max_attention_logit"] == pytest.approx(float(before.max()))
+
+
+def keys_around_a_clip_with_frozen_queries():
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    words = ["hybrid_layer_pattern=+-", "q_lora_rank=null", "seq_length=32", "optimizer=muon", "qk_clip_interval=1"]
+    model = build_model(load_config("quickstart", [*words, "qk_clip_threshold=1e-3"]))
+    next(piece for piece in model.pieces if piece.name == "layers.0.q_proj").holder.requires_grad_(False)
+    before = model.whole_tensors()["layers.0.kv_b_proj"]
+    result = Stepper(model, Optimizer(model), Packed()).train(1, 0.0)
+    return before, model.whole_tensors()["layers.0.kv_b_proj"], result.extras["max_attention_logit"]
+
+
+def test_qk_clip_spares_the_keys_of_a_frozen_query():
+    before, after, logit = on_ranks(1, keys_around_a_clip_with_frozen_queries)[0]
+    assert logit > 1e-3 and after.equal(before)
 
 
 @pytest.mark.parametrize("region", [Region((0, 3), (4, 3)), Region((2, 0), (2, 6))], ids=["columns", "rows"])

@@ -166,7 +166,7 @@ MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
 
 
 def muon_cases():
-    for name in LAYOUTS.keys() - {"TP"}:
+    for name in LAYOUTS.keys() - {"TP", "DP-plain"}:
         yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
     for family in ("hylo_llama_kda_tiny", "llama_tiny"):
         yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")
@@ -174,7 +174,7 @@ def muon_cases():
 
 @pytest.mark.parametrize(("model", "layout"), sorted(muon_cases(), key=lambda case: case.id))
 def test_muon_and_qk_clip_match_one_process(model, layout):
-    assert_same(LAYOUTS[layout][0], [*model, *MUON], LAYOUTS[layout][1])
+    assert_same(LAYOUTS[layout][0], [*model, *MUON], [*LAYOUTS[layout][1], "use_distributed_optimizer=true"])
     assert one_process(*model, *MUON)[0][1].extras["max_attention_logit"] > 0.1
 
 

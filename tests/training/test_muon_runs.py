@@ -30,11 +30,15 @@ def test_a_file_names_the_optimizer_bare_or_in_its_section(tmp_path, text):
 def test_mistakes_and_idle_settings_are_named():
     with pytest.raises(UserError, match="Use one of adam, muon"):
         load_config("quickstart", ["optimizer=sgd"])
+    with pytest.raises(UserError, match="Give use_distributed_optimizer=true"):
+        load_config("quickstart", ["optimizer=muon", "use_distributed_optimizer=false"])
+    with pytest.raises(UserError, match=r"names the optimizer is optimizer\.optimizer"):
+        load_config("quickstart", ["optimizer.name=muon"])
     config = load_config("quickstart")
     config.optimizer = "muon"
     with pytest.raises(UserError, match=r"set config\.optimizer\.optimizer"):
         finish(config)
-    assert load_config("quickstart", ["muon_momentum=0.9", "qk_clip_threshold=50"]).notes == [
+    assert load_config("quickstart", ["muon_momentum=0", "qk_clip_threshold=50"]).notes == [
         "Without optimizer=muon, nothing reads muon_momentum.",
         "Without qk_clip=true, nothing reads qk_clip_threshold.",
     ]
@@ -54,6 +58,11 @@ def test_a_matrix_saves_one_momentum_and_the_logit_is_logged_at_its_interval(who
         }
     assert kinds == {"q_proj": ["momentum", "weight"], "b_proj": ["exp_avg", "exp_avg_sq", "weight"]}
     assert [record["step"] for record in records(whole) if "max_attention_logit" in record] == [2, 4, 6]
+
+
+def test_a_skipped_step_does_not_cost_a_clip(tmp_path, whole):
+    train(tmp_path / "run", f"branch={whole}@3", "iterations_to_skip=[4]").ok
+    assert [record["step"] for record in records(tmp_path / "run") if "max_attention_logit" in record] == [2, 5]
 
 
 def test_a_branch_goes_on_exactly(tmp_path, whole):
