@@ -16,10 +16,37 @@ _DOWNLOADED = (
     *(*_VOCABULARIES, *_FOR_A_CLASS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "*.jinja", "config.json", "generation_config.json"),
 )
+_USUAL_NAMES = ("spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja")
 
 
 def holds_a_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in (*_VOCABULARIES, *_FOR_A_CLASS))
+
+
+def _is_absent(error: BaseException | None) -> bool:
+    response = getattr(error, "response", None)
+    return response is not None and response.status_code == 404
+
+
+def _download(name: str, offline: bool, with_code: bool) -> Path:
+    import huggingface_hub
+
+    patterns, files = [*_DOWNLOADED, *["*.py"] * with_code], []
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+    except FileNotFoundError as unlisted:
+        if not _is_absent(unlisted.__cause__):
+            raise
+        # A mirror may serve a model's files and no list of them. transformers loads from such a mirror, so we do too.
+        for file in (*(pattern for pattern in _DOWNLOADED if "*" not in pattern), *_USUAL_NAMES):
+            try:
+                files.append(Path(huggingface_hub.hf_hub_download(name, file)))
+            except OSError as error:
+                if not (_is_absent(error) or _is_absent(error.__cause__)):
+                    raise
+        if not files:
+            raise
+    return files[0].parent
 
 
 def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path:
@@ -28,13 +55,11 @@ def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path
         return path
     if name.startswith(("/", ".", "~")) or not name:
         raise UserError(f"The tokenizer folder {name} does not exist.")
-    import huggingface_hub
     from huggingface_hub.utils import disable_progress_bars
 
-    patterns = [*_DOWNLOADED, *["*.py"] * with_code]
     try:
         with disable_progress_bars():
-            return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
+            return _download(name, offline, with_code)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}\n"
