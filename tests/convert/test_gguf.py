@@ -97,6 +97,8 @@ def test_small_types_hold_the_weights_to_their_precision(tmp_path, dtype, matric
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "model.gguf").tensors}
     for name in ("blk.0.ssm_a", "blk.0.ssm_dt.bias", "blk.1.exp_probs_b.bias", "blk.1.ffn_gate_inp.weight"):
         assert stored[name].tensor_type.name == "F32"
+    for wrong_on_amx in ("attn_k_b", "attn_v_b", "ffn_down_shexp"):
+        assert {tensor.tensor_type.name for name, tensor in stored.items() if wrong_on_amx in name} == {"BF16"}
     assert "blk.3.nextn.eh_proj.weight" in stored
     stacked = torch.stack([weights.read(f"layers.3.experts.{expert}.up_proj") for expert in range(16)])
     for name, storage, expected in [

@@ -72,11 +72,18 @@ def write_gguf(
     return architecture
 
 
+def _fails_on_amx(shape: tuple[int, ...]) -> bool:
+    """In Q8_0, llama.cpp there keeps only the first of a stack of heads, and sums a row of one block wrongly."""
+    return len(shape) > 2 or shape[-1] == gguf.GGML_QUANT_SIZES[Storage.Q8_0][0]
+
+
 def _declare(writer: gguf.GGUFWriter, name: str, parts: list[Rule], shapes: Weights, dtype: str) -> Storage:
     shape = tuple(parts[0].make(shapes).shape)
     _, storage, expert_storage = STORAGES[dtype]
     if len(parts) > 1:
         shape, storage = (len(parts), *shape), expert_storage
+    elif storage == Storage.Q8_0 and _fails_on_amx(shape):
+        storage = Storage.BF16
     if parts[0].needs_fp32:
         storage = Storage.F32
     elif shape[-1] % gguf.GGML_QUANT_SIZES[storage][0]:
