@@ -23,6 +23,11 @@ def pytest_ignore_collect(collection_path, config):
         return True
 
 
+def pytest_collection_modifyitems(items):
+    """These take minutes each. Begun last, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name not in ("test_bundle.py", "test_docs.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     """Prepared corpora stay out of the user's cache, and downloaded tokenizers stay in it."""
