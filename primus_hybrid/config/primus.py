@@ -161,10 +161,10 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
         notes.append(f"These Primus keys have no effect here: {', '.join(idle)}.")
     if preset in keys.DIFFERENCES:
         notes.append(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
-    typed = {name.rpartition(".")[2]: text for name, text in overrides}
-    if str((flat | typed).get("optimizer")).lower() == "muon":
+    given = flat | {name.rpartition(".")[2]: text for name, text in overrides}
+    if str(given.get("optimizer")).lower() == "muon":
         notes.append("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
-    if "reset_at_documents" not in flat | dict(overrides):
+    if "reset_at_documents" not in given:
         notes.append("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
     silent, said = (
         {BARE_NAMES[name]: setting_value(BARE_NAMES[name], value, where) for name, value in part.items()}

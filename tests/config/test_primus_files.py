@@ -202,6 +202,12 @@ def test_muon_is_said_to_differ_from_megatrons(tmp_path, in_file, typed):
     assert any("Nesterov" in note for note in config.notes) == ("optimizer=adam" not in typed)
 
 
+@pytest.mark.parametrize("typed", [[], ["reset_at_documents=true"], ["data.reset_at_documents=true"]])
+def test_documents_are_said_to_be_crossed_only_where_they_are(tmp_path, typed):
+    notes = load_config(bare(tmp_path), typed).notes
+    assert any("cross documents" in note for note in notes) == (not typed)
+
+
 def test_a_silent_file_has_the_defaults_of_primus(tmp_path):
     config = load_config(bare(tmp_path))
     optimizer, training = config.optimizer, config.training
