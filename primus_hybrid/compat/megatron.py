@@ -1,11 +1,12 @@
 """Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.distributed import DistributedDataParallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from megatron.core.transformer import multi_token_prediction
@@ -60,6 +61,24 @@ class Router(TopKRouter):
         weighted = aux_loss * len(activation)
         self.aux_loss_sum = self.aux_loss_sum + weighted.detach() / aux_loss_coeff
         return MoEAuxLossAutoScaler.apply(activation, weighted)
+
+
+class DataParallel(DistributedDataParallel):
+    """Megatron refuses to overlap a gradient that reached `main_grad` alone, unless a dummy stands in for it.
+
+    Autograd would add such a dummy to the true gradient from any other use of the weight, and both would be dropped.
+    """
+
+    def _make_backward_post_hook(self, param: nn.Parameter) -> Callable[..., None]:
+        plain = super()._make_backward_post_hook(param)
+
+        def hook(*_: Any) -> None:
+            if param.grad is None and self.ddp_config.overlap_grad_reduce:
+                self.param_to_bucket_group[param].register_grad_ready(param, self.force_all_reduce)
+            else:
+                plain()
+
+        return hook
 
 
 class _NoRule(torch.optim.Optimizer):

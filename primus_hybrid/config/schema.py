@@ -13,6 +13,8 @@ from primus_hybrid.config.origin import Provenance, Values
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
 
+FUSIONS = ("convolution", "gates", "residual", "rope", "weight_gradients", "optimizer", "experts", "routing", "aiter")
+
 
 @dataclass
 class DataConfig(Section):
@@ -47,6 +49,7 @@ class TrainingConfig(Section):
         None, "`full` keeps each sublayer's input only and recomputes the rest.", choices=("full",)
     )
     kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
+    unfused: list[str] = key([], "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS)
     transformer_impl: str = key(
         "auto",
         "`auto` takes Transformer Engine on a GPU when it is installed.",

@@ -1,5 +1,7 @@
 """One kernel interface and its three back ends."""
 
+from collections.abc import Iterable
+
 from primus_hybrid.compat.quiet import without_unused_packages
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
@@ -10,8 +12,20 @@ __all__ = ["BACK_ENDS", "Documents", "Kernels", "load_kernels"]
 BACK_ENDS = ("reference", "chunked", "fla")
 
 
-def load_kernels(name: str, *, max_triton_stages: int | None = None, hopper_workaround: bool | None = None) -> Kernels:
+def load_kernels(
+    name: str,
+    *,
+    max_triton_stages: int | None = None,
+    hopper_workaround: bool | None = None,
+    unfused: Iterable[str] = (),
+) -> Kernels:
     """The back end called `name`. FLA and Triton are imported only for "fla", whose autotuning the limit bounds."""
+    kernels = _back_end(name, max_triton_stages, hopper_workaround)
+    kernels.unfused = frozenset(unfused)
+    return kernels
+
+
+def _back_end(name: str, max_triton_stages: int | None, hopper_workaround: bool | None) -> Kernels:
     if name == "reference":
         from primus_hybrid.kernels.reference import ReferenceKernels
 

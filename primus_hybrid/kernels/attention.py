@@ -27,7 +27,9 @@ def _whole_rows(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
     return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale).transpose(1, 2)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, unfused: frozenset[str] = frozenset()
+) -> Tensor:
     rows, length, heads, key_dim = q.shape
     value_dim = v.shape[-1]
     width = -(-max(key_dim, value_dim) // 8) * 8

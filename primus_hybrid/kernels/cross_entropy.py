@@ -5,7 +5,6 @@ products, as for the plain loss, and the backward pass only scales what the forw
 """
 
 from collections.abc import Callable
-from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+from primus_hybrid.kernels.main_grad import add_product
 from primus_hybrid.kernels.reference import widen
 
 
@@ -53,27 +53,6 @@ class TorchSoftmax:
 def slice_tokens(columns: int, on_cpu: bool) -> int:
     """Tokens a slice: few enough for a CPU's cache, and on a GPU enough to hide each pass over the weight gradient."""
     return max(128, 2**22 // columns) if on_cpu else max(1024, 2**29 // columns // 256 * 256)
-
-
-@cache
-def _has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether this build of torch adds a 16-bit matrix product into an fp32 matrix in one call."""
-    ones = torch.ones(16, 16, device=device, dtype=dtype)
-    total = ones.float()
-    try:
-        torch.addmm(total, ones.T, ones, out_dtype=torch.float32, out=total)
-    except (RuntimeError, TypeError):
-        return False
-    return bool((total == 17).all())
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    elif left.is_cuda and _has_widening_product(left.device, left.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    else:
-        total.add_(left @ right)
 
 
 def _over_ranks(log_sum: Tensor, label_logit: Tensor, group: ProcessGroup) -> tuple[Tensor, Tensor]:
@@ -133,7 +112,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:
-                _add_product(d_weight, d_logits.T, hidden[tokens])
+                add_product(d_weight, d_logits.T, hidden[tokens])
         ctx.save_for_backward(d_hidden, d_weight)
         ctx.dtype = hidden.dtype
         ctx.mark_non_differentiable(losses)

@@ -17,6 +17,8 @@ GateActivation = Literal["sigmoid", "silu"]
 
 class Kernels(ABC):
     name: str
+    unfused: frozenset[str] = frozenset()
+    """The fusions that the run has switched off."""
 
     @abstractmethod
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:

@@ -55,7 +55,7 @@ class RecordingKernels(Kernels):
     """Runs `inner` unchanged. The first call of each shape supplies its document lengths or tokens an expert."""
 
     def __init__(self, inner: Kernels) -> None:
-        self.inner, self.name = inner, inner.name
+        self.inner, self.name, self.unfused = inner, inner.name, inner.unfused
         self.calls: Counter[ScanShape | ExpertShape] = Counter()
         self.splits: dict[ScanShape | ExpertShape, list[int]] = {}
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.cpu import passing_for_cuda
-from primus_hybrid.compat.megatron import drop_update_rule, master_shards
+from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, master_shards
+from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
 from primus_hybrid.optim.adamw import AdamW
@@ -46,9 +47,12 @@ class Optimizer:
             overlap_param_gather=parallel.overlap_param_gather and replicated,
         )
         self.chunks = [
-            DistributedDataParallel(megatron, ddp, chunk, disable_bucketing=index > 0, pg_collection=groups)
+            DataParallel(megatron, ddp, chunk, disable_bucketing=index > 0, pg_collection=groups)
             for index, chunk in enumerate(model.chunks)
         ]
+        if "weight_gradients" not in model.config.training.unfused:
+            for parameter in (it for it in model.parameters() if it.requires_grad):
+                offer_main_grad(parameter)
         if ddp.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             megatron.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]

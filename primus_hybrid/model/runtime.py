@@ -119,5 +119,6 @@ def start_runtime(config: Config) -> Runtime:
         kernel_backend(config),
         max_triton_stages=hardware.max_triton_stages,
         hopper_workaround=hardware.hopper_workaround,
+        unfused=config.training.unfused,
     )
     return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)

@@ -184,7 +184,7 @@ def test_each_rank_has_its_own_cache(monkeypatch, tmp_path):
 
 def test_the_grouped_product_of_a_gpu_is_called_rightly(monkeypatch):
     """torch has a slow version of that operator for CPUs."""
-    monkeypatch.setattr("primus_hybrid.kernels.gpu.backend.has_grouped_mm", lambda *_: True)
+    monkeypatch.setattr("primus_hybrid.kernels.gpu.experts.has_grouped_mm", lambda *_: True)
     call = Samples(Documents.whole_rows(1, 1, CPU), torch.float32, HeadSizes()).grouped_linear()
     assert check_call("grouped", call, load_kernels("fla"), 1e-5).ok
     (d_x,) = torch.autograd.grad(call.run(load_kernels("fla")).sum(), call.leaves()[0])

@@ -37,7 +37,7 @@ class ChunkedKernels(ReferenceKernels):
         return recurrences.state_space(x, dt, a, b, c, d, documents, self.chunk)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
-        return attention(q, k, v, scale, documents)
+        return attention(q, k, v, scale, documents, self.unfused)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return RMSNorm.apply(x, weight, eps)

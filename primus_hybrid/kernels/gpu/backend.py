@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.compat import fla_quirks
-from primus_hybrid.compat.grouped_mm import grouped_mm, has_grouped_mm
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.chunked import ChunkedKernels
 from primus_hybrid.kernels.cross_entropy import linear_cross_entropy
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.gpu.experts import grouped_linear
 from primus_hybrid.kernels.gpu.gates import LogDecay, ScaleHeads
 from primus_hybrid.kernels.gpu.softmax import TritonSoftmax
 from primus_hybrid.kernels.gpu.swiglu import SwiGLU
@@ -113,9 +113,7 @@ class FlaKernels(ChunkedKernels):
         return SwiGLU.apply(x.contiguous(), limit)
 
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        if not has_grouped_mm(x, weight):
-            return super().grouped_linear(x, weight, counts)
-        return grouped_mm(x, weight, counts)
+        return grouped_linear(x, weight, counts, self.unfused)
 
     def linear_cross_entropy(
         self,
