@@ -23,7 +23,12 @@ def _make_counters_tensors() -> None:
     ASTTransformer.visit_For = visit_loop
 
 
+FP8_TYPES = {"fp8e4nv": torch.float8_e4m3fn, "fp8e4b8": torch.float8_e4m3fnuz}
+
+
 def _widen(x: TensorHandle) -> TensorHandle:
+    if narrow := FP8_TYPES.get(x.dtype.scalar.name):
+        return TensorHandle(torch.tensor(x.data).view(narrow).float().numpy(), tl.float32)
     if x.dtype.scalar != tl.bfloat16:
         return x
     return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -34,10 +39,15 @@ def _round(data: np.ndarray) -> TensorHandle:
 
 
 def _compute_bf16() -> None:
-    """numpy has no bf16, so the interpreter holds the bits as integers, and then does integer arithmetic on them."""
+    """numpy has no bf16, so the interpreter holds the bits as integers, and then does integer arithmetic on them.
+
+    Its own casts to FP8 round otherwise than a GPU's.
+    """
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
 
     def convert(builder: Any, x: TensorHandle, dtype: Any, rounding: Any = None) -> TensorHandle:
+        if narrow := FP8_TYPES.get(dtype.scalar.name):
+            return TensorHandle(torch.tensor(_widen(x).data).to(narrow).view(torch.uint8).numpy(), dtype.scalar)
         return _round(_widen(x).data) if dtype.scalar == tl.bfloat16 else cast(builder, _widen(x), dtype)
 
     def combine(builder: Any, left: TensorHandle, right: TensorHandle, operation: Any) -> TensorHandle:

@@ -103,10 +103,6 @@ def check(config: Config) -> None:
         "optimizer=muon shares its work out as the distributed optimizer does. Give use_distributed_optimizer=true.",
     )
     _require(
-        config.training.precision != "fp8" or config.training.transformer_impl != "local",
-        "precision=fp8 needs Transformer Engine. Leave transformer_impl at auto, or use precision=bf16.",
-    )
-    _require(
         logging.profile_step_end is None or 1 <= (logging.profile_step_start or 0) <= logging.profile_step_end,
         "profile_step_end needs a profile_step_start that is not after it.",
     )

@@ -50,6 +50,9 @@ class TrainingConfig(Section):
     )
     kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
     unfused: list[str] = key([], "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS)
+    keep_scan_states: bool = key(
+        False, "On a GPU, KDA and GDN keep their scans' states rather than compute them again. It takes more memory."
+    )
     transformer_impl: str = key(
         "auto",
         "`auto` takes Transformer Engine on a GPU when it is installed.",

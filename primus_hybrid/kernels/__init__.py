@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+import torch
+
 from primus_hybrid.compat.quiet import without_unused_packages
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
@@ -18,14 +20,16 @@ def load_kernels(
     max_triton_stages: int | None = None,
     hopper_workaround: bool | None = None,
     unfused: Iterable[str] = (),
+    keep_scan_states: bool = False,
+    fp8: torch.dtype | None = None,
 ) -> Kernels:
     """The back end called `name`. FLA and Triton are imported only for "fla", whose autotuning the limit bounds."""
-    kernels = _back_end(name, max_triton_stages, hopper_workaround)
-    kernels.unfused = frozenset(unfused)
+    kernels = _back_end(name, max_triton_stages, hopper_workaround, keep_scan_states)
+    kernels.unfused, kernels.fp8 = frozenset(unfused), fp8
     return kernels
 
 
-def _back_end(name: str, max_triton_stages: int | None, hopper_workaround: bool | None) -> Kernels:
+def _back_end(name: str, max_triton_stages: int | None, hopper_workaround: bool | None, keep_states: bool) -> Kernels:
     if name == "reference":
         from primus_hybrid.kernels.reference import ReferenceKernels
 
@@ -42,5 +46,5 @@ def _back_end(name: str, max_triton_stages: int | None, hopper_workaround: bool 
         with without_unused_packages():
             from primus_hybrid.kernels.gpu.backend import FlaKernels
 
-        return FlaKernels(hopper_workaround)
+        return FlaKernels(hopper_workaround, keep_states)
     raise UserError(f"There are no kernels called {name!r}. Choose one of: {', '.join(BACK_ENDS)}.")

@@ -11,7 +11,7 @@ from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.full_size import NOT_BY_TOKEN, FullSize
 from primus_hybrid.kernels.interface import Kernels
 from primus_hybrid.kernels.reference import ReferenceKernels
-from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents, with_cast_error
 from primus_hybrid.kernels.uses import Use
 
 ROWS, LENGTH = 2, 150
@@ -58,7 +58,7 @@ def output_and_gradients(call: Call, kernels: Kernels, d_out: Tensor) -> list[Te
     """The output, then the gradient of each of the call's leaves."""
     with torch.enable_grad():
         out = call.run(kernels)
-    return [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype))]
+    return [out.detach(), *map(with_cast_error, torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype)))]
 
 
 def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor, list[Tensor]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from primus_hybrid.kernels.main_grad import add_product
+from primus_hybrid.kernels.main_grad import add_product, main_grad_of
 from primus_hybrid.kernels.reference import widen
 
 
@@ -114,7 +114,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_weight is not None:
                 add_product(d_weight, d_logits.T, hidden[tokens])
         ctx.save_for_backward(d_hidden, d_weight)
-        ctx.dtype = hidden.dtype
+        ctx.dtype, ctx.main_grad = hidden.dtype, main_grad_of(weight)
         ctx.mark_non_differentiable(losses)
         return ((losses if penalties is None else losses + penalties) * token_weights).sum(), losses
 
@@ -123,9 +123,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         # One dimension keeps the factor in fp32; a GPU would round a factor with none to the gradient's type.
         factor = d_total.reshape(1)
+        d_hidden, d_weight = ctx.saved_tensors
+        if ctx.main_grad is not None:
+            ctx.main_grad.addcmul_(d_weight, factor)
+            d_weight = None
         d_hidden, d_weight = (
             None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
-            for x in ctx.saved_tensors
+            for x in (d_hidden, d_weight)
         )
         return d_hidden, d_weight, None, None, None, None, None, None
 

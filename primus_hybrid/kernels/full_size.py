@@ -14,11 +14,12 @@ from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.samples import Call, decay_levels, packed_documents
+from primus_hybrid.kernels.shared_gradient import with_place
 from primus_hybrid.kernels.uses import DocumentLayout, TensorLayout, Use
 
 TOKENS = 300
 """Several of any back end's chunks, and a multiple of none."""
-NOT_BY_TOKEN = ("weight", "bias", "a_log", "dt_bias", "a", "d", "counts")
+NOT_BY_TOKEN = ("weight", "bias", "a_log", "dt_bias", "a", "d", "counts", "table")
 RANGES = {
     "bias": (-0.5, 0.5),
     "a_log": (0, 2.7),
@@ -26,6 +27,7 @@ RANGES = {
     "beta": (0.05, 0.95),
     "a": (-2, -1),
     "token_weights": (0.5, 1),
+    "table": (-1, 1),
 }
 """Of uniform values, by the argument's name."""
 EXPERT_SHARES = (37, 0, 1, 90, 0)
@@ -75,15 +77,17 @@ class FullSize:
         elif name in ("log_decay", "dt"):
             levels = decay_levels(*x.shape[2:]).to(self.device)
             x.uniform_(0.5, 1.5, generator=generator).mul_(levels if name == "dt" else -levels)
+        elif name in ("q", "k") and self.layouts.get("unit"):
+            x.normal_(generator=generator).div_(x.norm(dim=-1, keepdim=True))
         elif name != "weight":
             # A limit must bind, and attention must not be all on one token.
             scale = self.layouts.get("scale") if name == "q" else None
             std = 0.8 / scale / x.shape[-1] ** 0.5 if scale else self.layouts.get("limit") or 1
             x.normal_(0, std, generator=generator)
-        elif method in ("grouped_linear", "linear_cross_entropy"):
+        elif method in ("grouped_linear", "fp8_linear", "linear_cross_entropy"):
             x.normal_(0, 2 * x.shape[-1] ** -0.5, generator=generator)
         else:
-            x.uniform_(*((-0.5, 0.5) if method == "causal_conv" else (0.5, 1.5)), generator=generator)
+            x.uniform_(*((-0.5, 0.5) if "conv" in method else (0.5, 1.5)), generator=generator)
 
     def _argument(self, name: str, layout: Any) -> Any:
         if isinstance(layout, DocumentLayout):
@@ -99,7 +103,8 @@ class FullSize:
         self._draw(name, x[tuple(slice(None if stride else 1) for stride in layout.strides)])
         if name == "token_weights":
             return x.copy_(self.spread(self.take(x)))
-        return x.detach().requires_grad_(x.is_floating_point())
+        x = x.detach().requires_grad_(x.is_floating_point() and name != "table")
+        return with_place(x) if layout.has_place else x
 
     def _part(self, name: str, value: Any) -> Any:
         if isinstance(value, Documents):

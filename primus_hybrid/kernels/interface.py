@@ -7,6 +7,7 @@ as slices of one fused projection. No state crosses a document boundary.
 from abc import ABC, abstractmethod
 from typing import Literal
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -19,10 +20,28 @@ class Kernels(ABC):
     name: str
     unfused: frozenset[str] = frozenset()
     """The fusions that the run has switched off."""
+    fp8: torch.dtype | None = None
+    """The type of the run's FP8 products. Kernels that make their inputs may cast them on the way."""
+
+    def fuses(self, fusion: str) -> bool:
+        """Whether layers should call this fusion's operation rather than those that it stands for."""
+        return False
 
     @abstractmethod
     def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         """SiLU of a causal depthwise convolution. x [B, S, C], weight [C, width], bias [C]."""
+
+    @abstractmethod
+    def conv_split(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        widths: tuple[int, ...],
+        head_dim: int | None,
+        documents: Documents,
+    ) -> tuple[Tensor, ...]:
+        """`causal_conv` in three parts of these widths. With `head_dim`, the first two are L2-normalised by head."""
 
     @abstractmethod
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
@@ -33,13 +52,13 @@ class Kernels(ABC):
 
     @abstractmethod
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         """The gated delta rule; returns [B, S, H, V].
 
-        q and k [B, S, key heads, K] are L2-normalised here (epsilon 1e-6) and q is scaled by K^-0.5. Value head j
-        uses key head j // (H / key heads). v [B, S, H, V]; beta [B, S, H] in (0, 1); log_decay <= 0 in fp32,
-        [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
+        q and k [B, S, key heads, K] are L2-normalised here (epsilon 1e-6) unless `unit` says that they are already,
+        and q is scaled by K^-0.5. Value head j uses key head j // (H / key heads). v [B, S, H, V]; beta [B, S, H] in
+        (0, 1); log_decay <= 0 in fp32, [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
         """
 
     @abstractmethod
@@ -57,8 +76,19 @@ class Kernels(ABC):
         """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V]."""
 
     @abstractmethod
+    def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:
+        """RoPE on the last 2 P channels of x [B, S, H, K]. table [positions, 2, P] holds fp32 cosines and sines.
+
+        A pair is two `adjacent` channels, or else channels P apart. In the result they are always P apart.
+        """
+
+    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """RMSNorm over the last dimension."""
+
+    @abstractmethod
+    def add_rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The RMSNorm of `x + addend`, and that sum."""
 
     @abstractmethod
     def norm_then_gate(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: GateActivation) -> Tensor:
@@ -71,6 +101,10 @@ class Kernels(ABC):
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
         """`silu(gate) * up` for x [..., 2 F] = [gate, up]. A limit caps silu(gate) above and clamps up both ways."""
+
+    @abstractmethod
+    def fp8_linear(self, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """x [N, in] times the first `rows` of weight [out, in] in FP8, both ways, and times its other rows plainly."""
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:

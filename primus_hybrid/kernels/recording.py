@@ -55,7 +55,7 @@ class RecordingKernels(Kernels):
     """Runs `inner` unchanged. The first call of each shape supplies its document lengths or tokens an expert."""
 
     def __init__(self, inner: Kernels) -> None:
-        self.inner, self.name, self.unfused = inner, inner.name, inner.unfused
+        self.inner, self.name, self.unfused, self.fp8 = inner, inner.name, inner.unfused, inner.fp8
         self.calls: Counter[ScanShape | ExpertShape] = Counter()
         self.splits: dict[ScanShape | ExpertShape, list[int]] = {}
 
@@ -70,10 +70,10 @@ class RecordingKernels(Kernels):
         self._record(shape, documents.host_offsets.diff())
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         self._record_scan("kda" if log_decay.dim() == 4 else "gdn", k, v, documents)
-        return self.inner.delta_rule(q, k, v, log_decay, beta, documents)
+        return self.inner.delta_rule(q, k, v, log_decay, beta, documents, unit)
 
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
@@ -89,6 +89,11 @@ class RecordingKernels(Kernels):
         return self.inner.grouped_linear(x, weight, counts)
 
     causal_conv = _forwarded("causal_conv")
+    conv_split = _forwarded("conv_split")
+    rotate = _forwarded("rotate")
+    add_rms_norm = _forwarded("add_rms_norm")
+    fp8_linear = _forwarded("fp8_linear")
+    fuses = _forwarded("fuses")
     log_decay = _forwarded("log_decay")
     attention = _forwarded("attention")
     rms_norm = _forwarded("rms_norm")

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.fp8 import EmulatedFp8, Fp8Linear
 from primus_hybrid.kernels.interface import GateActivation, Kernels
 
 L2_NORM_EPS = 1e-6
@@ -48,6 +49,20 @@ class ReferenceKernels(Kernels):
             total = total + tap * earlier
         return F.silu(total).to(x.dtype)
 
+    def conv_split(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        widths: tuple[int, ...],
+        head_dim: int | None,
+        documents: Documents,
+    ) -> tuple[Tensor, ...]:
+        parts = list(self.causal_conv(x, weight, bias, documents).split(list(widths), -1))
+        if head_dim:
+            parts[:2] = (_l2_normalise(widen(it).unflatten(-1, (-1, head_dim))).flatten(2) for it in parts[:2])
+        return tuple(part.to(x.dtype) for part in parts)
+
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
         shifted = widen(x) + dt_bias.view(x.shape[-2:])
         rate = a_log.exp()[:, None]
@@ -56,12 +71,12 @@ class ReferenceKernels(Kernels):
         return lower_bound * torch.sigmoid(rate * shifted)
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         rows, _, heads, value_dim = v.shape
         key_dim = k.shape[-1]
-        q = _share_heads(_l2_normalise(widen(q)), heads) * key_dim**-0.5
-        k = _share_heads(_l2_normalise(widen(k)), heads)
+        q, k = (_share_heads(widen(x) if unit else _l2_normalise(widen(x)), heads) for x in (q, k))
+        q = q * key_dim**-0.5
         decay = log_decay.exp() if log_decay.dim() == 4 else log_decay.exp()[..., None]
         decay = decay * (documents.positions > 0)[..., None, None]
         state = q.new_zeros(rows, heads, key_dim, value_dim)
@@ -97,8 +112,20 @@ class ReferenceKernels(Kernels):
         weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
         return torch.einsum("bhij,bjhv->bihv", weights, _share_heads(widen(v), heads)).to(v.dtype)
 
+    def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:
+        if plain := x.shape[-1] - 2 * table.shape[-1]:
+            left, x = x.split([plain, x.shape[-1] - plain], -1)
+        cos, sin = table[documents.positions][:, :, None].unbind(-2)
+        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if adjacent else x.chunk(2, -1)
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        return torch.cat([left, rotated], -1) if plain else rotated
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return (_rms_normalise(widen(x), eps) * widen(weight)).to(x.dtype)
+
+    def add_rms_norm(self, x: Tensor, addend: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        total = x if addend is None else x + addend
+        return self.rms_norm(total, weight, eps), total
 
     def norm_then_gate(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: GateActivation) -> Tensor:
         opening = torch.sigmoid(widen(gate)) if activation == "sigmoid" else F.silu(widen(gate))
@@ -114,6 +141,9 @@ class ReferenceKernels(Kernels):
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return (gate * up).to(x.dtype)
+
+    def fp8_linear(self, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return Fp8Linear.apply(x, weight, rows, dtype, EmulatedFp8())
 
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         pairs = zip(x.split(counts.tolist()), weight.unbind(), strict=True)

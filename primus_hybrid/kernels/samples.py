@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.fp8 import EmulatedFp8, take_cast
 from primus_hybrid.kernels.interface import Kernels
 
 AWKWARD_LENGTHS = (1, 3, 65, 2, 63, 64)
@@ -25,6 +26,14 @@ class HeadSizes:
     value_dim: int = 64
 
 
+def with_cast_error(x: Tensor) -> Tensor:
+    """If a kernel sent an FP8 cast along with x, x is made as wrong as that cast is, so that a comparison sees it."""
+    if (cast := take_cast(x)) is None:
+        return x
+    right = EmulatedFp8().rows(x.detach().view(cast.values.shape), cast.values.dtype)
+    return x + cast.widened().sub_(right.widened()).view(x.shape).to(x.dtype)
+
+
 @dataclass(frozen=True)
 class Call:
     """One call of a kernel. Its floating-point tensors that require a gradient get one."""
@@ -36,8 +45,11 @@ class Call:
         return [x for x in self.arguments if isinstance(x, Tensor) and x.requires_grad]
 
     def run(self, kernels: Kernels) -> Tensor:
+        """The results that have a gradient, side by side."""
         result = getattr(kernels, self.method)(*self.arguments)
-        return result[0] if isinstance(result, tuple) else result
+        if self.method == "linear_cross_entropy":
+            return result[0]
+        return torch.cat([*map(with_cast_error, result)], -1) if isinstance(result, tuple) else with_cast_error(result)
 
     def to(self, dtype: torch.dtype) -> "Call":
         """The same values in another floating-point type."""
@@ -96,6 +108,13 @@ class Samples:
         offset = self.uniform(-0.5, 0.5, self.channels) if bias else None
         return Call("causal_conv", (self._slice(self.channels), weight, offset, self.documents))
 
+    def conv_split(self, normalised: bool) -> Call:
+        keys = self.sizes.key_heads * self.sizes.key_dim
+        widths = (keys, keys, self.channels) if normalised else (self.channels, keys, keys)
+        x, weight = self._slice(sum(widths)), self.uniform(-0.5, 0.5, sum(widths), 4)
+        bias, head_dim = (None, self.sizes.key_dim) if normalised else (self.uniform(-0.5, 0.5, sum(widths)), None)
+        return Call("conv_split", (x, weight, bias, widths, head_dim, self.documents))
+
     def log_decay(self, lower_bound: float | None = None) -> Call:
         heads, key_dim = self.sizes.heads, self.sizes.key_dim
         x = self._slice(heads * key_dim).detach().unflatten(-1, (heads, key_dim)).requires_grad_()
@@ -119,6 +138,16 @@ class Samples:
         v = self.normal(*self.keys[:3], self.sizes.value_dim)
         return Call("attention", (q, k, v, 0.8 * self.sizes.key_dim**-0.5, self.documents))
 
+    def rotate(self, adjacent: bool) -> Call:
+        """As in MLA, which rotates some of a head's channels, or as in grouped-query attention."""
+        x = self._slice(self.channels).detach().view(self.values).requires_grad_()
+        table = self.uniform(-1, 1, self.documents.length, 2, self.sizes.value_dim // (4 if adjacent else 2), fp32=True)
+        return Call("rotate", (x, table.detach(), adjacent, self.documents))
+
+    def add_rms_norm(self, adds: bool = True) -> Call:
+        x, addend = (self.normal(*self.tokens, self.channels) for _ in range(2))
+        return Call("add_rms_norm", (x, addend if adds else None, self.uniform(0.5, 1.5, self.channels), 1e-5))
+
     def rms_norm(self) -> Call:
         return Call("rms_norm", (self._slice(self.channels), self.uniform(0.5, 1.5, self.channels), 1e-5))
 
@@ -133,6 +162,11 @@ class Samples:
 
     def swiglu(self, limit: float | None = None) -> Call:
         return Call("swiglu", (self.normal(*self.tokens, 2 * self.channels), limit))
+
+    def fp8_linear(self, dtype: torch.dtype, inputs: int = 80, rows: int = 96, precise_rows: int = 5) -> Call:
+        """It is not among the `OPERATIONS`, because not every GPU has FP8."""
+        weight = self.normal(rows + precise_rows, inputs, std=inputs**-0.5)
+        return Call("fp8_linear", (self.normal(math.prod(self.tokens), inputs), weight, rows, dtype))
 
     def grouped_linear(self, counts: tuple[int, ...] = (37, 0, 1, 90, 0), inputs: int = 64, outputs: int = 96) -> Call:
         weight = self.normal(len(counts), outputs, inputs, std=inputs**-0.5)
@@ -149,13 +183,18 @@ class Samples:
 OPERATIONS: dict[str, Callable[[Samples], Call]] = {
     "causal_conv": Samples.causal_conv,
     "causal_conv_bias": lambda samples: samples.causal_conv(bias=True),
+    "conv_split": lambda samples: samples.conv_split(normalised=True),
+    "conv_split_bias": lambda samples: samples.conv_split(normalised=False),
     "log_decay": Samples.log_decay,
     "log_decay_bounded": lambda samples: samples.log_decay(lower_bound=-5.0),
     "kda": lambda samples: samples.delta_rule(per_channel=True),
     "gdn": lambda samples: samples.delta_rule(per_channel=False),
     "state_space": Samples.state_space,
     "attention": Samples.attention,
+    "rotate_adjacent": lambda samples: samples.rotate(adjacent=True),
+    "rotate_halves": lambda samples: samples.rotate(adjacent=False),
     "rms_norm": Samples.rms_norm,
+    "add_rms_norm": Samples.add_rms_norm,
     "norm_then_sigmoid_gate": lambda samples: samples.norm_then_gate("sigmoid"),
     "norm_then_silu_gate": lambda samples: samples.norm_then_gate("silu"),
     "gate_then_norm": Samples.gate_then_norm,

@@ -10,6 +10,7 @@ from torch import Tensor
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.shared_gradient import has_place
 
 ALIGNMENT = 128
 """No kernel is specialised on more of a tensor's address than its remainder by this many elements."""
@@ -21,6 +22,8 @@ class TensorLayout:
     strides: tuple[int, ...]
     offset: int
     dtype: torch.dtype
+    has_place: bool
+    """Whether its gradient is written into that of a whole projection."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class DocumentLayout:
 def _without_values(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         offset = int(argument.storage_offset()) % ALIGNMENT
-        return TensorLayout(tuple(argument.shape), argument.stride(), offset, argument.dtype)
+        return TensorLayout(tuple(argument.shape), argument.stride(), offset, argument.dtype, has_place(argument))
     if isinstance(argument, Documents):
         return DocumentLayout(argument.rows, argument.length, argument.packed)
     return argument

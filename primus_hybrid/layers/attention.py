@@ -40,7 +40,7 @@ class MLA(SoftmaxMixer):
     def __init__(self, shape: MLAShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
-        self.rope = Rope(context.model, shape.rope_dim, adjacent_pairs=True)
+        self.rope = Rope(context.model, self.kernels, shape.rope_dim, adjacent_pairs=True)
         self.scale = mla_softmax_scale(context.model)
         inputs = ["q_a_proj" if shape.q_rank else "q_proj", "kv_a_proj", *(["g_proj"] if shape.gate else [])]
         self.in_widths = self.widths(*inputs)
@@ -54,7 +54,7 @@ class MLA(SoftmaxMixer):
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         shape, eps = self.shape, self.context.model.mla_layernorm_epsilon
-        q, kv, *gate = self.in_proj(x)[0].split(self.in_widths, -1)
+        q, kv, *gate = self.project(self.in_proj, x, self.in_widths)
         if shape.q_rank:
             q = self.q_b_proj(self.kernels.rms_norm(self.whole_latent(q), self.q_a_norm, eps))[0]
         latent, shared_key = self.whole_latent(kv).split([shape.kv_rank, shape.rope_dim], -1)
@@ -63,10 +63,7 @@ class MLA(SoftmaxMixer):
         shared_key = self.shared_by_heads(shared_key).repeat(1, 1, self.cp_group.size())
         shared_key = self.rope(self.to_heads(shared_key, documents)[:, :, None], documents)
 
-        q = self.to_heads(q, documents).unflatten(-1, (-1, shape.key_dim))
-        if self.rope.enabled:
-            plain, rotated = q.split([shape.nope_dim, shape.rope_dim], -1)
-            q = torch.cat([plain, self.rope(rotated, documents)], -1)
+        q = self.rope(self.to_heads(q, documents).unflatten(-1, (-1, shape.key_dim)), documents)
         k, v = self.to_heads(kv, documents).unflatten(-1, (q.shape[2], -1)).split([shape.nope_dim, shape.value_dim], -1)
         k = torch.cat([k, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
         out = self.to_tokens(self.softmax_attention(q, k, v, self.scale, documents))
@@ -102,7 +99,7 @@ class GroupedQueryAttention(SoftmaxMixer):
     def __init__(self, shape: AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.head_dim, self.groups = shape.head_dim, shape.groups
-        self.rope = Rope(context.model, shape.head_dim, adjacent_pairs=False)
+        self.rope = Rope(context.model, self.kernels, shape.head_dim, adjacent_pairs=False)
         submodules = SelfAttentionSubmodules(
             linear_qkv=lambda *args, **kwargs: self.column("qkv_proj"),
             core_attention=lambda **kwargs: _CoreAttention(self.attend),

@@ -2,16 +2,15 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import (
-    ColumnParallelLinear,
-    RowParallelLinear,
     copy_to_tensor_model_parallel_region,
     gather_from_tensor_model_parallel_region,
     set_tensor_model_parallel_attributes,
@@ -23,8 +22,10 @@ from torch import Tensor, nn
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels.shared_gradient import reshaped, split_projection
+from primus_hybrid.layers.linear import ColumnLinear, Fp8ColumnLinear, Fp8RowLinear, RowLinear
 from primus_hybrid.shapes import LayerShape, TensorSpec
-from primus_hybrid.shapes.base import FP8_ALIGNMENT
+from primus_hybrid.shapes.base import FP8_ALIGNMENT, fp8_rows
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class LayerContext:
     def linear_class(self, column: bool, local_shape: Sequence[int]) -> type:
         # A matrix that FP8 products cannot take stays in bf16.
         if self.engine is None or (self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)):
-            return ColumnParallelLinear if column else RowParallelLinear
+            return ColumnLinear if column else RowLinear
         return self.engine.column_parallel_linear() if column else self.engine.row_parallel_linear()
 
 
@@ -91,24 +92,28 @@ class Layer(MegatronModule):
             config = copy.copy(config)
             config.sequence_parallel = False
         rows, columns = sum(self.widths(*names)), self.specs[names[0]].shape[1]
-        linear_class = self.context.linear_class(True, (rows, columns))
-        return self._linear(linear_class, names, columns, rows * self.tp_group.size(), config, gather_output=False)
+        return self._linear(True, names, columns, rows * self.tp_group.size(), config, gather_output=False)
 
     def row(self, name: str) -> nn.Module:
         rows, columns = self.specs[name].shape
-        linear_class = self.context.linear_class(False, self.local_shape(self.specs[name]))
-        return self._linear(linear_class, [name], columns, rows, self.config, input_is_parallel=True)
+        return self._linear(False, [name], columns, rows, self.config, input_is_parallel=True)
+
+    def _linear_class(self, column: bool, names: Sequence[str]) -> Callable[..., Any]:
+        parts = [(self.specs[name], self.local_shape(self.specs[name])) for name in names]
+        if self.kernels.fp8 and (rows := fp8_rows(parts)):
+            return partial(Fp8ColumnLinear if column else Fp8RowLinear, kernels=self.kernels, fp8_rows=rows)
+        return self.context.linear_class(column, (sum(self.widths(*names)), parts[0][1][1]))
 
     def _linear(
         self,
-        linear_class: type,
+        column: bool,
         names: Sequence[str],
         inputs: int,
         outputs: int,
         config: TransformerConfig,
         **kind: bool,
     ) -> nn.Module:
-        linear = linear_class(
+        linear = self._linear_class(column, names)(
             inputs,
             outputs,
             config=config,
@@ -121,6 +126,25 @@ class Layer(MegatronModule):
         )
         self.adopt(linear.weight, *names)
         return linear
+
+    def project(self, linear: nn.Module, x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
+        """The result of a linear that `column` made, in parts of these widths."""
+        if isinstance(linear, Fp8ColumnLinear):
+            return linear(x, widths)[0]
+        whole = linear(x)[0]
+        return split_projection(whole, widths) if self.kernels.fuses("convolution") else whole.split(list(widths), -1)
+
+    def convolve(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, head_dim: int | None, documents: Documents
+    ) -> tuple[Tensor, ...]:
+        """The three parts of a convolution, for this rank's heads. Only a fused one normalises by `head_dim`."""
+        widths = [self.local_shape(spec)[0] for _, spec in self.parts[weight]]
+        own = tuple(width // self.cp_group.size() for width in widths)
+        x, weight = self.to_heads(x, documents, widths), self.for_own_heads(weight)
+        bias = None if bias is None else self.for_own_heads(bias)
+        if self.kernels.fuses("convolution"):
+            return self.kernels.conv_split(x, weight, bias, own, head_dim, documents)
+        return self.kernels.causal_conv(x, weight, bias, documents).split(list(own), -1)
 
     def whole_latent(self, x: Tensor) -> Tensor:
         """All channels of a latent that `column` computed in shares."""
@@ -140,7 +164,7 @@ class Layer(MegatronModule):
             parts = x.flatten(1).split(list(widths or [x.shape[-1]]), -1)
             by_rank = torch.cat([part.unflatten(-1, (cp, -1)).transpose(0, 1) for part in parts], -1)
             x = all_to_all(self.cp_group, by_rank)
-        return x.reshape(documents.rows, documents.length, -1)
+        return reshaped(x, documents.rows, documents.length, -1)
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """The inverse of `to_heads`: [rows, length, ...] to [own tokens, 1, channels]."""

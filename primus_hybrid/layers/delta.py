@@ -5,6 +5,7 @@ from torch import Tensor
 
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.interface import GateActivation
+from primus_hybrid.kernels.shared_gradient import reshaped
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import DeltaShape, KDAShape
 
@@ -15,8 +16,7 @@ class DeltaMixer(Layer):
     def __init__(self, shape: DeltaShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.key_dim, self.value_dim = shape.key_dim, shape.value_dim
-        self.qkv_widths = self.widths(*shape.inputs[:3])
-        self.in_widths = [sum(self.qkv_widths), *self.widths(*shape.inputs[3:])]
+        self.in_widths = [sum(self.widths(*shape.inputs[:3])), *self.widths(*shape.inputs[3:])]
         self.in_proj = self.column(*shape.inputs)
         self.conv = self.parameter("q_conv", "k_conv", "v_conv")
         self.A_log = self.parameter("A_log")
@@ -31,10 +31,8 @@ class DeltaMixer(Layer):
         return projected
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        qkv, decay, gate, beta = self.in_proj(x)[0].split(self.in_widths, -1)
-        qkv = self.to_heads(qkv, documents, self.qkv_widths)
-        qkv = self.kernels.causal_conv(qkv, self.for_own_heads(self.conv), None, documents)
-        q, k, v = qkv.split([width // self.cp_group.size() for width in self.qkv_widths], -1)
+        qkv, gate, decay, beta = self.project(self.in_proj, x, self.in_widths)
+        q, k, v = self.convolve(qkv, self.conv, None, self.key_dim, documents)
         out = self.kernels.delta_rule(
             q.unflatten(-1, (-1, self.key_dim)),
             k.unflatten(-1, (-1, self.key_dim)),
@@ -42,10 +40,11 @@ class DeltaMixer(Layer):
             self.log_decay(decay, documents),
             self.to_heads(beta, documents).float().sigmoid(),
             documents,
+            self.kernels.fuses("convolution"),
         )
         out = self.kernels.norm_then_gate(
             self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),
-            self.gate(gate).unflatten(-1, (-1, self.value_dim)),
+            reshaped(self.gate(gate), len(gate), 1, -1, self.value_dim),
             self.shared_by_heads(self.o_norm),
             self.config.layernorm_epsilon,
             self.gate_activation,
@@ -80,5 +79,8 @@ class GDN(DeltaMixer):
     gate_activation = "silu"
 
     def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
-        step = F.softplus(self.to_heads(projected, documents).float() + self.for_own_heads(self.dt_bias))
-        return -self.for_own_heads(self.A_log).exp() * step
+        projected = self.to_heads(projected, documents)
+        a_log, dt_bias = self.for_own_heads(self.A_log), self.for_own_heads(self.dt_bias)
+        if self.kernels.fuses("gates"):
+            return self.kernels.log_decay(projected[..., None], a_log, dt_bias, None).squeeze(-1)
+        return -a_log.exp() * F.softplus(projected.float() + dt_bias)

@@ -12,8 +12,8 @@ class Mamba2(Layer):
     def __init__(self, shape: Mamba2Shape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
-        self.conv_widths = self.widths("x_proj", "B_proj", "C_proj")
-        self.in_widths = [*self.widths("z_proj"), sum(self.conv_widths), *self.widths("dt_proj")]
+        convolved = sum(self.widths("x_proj", "B_proj", "C_proj"))
+        self.in_widths = [*self.widths("z_proj"), convolved, *self.widths("dt_proj")]
         self.in_proj = self.column("z_proj", "x_proj", "B_proj", "C_proj", "dt_proj")
         self.conv = self.parameter("x_conv", "B_conv", "C_conv")
         self.conv_bias = self.parameter("x_conv_bias", "B_conv_bias", "C_conv_bias")
@@ -25,10 +25,8 @@ class Mamba2(Layer):
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         own = self.for_own_heads
-        z, xbc, dt = self.in_proj(x)[0].split(self.in_widths, -1)
-        xbc = self.to_heads(xbc, documents, self.conv_widths)
-        xbc = self.kernels.causal_conv(xbc, own(self.conv), own(self.conv_bias), documents)
-        x, b, c = xbc.split([width // self.cp_group.size() for width in self.conv_widths], -1)
+        z, xbc, dt = self.project(self.in_proj, x, self.in_widths)
+        x, b, c = self.convolve(xbc, self.conv, self.conv_bias, None, documents)
         y = self.kernels.state_space(
             x.unflatten(-1, (-1, self.shape.head_dim)),
             F.softplus(self.to_heads(dt, documents).float() + own(self.dt_bias)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.config import ModelConfig
-from primus_hybrid.kernels import Documents
+from primus_hybrid.kernels import Documents, Kernels
 
 
 def _magnitude(model: ModelConfig, strength: float) -> float:
@@ -40,9 +40,10 @@ def _table(frequencies: tuple[float, ...], amplitude: float, length: int, device
 
 
 class Rope:
-    """Rotates [rows, length, heads, dim] by each token's position inside its document."""
+    """Rotates the last `dim` channels of [rows, length, heads, channels] by each token's place in its document."""
 
-    def __init__(self, model: ModelConfig, dim: int, adjacent_pairs: bool) -> None:
+    def __init__(self, model: ModelConfig, kernels: Kernels, dim: int, adjacent_pairs: bool) -> None:
+        self.kernels = kernels
         self.enabled, self.adjacent_pairs = model.rope_type != "none", adjacent_pairs
         self.frequencies = _frequencies(model, dim)
         self.amplitude = _magnitude(model, model.mscale) / _magnitude(model, model.mscale_all_dim)
@@ -52,6 +53,4 @@ class Rope:
         if not self.enabled:
             return x
         table = _table(self.frequencies, self.amplitude, documents.length, x.device)
-        cos, sin = table[documents.positions][:, :, None].unbind(-2)
-        first, second = x.unflatten(-1, (-1, 2)).unbind(-1) if self.adjacent_pairs else x.chunk(2, -1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+        return self.kernels.rotate(x, table, self.adjacent_pairs, documents)

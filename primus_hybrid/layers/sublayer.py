@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.config.kinds import kind_of
 from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels.fp8 import version_of
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.shapes import (
     ModelShape,
@@ -39,7 +40,9 @@ class RMSNorm(nn.Module):
         # Under sequence parallelism each rank sees its own tokens, and Megatron sums the gradients so marked.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, addend: Tensor | None = None, with_sum: bool = False) -> Any:
+        if with_sum:
+            return self.kernels.add_rms_norm(x, addend, self.weight, self.eps)
         return self.kernels.rms_norm(x, self.weight, self.eps)
 
 
@@ -74,9 +77,27 @@ class Sublayer(MegatronModule):
         self.layer = kind_of(own).layer_class(
             own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
         )
+        self.fused = context.engine is None and context.kernels.fuses("residual")
+        self._next_norm: list[nn.Module] = []
+        """Empty or one norm. A list keeps torch from taking it for a part of this module."""
+
+    def precede(self, following: "Sublayer") -> None:
+        """Lets the next sublayer's norm make this one's residual sum."""
+        self._next_norm = [following.norm]
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
-        return hidden_states + self.layer(self.norm(hidden_states), packed_seq_params.documents)
+        if not self.fused:
+            return hidden_states + self.layer(self.norm(hidden_states), packed_seq_params.documents)
+        # Megatron passes one tensor from sublayer to sublayer, so its norm rides on it. A hook may have changed it.
+        normed, version = vars(hidden_states).pop("normed", (None, None))
+        if version != version_of(hidden_states):
+            normed, hidden_states = self.norm(hidden_states, with_sum=True)
+        update = self.layer(normed, packed_seq_params.documents)
+        if not self._next_norm:
+            return hidden_states + update
+        normed, hidden_states = self._next_norm[0](hidden_states, update, with_sum=True)
+        vars(hidden_states)["normed"] = normed, version_of(hidden_states)
+        return hidden_states
 
     def sharded_state_dict(
         self, prefix: str = "", sharded_offsets: Sequence[Any] = (), metadata: dict | None = None

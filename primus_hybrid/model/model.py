@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.models.hybrid.hybrid_block import HybridStack
 from megatron.core.models.hybrid.hybrid_model import HybridModel
+from megatron.core.tensor_parallel import VocabParallelEmbedding
 from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import Checkpoint
@@ -16,6 +19,7 @@ from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.layers.linear import Embedding
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.init import initial_tensor
@@ -59,6 +63,13 @@ class ParallelModel:
             ]
         for chunk in self.chunks:
             drop_unused_head(chunk)
+        for module in self.modules():
+            if isinstance(module, VocabParallelEmbedding):
+                module.__class__ = Embedding  # Megatron takes no spec for it.
+            # Under recompute each sublayer stands alone.
+            if isinstance(module, HybridStack) and not config.training.recompute_granularity:
+                for sublayer, following in pairwise(module.layers):
+                    sublayer.precede(following)
 
     @cached_property
     def pieces(self) -> list[Piece]:

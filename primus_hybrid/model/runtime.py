@@ -21,6 +21,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.network import set_interfaces
 from primus_hybrid.kernels import Kernels, load_kernels
+from primus_hybrid.kernels.fp8 import fp8_format
 from primus_hybrid.planning.layout import virtual_stages
 from primus_hybrid.planning.machine import interprets_kernels, kernel_backend, runs_on_gpu, uses_transformer_engine
 
@@ -120,5 +121,7 @@ def start_runtime(config: Config) -> Runtime:
         max_triton_stages=hardware.max_triton_stages,
         hopper_workaround=hardware.hopper_workaround,
         unfused=config.training.unfused,
+        keep_scan_states=config.training.keep_scan_states,
+        fp8=fp8_format(device) if config.training.precision == "fp8" and engine is None else None,
     )
     return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)

@@ -48,7 +48,7 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
     settings = _moe_settings(model) if "E" in pattern.symbols else {}
     if training.recompute_granularity:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    if training.precision == "fp8":
+    if training.precision == "fp8" and engine:
         # Scales from the current tensor leave no state to checkpoint.
         settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
     result = TransformerConfig(

@@ -69,17 +69,11 @@ def _triton_needs_the_workaround() -> bool:
 
 
 def check_back_ends(config: Config) -> None:
-    training = config.training
-    if not uses_transformer_engine(config):
-        for setting, value, instead in (
-            ("precision", "fp8", "bf16"),
-            ("transformer_impl", "transformer_engine", "auto"),
-        ):
-            if getattr(training, setting) == value:
-                raise UserError(
-                    f"{setting}={value} needs a GPU and Transformer Engine (see docs/install.md). "
-                    f"Use {setting}={instead} here."
-                )
+    if config.training.transformer_impl == "transformer_engine" and not uses_transformer_engine(config):
+        raise UserError(
+            "transformer_impl=transformer_engine needs a GPU and Transformer Engine (see docs/install.md). "
+            "Use transformer_impl=auto here."
+        )
     if kernel_backend(config) == "fla" and not (runs_on_gpu(config) or interprets_kernels(config)):
         raise UserError(
             "kernel_backend=fla needs a GPU. Use kernel_backend=chunked here, or set TRITON_INTERPRET=1 to run the "

@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Literal, Self
 
 from primus_hybrid.config.model import ModelConfig
@@ -34,6 +36,8 @@ class TensorSpec:
     """Keeps a matrix from Muon, because its rows are no one linear map: a table, a convolution or a row a head."""
     interleaved: tuple[int, ...] = ()
     """Several matrices take turns in its rows, with so many rows each. Muon treats them apart."""
+    precise: bool = False
+    """Keeps a matrix from FP8 products, as that of a decay must be. An `elementwise` one is kept from them anyway."""
 
     @property
     def is_linear_map(self) -> bool:
@@ -55,6 +59,13 @@ def conv_spec(channels: int, width: int) -> TensorSpec:
 
 def norm_spec(width: int, split: int | None = None) -> TensorSpec:
     return TensorSpec((width,), split, "ones")
+
+
+def fp8_rows(parts: Sequence[tuple[TensorSpec, tuple[int, ...]]]) -> int:
+    """How many of a fused matrix's first rows are multiplied in FP8, given each part with its shape on this rank."""
+    suited = takewhile(lambda part: not (part[0].precise or part[0].elementwise), parts)
+    rows = sum(shape[0] for _, shape in suited)
+    return 0 if rows % FP8_ALIGNMENT or parts[0][1][1] % FP8_ALIGNMENT else rows
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Self
 
 from primus_hybrid.config.model import ModelConfig
@@ -29,7 +30,7 @@ class DeltaShape(LayerShape):
     @property
     @abstractmethod
     def inputs(self) -> tuple[str, ...]:
-        """The matrices of the one input projection: q, k, v, the decay, the output gate and beta."""
+        """The matrices of the one input projection: q, k, v, the output gate, the decay and beta."""
 
     @staticmethod
     def sizes(model: ModelConfig) -> tuple[int, int, int, int, int, int]:
@@ -110,7 +111,7 @@ class KDAShape(DeltaShape):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        gates = ("f_a_proj", "g_a_proj") if self.low_rank else ("f_proj", "g_proj")
+        gates = ("g_a_proj", "f_a_proj") if self.low_rank else ("g_proj", "f_proj")
         return ("q_proj", "k_proj", "v_proj", *gates, "b_proj")
 
     def keeps_projection(self, work: Workload) -> bool:
@@ -128,11 +129,12 @@ class KDAShape(DeltaShape):
     def tensors(self) -> dict[str, TensorSpec]:
         tensors = super().tensors() | {"dt_bias": TensorSpec((self.decays,), init="dt_bias", fp32=True)}
         for gate, width in (("f", self.decays), ("g", self.values)):
+            matrix = partial(TensorSpec, precise=gate == "f")
             if self.low_rank:
-                tensors[f"{gate}_a_proj"] = TensorSpec((self.value_dim, self.hidden))
-                tensors[f"{gate}_b_proj"] = TensorSpec((width, self.value_dim), init="uniform", fan_in=self.value_dim)
+                tensors[f"{gate}_a_proj"] = matrix((self.value_dim, self.hidden))
+                tensors[f"{gate}_b_proj"] = matrix((width, self.value_dim), init="uniform", fan_in=self.value_dim)
             else:
-                tensors[f"{gate}_proj"] = TensorSpec((width, self.hidden))
+                tensors[f"{gate}_proj"] = matrix((width, self.hidden))
         if self.gate_bias:
             tensors["g_bias"] = TensorSpec((self.values,), init="uniform", fan_in=self.value_dim)
         return tensors
@@ -144,7 +146,7 @@ class GDNShape(DeltaShape):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return ("q_proj", "k_proj", "v_proj", "a_proj", "g_proj", "b_proj")
+        return ("q_proj", "k_proj", "v_proj", "g_proj", "a_proj", "b_proj")
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:

@@ -17,7 +17,7 @@ from primus_hybrid.kernels.reference import ReferenceKernels
 
 
 class ChunkedKernels(ReferenceKernels):
-    """`log_decay` and the clamped SwiGLU are the reference's formulas, which need no more."""
+    """What it does not replace, such as `log_decay` and RoPE, is the reference's formula, which needs no more."""
 
     name = "chunked"
     chunk = 32
@@ -27,9 +27,9 @@ class ChunkedKernels(ReferenceKernels):
         return CausalConv.apply(x, weight, bias, documents)
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
-        return recurrences.delta_rule(q, k, v, log_decay, beta, documents, self.chunk)
+        return recurrences.delta_rule(q, k, v, log_decay, beta, documents, self.chunk, unit)
 
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents

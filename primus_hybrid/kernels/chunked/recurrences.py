@@ -6,7 +6,7 @@ A document's first token has a decay of exactly 0, which is all that isolates do
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -85,9 +85,10 @@ def _merge_heads(*operands: Tensor) -> list[Tensor]:
 
 
 def _delta_segment(
-    state: Tensor, continues: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+    unit: bool, state: Tensor, continues: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    q, k = l2_normalise(q, q.shape[-1] ** -0.5), l2_normalise(k, 1.0)
+    scale = q.shape[-1] ** -0.5
+    q, k = (q * scale, k) if unit else (l2_normalise(q, scale), l2_normalise(k, 1.0))
     if log_decay.shape[-1] > 1:
         operands = ChannelDecay.apply(q, k, log_decay, continues)
     else:
@@ -98,10 +99,10 @@ def _delta_segment(
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, chunk: int
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, chunk: int, unit: bool
 ) -> Tensor:
     log_decay = log_decay if log_decay.dim() == 4 else log_decay[..., None]
-    return _run_segments(_delta_segment, (q, k, v, log_decay, beta[..., None]), documents, chunk)
+    return _run_segments(partial(_delta_segment, unit), (q, k, v, log_decay, beta[..., None]), documents, chunk)
 
 
 def state_space(

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from primus_hybrid.kernels.gpu.tiles import tile, tiling
+from primus_hybrid.kernels.fp8 import Cast, with_cast
+from primus_hybrid.kernels.gpu.fp8 import cast_arguments, inverse, scale_for
+from primus_hybrid.kernels.gpu.tiles import tile, tiling, whole_rows
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -19,14 +21,17 @@ def swiglu_kernel(
     rows: tl.tensor,
     columns: tl.constexpr,
     LIMIT: tl.constexpr,
+    narrow: tl.tensor,
+    scales: tl.tensor,
+    LARGEST: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Writes the output, or the gradient of x if there is a `d_out`."""
+    """Writes the output, or the gradient of x if there is a `d_out`, and its cast if there is a `narrow`."""
     row, column, inside = tile(rows, columns, HEIGHT, WIDTH)
-    narrow, wide = row * columns + column, row * 2 * columns + column
-    gate = tl.load(x + wide, inside, 0).to(tl.float32)
-    up = tl.load(x + wide + columns, inside, 0).to(tl.float32)
+    single, double = row * columns + column, row * 2 * columns + column
+    gate = tl.load(x + double, inside, 0).to(tl.float32)
+    up = tl.load(x + double + columns, inside, 0).to(tl.float32)
     sigmoid = tl.sigmoid(gate)
     opening = gate * sigmoid
     opening_slope = sigmoid + opening * (1 - sigmoid)
@@ -37,32 +42,45 @@ def swiglu_kernel(
         opening = tl.where(opening > LIMIT, LIMIT, opening)
         up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
     if d_out is None:
-        tl.store(result + narrow, opening * up, inside)
+        at, first = single, (opening * up).to(result.dtype.element_ty)
+        peaks = tl.abs(first.to(tl.float32))
     else:
-        d_product = tl.load(d_out + narrow, inside, 0).to(tl.float32)
-        tl.store(result + wide, d_product * up * opening_slope, inside)
-        tl.store(result + wide + columns, d_product * opening * up_slope, inside)
+        d_product = tl.load(d_out + single, inside, 0).to(tl.float32)
+        at, first = double, (d_product * up * opening_slope).to(result.dtype.element_ty)
+        second = (d_product * opening * up_slope).to(result.dtype.element_ty)
+        tl.store(result + at + columns, second, inside)
+        peaks = tl.maximum(tl.abs(first.to(tl.float32)), tl.abs(second.to(tl.float32)))
+    tl.store(result + at, first, inside)
+    if narrow is not None:
+        scale = scale_for(tl.max(peaks, 1)[:, None], LARGEST)
+        tl.store(scales + row, scale, row < rows)
+        tl.store(narrow + at, (first.to(tl.float32) * inverse(scale)).to(narrow.dtype.element_ty), inside)
+        if d_out is not None:
+            scaled = second.to(tl.float32) * inverse(scale)
+            tl.store(narrow + at + columns, scaled.to(narrow.dtype.element_ty), inside)
 
 
-def _launch(x: Tensor, d_out: Tensor | None, result: Tensor, limit: float | None) -> Tensor:
+def _launch(x: Tensor, d_out: Tensor | None, result: Tensor, limit: float | None, fp8: torch.dtype | None) -> Tensor:
     rows, columns = x.shape[:-1].numel(), x.shape[-1] // 2
-    if rows:  # A rank's experts may get no tokens.
-        grid, size = tiling(rows, columns, widest=256)
-        swiglu_kernel[grid](x, d_out, result, rows, columns, limit, **size, num_warps=8)
-    return result
+    if not rows:  # A rank's experts may get no tokens.
+        return result
+    cast = fp8 and Cast.empty(rows, result.shape[-1], fp8, x)
+    grid, size = whole_rows(rows, columns) if cast else tiling(rows, columns, widest=256)
+    swiglu_kernel[grid](x, d_out, result, rows, columns, limit, *cast_arguments(cast), **{"num_warps": 8} | size)
+    return with_cast(result, cast)
 
 
 class SwiGLU(torch.autograd.Function):
-    """x is contiguous."""
+    """x is contiguous. With `fp8`, the output and the gradient come with their casts."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, limit: float | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, limit: float | None, fp8: torch.dtype | None) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.limit = None if limit is None else float(limit)
-        return _launch(x, None, x.new_empty(*x.shape[:-1], x.shape[-1] // 2), ctx.limit)
+        ctx.settings = None if limit is None else float(limit), fp8
+        return _launch(x, None, x.new_empty(*x.shape[:-1], x.shape[-1] // 2), *ctx.settings)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, None, None]:
         (x,) = ctx.saved_tensors
-        return _launch(x, d_out.contiguous(), x.new_empty(x.shape), ctx.limit), None
+        return _launch(x, d_out.contiguous(), x.new_empty(x.shape), *ctx.settings), None, None

@@ -20,6 +20,12 @@ def tiling(rows: int, columns: int, widest: int) -> tuple[tuple[int, int], dict[
     return (triton.cdiv(rows, height), triton.cdiv(columns, width)), {"HEIGHT": height, "WIDTH": width}
 
 
+def whole_rows(rows: int, columns: int) -> tuple[tuple[int, int], dict[str, int]]:
+    """The same for a kernel that needs all of a row at once, with as many warps as that takes."""
+    grid, size = tiling(rows, columns, widest=triton.next_power_of_2(columns))
+    return grid, size | {"num_warps": 8 if size["WIDTH"] <= TILE_ELEMENTS else 16}
+
+
 @triton.jit
 def tile(rows: tl.tensor, columns: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tuple:
     """This program's rows [HEIGHT, 1] in 64 bits, so that offsets cannot wrap, columns [1, WIDTH], and their mask."""

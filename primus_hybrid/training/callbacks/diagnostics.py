@@ -70,14 +70,14 @@ class _WatchedKernels:
         return slice(start, min(stop, start + STATE_TOKENS))
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         with torch.no_grad():
             if self._note_decay(log_decay):
                 part = self._longest_document(documents)
                 state = delta_rule_state(*(x[0, part] for x in (q, k, v, log_decay, beta)))
                 self._sums.add_squares(f"state_rms/{self._label}", state)
-        return self._kernels.delta_rule(q, k, v, log_decay, beta, documents)
+        return self._kernels.delta_rule(q, k, v, log_decay, beta, documents, unit)
 
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
