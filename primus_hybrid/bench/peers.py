@@ -18,6 +18,14 @@ SIZE_TOLERANCE = 0.005
 """A peer may differ by a bias or a norm, but one that is really another size is no peer."""
 
 
+def _parameters(peer: nn.Module) -> int:
+    return sum(weight.numel() for weight in peer.parameters())
+
+
+def is_the_size_of(peer: nn.Module, model: ModelConfig) -> bool:
+    return abs(_parameters(peer) / ModelShape.from_model(model).parameters() - 1) <= SIZE_TOLERANCE
+
+
 def transformers_model(model: ModelConfig) -> nn.Module | None:
     if "K" in model.pattern.symbols and model.kda_two_stage_gates:
         # The class with low-rank gates has no RoPE. Leaving it out only saves the peer work.
@@ -111,10 +119,7 @@ def measure(
     torch.manual_seed(config.training.seed)
     with device:
         model = fla_model(config.model) if device.type == "cuda" else transformers_model(config.model)
-    if model is None:
-        return None
-    parameters = sum(weight.numel() for weight in model.parameters())
-    if abs(parameters / ModelShape.from_model(config.model).parameters() - 1) > SIZE_TOLERANCE:
+    if model is None or not is_the_size_of(model, config.model):
         return None
     trainer = PeerTrainer(model.to(activation_type(config)), config, device)
     results: list[dict[str, Any]] = []
@@ -130,6 +135,6 @@ def measure(
     library = "FLA" if device.type == "cuda" else "transformers"
     return best | {
         "name": f"{library} {type(model).__name__}",
-        "parameters": parameters,
+        "parameters": _parameters(model),
         "losses": results[0]["losses"],
     }

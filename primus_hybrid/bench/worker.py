@@ -15,6 +15,7 @@ TASKS = {
     "gate": "device:check_model_kernels",
     "check": "device:check_operations",
     "corpus": "corpus:describe",
+    "counts": "counted_models:count",
     "peer": "peers:measure",
     "replay": "replay:measure",
 }
@@ -24,7 +25,8 @@ def main(task: str, text: str, result: str) -> None:
     """Each task gets the config that the arguments `experiment` and `overrides` name, then the other arguments."""
     arguments = json.loads(text)
     config = load_config(arguments.pop("experiment", catalog.QUICKSTART), arguments.pop("overrides", []))
-    check_back_ends(config)
+    if task != "counts":  # It runs no kernel.
+        check_back_ends(config)
     apply_environment(config)
     warnings.simplefilter("ignore")
     function = pkgutil.resolve_name(f"primus_hybrid.bench.{TASKS[task]}")

@@ -1,4 +1,8 @@
-"""Measure training speed over a matrix of cases, beside other libraries; or replay recorded kernel shapes."""
+"""Measure training speed beside other libraries, count a micro-batch's work, or replay recorded kernel shapes.
+
+primus-cli bench small
+primus-cli bench --counts gdn_1B_BF16-pretrain --tokens 65536 --target gfx942 --by-kernel
+"""
 
 import argparse
 import datetime
@@ -9,11 +13,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from primus_hybrid.cli.options import positive
 from primus_hybrid.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from primus_hybrid.bench.matrix import Case
     from primus_hybrid.bench.suite import Say
+
+OPTIONS = {
+    "matrix": ("only", "list", "slurm", "profile", "compare"),
+    "replay": ("kernels",),
+    "counts": ("target", "tokens", "by_kernel"),
+}
+"""Those that belong to one kind of benchmark."""
+EXPERIMENT: dict[str, Any] = {"nargs": "+", "metavar": ("EXPERIMENT", "KEY=VALUE")}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("matrix", nargs="?", metavar="MATRIX", help="a YAML file, or small (default), length or nightly")
     what.add_argument("--replay", metavar="SHAPES", help="a file from record_kernel_shapes, or kda_operator")
     what.add_argument("--show", type=Path, metavar="RESULT", help="print a result file, or a --slurm folder's results")
+    what.add_argument("--counts", **EXPERIMENT, help="count one micro-batch's launches, bytes and FLOPs; needs no GPU")
+    parser.add_argument("--target", choices=("sm90", "gfx942", "gfx950"), help="the GPU to count for")
+    parser.add_argument("--tokens", type=positive, metavar="N", help="in the micro-batch that is counted")
+    parser.add_argument("--by-kernel", action="store_true", help="list the counted launches by kernel")
     parser.add_argument("--kernels", nargs="+", metavar="NAME[:KEY=VALUE]", help="the back ends to replay on")
     parser.add_argument("--only", metavar="TEXT", help="the case of this name, or all whose names have these words")
     parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
@@ -49,8 +66,6 @@ def _replay(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     from primus_hybrid.bench import matrix, shapes, suite
     from primus_hybrid.hardware.devices import visible_gpus
 
-    if args.compare or args.slurm or args.only or args.list or args.profile:
-        raise UserError("--replay takes only --kernels, --out and --json. Leave out the other options.")
     path = matrix.find_file(args.replay, matrix.MATRICES / "shapes")
     back_ends = args.kernels or (["fla", "chunked"] if visible_gpus() else ["chunked", "reference"])
     for back_end in back_ends:
@@ -61,11 +76,26 @@ def _replay(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     return report
 
 
+def _counts(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
+    from primus_hybrid.bench import counts, results, suite
+    from primus_hybrid.bench.process import Children, Failure
+
+    experiment, *overrides = args.counts
+    children = Children(suite.logs_beside(_result_path(args, Path("counts"))))
+    try:
+        report = counts.count(experiment, overrides, children, args.target, args.tokens)
+    except Failure as failure:
+        raise RunError(f"The count failed: {failure}") from None
+    say("\n".join(counts.lines(report, args.by_kernel)))
+    if args.out:
+        results.save(report, args.out)
+        say(f"Wrote {args.out}.")
+    return report
+
+
 def _matrix(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     from primus_hybrid.bench import matrix, results, slurm, suite
 
-    if args.kernels:
-        raise UserError("--kernels belongs to --replay. In a matrix, list kernel_backend as a setting.")
     if not 0 <= args.tolerance < 1:
         raise UserError(f"--tolerance is {args.tolerance}. Give a fraction from 0 to 1, such as 0.05.")
     before, out = results.load(args.compare) if args.compare else None, None
@@ -97,9 +127,26 @@ def _matrix(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     return report
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
+    for owner, names in OPTIONS.items():
+        for name in (name for name in names if owner != kind and getattr(args, name)):
+            if kind != "matrix":
+                own = ", ".join(map(_flag, OPTIONS[kind]))
+                raise UserError(f"{_flag(kind)} takes only {own}, --out and --json. Leave out {_flag(name)}.")
+            advice = "In a matrix, list kernel_backend as a setting" if name == "kernels" else "Leave it out"
+            raise UserError(f"{_flag(name)} belongs to {_flag(owner)}. {advice}.")
+
+
 def run(args: argparse.Namespace) -> None:
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
-    report = _replay(args, say) if args.replay else _matrix(args, say)
+    kinds = {"replay": _replay, "counts": _counts}
+    kind = next((name for name in kinds if getattr(args, name)), "matrix")
+    _refuse_other_options(args, kind)
+    report = kinds.get(kind, _matrix)(args, say)
     if args.json:
         print(json.dumps(report))
     statuses = [entry["status"] for entry in report.get("cases", report.get("back_ends", []))]
