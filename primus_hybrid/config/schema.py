@@ -13,7 +13,18 @@ from primus_hybrid.config.origin import Provenance, Values
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
 
-FUSIONS = ("convolution", "gates", "residual", "rope", "weight_gradients", "optimizer", "experts", "routing", "aiter")
+FUSIONS = (
+    "convolution",
+    "gates",
+    "residual",
+    "rope",
+    "loss",
+    "weight_gradients",
+    "optimizer",
+    "experts",
+    "routing",
+    "aiter",
+)
 
 
 @dataclass

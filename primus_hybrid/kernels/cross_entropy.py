@@ -30,11 +30,13 @@ class Softmax(Protocol):
         """
 
 
-SoftmaxFactory = Callable[[Tensor, int], Softmax]
+Targets = tuple[Tensor, Tensor]
+"""The labels and weights that `gradient` will be given with the softmax's own `log_sum`, where that is certain."""
+SoftmaxFactory = Callable[[Tensor, int, Targets | None], Softmax]
 
 
 class TorchSoftmax:
-    def __init__(self, logits: Tensor, real: int) -> None:
+    def __init__(self, logits: Tensor, real: int, targets: Targets | None) -> None:
         self.dtype, self.real = logits.dtype, real
         logits = widen(logits)
         logits[:, real:] = torch.finfo(logits.dtype).min  # Finite, because a share may be all padding.
@@ -75,6 +77,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         group: ProcessGroup | None,
         make_softmax: SoftmaxFactory,
         z_loss: float,
+        unscaled: bool,
     ) -> tuple[Tensor, Tensor]:
         columns = len(weight)
         first = 0 if group is None else group.rank() * columns
@@ -86,16 +89,23 @@ class _LinearCrossEntropy(torch.autograd.Function):
         losses = hidden.new_empty(len(hidden), dtype=wide)
         penalties = torch.zeros_like(losses) if z_loss else None
         d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
-        d_weight = weight.new_zeros(weight.shape, dtype=wide) if ctx.needs_input_grad[1] else None
+        ctx.main_grad = main_grad_of(weight)
+        d_weight = ctx.main_grad if unscaled else None
+        ctx.added = d_weight is not None
+        if ctx.needs_input_grad[1] and not ctx.added:
+            d_weight = weight.new_zeros(weight.shape, dtype=wide)
+        alone = group is None or group.size() == 1
         size = slice_tokens(columns, hidden.is_cpu)
         buffer = hidden.new_empty(min(size, len(hidden)), columns)
         for start in range(0, len(hidden), size):
             tokens = slice(start, start + size)
             logits = torch.mm(hidden[tokens], weight.T, out=buffer[: len(hidden) - start])
             label_logit = logits.gather(1, label_columns[tokens])[:, 0].to(wide) * own[tokens]
-            softmax = make_softmax(logits, real)
+            softmax = make_softmax(
+                logits, real, (labels[tokens], token_weights[tokens]) if alone and not z_loss else None
+            )
             log_sum = softmax.log_sum
-            if group is not None and group.size() > 1:
+            if group is not None and not alone:
                 log_sum, label_logit = _over_ranks(log_sum, label_logit, group)
             torch.sub(log_sum, label_logit, out=losses[tokens])
             if penalties is not None:
@@ -113,17 +123,20 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:
                 add_product(d_weight, d_logits.T, hidden[tokens])
-        ctx.save_for_backward(d_hidden, d_weight)
-        ctx.dtype, ctx.main_grad = hidden.dtype, main_grad_of(weight)
+        ctx.save_for_backward(d_hidden, None if ctx.added else d_weight)
+        ctx.dtype = hidden.dtype
         ctx.mark_non_differentiable(losses)
         return ((losses if penalties is None else losses + penalties) * token_weights).sum(), losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        d_hidden, d_weight = ctx.saved_tensors
+        if ctx.added:
+            torch._assert_async(d_total == 1, "The loss was scaled after its gradient had been added to main_grad.")
+            return d_hidden, *[None] * 8
         # One dimension keeps the factor in fp32; a GPU would round a factor with none to the gradient's type.
         factor = d_total.reshape(1)
-        d_hidden, d_weight = ctx.saved_tensors
         if ctx.main_grad is not None:
             ctx.main_grad.addcmul_(d_weight, factor)
             d_weight = None
@@ -131,7 +144,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
             for x in (d_hidden, d_weight)
         )
-        return d_hidden, d_weight, None, None, None, None, None, None
+        return d_hidden, d_weight, *[None] * 7
 
 
 def linear_cross_entropy(
@@ -143,8 +156,10 @@ def linear_cross_entropy(
     group: ProcessGroup | None,
     make_softmax: SoftmaxFactory,
     z_loss: float = 0,
+    unscaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """`Kernels.linear_cross_entropy`, with the pass over each slice of logits supplied by the back end."""
     if not torch.is_grad_enabled():  # A Function cannot see this for itself.
         hidden, weight = hidden.detach(), weight.detach()
-    return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, vocab_size, group, make_softmax, z_loss)
+    settings = vocab_size, group, make_softmax, z_loss, unscaled
+    return _LinearCrossEntropy.apply(hidden, weight, labels, token_weights, *settings)

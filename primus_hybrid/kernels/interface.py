@@ -39,9 +39,13 @@ class Kernels(ABC):
         bias: Tensor | None,
         widths: tuple[int, ...],
         head_dim: int | None,
+        copies: int,
         documents: Documents,
     ) -> tuple[Tensor, ...]:
-        """`causal_conv` in three parts of these widths. With `head_dim`, the first two are L2-normalised by head."""
+        """`causal_conv` in three parts of these widths. With `head_dim`, the first two are L2-normalised by head.
+
+        Each of those heads then comes `copies` times in a row. A key head for each value head spares FLA its sums.
+        """
 
     @abstractmethod
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
@@ -120,6 +124,7 @@ class Kernels(ABC):
         vocab_size: int,
         group: ProcessGroup | None = None,
         z_loss: float = 0,
+        unscaled: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """The output projection and its loss, without holding all logits.
 
@@ -128,4 +133,5 @@ class Kernels(ABC):
         Returns the differentiable fp32 sum of `token_weights * loss`, and the detached fp32 losses [N]. Every rank
         gets the same values, but the gradient of `hidden` is its own share's only: the caller sums it over `group`.
         `z_loss` times the squared logarithm of the softmax's sum is added to each loss in the sum, and not in [N].
+        `unscaled` promises that the sum's own gradient will be 1, so the weight's can go to `main_grad` at once.
         """

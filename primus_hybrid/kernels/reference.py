@@ -56,11 +56,13 @@ class ReferenceKernels(Kernels):
         bias: Tensor | None,
         widths: tuple[int, ...],
         head_dim: int | None,
+        copies: int,
         documents: Documents,
     ) -> tuple[Tensor, ...]:
         parts = list(self.causal_conv(x, weight, bias, documents).split(list(widths), -1))
         if head_dim:
-            parts[:2] = (_l2_normalise(widen(it).unflatten(-1, (-1, head_dim))).flatten(2) for it in parts[:2])
+            heads = (_l2_normalise(widen(part).unflatten(-1, (-1, head_dim))) for part in parts[:2])
+            parts[:2] = (part.repeat_interleave(copies, 2).flatten(2) for part in heads)
         return tuple(part.to(x.dtype) for part in parts)
 
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
@@ -158,6 +160,7 @@ class ReferenceKernels(Kernels):
         vocab_size: int,
         group: ProcessGroup | None = None,
         z_loss: float = 0,
+        unscaled: bool = False,
     ) -> tuple[Tensor, Tensor]:
         logits = F.linear(widen(hidden), widen(weight))
         if group is not None and group.size() > 1:

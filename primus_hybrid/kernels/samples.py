@@ -113,7 +113,8 @@ class Samples:
         widths = (keys, keys, self.channels) if normalised else (self.channels, keys, keys)
         x, weight = self._slice(sum(widths)), self.uniform(-0.5, 0.5, sum(widths), 4)
         bias, head_dim = (None, self.sizes.key_dim) if normalised else (self.uniform(-0.5, 0.5, sum(widths)), None)
-        return Call("conv_split", (x, weight, bias, widths, head_dim, self.documents))
+        copies = self.sizes.heads // self.sizes.key_heads if normalised else 1
+        return Call("conv_split", (x, weight, bias, widths, head_dim, copies, self.documents))
 
     def log_decay(self, lower_bound: float | None = None) -> Call:
         heads, key_dim = self.sizes.heads, self.sizes.key_dim

@@ -135,15 +135,21 @@ class Layer(MegatronModule):
         return split_projection(whole, widths) if self.kernels.fuses("convolution") else whole.split(list(widths), -1)
 
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, head_dim: int | None, documents: Documents
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        documents: Documents,
+        head_dim: int | None = None,
+        copies: int = 1,
     ) -> tuple[Tensor, ...]:
-        """The three parts of a convolution, for this rank's heads. Only a fused one normalises by `head_dim`."""
+        """The three parts of a convolution, for this rank's heads. Only a fused one normalises and copies them."""
         widths = [self.local_shape(spec)[0] for _, spec in self.parts[weight]]
         own = tuple(width // self.cp_group.size() for width in widths)
         x, weight = self.to_heads(x, documents, widths), self.for_own_heads(weight)
         bias = None if bias is None else self.for_own_heads(bias)
         if self.kernels.fuses("convolution"):
-            return self.kernels.conv_split(x, weight, bias, own, head_dim, documents)
+            return self.kernels.conv_split(x, weight, bias, own, head_dim, copies, documents)
         return self.kernels.causal_conv(x, weight, bias, documents).split(list(own), -1)
 
     def whole_latent(self, x: Tensor) -> Tensor:

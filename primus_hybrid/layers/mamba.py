@@ -26,7 +26,7 @@ class Mamba2(Layer):
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         own = self.for_own_heads
         z, xbc, dt = self.project(self.in_proj, x, self.in_widths)
-        x, b, c = self.convolve(xbc, self.conv, self.conv_bias, None, documents)
+        x, b, c = self.convolve(xbc, self.conv, self.conv_bias, documents)
         y = self.kernels.state_space(
             x.unflatten(-1, (-1, self.shape.head_dim)),
             F.softplus(self.to_heads(dt, documents).float() + own(self.dt_bias)),

@@ -20,6 +20,8 @@ class Head:
 
     def __init__(self, states: tuple[Tensor, ...], weight: Tensor, config: Config, runtime: Runtime) -> None:
         self.config, self.depths = config, len(states)
+        self.unscaled = False
+        """The trainer sets it where the main head's sum is known to enter the loss as it is."""
         self._states, self._weight, self._kernels, self._tp = states, weight, runtime.kernels, runtime.groups.tp
 
     def _for_own_vocabulary(self, depth: int) -> Tensor:
@@ -49,5 +51,5 @@ class Head:
     ) -> tuple[Tensor, Tensor]:
         """The weighted sum of the losses, with any z-loss, and each token's plain loss [T] without a gradient."""
         group, state = self._tp if self._tp.size() > 1 else None, self._for_own_vocabulary(depth)
-        vocabulary = self.config.model.vocab_size
-        return self._kernels.linear_cross_entropy(state, self._weight, labels, weights, vocabulary, group, z_loss)
+        settings = self.config.model.vocab_size, group, z_loss, self.unscaled and depth == 0
+        return self._kernels.linear_cross_entropy(state, self._weight, labels, weights, *settings)

@@ -67,3 +67,9 @@ class Objective:
             losses = [sums[f"mtp_loss/{depth}"] / max(sums[f"mtp_tokens/{depth}"], 1) for depth in depths]
             means["mtp_loss"] = sum(losses) / len(losses) if sums["tokens"] else math.nan
         return means
+
+
+def final_loss(objective: Objective, head: "Head", batch: "MicroBatch") -> tuple["Tensor", dict[str, "Tensor"]]:
+    """The objective's loss, for a caller that will differentiate its sum as it is."""
+    head.unscaled = getattr(objective.loss, "__func__", None) is Objective.loss
+    return objective.loss(head, batch)

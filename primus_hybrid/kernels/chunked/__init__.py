@@ -64,5 +64,7 @@ class ChunkedKernels(ReferenceKernels):
         vocab_size: int,
         group: ProcessGroup | None = None,
         z_loss: float = 0,
+        unscaled: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TorchSoftmax, z_loss)
+        settings = vocab_size, group, TorchSoftmax, z_loss, unscaled
+        return linear_cross_entropy(hidden, weight, labels, token_weights, *settings)

@@ -24,7 +24,7 @@ from primus_hybrid.kernels.gpu.fp8 import TritonFp8
 from primus_hybrid.kernels.gpu.gates import LogDecay, ScaleHeads
 from primus_hybrid.kernels.gpu.norms import AddNorm, NormThenGate
 from primus_hybrid.kernels.gpu.rope import Rotate
-from primus_hybrid.kernels.gpu.softmax import TritonSoftmax
+from primus_hybrid.kernels.gpu.softmax import FusedSoftmax, TritonSoftmax
 from primus_hybrid.kernels.gpu.swiglu import SwiGLU
 from primus_hybrid.kernels.interface import GateActivation
 
@@ -84,9 +84,10 @@ class FlaKernels(ChunkedKernels):
         bias: Tensor | None,
         widths: tuple[int, ...],
         head_dim: int | None,
+        copies: int,
         documents: Documents,
     ) -> tuple[Tensor, ...]:
-        return ConvSplit.apply(x, weight, bias, widths, head_dim, documents.positions)
+        return ConvSplit.apply(x, weight, bias, widths, head_dim, copies, documents.positions)
 
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
         # Never inside FLA's kernels: that mode has given NaN gradients on ROCm.
@@ -161,5 +162,7 @@ class FlaKernels(ChunkedKernels):
         vocab_size: int,
         group: ProcessGroup | None = None,
         z_loss: float = 0,
+        unscaled: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        return linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size, group, TritonSoftmax, z_loss)
+        settings = vocab_size, group, FusedSoftmax if self.fuses("loss") else TritonSoftmax, z_loss, unscaled
+        return linear_cross_entropy(hidden, weight, labels, token_weights, *settings)

@@ -25,7 +25,7 @@ def _one_part(
     FIRST: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPAN: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    COPIES: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     STEPS: tl.constexpr,
@@ -36,10 +36,14 @@ def _one_part(
     d_x: tl.tensor,
     sums: tl.tensor,
 ) -> None:
-    """Works on the `index`th run of `SPAN` channels of the part, which begins at channel `FIRST`."""
+    """Works on the `index`th run of `SPAN` channels of the part, which begins at channel `FIRST`.
+
+    Unless `COPIES` is 0, that run is a head to normalise, and the part holds so many copies of it.
+    """
     weight, positions, rows, stride, d_stride = common
     lane, step_in = tl.arange(0, WIDTH)[None, :], tl.arange(0, HEIGHT)[:, None]
     column = index * SPAN + lane
+    TIMES: tl.constexpr = COPIES if COPIES > 0 else 1
     channel, real = FIRST + column, (lane < SPAN) & (column < COLUMNS)
     # A token's gradient comes from the tokens after it, so going backward the tiles overlap.
     own: tl.constexpr = HEIGHT if d_x is None else HEIGHT - TAPS + 1
@@ -57,14 +61,18 @@ def _one_part(
             mixed += earlier * tl.load(weight + channel * TAPS + (TAPS - 1 - lag), real, 0).to(tl.float32)
         sigmoid = tl.sigmoid(mixed)
         out = mixed * sigmoid
-        if NORMALISE:
+        at, inside = part + (row * COLUMNS + index * SPAN) * TIMES + lane, real & (row < rows)
+        if COPIES > 0:
             shrink = tl.rsqrt(tl.sum(out * out, 1) + EPSILON)[:, None]
             out *= shrink
         if d_x is None:
-            tl.store(part + row * COLUMNS + column, out, real & (row < rows))
+            for copy in tl.static_range(TIMES):
+                tl.store(at + copy * SPAN, out, inside)
         else:
-            d_out = tl.load(part + row * COLUMNS + column, real & (row < rows), 0).to(tl.float32)
-            if NORMALISE:
+            d_out = tl.zeros([HEIGHT, WIDTH], tl.float32)
+            for copy in tl.static_range(TIMES):
+                d_out += tl.load(at + copy * SPAN, inside, 0).to(tl.float32)
+            if COPIES > 0:
                 d_out = (d_out - out * tl.sum(d_out * out, 1)[:, None]) * shrink
             d_mixed = d_out * sigmoid * (1 + mixed * (1 - sigmoid))
             d_own = tl.where(step_in < own, d_mixed, 0.0)
@@ -78,10 +86,10 @@ def _one_part(
                 if lag > 0:
                     sent = tl.gather(sent, tl.broadcast_to((step_in + lag) % HEIGHT, [HEIGHT, WIDTH]), 0)
                 d_input += sent
-            tl.store(d_x + row * d_stride + channel, d_input, real & (row < rows) & (step_in < own))
+            tl.store(d_x + row * d_stride + channel, d_input, inside & (step_in < own))
     if d_x is not None:
-        at = (tl.program_id(0).to(tl.int64) * (TAPS + 1) + slot) * CHANNELS + channel
-        tl.store(sums + at, totals, real & (slot <= TAPS))
+        own_sums = sums + (tl.program_id(0).to(tl.int64) * (TAPS + 1) + slot) * CHANNELS
+        tl.store(own_sums + channel, totals, real & (slot <= TAPS))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -102,7 +110,7 @@ def conv_split_kernel(
     B: tl.constexpr,
     C: tl.constexpr,
     SPAN: tl.constexpr,
-    NORMALISE: tl.constexpr,
+    COPIES: tl.constexpr,
     TAPS: tl.constexpr,
     STEPS: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -115,11 +123,11 @@ def conv_split_kernel(
     in_third = in_second - (B + SPAN - 1) // SPAN
     ALL: tl.constexpr = A + B + C
     if in_second < 0:
-        _one_part(common, first, in_first, 0, A, SPAN, NORMALISE, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _one_part(common, first, in_first, 0, A, SPAN, COPIES, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
     elif in_third < 0:
-        _one_part(common, second, in_second, A, B, SPAN, NORMALISE, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _one_part(common, second, in_second, A, B, SPAN, COPIES, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
     else:
-        _one_part(common, third, in_third, A + B, C, WIDTH, False, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _one_part(common, third, in_third, A + B, C, WIDTH, 0, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
 
 
 def _launch(ctx: Any, inputs: tuple[Any, ...], parts: list[Tensor], d_x: Tensor | None) -> Tensor | None:
@@ -133,7 +141,7 @@ def _launch(ctx: Any, inputs: tuple[Any, ...], parts: list[Tensor], d_x: Tensor 
     grid = triton.cdiv(rows, steps * own), across
     sums = None if d_x is None else x.new_empty(grid[0], taps + 1, channels, dtype=torch.float32)
     strides = x.stride(0), 0 if d_x is None else d_x.stride(0)
-    sizes = *ctx.widths, span, ctx.head_dim is not None, taps, steps, height, width
+    sizes = *ctx.widths, span, ctx.copies if ctx.head_dim else 0, taps, steps, height, width
     conv_split_kernel[grid](*inputs, *parts, d_x, sums, rows, *strides, *sizes, num_warps=8)
     return sums
 
@@ -149,12 +157,15 @@ class ConvSplit(torch.autograd.Function):
         bias: Tensor | None,
         widths: tuple[int, ...],
         head_dim: int | None,
+        copies: int,
         positions: Tensor,
     ) -> tuple[Tensor, ...]:
-        ctx.widths, ctx.head_dim, ctx.d_x = widths, head_dim, gradient_place(x)
+        ctx.widths, ctx.head_dim, ctx.copies, ctx.d_x = widths, head_dim, copies, gradient_place(x)
         inputs = as_rows(x, x.shape[-1]), weight.contiguous(), None if bias is None else bias.contiguous(), positions
         ctx.save_for_backward(*inputs)
-        parts = [x.new_empty(*x.shape[:-1], width) for width in widths]
+        parts = [
+            x.new_empty(*x.shape[:-1], width * times) for width, times in zip(widths, (copies, copies, 1), strict=True)
+        ]
         _launch(ctx, inputs, parts, None)
         return tuple(parts)
 
@@ -166,4 +177,4 @@ class ConvSplit(torch.autograd.Function):
         sums = _launch(ctx, inputs, [d_part.contiguous() for d_part in d_parts], d_x.view(x.shape))
         assert sums is not None
         totals = sums.sum(0).to(weight.dtype)
-        return d_x, totals[:-1].T, None if bias is None else totals[-1], None, None, None
+        return d_x, totals[:-1].T, None if bias is None else totals[-1], None, None, None, None

@@ -13,7 +13,7 @@ from primus_hybrid.kernels.gpu.fp8 import cast_arguments, inverse, scale_for
 from primus_hybrid.kernels.gpu.tiles import as_rows, whole_rows
 from primus_hybrid.kernels.shared_gradient import gradient_place
 
-PROGRAMS = 2048
+PROGRAMS = 1024
 """At most, going backward. Each writes one sum for the weight."""
 
 
