@@ -10,6 +10,7 @@ from primus_hybrid.config.catalog import QUICKSTART, preset_names
 MAIN = "hylo_llama_kda_1B"
 WITH_PEERS = ("kda_1B", "gdn_1B")
 """FLA has no class with both MLA and KDA."""
+BESIDE_PEERS: dict[str, Any] = {"micro_batch_size": "max", "transformer_impl": "local"}
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,17 @@ class Cases:
         steps = self.steps or steps
         return Case(experiment, settings, steps=steps, warmup_steps=min(2, steps - 1))
 
-    def large(self, model: str) -> Case:
+    def large(self, model: str, fp8: bool = False) -> Case:
         """The main job has its experiment's own batch, as a user starts it. The others have whole rows, as their
-        peers do, and one micro-batch of the largest size that fits."""
+        peers do, one micro-batch of the largest size that fits, and our own kernels in place of Transformer Engine."""
         main = model == MAIN
-        settings = {"reset_at_documents": True, **self.text} if main else {"micro_batch_size": "max"}
+        settings = {"reset_at_documents": True, **self.text} if main else BESIDE_PEERS.copy()
         experiment = f"{model}_BF16-pretrain.yaml"
         if self.tiny:
             experiment = str(QUICKSTART)
             settings |= {"model": model.replace("1B", "tiny"), "seq_length": 64, "micro_batch_size": 2}
-        case = self._case(experiment, settings | self.settings, 8 if main and not self.tiny else 6)
+        settings |= self.settings | ({"precision": "fp8"} if fp8 else {})
+        case = self._case(experiment, settings, 8 if main and not self.tiny else 6)
         return dataclasses.replace(case, synthetic=not (main and self.text))
 
     def families(self) -> list[Case]:

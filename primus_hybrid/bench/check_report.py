@@ -86,11 +86,15 @@ class CheckReport:
         """Our tuned run of the case of this name, if it has figures."""
         return next((case for case in self.data["cases"] if case["name"] == name and case["status"] == "ok"), None)
 
+    def beside_the_peer_of(self, name: str) -> list[Result]:
+        """Our tuned runs with figures that are compared with that case's peer: itself, and its FP8 form."""
+        return [it for it in self.data["cases"] if it.get("peer_of", it["name"]) == name and it["status"] == "ok"]
+
     def _save(self) -> None:
         for case in self.data["cases"]:
             case.pop("peer", None)
         for peer in self.data["peers"]:
-            if case := self.measured(peer["case"]):
+            for case in self.beside_the_peer_of(peer["case"]):
                 case["peer"] = compared(case, peer) if peer["status"] == "ok" else {"reason": peer["reason"]}
         stages = self.data["stages"].values()
         self.data["seconds"] = sum(stage["seconds"] for stage in stages)

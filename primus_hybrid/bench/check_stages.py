@@ -83,8 +83,8 @@ class Stage:
                     self.report.add(section, entry)
                     self._show(entry)
 
-    def _train(self, model: str, tuned: bool) -> None:
-        case, children = self.cases.large(model), _with(self.children, PRIMUS_AUTOTUNE=str(int(tuned)))
+    def _train(self, model: str, tuned: bool, fp8: bool = False) -> None:
+        case, children = self.cases.large(model, fp8), _with(self.children, PRIMUS_AUTOTUNE=str(int(tuned)))
         try:
             corpus = children.call("corpus", experiment=case.experiment, overrides=case.overrides())
             if "refusal" in corpus:
@@ -94,6 +94,8 @@ class Stage:
         else:
             self.say(f"Data: {corpus['data']}; {corpus['documents_per_row']:.1f} documents per row in step 1")
             result = run_case(case, children, self.report.machine, profile=tuned, kernels_checked=True) | corpus
+        if fp8:  # FLA's models have no FP8, so the peer is that of the bf16 run.
+            result["peer_of"] = self.cases.large(model).name
         self.report.add("cases" if tuned else "untuned", result)
         self._show_case((tuned and self.report.measured(case.name)) or result)
         if result["status"] == "ok":
@@ -118,8 +120,8 @@ class Stage:
             case.config()  # Hydra composes each preset once, and cannot do so on several threads.
         self._side_by_side("families", [partial(_train_family, case) for case in cases], 1)
 
-    def tuned(self, model: str) -> None:
-        self._train(model, tuned=True)
+    def tuned(self, model: str, fp8: bool = False) -> None:
+        self._train(model, tuned=True, fp8=fp8)
 
     def peer(self, model: str) -> None:
         case = self.cases.large(model)
@@ -136,7 +138,7 @@ class Stage:
             peer = without_figures(f"the peer of {model}", failure)
         self.report.add("peers", peer | {"case": case.name})
         self._show(peer)
-        if ours := self.report.measured(case.name):
+        for ours in self.report.beside_the_peer_of(case.name):
             self._show_case(ours)
 
 
@@ -146,4 +148,6 @@ STAGES: dict[str, Callable[[Stage], None]] = {
     MAIN: partial(Stage.tuned, model=MAIN),
 }
 for _model in WITH_PEERS:
-    STAGES |= {_model: partial(Stage.tuned, model=_model), f"{_model}-peer": partial(Stage.peer, model=_model)}
+    STAGES[_model] = partial(Stage.tuned, model=_model)
+    STAGES[f"{_model}-fp8"] = partial(Stage.tuned, model=_model, fp8=True)
+    STAGES[f"{_model}-peer"] = partial(Stage.peer, model=_model)

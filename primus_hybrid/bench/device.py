@@ -25,12 +25,11 @@ from primus_hybrid.simulation import is_simulated
 PACKAGES = ("primus-hybrid", "torch", "megatron-core", "flash-linear-attention", "transformers", "transformer-engine")
 
 
-def open_device(config: Config, tuned: bool = True) -> torch.device:
-    """The device; with `tuned`, set up as our trainer sets it up."""
+def open_device(config: Config) -> torch.device:
+    """The device, set up as our trainer sets it up."""
     if runs_on_gpu(config):
         return torch.device("cuda", torch.cuda.current_device())
-    if tuned:
-        tune_process()
+    tune_process()
     return torch.device("cpu")
 
 
@@ -41,6 +40,7 @@ def open_kernels(config: Config) -> Kernels:
         kernel_backend(config),
         max_triton_stages=hardware.max_triton_stages,
         hopper_workaround=hardware.hopper_workaround,
+        unfused=config.training.unfused,
     )
 
 

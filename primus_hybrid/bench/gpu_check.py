@@ -4,8 +4,10 @@
   families            a tiny model of each family; no autotuning
   hylo_llama_kda_1B   the main job, tuned and profiled
   kda_1B, gdn_1B      that model at the largest batch that fits, tuned and profiled
+  kda_1B-fp8, gdn_1B-fp8
+                      the same in FP8
   kda_1B-peer, gdn_1B-peer
-                      FLA's own model of that size, tuned
+                      FLA's own model of that size in bf16, tuned
   all                 each of these in turn
 
 The default is `first`. A failure does not stop the rest, and the result file keeps the stages of earlier calls.
@@ -78,8 +80,9 @@ def _chosen_cases(args: argparse.Namespace, stages: list[str]) -> Cases:
     cases = Cases(args.tiny, settings | whole_numbers, text, args.steps)
     for stage in (stage for stage in stages if stage != "families"):
         # A mistyped setting is refused before any time is spent.
-        config = cases.large(MAIN if stage == "first" else stage.removesuffix("-peer")).config()
-        if stage.endswith("-peer") and config.data.reset_at_documents:
+        model, _, form = stage.partition("-")
+        config = cases.large(MAIN if stage == "first" else model, fp8=form == "fp8").config()
+        if form == "peer" and config.data.reset_at_documents:
             raise UserError(f"{stage} trains on whole rows. Leave out that stage, or reset_at_documents.")
     return cases
 
@@ -100,6 +103,9 @@ def _summary(report: CheckReport) -> list[str]:
         failed = [entry["name"] for entry in report.entries(name) if entry["status"] in ("failed", "skipped")]
         line = f"  {name:28}{results.verdict(stage['status']):11}{stage['seconds']:5.0f} s  {'; '.join(failed)}"
         lines.append(line.rstrip())
+    if compared := [case for case in report.data["cases"] if "speedup" in case.get("peer", {})]:
+        width = results.name_width([case["name"] for case in compared])
+        lines += [results.header(width), *(results.row(case, width) for case in compared)]
     if remaining := [name for name in STAGES if name not in report.data["stages"]]:
         lines.append(f"Not run yet: {' '.join(remaining)}")
     reasons = [entry.get("reason", "") for name in report.data["stages"] for entry in report.entries(name)]

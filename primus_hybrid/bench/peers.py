@@ -114,7 +114,7 @@ def measure(
     config: Config, rows: int, accumulation: int, steps: int, warmup_steps: int, search: bool
 ) -> dict[str, Any] | None:
     """None if there is no such class. With `search`, the better of the largest batch that fits and half of that."""
-    device = open_device(config, tuned=False)  # As its own users run it.
+    device = open_device(config)  # With the allocator's settings that we give ourselves.
     open_kernels(config)  # FLA's models get the same guards on Triton's autotuner as ours.
     torch.manual_seed(config.training.seed)
     with device:

@@ -7,10 +7,9 @@ import pytest
 from simulated_runs import simulate
 from support import ROOT, Result
 
-from primus_hybrid.bench import corpus, gpu_check, results
+from primus_hybrid.bench import check_stages, corpus, gpu_check, results
 from primus_hybrid.bench.check_cases import MAIN, Cases
 from primus_hybrid.bench.check_report import CheckReport
-from primus_hybrid.bench.check_stages import STAGES
 from primus_hybrid.bench.process import Children, Failure
 
 MACHINE = {"device": "a CPU", "profile": "cpu", "threads": 2, "versions": {"torch": "2"}, "matmul_tflops": {}}
@@ -102,6 +101,21 @@ def test_stages_of_separate_calls_meet_unless_the_machine_differs(tmp_path):
     assert [read(path) for path in tmp_path.glob("out-earlier-*.json")] == [both]
 
 
+def test_an_fp8_run_is_compared_with_the_bf16_peer_of_its_model(tmp_path, monkeypatch):
+    def run_case(case, *_, **__):
+        speed = {"fp8": 600.0, None: 500.0}[case.settings.get("precision")]
+        figures = dict.fromkeys(("tflops", "mfu", "matmul_share", "peak_memory_bytes", "predicted_memory_bytes"), 1)
+        return {"name": case.name, "status": "ok", "tokens_per_s": speed, "losses": [5.0, 4.0], **figures}
+
+    answers = {"machine": MACHINE, "corpus": {"data": "tokens", "documents_per_row": 1}, "peer": PEER}
+    monkeypatch.setattr(Children, "call", lambda _, task, **__: dict(answers[task]))
+    monkeypatch.setattr(check_stages, "run_case", run_case)
+    stages = ["gdn_1B-fp8", "kda_1B-fp8", "gdn_1B-peer", "gdn_1B"]
+    assert gpu_check.run_stages(stages, Cases(tiny=True), tmp_path / "out.json", None)
+    ratios = {case["stage"]: case.get("peer", {}).get("speedup") for case in read(tmp_path / "out.json")["cases"]}
+    assert ratios == {"gdn_1B-fp8": 1.5, "kda_1B-fp8": None, "gdn_1B": 1.25}
+
+
 def test_the_main_job_has_several_documents_in_a_row_at_full_size():
     config = Cases().large(MAIN).config()
     assert (config.training.seq_length, config.training.global_batch_size) == (8192, 32)
@@ -119,14 +133,15 @@ def test_the_reason_of_a_failure_is_not_the_warning_that_follows_it(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.simulated
-def test_every_stage_runs_on_a_simulated_gpu_and_measures_nothing(tmp_path):
+def test_each_kind_of_stage_runs_on_a_simulated_gpu_and_measures_nothing(tmp_path):
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": f"Line {n}."}) + "\n" for n in range(400)))
-    words = ["all", "--tiny", "--steps=2", "precision=bf16", "--data=text.jsonl", "--tokenizer=bytes"]
+    stages = ["first", "families", "gdn_1B-fp8", "gdn_1B-peer"]
+    words = [*stages, "--tiny", "--steps=2", "precision=bf16", "--data=text.jsonl", "--tokenizer=bytes"]
     run = simulate(sys.executable, ROOT / "tools/gpu_check", *words, cwd=tmp_path).ok
     text = (tmp_path / "gpu_check.json").read_text()
     report = json.loads(text)
     assert (report["simulated"], report["ok"]) == (True, False)
-    assert [stage["status"] for stage in report["stages"].values()] == ["simulated"] * len(STAGES)
+    assert [stage["status"] for stage in report["stages"].values()] == ["simulated"] * len(stages)
     for section in ("kernels", "untuned", "families", "cases", "peers"):
         assert {entry["status"] for entry in report[section]} == {"simulated"}
     assert report["stages"]["first on text"]["compiled_binaries"] > 0
