@@ -93,7 +93,7 @@ def lines(report: dict[str, Any], by_kernel: bool) -> list[str]:
         *(line(label, *(model["kinds"][kind] for model in models.values())) for kind, label in KINDS.items()),
         line("all", *models.values()),
         *(line(f"  {part}", *(model["passes"][part] for model in models.values())) for part in ("forward", "backward")),
-        f"The planner states {report['planned_flops'] / 1e12:.4g} TFLOP, with the scans and with attention on whole rows.",
+        f"The planner states {report['planned_flops'] / 1e12:.4g} TFLOP, with scans and attention on whole rows.",
     ]
     for name, model in models.items() if by_kernel else ():
         table += ["", f"{titles}  {'kind':11}kernel of {name}"]

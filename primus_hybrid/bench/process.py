@@ -20,6 +20,10 @@ class Failure(Exception):
     """A measurement that gave no result. The message is the reason, in a line."""
 
 
+class Refused(Failure):
+    """A command that ended with the exit status of a user's mistake."""
+
+
 class Simulated(Failure):
     """A measurement that ran to its end on the stand-in driver, where no value and no time means anything."""
 
@@ -77,7 +81,7 @@ class Children:
         cause = _cause(text) or f"exit status {status}"
         if status is None or status < 0:
             cause = f"stopped after {seconds:.0f} s" if status is None else f"killed by signal {-status}"
-        raise Failure(f"{cause} (output in {log.name})")
+        raise (Refused if status == 2 else Failure)(f"{cause} (output in {log.name})")
 
     def call(self, task: str, **arguments: Any) -> Any:
         """The result of one of `worker.TASKS`. Arguments and result travel as JSON."""

@@ -1,5 +1,7 @@
 """Running a whole matrix, or replaying a file of shapes: a line as each result comes, and the JSON kept up to date."""
 
+import itertools
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from primus_hybrid.bench.runner import run_case
 from primus_hybrid.bench.shapes import describe_shape, read_shapes
 
 Say = Callable[[str], None]
+ROUNDS = 3
 
 
 def logs_beside(out: Path) -> Path:
@@ -45,27 +48,61 @@ def run_matrix(cases: list[Case], out: Path, profile: bool, say: Say) -> dict[st
     return report
 
 
-def run_replay(path: Path, back_ends: list[str], out: Path, say: Say) -> dict[str, Any]:
+def _timed(name: str, rounds: list[list[float]], shapes: list[dict[str, Any]]) -> dict[str, Any]:
+    by_shape = list(zip(*rounds, strict=True))
+
+    def weighted(seconds: list[float]) -> float:
+        return sum(time * shape["calls"] for time, shape in zip(seconds, shapes, strict=True))
+
+    seconds = [statistics.median(times) for times in by_shape]
+    ends = [min(times) for times in by_shape], [max(times) for times in by_shape]
+    return {
+        "name": name,
+        "status": "ok",
+        "seconds": seconds,
+        "seconds_range": [list(pair) for pair in zip(*ends, strict=True)],
+        "total_seconds": weighted(seconds),
+        "total_seconds_range": [weighted(end) for end in ends],
+    }
+
+
+def _replay_lines(timed: list[dict[str, Any]], shapes: list[dict[str, Any]], rounds: int) -> list[str]:
+    def cell(seconds: float, ends: list[float]) -> str:
+        return f"{1e3 * seconds:.2f}" + (f" ({1e3 * ends[0]:.2f}-{1e3 * ends[1]:.2f})" if rounds > 1 else "")
+
+    title = f"ms a call: median (least-most) of {rounds} rounds" if rounds > 1 else "ms a call, in one round"
+    table = [[title, "calls", *(entry["name"] for entry in timed)]]
+    for index, shape in enumerate(shapes):
+        times = (cell(entry["seconds"][index], entry["seconds_range"][index]) for entry in timed)
+        table.append([describe_shape(shape), str(shape["calls"]), *times])
+    table.append(["weighted by calls, ms", "", *(cell(it["total_seconds"], it["total_seconds_range"]) for it in timed)])
+    first, (least, most) = timed[0], timed[0]["total_seconds_range"]
+    ratios = (f"{entry['total_seconds'] / first['total_seconds']:.2f}" for entry in timed)
+    table.append([f"relative to {first['name']}", "", *ratios])
+    return results.aligned(table) + [
+        f"The ranges of {entry['name']} and {first['name']} overlap, so this does not show which is faster."
+        for entry in timed[1:]
+        if entry["total_seconds_range"][0] <= most and least <= entry["total_seconds_range"][1]
+    ]
+
+
+def run_replay(path: Path, back_ends: list[str], out: Path, say: Say, rounds: int = ROUNDS) -> dict[str, Any]:
+    """Times differ more between processes than within one, so each round starts every back end afresh, in turn."""
     shapes, children = read_shapes(path), Children(logs_beside(out))
-    report = begin_report(children, [], out, say) | {"shapes": shapes, "back_ends": []}
-    for back_end in back_ends:
+    report = begin_report(children, [], out, say) | {"shapes": shapes, "rounds": rounds}
+    times: list[list[list[float]]] = [[] for _ in back_ends]
+    entries: dict[int, dict[str, Any]] = {}
+    for _, (index, back_end) in itertools.product(range(rounds), enumerate(back_ends)):
+        if index in entries and entries[index]["status"] == "failed":
+            continue
         try:
-            seconds = children.within(3600).call("replay", path=str(path), back_end=back_end)
-            total = sum(time * shape["calls"] for time, shape in zip(seconds, shapes, strict=True))
-            report["back_ends"].append({"name": back_end, "status": "ok", "seconds": seconds, "total_seconds": total})
+            times[index].append(children.within(3600).call("replay", path=str(path), back_end=back_end))
+            entries[index] = _timed(back_end, times[index], shapes)
         except Failure as failure:
-            report["back_ends"].append({"name": back_end, "status": "failed", "reason": str(failure)})
+            entries[index] = {"name": back_end, "status": "failed", "reason": str(failure)}
             say(f"{back_end} FAILED: {failure}")
+        report["back_ends"] = list(entries.values())
         results.save(report, out)
     if timed := [entry for entry in report["back_ends"] if entry["status"] == "ok"]:
-        table = [["ms a call", "calls", *(entry["name"] for entry in timed)]]
-        for index, shape in enumerate(shapes):
-            times = (f"{1e3 * entry['seconds'][index]:.2f}" for entry in timed)
-            table.append([describe_shape(shape), str(shape["calls"]), *times])
-        totals = [entry["total_seconds"] for entry in timed]
-        table.append(["weighted by calls, ms", "", *(f"{1e3 * total:.1f}" for total in totals)])
-        table.append([f"relative to {timed[0]['name']}", "", *(f"{total / totals[0]:.2f}" for total in totals)])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        for label, *cells in table:
-            say("  ".join([label.ljust(first), *map(str.rjust, cells, widths)]))
+        say("\n".join(_replay_lines(timed, shapes, rounds)))
     return report

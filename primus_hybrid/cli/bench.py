@@ -1,7 +1,9 @@
-"""Measure training speed beside other libraries, count a micro-batch's work, or replay recorded kernel shapes.
+"""Measure speed beside other libraries, time to a loss, a micro-batch's work, or recorded kernel shapes.
 
 primus-cli bench small
 primus-cli bench --counts gdn_1B_BF16-pretrain --tokens 65536 --target gfx942 --by-kernel
+primus-cli bench --time-to-loss quickstart split=90,10,0 --variants optimizer=adam optimizer=muon
+primus-cli bench --replay kda_operator --kernels chunked chunked:chunk=16
 """
 
 import argparse
@@ -22,7 +24,8 @@ if TYPE_CHECKING:
 
 OPTIONS = {
     "matrix": ("only", "list", "slurm", "profile", "compare"),
-    "replay": ("kernels",),
+    "replay": ("kernels", "rounds"),
+    "time_to_loss": ("variants", "seeds", "nproc"),
     "counts": ("target", "tokens", "by_kernel"),
 }
 """Those that belong to one kind of benchmark."""
@@ -35,10 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what.add_argument("--replay", metavar="SHAPES", help="a file from record_kernel_shapes, or kda_operator")
     what.add_argument("--show", type=Path, metavar="RESULT", help="print a result file, or a --slurm folder's results")
     what.add_argument("--counts", **EXPERIMENT, help="count one micro-batch's launches, bytes and FLOPs; needs no GPU")
+    what.add_argument("--time-to-loss", **EXPERIMENT, help="train --variants, and compare how soon they reach a loss")
+    parser.add_argument("--variants", nargs="+", metavar="OVERRIDES", help="each in quotes; the first is the baseline")
+    parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="of each variant (default: 1 2 3)")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks of each variant (default: one per GPU)")
     parser.add_argument("--target", choices=("sm90", "gfx942", "gfx950"), help="the GPU to count for")
     parser.add_argument("--tokens", type=positive, metavar="N", help="in the micro-batch that is counted")
     parser.add_argument("--by-kernel", action="store_true", help="list the counted launches by kernel")
     parser.add_argument("--kernels", nargs="+", metavar="NAME[:KEY=VALUE]", help="the back ends to replay on")
+    parser.add_argument("--rounds", type=positive, metavar="N", help="times to replay each back end (default: 3)")
     parser.add_argument("--only", metavar="TEXT", help="the case of this name, or all whose names have these words")
     parser.add_argument("--list", action="store_true", help="print the cases' names and run nothing")
     parser.add_argument("--slurm", type=Path, metavar="FOLDER", help="write one job a case and run nothing")
@@ -71,7 +79,7 @@ def _replay(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     for back_end in back_ends:
         shapes.parse_back_end(back_end)
     out = _result_path(args, path)
-    report = suite.run_replay(path, back_ends, out, say)
+    report = suite.run_replay(path, back_ends, out, say, args.rounds or suite.ROUNDS)
     say(f"Wrote {out}.")
     return report
 
@@ -90,6 +98,19 @@ def _counts(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
     if args.out:
         results.save(report, args.out)
         say(f"Wrote {args.out}.")
+    return report
+
+
+def _time_to_loss(args: argparse.Namespace, say: "Say") -> dict[str, Any]:
+    from primus_hybrid.bench import time_to_loss
+
+    (experiment, *overrides), seeds = args.time_to_loss, args.seeds or [1, 2, 3]
+    if min(seeds) < 0 or len(set(seeds)) < len(seeds):
+        raise UserError("--seeds takes different whole numbers from 0 on, such as: --seeds 1 2 3")
+    variants = time_to_loss.make_variants(experiment, overrides, args.variants or [], args.nproc)
+    out = _result_path(args, Path("time-to-loss"))
+    report = time_to_loss.compare(variants, seeds, args.nproc, out, say)
+    say(f"Wrote {out}.")
     return report
 
 
@@ -143,13 +164,13 @@ def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
 
 def run(args: argparse.Namespace) -> None:
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
-    kinds = {"replay": _replay, "counts": _counts}
+    kinds = {"replay": _replay, "counts": _counts, "time_to_loss": _time_to_loss}
     kind = next((name for name in kinds if getattr(args, name)), "matrix")
     _refuse_other_options(args, kind)
     report = kinds.get(kind, _matrix)(args, say)
     if args.json:
         print(json.dumps(report))
-    statuses = [entry["status"] for entry in report.get("cases", report.get("back_ends", []))]
+    statuses = [entry["status"] for part in ("cases", "back_ends", "runs") for entry in report.get(part, [])]
     slower = sum(entry["regression"] for entry in report.get("comparison", []))
     if "failed" in statuses or slower:
         raise RunError(f"Of {len(statuses)} measurements, {statuses.count('failed')} failed and {slower} regressed.")

@@ -12,7 +12,7 @@ import torch
 import yaml
 
 from primus_hybrid.bench import peers, replay, runner, suite
-from primus_hybrid.bench.process import Children
+from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.shapes import RIVALS, read_shapes
 from primus_hybrid.cli import main
 from primus_hybrid.config import load_config
@@ -72,7 +72,7 @@ def test_the_tiny_gpu_check(tmp_path):
 
 
 def test_the_gpu_check_keeps_going_when_everything_fails(tmp_path):
-    command = [sys.executable, GPU_CHECK, "--tiny", "--minutes=0"]
+    command = [sys.executable, GPU_CHECK, "all", "--tiny", "--minutes=0"]
     assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == 1
     report = json.loads((tmp_path / "gpu_check.json").read_text())
     assert [{entry["status"] for entry in report[stage]} for stage in ("kernels", "families", "cases")] == [
@@ -98,20 +98,43 @@ def test_a_training_run_is_recorded_and_replayed(tmp_path, capsys):
     train = ["train", "--config", "quickstart", "model=kimi_linear_tiny", "mock_data=true", "train_iters=2"]
     train += ["hardware=cpu", "seq_length=32", f"run_dir={tmp_path / 'run'}", f"record_kernel_shapes={shapes}"]
     subprocess.run([sys.executable, "-m", "primus_hybrid", *train], check=True)
-    options = ["--kernels", "chunked", "chunked:chunk=16", "--out", str(tmp_path / "out.json"), "--json"]
+    options = ["--kernels", "chunked:chunk=16", "--rounds=2", "--out", str(tmp_path / "out.json"), "--json"]
     assert main(["bench", "--replay", str(shapes), *options]) == 0
     report = json.loads(capsys.readouterr().out)
     assert {shape["kernel"] for shape in report["shapes"]} == {"kda", "grouped_linear"}
-    assert all(entry["total_seconds"] > max(entry["seconds"]) > 0 for entry in report["back_ends"])
+    (entry,) = report["back_ends"]
+    least, most = entry["total_seconds_range"]
+    assert most >= entry["total_seconds"] >= least > 0 and entry["total_seconds"] > max(entry["seconds"])
 
 
-def test_a_replay_weighs_each_shape_by_its_calls_and_a_peer_is_compared_by_speed(tmp_path, monkeypatch):
+def test_a_replay_weighs_each_shape_by_its_calls_and_shows_its_spread(tmp_path, monkeypatch):
     documents = Documents.whole_rows(1, 20, CPU)
     path = record(tmp_path / "shapes.yaml", documents, HeadSizes(1, 1, 8, 8), ["gdn", "gdn", "gdn", "kda"])
+    times = {"a": [[2, 5], [1, 9], [4, 4]], "b": [[3, 5]] * 3, "c": [[9, 9]] * 3, "d": [[1, 1], None]}
+    order, said = [], []
+
+    def call(children, task, back_end, **_):
+        order.append(back_end)
+        if (seconds := times[back_end].pop(0)) is None:
+            raise Failure("it crashed")
+        return seconds
+
     monkeypatch.setattr(suite, "begin_report", lambda *_: {})
-    monkeypatch.setattr(Children, "call", lambda *_, **__: [2.0, 5.0])
-    assert suite.run_replay(path, ["chunked"], tmp_path / "out.json", print)["back_ends"][0]["total_seconds"] == 11
-    assert runner.compared({"tokens_per_s": 300}, {"tokens_per_s": 200})["speedup"] == 1.5
+    monkeypatch.setattr(Children, "call", call)
+    a, *_, d = suite.run_replay(path, list(times), tmp_path / "out.json", said.append)["back_ends"]
+    assert "".join(order) == "abcdabcdabc"
+    assert (a["total_seconds"], a["total_seconds_range"], a["seconds_range"]) == (11, [7, 21], [[1, 4], [4, 9]])
+    assert d == {"name": "d", "status": "failed", "reason": "it crashed"}
+    assert "2000.00 (1000.00-4000.00)" in said[-1]
+    assert ("b and a overlap" in said[-1], "c and a overlap" in said[-1]) == (True, False)
+
+
+def test_a_peer_gets_our_settings_and_is_compared_by_speed(monkeypatch):
+    tuned = []
+    monkeypatch.setattr("primus_hybrid.bench.device.tune_process", lambda: tuned.append(True))
+    peer = peers.measure(config_of("llama_tiny"), rows=1, accumulation=1, steps=1, warmup_steps=0, search=False)
+    assert tuned == [True]
+    assert runner.compared({"tokens_per_s": 300}, peer | {"tokens_per_s": 200})["speedup"] == 1.5
 
 
 def test_recorded_shapes_replay_as_they_were_seen(tmp_path):
