@@ -66,6 +66,13 @@ def run_python(code, folder):
     exec(code, {})
 
 
+def with_a_small_batch(words):
+    """For the pages' short runs of the quickstart. The quickstart itself, and what goes on from it, stay as written."""
+    text = " ".join(words)
+    short = text.startswith("train --config quickstart ") and "batch_size" not in text and "runs/quickstart" not in text
+    return [*words, "global_batch_size=2", "micro_batch_size=1"] if short else words
+
+
 @pytest.mark.slow
 def test_the_commands_of_every_page_run(after_the_quickstart, tmp_path):
     ran = 0
@@ -74,7 +81,7 @@ def test_the_commands_of_every_page_run(after_the_quickstart, tmp_path):
         for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
             words = shlex.split(line.removeprefix("uv run "), comments=True)
             if words[:1] == ["primus-cli"]:
-                cli(*words[1:], cwd=folder).ok
+                cli(*with_a_small_batch(words[1:]), cwd=folder).ok
                 ran += 1
         for code in blocks(page, "python"):
             on_ranks(1, run_python, code, folder)

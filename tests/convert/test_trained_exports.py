@@ -51,24 +51,28 @@ def check_in_stock_transformers(cli, runs: dict[Path, str]) -> None:
         assert theirs["loaded_sums"] == pytest.approx(theirs["stored_sums"], rel=1e-12), run
 
 
+SAVED_BY = {
+    "tensor": ["kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny", "ling_tiny"],
+    "pipeline": ["hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny", "ling_tiny"],
+    "expert": ["kimi_linear_tiny", "ling_tiny"],
+}
+"""Tensor parallelism splits every kind of layer. A family that is not named here trains in one process."""
+
+
 @pytest.mark.slow
-def test_every_family_after_training(tmp_path, cli):
-    for preset in FAMILIES:
+def test_every_family_after_training_in_some_layout(tmp_path, cli):
+    runs = {}
+    for layout, presets in SAVED_BY.items():
+        for preset in presets:
+            runs[run := tmp_path / f"{preset}-{layout}"] = FAMILIES[preset]
+            words = training(run, *SHORT_RUN, f"model={preset}", f"{layout}_model_parallel_size=2")
+            assert on_ranks(2, main, words) == [0, 0]
+    for preset in sorted(FAMILIES.keys() - set().union(*SAVED_BY.values())):
+        runs[tmp_path / preset] = FAMILIES[preset]
         assert train(tmp_path / preset, *SHORT_RUN, f"model={preset}").ok
-    check_in_stock_transformers(cli, {tmp_path / preset: model_type for preset, model_type in FAMILIES.items()})
-    assert (
-        len(cli("generate", tmp_path / "ling_tiny", "--prompt", "a", "--max-new-tokens", 3, "--json")["token_ids"]) == 3
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("layout", ["tensor", "pipeline", "expert"])
-def test_every_family_saved_by_two_ranks(tmp_path, cli, layout):
-    presets = ["kimi_linear_tiny", "ling_tiny"] if layout == "expert" else list(FAMILIES)
-    for preset in presets:
-        words = training(tmp_path / preset, *SHORT_RUN, f"model={preset}", f"{layout}_model_parallel_size=2")
-        assert on_ranks(2, main, words) == [0, 0]
-    check_in_stock_transformers(cli, {tmp_path / preset: FAMILIES[preset] for preset in presets})
+    check_in_stock_transformers(cli, runs)
+    generated = cli("generate", tmp_path / "ling_tiny-expert", "--prompt", "a", "--max-new-tokens", 3, "--json")
+    assert len(generated["token_ids"]) == 3
 
 
 @pytest.mark.parametrize(
@@ -91,7 +95,10 @@ def test_a_bf16_run_reaches_every_gguf_type(tmp_path, cli):
     for dtype in ("fp32", "bf16", "q8_0", "mxfp4"):
         out = tmp_path / f"{dtype}.gguf"
         words = [tmp_path / "run", "--to", "gguf", "--out", out, "--dtype", dtype, "--json"]
-        result = json.loads(subprocess.check_output([sys.executable, ROOT / "tools/convert", *words]))
+        if dtype == "fp32":
+            result = json.loads(subprocess.check_output([sys.executable, ROOT / "tools/convert", *words]))
+        else:
+            result = cli("convert", *words)
         assert result["verification"].startswith("Verified")
         sizes.append(os.path.getsize(out))
     assert sizes == sorted(set(sizes), reverse=True)

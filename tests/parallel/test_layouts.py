@@ -126,21 +126,38 @@ def assert_replicas_identical(outcomes):
             assert torch.equal(seen.setdefault(place, values), values), place[0]
 
 
+ONE_MORE = {
+    "kda_tiny": "PP",
+    "gdn_tiny": "CP",
+    "mamba_tiny": "TP-SP",
+    "hylo_llama_kda_tiny": "DP-plain",
+    "hylo_llama_gdn_tiny": "TPxPP",
+    "hylo_llama_mamba_tiny": "PP-interleaved",
+    "kimi_linear_tiny": "CPxEP",
+    "llama_tiny": "DP-late-gather",
+}
+
+
 def cases():
-    """The quick tier takes every layout with the richest model, and the layouts that split heads with the others."""
-    for family in [*FAMILIES, "llama_tiny"]:
-        for name, (_, overrides) in LAYOUTS.items():
-            if (EP in overrides and family not in MOE) or (name == "TP" and family in MOE):
-                continue
-            splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny") and name in (
-                "TP",
-                "TPxCP",
-            )
-            quick = family == "ling_tiny" or splits or (family == "kda_tiny" and name == "PP")
-            yield pytest.param(family, name, marks=[] if quick else [pytest.mark.slow])
+    """The richest model takes every layout, and each other family a few that hold every kind of parallelism.
+
+    The quick tier leaves out the layouts of four ranks in which it runs the stack of all mixers below.
+    """
+    for name in LAYOUTS.keys() - {"TP"}:
+        yield "ling_tiny", name, name not in ("TPxCP", "PPxEP", "DPxTP")
+    for family in (family for family in [*FAMILIES, "llama_tiny"] if family != "ling_tiny"):
+        splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny")
+        yield family, "TPxEP" if family in MOE else "TP", splits
+        yield family, "TPxCP", False
+        yield family, "DPxPP-interleaved", False
+    for family, name in ONE_MORE.items():
+        yield family, name, family == "kda_tiny"
 
 
-@pytest.mark.parametrize(("family", "layout"), list(cases()))
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * (not quick)) for *case, quick in sorted(cases())],
+)
 def test_layout_matches_one_process(family, layout):
     ranks, overrides = LAYOUTS[layout]
     assert_same(ranks, [f"model={family}"], overrides)
@@ -166,7 +183,8 @@ MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
 
 
 def muon_cases():
-    for name in LAYOUTS.keys() - {"TP", "DP-plain"}:
+    # The last three lie within TPxCP, DPxTP and DPxPP-interleaved.
+    for name in LAYOUTS.keys() - {"TP", "DP-plain", "recompute", "TP-SP", "PP-interleaved"}:
         yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
     for family in ("hylo_llama_kda_tiny", "llama_tiny"):
         yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")

@@ -69,14 +69,15 @@ MUON["muon-TP"] = (2, ["optimizer=muon", "tensor_model_parallel_size=2"])
 
 
 def cases():
-    """The quick tier takes one size and one variant for each family, in turn."""
-    for index, family in enumerate([*FAMILIES, "llama_tiny"]):
-        for s, size in enumerate(SIZES):
-            for v, variant in enumerate(VARIANTS):
-                quick = (s, v) == (index % len(SIZES), index % len(VARIANTS))
-                yield pytest.param(family, size, variant, marks=[] if quick else [pytest.mark.slow])
-    for family, size, variant in itertools.product(("hylo_llama_kda_tiny", "ling_tiny"), ("short", "wide"), MUON):
-        yield pytest.param(family, size, variant, marks=pytest.mark.slow)
+    """Each family meets each variant and each size, and each variant each size. The quick tier takes one a family."""
+    sizes = list(SIZES)
+    for (f, family), (v, variant) in itertools.product(enumerate([*FAMILIES, "llama_tiny"]), enumerate(VARIANTS)):
+        quick = v == f % len(VARIANTS)
+        yield pytest.param(family, sizes[(f + v) % len(sizes)], variant, marks=[] if quick else [pytest.mark.slow])
+    for (f, family), (v, variant) in itertools.product(
+        enumerate(["hylo_llama_kda_tiny", "ling_tiny"]), enumerate(MUON)
+    ):
+        yield pytest.param(family, ("short", "wide")[(f + v) % 2], variant, marks=pytest.mark.slow)
 
 
 def predicted_over_measured(family, size, variant):

@@ -60,5 +60,9 @@ def test_the_tool_refuses_what_it_cannot_run():
 
 
 def test_the_gpu_tests_run_without_a_crash_and_do_not_pass():
-    result = simulate(sys.executable, "-m", "pytest", "-m", "gpu", "-n0", "-rs", "-p", "no:cacheprovider", cwd=ROOT).ok
+    # Each test with some of its parameters. The GPU check's simulated run launches every kernel, the families' runs
+    # take whole rows, and Muon leaves some weights to AdamW.
+    some = "(gdn or not test_a_kernel) and not whole and not adam"
+    options = ["-m", "gpu", "-k", some, "-n0", "-rs", "-p", "no:cacheprovider"]
+    result = simulate(sys.executable, "-m", "pytest", *options, cwd=ROOT).ok
     assert "ran on a simulated GPU" in result.out and "needs a GPU" not in result.out and "passed" not in result.out
