@@ -47,7 +47,9 @@ def findings(setup: Setup) -> Iterator[Finding]:
             "expandable_segments:True" in value for name, value in setup.environment.items() if "ALLOC_CONF" in name
         ):
             yield Finding(False, "Some Strix Halo builds reject expandable_segments. Unset it if torch fails to start.")
-    if setup.environment.get("PYTORCH_TUNABLEOP_ENABLED") == "1":
-        yield Finding(False, "TunableOp is on. Unset PYTORCH_TUNABLEOP_ENABLED for MoE, or it tunes nearly every call.")
+    if setup.environment.get("PYTORCH_TUNABLEOP_TUNING", "0") != "0":
+        yield Finding(
+            False, "TunableOp tunes every new shape for the whole run. Unset PYTORCH_TUNABLEOP_TUNING for MoE."
+        )
     if setup.environment.get("TRITON_INTERPRET") == "1":
         yield Finding(True, "TRITON_INTERPRET is set, and bf16 kernels give garbage in the interpreter. Unset it.")

@@ -1,10 +1,11 @@
-"""Causal attention over documents, through torch's fused kernels only: the score matrix is never built."""
+"""Causal attention over documents, through torch's or AITER's fused kernels: the score matrix is never built."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from primus_hybrid.compat.aiter_attention import aiter_attention, can_run_aiter
 from primus_hybrid.compat.flash_attention import can_run_packed, packed_flash_attention
 from primus_hybrid.kernels.documents import Documents
 
@@ -33,8 +34,11 @@ def attention(
     rows, length, heads, key_dim = q.shape
     value_dim = v.shape[-1]
     width = -(-max(key_dim, value_dim) // 8) * 8
-    q, k, v = (_fit(x, heads, width) for x in (q, k, v))
-    if not documents.packed:
+    by_aiter = "aiter" not in unfused and can_run_aiter(q, width)
+    q, k, v = (_fit(x, x.shape[2] if by_aiter else heads, width) for x in (q, k, v))
+    if by_aiter:
+        out = aiter_attention(q, k, v, scale, documents.offsets if documents.packed else None, documents.longest)
+    elif not documents.packed:
         with sdpa_kernel(FIXED_LENGTH):
             out = _whole_rows(q, k, v, scale)
     elif can_run_packed(q):

@@ -24,6 +24,7 @@ from primus_hybrid.training import agreement, resume
 from primus_hybrid.training.beginning import begin, refuse_to_spoil, write_account
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.callbacks.diagnostics import Diagnostics
+from primus_hybrid.training.callbacks.product_tuning import tuned_products
 from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, summary
@@ -132,7 +133,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
     console = Console(leads)
     if not runs_on_gpu(job.config):
         tune_process()
-    with claim(run) if leads else contextlib.nullcontext() as mark:
+    with claim(run) if leads else contextlib.nullcontext() as mark, contextlib.ExitStack() as stack:
         if leads:
             refuse_to_spoil(run)
         job.settle()  # The folder may have changed since the launch, as after a restart.
@@ -142,6 +143,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         if not _has_work(config := job.config, corpus, start, hosts, console):
             return
         console.say(summary(job.plan(), corpus, start.described(config)))
+        tuning = stack.enter_context(tuned_products(config, console.say))
         stepper = _stepper(job, corpus, start, console)
         # Every rank has read the folder as it was.
         dist.barrier(hosts)
@@ -153,7 +155,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
             training = Training(stepper, start.done, folder, hosts, console, watchdog)
             facts = {"fingerprints": corpus.fingerprints, "data": corpus.history.saved(), "origins": start.origins}
-            Trainer(training, job, start, facts, _own_callbacks(config, corpus)).run(on_training)
+            Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus)]).run(on_training)
         if stepper.device.type == "cuda":
             # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -140,14 +140,6 @@ def test_the_users_variables_win(machine):
     assert "PYTORCH_ALLOC_CONF" not in os.environ
 
 
-def test_tunable_op_stays_off_for_moe(machine):
-    machine(110501, 96, count=1)
-    apply_environment(load_config("quickstart", ["model=ling_tiny"]))
-    assert "PYTORCH_TUNABLEOP_ENABLED" not in os.environ
-    apply_environment(load_config("quickstart"))
-    assert os.environ["PYTORCH_TUNABLEOP_ENABLED"] == "1"
-
-
 @pytest.mark.parametrize("name", catalog.preset_names("hardware"))
 def test_every_variable_has_its_reason(name):
     assert all(
@@ -164,7 +156,7 @@ def test_doctor_knows_bad_combinations():
     assert ("Mamba2" in found("h100", "3.6.0"), "GDN" in found("h100", "3.6.0")) == (True, False)
     assert found("h100", "3.7.1") == found("mi300x", "3.6.0") == ""
     assert "a ROCm build" in found("mi300x", "3.6.0", sees_gpu=False)
-    assert "MoE" in found("mi300x", "3.6.0", PYTORCH_TUNABLEOP_ENABLED="1")
+    assert "MoE" in found("mi300x", "3.6.0", PYTORCH_TUNABLEOP_TUNING="1")
 
 
 def test_doctor_checks_this_machine():

@@ -7,7 +7,3 @@ peak_tflops: 59
 max_triton_stages: 2
 environment:
   TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL: {value: "1", reason: Fast attention on gfx1151 needs it.}
-  PYTORCH_TUNABLEOP_ENABLED:
-    value: "1"
-    reason: Picks a matrix kernel for each shape. Off for MoE, whose changing shapes would be tuned on every call.
-    dense_only: true

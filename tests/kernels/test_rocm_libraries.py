@@ -1,0 +1,199 @@
+"""AITER's attention and TunableOp, over stand-ins for what only a ROCm machine has."""
+
+import importlib.machinery
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from primus_hybrid import RunError, load_config
+from primus_hybrid.compat import aiter_attention
+from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels.check import check_call, tolerance_for
+from primus_hybrid.kernels.samples import HeadSizes, Samples, packed_documents
+
+CPU = torch.device("cpu")
+
+
+# fmt: off
+def flash_attn_func(
+    q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), bias=None, alibi_slopes=None,
+    deterministic=True, return_lse=False, return_attn_probs=False,
+):
+    """This and the next take the arguments of their namesakes in `aiter/ops/mha.py`."""
+    assert return_lse or not q.requires_grad
+    assert q.dim() == 4 and q.dtype == torch.bfloat16 and not dropout_p
+    q, k, v = (x.float().transpose(1, 2) for x in (q, k, v))
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=softmax_scale, enable_gqa=True)
+    out = out.transpose(1, 2).bfloat16()
+    return (out, None) if return_lse else out
+
+
+def flash_attn_varlen_func(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, min_seqlen_q=0, dropout_p=0.0, softmax_scale=None,
+    logits_soft_cap=0.0, causal=False, window_size=(-1, -1), bias=None, alibi_slopes=None, deterministic=False,
+    return_lse=False, return_attn_probs=False, block_table=None, out=None,
+):
+    assert return_lse or not q.requires_grad
+    assert cu_seqlens_q.dtype == torch.int32 and torch.equal(cu_seqlens_q, cu_seqlens_k)
+    assert max_seqlen_q == max_seqlen_k == cu_seqlens_q.diff().max()
+    documents = ([x[None, first:stop] for x in (q, k, v)] for first, stop in pairwise(cu_seqlens_q.tolist()))
+    out = torch.cat([flash_attn_func(*it, dropout_p, softmax_scale, causal, return_lse=True)[0][0] for it in documents])
+    return (out, None) if return_lse else out
+# fmt: on
+
+
+@pytest.fixture
+def aiter(monkeypatch):
+    module = ModuleType("aiter")
+    module.__spec__ = importlib.machinery.ModuleSpec("aiter", None)
+    monkeypatch.setitem(sys.modules, "aiter", module)
+    monkeypatch.setattr(aiter_attention, "has_aiter", lambda device: True)
+    return module
+
+
+def attention(documents, dtype=torch.bfloat16):
+    return Samples(documents, dtype, HeadSizes(4, 2, 44, 32)).attention()
+
+
+@pytest.mark.parametrize(
+    ("function", "documents"), [(flash_attn_func, Documents.whole_rows), (flash_attn_varlen_func, packed_documents)]
+)
+def test_aiters_attention_is_called_rightly(aiter, function, documents):
+    calls = []
+    setattr(aiter, function.__name__, lambda *args, **kwargs: calls.append(args) or function(*args, **kwargs))
+    call = attention(documents(2, 70, CPU))
+    check = check_call("attention", call, load_kernels("chunked"), tolerance_for(CPU, torch.bfloat16))
+    assert check.ok, check
+    assert [[x.shape[-2:] for x in args[:3]] for args in calls] == [[(4, 48), (2, 48), (2, 48)]]
+
+
+@pytest.mark.parametrize("fault", [ImportError("no libamdhip64"), SystemExit("the build failed")])
+def test_a_failing_aiter_names_its_switch_and_is_not_needed_without_it(aiter, fault):
+    def fail(*args, **kwargs):
+        raise fault
+
+    aiter.flash_attn_func, documents = fail, Documents.whole_rows(1, 9, CPU)
+    with pytest.raises(RunError, match=rf"(?s){fault}.*'unfused=\[aiter\]'"):
+        attention(documents).run(load_kernels("chunked"))
+    assert check_call("off", attention(documents), load_kernels("chunked", unfused=["aiter"]), 3e-2).ok
+    assert check_call("fp32", attention(documents, torch.float32), load_kernels("chunked"), 1e-4).ok
+
+
+@pytest.mark.parametrize(
+    ("hip", "arch", "installed", "expected"),
+    [
+        ("7.0", "gfx942:xnack-", True, True),
+        ("7.0", "gfx1151", True, False),
+        ("7.0", "gfx950", False, False),
+        (None, "gfx942", True, False),
+    ],
+)
+def test_aiter_is_taken_on_instinct_gpus_only(monkeypatch, tmp_path, hip, arch, installed, expected):
+    (tmp_path / ("aiter.py" if installed else "other.py")).write_text("raise ImportError")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(gcnArchName=arch))
+    assert aiter_attention.has_aiter.__wrapped__(torch.device("cuda")) == expected
+
+
+@pytest.fixture
+def rocm(monkeypatch, tmp_path):
+    """torch's own Python, over a record in place of its compiled state."""
+    from primus_hybrid.compat.quiet import import_megatron
+
+    import_megatron(cpu=True)
+    from primus_hybrid.training.callbacks import product_tuning
+
+    state = SimpleNamespace(on=False, tuning=True, file="", compares=False, read=[], versions=[("ROCM", "7.0")])
+    for name, function in {
+        "enable": lambda value: setattr(state, "on", value),
+        "is_enabled": lambda: state.on,
+        "tuning_enable": lambda value: setattr(state, "tuning", value),
+        "tuning_is_enabled": lambda: state.tuning,
+        "set_filename": lambda name, ordinal: setattr(state, "file", name),
+        "get_filename": lambda: state.file,
+        "read_file": state.read.append,
+        "get_validators": lambda: state.versions,
+        "set_numerical_check_tolerances": lambda value, atol, rtol: setattr(state, "compares", value),
+    }.items():
+        monkeypatch.setattr(torch._C, f"_cuda_tunableop_{name}", function, raising=False)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "AMD Instinct MI300X")
+    monkeypatch.setattr(product_tuning, "runs_on_gpu", lambda config: True)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("PRIMUS_AUTOTUNE", raising=False)
+    state.said = []
+    state.run = lambda *words: product_tuning.tuned_products(
+        load_config("quickstart", ["kernel_backend=fla", *words]), state.said.append
+    )
+    return state
+
+
+def test_tuning_ends_with_the_first_step_and_torch_is_left_as_it_was(rocm):
+    with rocm.run("model=ling_tiny") as (tuning,):
+        assert (rocm.on, rocm.compares, rocm.tuning) == (True, True, False)
+        for expected in (True, False):
+            tuning.begin()
+            assert rocm.tuning == expected
+            tuning.end()
+    assert (rocm.on, rocm.compares, rocm.tuning, rocm.file) == (False, False, True, "")
+
+
+def test_tuning_ends_before_the_step_is_taken_for_a_hang(rocm):
+    with rocm.run("distributed_timeout_minutes=0.0001") as (tuning,):
+        tuning.begin()
+        deadline = time.monotonic() + 60
+        while rocm.tuning and time.monotonic() < deadline:
+            time.sleep(0.001)
+        assert not rocm.tuning
+
+
+@pytest.mark.parametrize("words", [["model=ling_tiny", "unfused=[experts]"], ["kernel_backend=chunked"]])
+def test_shapes_that_vary_are_never_tuned(rocm, words):
+    with rocm.run(*words) as (tuning,):
+        tuning.begin()
+        assert (rocm.on, rocm.tuning) == (True, False)
+
+
+def test_a_restart_reads_the_file_of_its_rank_and_versions(rocm, monkeypatch, tmp_path):
+    def file():
+        with rocm.run():
+            return Path(rocm.file)
+
+    (first := file()).touch()
+    assert first.is_relative_to(tmp_path) and "MI300X" in str(first)
+    assert (file(), rocm.read) == (first, [str(first)])
+    monkeypatch.setenv("RANK", "9")
+    other_rank, rocm.versions = file(), [("ROCM", "7.1")]
+    assert len({first, other_rank, file()}) == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "untouched"), [("ENABLED", "0", "on"), ("TUNING", "1", "tuning"), ("FILENAME", "own.csv", "file")]
+)
+def test_the_users_variables_win(rocm, monkeypatch, name, value, untouched):
+    monkeypatch.setenv(f"PYTORCH_TUNABLEOP_{name}", value)
+    before = getattr(rocm, untouched)
+    with rocm.run() as callbacks:
+        for tuning in callbacks:
+            tuning.begin()
+            tuning.end()
+        assert getattr(rocm, untouched) == before
+
+
+def test_a_cache_that_cannot_be_written_is_named(rocm, tmp_path):
+    (tmp_path / "primus-hybrid").touch()
+    with rocm.run():
+        assert "XDG_CACHE_HOME" in rocm.said[0]
+
+
+def test_other_gpus_are_left_alone(rocm, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    with rocm.run() as callbacks:
+        assert (callbacks, rocm.on) == ([], False)
