@@ -69,6 +69,20 @@ class DataParallel(DistributedDataParallel):
     Autograd would add such a dummy to the true gradient from any other use of the weight, and both would be dropped.
     """
 
+    defers_scale = False
+    """Leave the division by the number of tokens to the update, which reads every gradient anyway."""
+    pending_scale: Tensor | None = None
+
+    def zero_grad_buffer(self) -> None:
+        super().zero_grad_buffer()
+        self.pending_scale = None
+
+    def scale_gradients(self, scaling_factor: Tensor) -> None:
+        if self.defers_scale and self.pending_scale is None:
+            self.pending_scale = scaling_factor.float().reshape(())
+        else:
+            super().scale_gradients(scaling_factor)
+
     def _make_backward_post_hook(self, param: nn.Parameter) -> Callable[..., None]:
         plain = super()._make_backward_post_hook(param)
 
@@ -95,6 +109,11 @@ def drop_update_rule(optimizer: Any) -> dict[Tensor, float]:
     groups = optimizer.param_groups
     optimizer.optimizer = _NoRule([{"params": group["params"]} for group in groups], {})
     return {master: group["wd_mult"] for group in groups for master in group["params"]}
+
+
+def drop_weight_copy(optimizer: Any) -> None:
+    """For an update that writes the model's weights itself. Megatron would launch one more copy for each tensor."""
+    optimizer._copy_main_params_to_model_params = lambda: None
 
 
 def forget_inherited_groups() -> None:

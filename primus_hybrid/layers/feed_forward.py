@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.compat.megatron import Router
 from primus_hybrid.kernels import Documents
+from primus_hybrid.kernels.fusions import is_fused
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import MLPShape, MoEShape
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
@@ -76,11 +77,17 @@ class EngineGroupedLinear(nn.Module):
         return torch.cat([output[:size] for output, size in zip(outputs, sizes, strict=True)])
 
 
+def _takes_engine(context: LayerContext) -> bool:
+    """On ROCm, Transformer Engine launches one product for each expert, so it serves only for FP8 there."""
+    has_own = torch.version.hip is not None and is_fused(context.kernels, "experts") and not context.megatron.fp8
+    return context.engine is not None and not has_own
+
+
 class Experts(nn.Module):
     def __init__(self, count: int, shape: MoEShape, context: LayerContext) -> None:
         super().__init__()
         self.kernels, self.limit = context.kernels, shape.limit
-        linear = GroupedLinear if context.engine is None else EngineGroupedLinear
+        linear = EngineGroupedLinear if _takes_engine(context) else GroupedLinear
         self.in_proj = linear(count, shape.hidden, 2 * shape.width, context)
         self.down_proj = linear(count, shape.width, shape.hidden, context)
 
@@ -102,6 +109,10 @@ class MoE(Layer):
 
         submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape, context), shared_expert, Router)
         self.moe = MoELayer(self.config, submodules, context.layer_number, context.groups, context.in_mtp)
+        if is_fused(self.kernels, "routing"):
+            from primus_hybrid.compat.dispatcher import FusedDispatcher
+
+            self.moe.token_dispatcher = FusedDispatcher(self.moe, context.groups)
         self.adopt(self.moe.router.weight, "router")
         self.adopt(self.moe.router.expert_bias, "expert_bias")
         experts, first = self.moe.experts, self.moe.local_expert_indices[0]

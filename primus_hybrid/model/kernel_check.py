@@ -3,15 +3,18 @@
 import dataclasses
 import gc
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from primus_hybrid.compat.aiter_attention import has_aiter
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
-from primus_hybrid.kernels.check import KernelCheck, check_use
+from primus_hybrid.kernels.check import KernelCheck, _worst, check_use, tolerance_for
+from primus_hybrid.kernels.fusions import is_fused
 from primus_hybrid.kernels.uses import Use, UseRecorder
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
@@ -52,6 +55,30 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None) -> l
     return recorder.uses
 
 
+def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[KernelCheck]:
+    """The kernels that repeating the `uses` does not launch. Each name begins with the kernel's name in `unfused`."""
+    kernels, device, model = runtime.kernels, runtime.device, config.model
+    if kernels.name != "fla":
+        return []
+    from primus_hybrid.kernels.gpu import checks
+
+    dtype = torch.float32 if config.training.precision == "fp32" else torch.bfloat16
+    # Only a product may round to fewer bits on a GPU.
+    exact, rounded = (tolerance_for(torch.device("cpu"), it) for it in (torch.float32, dtype))
+    found = [_worst("optimizer", exact, partial(checks.adamw_errors, device))] if is_fused(kernels, "optimizer") else []
+    if is_fused(kernels, "routing") and "E" in model.pattern.symbols:
+        sizes = model.hidden_size, model.num_experts, model.moe_router_topk
+        found.append(_worst("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))
+        if runtime.groups.ep.size() > 1:
+            merging = partial(checks.merging_errors, model.hidden_size, dtype, device)
+            found.append(_worst("routing between ranks", rounded, merging))
+    if is_fused(kernels, "experts") and is_fused(kernels, "weight_gradients"):
+        for weight in (dict(use.arguments)["weight"] for use in uses if use.method == "grouped_linear"):
+            adding = partial(checks.main_grad_errors, kernels, weight.shape, weight.dtype, device)
+            found.append(_worst(f"experts of {' x '.join(map(str, weight.shape))}", rounded, adding))
+    return found
+
+
 def check_model_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
     """All ranks call this together. It leaves the random state alone."""
     on_gpu = runtime.device.type == "cuda"
@@ -59,10 +86,21 @@ def check_model_kernels(config: Config, runtime: Runtime, loss: Loss | None = No
         uses = kernel_uses(config, runtime, loss)
     gc.collect()  # The spare model's modules refer to each other.
     checks = [check_use(use, runtime.kernels, runtime.device) for use in uses]
+    checks += check_fusions(config, runtime, uses)
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
     return checks
+
+
+def _way_round(checks: list[KernelCheck], runtime: Runtime) -> str:
+    """The switches for the failed kernels, as a sentence."""
+    switches = {"optimizer": "optimizer", "routing": "routing", "experts": "experts"}
+    switches |= {"grouped_linear": "experts"} if runtime.kernels.name == "fla" else {}
+    switches |= {"attention": "aiter"} if has_aiter(runtime.device) else {}
+    failed = {check.name.split()[0] for check in checks if not check.ok}
+    wanted = {switches[name] for name in failed & switches.keys()} - runtime.kernels.unfused
+    return f"Try 'unfused=[{','.join(sorted(wanted | runtime.kernels.unfused))}]'. " if wanted else ""
 
 
 def require_right_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
@@ -70,6 +108,7 @@ def require_right_kernels(config: Config, runtime: Runtime, loss: Loss | None = 
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"
-            "`primus-cli doctor` looks for the cause; kernel_backend=chunked trains without them, more slowly."
+            f"{_way_round(checks, runtime)}`primus-cli doctor` looks for the cause; kernel_backend=chunked trains "
+            "without them, more slowly."
         )
     return checks

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.cpu import passing_for_cuda
-from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, master_shards
+from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, drop_weight_copy, master_shards
+from primus_hybrid.kernels.fusions import is_fused
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
 from primus_hybrid.optim.adamw import AdamW
+from primus_hybrid.optim.fused_adamw import FusedAdamW
 from primus_hybrid.optim.muon import Muon
 from primus_hybrid.optim.stretch import Place, Stretch
 from primus_hybrid.shapes.optimizer import ADAMW, MUON, OptimizerShape
@@ -69,6 +71,7 @@ class Optimizer:
                 settings, self.chunks, use_gloo_process_groups=False, pg_collection=groups
             )
         self.steps_taken = 0
+        self.one_pass = is_fused(model.runtime.kernels, "optimizer")
         self._masters: list[Tensor] = []
         self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
         self._make_rules()
@@ -81,6 +84,8 @@ class Optimizer:
         elementwise, matrices = [], {}
         for optimizer in (it for it in self.chain.chained_optimizers if not it.is_stub_optimizer):
             shares = drop_update_rule(optimizer)
+            if self.one_pass:
+                drop_weight_copy(optimizer)
             for parameter, start, master in master_shards(optimizer, model.parameters()):
                 self._masters.append(master)
                 decay = self.settings.weight_decay * shares[master]
@@ -92,11 +97,11 @@ class Optimizer:
                     for piece in neighbours:
                         stretch = self._stretch([piece], start, master, decay, rule)
                         matrices[stretch] = Place(piece.region, self._owned_run(piece)[0], len(stretch.weight))
-        self._adam = AdamW(self.settings, elementwise)
-        self._rules: list[AdamW | Muon] = [self._adam]
+        self._adam = (FusedAdamW if self.one_pass else AdamW)(self.settings, elementwise)
+        self._muon: Muon | None = None
         if self.settings.optimizer == MUON.name:
             empty = torch.empty(0, dtype=model.megatron.params_dtype, device=model.runtime.device)
-            self._rules.append(Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty))
+            self._muon = Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty)
 
     def _stretch(self, pieces: list[Piece], start: int, master: Tensor, decay: float, rule: OptimizerShape) -> Stretch:
         """Allocates the state for this rank's values of neighbouring pieces. `master` begins at `start` in theirs."""
@@ -106,7 +111,12 @@ class Optimizer:
         for piece in pieces:
             run = slice(max(piece.start - first, 0), piece.stop - first)
             self._runs[piece.holder, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
-        return Stretch(pieces[0].name, master, span, decay, values)
+        return Stretch(pieces[0].name, master, span, decay, values, pieces[0].holder, first)
+
+    def defer_scaling(self, wanted: bool) -> None:
+        """Saves a pass, but leaves `main_grad` a sum over tokens, not their mean. For steps where no one reads it."""
+        for chunk in self.chunks:
+            chunk.defers_scale = wanted and self.one_pass
 
     def zero_grad(self) -> None:
         for chunk in self.chunks:
@@ -122,16 +132,22 @@ class Optimizer:
             squares = squared_norm(optimizer.get_grads_for_grad_norm(), total.device)
             dist.all_reduce(squares, group=optimizer.get_grad_stats_parallel_group())
             total = total + squares
-        return total.sqrt()
+        scale = self.chunks[0].pending_scale
+        return total.sqrt() if scale is None else total.sqrt() * scale
 
     @torch.no_grad()
     def update(self, lr: float, norm: float) -> None:
         """Clips and applies the gradients, whose `grad_norm` is `norm`."""
-        if self._masters and 0 < self.settings.clip_grad < norm:
-            grads: list[Any] = [master.grad for master in self._masters]
-            torch._foreach_mul_(grads, self.settings.clip_grad / norm)
-        for rule in self._rules:
-            rule.step(lr)
+        clip = self.settings.clip_grad / norm if 0 < self.settings.clip_grad < norm else 1.0
+        if isinstance(self._adam, FusedAdamW):
+            self._adam.step(lr, self.chunks[0].pending_scale, clip, beside=self._muon)
+        else:
+            if self._masters and clip != 1:
+                grads: list[Any] = [master.grad for master in self._masters]
+                torch._foreach_mul_(grads, clip)
+            self._adam.step(lr)
+            if self._muon:
+                self._muon.step(lr)
         self.chain.step_with_ready_grads()
         self.steps_taken += 1
 

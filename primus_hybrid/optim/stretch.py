@@ -38,10 +38,17 @@ class Stretch:
     weight_decay: float
     values: dict[str, Tensor]
     """The weight and each part of the state, flat."""
+    parameter: Tensor
+    first: int
+    """Where these values begin in the model's flattened `parameter`."""
 
     @property
     def weight(self) -> Tensor:
         return self.values[WEIGHT]
+
+    @property
+    def in_model(self) -> Tensor:
+        return self.parameter.detach().view(-1)[self.first : self.first + len(self.weight)]
 
     @property
     def grad(self) -> Tensor:

@@ -88,4 +88,6 @@ class MoEShape(LayerShape):
         copies = work.stream_tokens * self.top_k * work.itemsize
         kept = copies * (self.hidden + (6 if self.limit else 4) * self.width)
         router = work.stream_tokens * self.experts * 4
-        return Activations(shared.kept + kept + router, max(shared.scratch, 2.5 * copies * self.hidden))
+        # Under EP, Megatron holds the copies as sent and as received while the experts' output is sorted back.
+        scratch = (4 if work.gpu else 2.5) * copies * self.hidden
+        return Activations(shared.kept + kept + router, max(shared.scratch, scratch))

@@ -93,6 +93,7 @@ class Trainer:
         if step in self.config.training.iterations_to_skip:
             record |= {"skipped": True, "skip_reason": ASKED}
         else:
+            self.stepper.optimizer.defer_scaling(not self._may_read_gradients(step))
             began = time.perf_counter()
             result = self.stepper.train(step, lr, self.guard.objection, lambda: self._call("after_backward"))
             if self.stepper.device.type == "cuda":
@@ -104,6 +105,10 @@ class Trainer:
         self.stall = 0.0
         self._call("after_update", record)
         return record
+
+    def _may_read_gradients(self, step: int) -> bool:
+        interval = self.config.logging.diagnostics_interval
+        return bool(self.job.callbacks or (interval and step % interval == 0))
 
     def _speeds(self, seconds: float) -> Record:
         speed, ranks = self.config.tokens_per_step / seconds, self.training.hosts.size()
