@@ -15,7 +15,7 @@ def dotted(names: str) -> frozenset[str]:
     return frozenset(BARE_NAMES[name] for name in names.split())
 
 
-_LABELS = dotted("preset max_position_embeddings")
+_LABELS = dotted("preset max_position_embeddings init_method")
 _WEIGHTS_OF_LOSSES = dotted("moe_router_bias_update_rate moe_aux_loss_coeff mtp_loss_scaling_factor")
 _SAMPLES = dotted("seed seq_length split mock_data reset_at_documents eod_mask_loss")
 _UPDATES = dotted("precision iterations_to_skip spike_sigma spike_window z_loss_coeff no_load_optim")

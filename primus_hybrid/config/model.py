@@ -19,6 +19,11 @@ class ModelConfig(Section):
     vocab_size: int = key(128256, "Unpadded vocabulary. With real data the tokenizer's replaces it.", least=2)
     untie_embeddings_and_output_weights: bool = key(False, "Give the output head its own matrix.")
     layernorm_epsilon: float = key(1e-6, "Epsilon of every RMSNorm but MLA's latent ones.", above=0)
+    init_method: str = key(
+        "quiet",
+        "How a new run's weights start. `quiet` makes the mixers add little at first; `primus` is Primus's way.",
+        choices=("quiet", "primus"),
+    )
     init_method_std: float = key(0.02, "Standard deviation of the initial matrices.", above=0)
     max_position_embeddings: int = key(131072, "Context length written into exports.", least=1)
 

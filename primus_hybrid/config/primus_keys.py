@@ -20,6 +20,7 @@ TRAINER_DEFAULTS: dict[str, Any] = {
     "log_interval": 1,
     "distributed_timeout_minutes": 60,
     "reset_at_documents": False,
+    "init_method": "primus",
 }
 """Primus's values where an experiment is silent and ours differ."""
 SPECS = {

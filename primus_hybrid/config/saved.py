@@ -16,7 +16,9 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
 _RULED_IN_FORMAT_1 = dotted("mock_data train_iters min_lr lr_warmup_iters lr_decay_iters profile_step_end")
-_KEPT_FROM_FORMAT_1 = dotted("eval_iters overlap_grad_reduce micro_batch_size max_micro_batch_size tokenizer_model")
+_KEPT_FROM_FORMAT_1 = dotted(
+    "eval_iters overlap_grad_reduce micro_batch_size max_micro_batch_size tokenizer_model init_method"
+)
 
 
 def nested(values: Values) -> dict[str, dict[str, Any]]:
@@ -73,6 +75,8 @@ def _guessed_origin(values: Values) -> tuple[set[str], set[str]]:
 def saved_provenance(document: dict[str, Any], where: str) -> Provenance:
     record = document.get("origin")
     values = flatten({name: section for name, section in document.items() if name != "origin"}, where)
+    if "model.init_method_std" in values:  # A config from before there was a choice.
+        values.setdefault("model.init_method", "primus")
     if record is None:
         record, (claimed, derived) = {}, _guessed_origin(values)
     elif isinstance(record, dict) and all(isinstance(record.get(part, []), list) for part in ("stated", "derived")):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -86,8 +87,10 @@ class ParallelModel:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
     def initial_values(self, piece: Piece) -> Tensor:
-        seed, std = self.config.training.seed, self.config.model.init_method_std
-        return initial_tensor(piece.name, self.specs[piece.name], seed, std)[piece.region.slices]
+        spec, std = self.specs[piece.name], self.config.model.init_method_std
+        if self.config.model.init_method == "quiet" and spec.quiet is not None:
+            spec, std = replace(spec, init="normal"), std * spec.quiet
+        return initial_tensor(piece.name, spec, self.config.training.seed, std)[piece.region.slices]
 
     @staticmethod
     def values_in(checkpoint: Checkpoint) -> Values:

@@ -52,6 +52,11 @@ def uses_transformer_engine(config: Config) -> bool:
     return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
 
 
+def plans_for_engine(config: Config) -> bool:
+    """For a plan, which may be for another machine. There `auto` is taken to find no Transformer Engine."""
+    return config.training.transformer_impl == "transformer_engine" or uses_transformer_engine(config)
+
+
 def uses_hopper_workaround(config: Config) -> bool:
     """What the kernels will decide, for the config's hardware with the Triton that is installed here."""
     hardware = config.hardware

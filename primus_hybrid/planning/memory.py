@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
-from primus_hybrid.planning.machine import uses_hopper_workaround
+from primus_hybrid.planning.machine import plans_for_engine, uses_hopper_workaround
 from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
 from primus_hybrid.shapes.optimizer import ADAMW, MUON, ROUND_VALUES, OptimizerShape
 
@@ -43,6 +43,8 @@ class MemoryModel:
         self.shape = ModelShape.from_model(config.model)
         self.itemsize = 4 if config.training.precision == "fp32" else 2
         self.fp8 = config.training.precision == "fp8"
+        self.engine, self.unfused = plans_for_engine(config), frozenset(config.training.unfused)
+        self.direct = "weight_gradients" not in self.unfused
         self.table_rows = padded_vocab_size(self.shape.vocab_size, self.tp) // self.tp
         layers = iter(self.shape.layers)
         self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
@@ -100,8 +102,9 @@ class MemoryModel:
         by_adam = min(updated, dense + experts - sum(map(self._local_size, self._under_muon(device))))
         state = by_adam * ADAMW.bytes_per_parameter(self.itemsize)
         state += (updated - by_adam) * MUON.bytes_per_parameter(self.itemsize)
-        # FP8 keeps each of the layers' matrices twice more, by rows and by columns, in a byte a weight.
-        weights = (dense + experts) * self.itemsize + 2 * self.fp8 * sum(map(self._local_size, specs))
+        weights = (dense + experts) * self.itemsize
+        if self.fp8 and self.engine:  # It keeps each of the layers' matrices twice more, by rows and by columns.
+            weights += 2 * sum(map(self._local_size, specs))
         return int(weights), int((dense + experts) * 4), int(state)
 
     def _sublayer(self, layer: LayerShape, work: Workload) -> Activations:
@@ -110,14 +113,28 @@ class MemoryModel:
         # The norm keeps its input and the first projection the norm's output.
         kept = own.kept + 2 * stream
         if self.fp8:
-            kept -= stream / 2 + work.tokens * layer.fp8_saving() / self.tp
+            kept += self._fp8_input(layer, work) - stream - work.tokens * layer.fp8_saving() / self.tp
         # Two gradients of the stream are alive, and sequence parallelism gathers input and gradient whole.
         scratch = own.scratch + 2 * stream + (2 * stream * self.tp if work.sequence_parallel else 0)
-        # A matrix's gradient exists once more before it is added to the fp32 buffer.
-        scratch += self._largest_matrix[layer] * work.itemsize
+        if self.engine or self.fp8 or not self.direct or not (self.gpu or work.itemsize == 4):
+            # A matrix's gradient exists once more before it is added to the fp32 buffer.
+            scratch += self._largest_matrix[layer] * work.itemsize
+        if self.fp8 and not self.engine:
+            scratch = max(scratch, self._fp8_scratch(layer, work) + 2 * stream)
         if self.config.training.recompute_granularity:
             return Activations(stream, kept + scratch)
         return Activations(kept, scratch)
+
+    def _fp8_input(self, layer: LayerShape, work: Workload) -> float:
+        """Bytes that a layer's first FP8 product keeps. Ours keeps all the tokens that it gathered."""
+        return self.shape.hidden * (work.stream_tokens if self.engine else work.tokens * layer.fp8_input_bytes())
+
+    def _fp8_scratch(self, layer: LayerShape, work: Workload) -> float:
+        """The first product's gradient with its cast and that cast's transpose. A CPU also widens them to fp32."""
+        hidden = self.shape.hidden
+        matrices = [spec for spec in layer.specs.values() if spec.split == 0 and spec.shape[1:] == (hidden,)]
+        rows = sum(spec.shape[0] for spec in matrices) / self.tp
+        return work.tokens * (rows + hidden) * (3 if self.gpu else 12) + rows * hidden * (2 if self.gpu else 12)
 
     def _in_flight(self, device: int, micro_batches: int) -> int:
         """Forward passes of a stage that wait for their backward pass on this device."""
@@ -131,8 +148,10 @@ class MemoryModel:
         rows, hidden, heads = self.table_rows, self.shape.hidden, 1 + len(self.shape.mtp_blocks)
         slice_tokens = max(1024, 2**29 // rows // 256 * 256) if self.gpu else max(128, 2**22 // rows)
         logits = min(work.tokens, slice_tokens) * rows * (self.itemsize if self.gpu else 4)
-        saved = heads * (4 * rows * hidden + work.tokens * hidden * self.itemsize)
-        handed_on = rows * hidden * self.itemsize
+        # With the shipped loss, the main head's gradient goes straight to the fp32 buffer.
+        apart = heads - (self.direct and self.config.training.objective == "next_token")
+        saved = apart * 4 * rows * hidden + heads * work.tokens * hidden * self.itemsize
+        handed_on = 0 if self.direct else rows * hidden * self.itemsize
         own = self.objective(self.config, int(work.tokens)) if self.objective else 0
         return saved + max(logits, handed_on) + own, handed_on if self.shape.tied else 0
 
@@ -147,6 +166,8 @@ class MemoryModel:
             parallel.context_parallel_size,
             parallel.sequence_parallel,
             self.hopper_workaround,
+            self.unfused,
+            training.keep_scan_states,
         )
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
         sublayers = {layer: self._sublayer(layer, work) for layer in self._largest_matrix}
@@ -168,7 +189,7 @@ class MemoryModel:
             if work.sequence_parallel and self.gpu:  # The head's gathered input, and Megatron's buffer for gathering.
                 heads += 2 * stream * self.tp
             moments = [(waiting + backward, tied_gradient), (waiting + kept[-1] + heads, running)]
-        if device == 0:
+        if device == 0 and not self.direct:
             moments.append((waiting + stream, table + 2 * tied_gradient))
         activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
         activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)

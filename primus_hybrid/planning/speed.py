@@ -5,6 +5,7 @@ from functools import cache
 
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.planning.machine import plans_for_engine
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape
 from primus_hybrid.shapes.optimizer import MUON, newton_schulz_flops
 
@@ -51,7 +52,10 @@ class SpeedModel:
                 exchanges += 2 * self._transfer(stream / tp * layer.top_k, ep, ep)
             elif layer.heads():
                 exchanges += 4 * self._transfer(stream / tp, cp, tp * cp)
-            computing = layer.flops(length) / rate - 6 * layer.matrix_weights() * saved_a_flop
+            in_fp8 = layer.matrix_weights()
+            if isinstance(layer, MoEShape) and not plans_for_engine(config):
+                in_fp8 = layer.shared.matrix_weights() if layer.shared else 0
+            computing = layer.flops(length) / rate - 6 * in_fp8 * saved_a_flop
             return computing * (passes + 1) / 3, passes * exchanges
 
         stages, layers = staged_pattern(config).stages, iter(shape.layers)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec, rows_spec
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec, output_spec, rows_spec
 
 
 def _angles(work: Workload, rotated: int) -> float:
-    """Bytes of RoPE's fp32 sines and cosines, for q and for k. Every rank has those of the whole sequence."""
-    return work.rows * work.seq_length * 2 * rotated * 4
+    """Bytes of unfused RoPE's fp32 sines and cosines, for q and for k. Every rank has those of the whole sequence."""
+    return work.rows * work.seq_length * 2 * rotated * 4 if "rope" in work.unfused else 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class MLAShape(LayerShape):
             "kv_a_proj": TensorSpec((sum(latent), self.hidden), interleaved=latent),
             "kv_a_norm": norm_spec(self.kv_rank),
             "kv_b_proj": TensorSpec((self.num_heads * sum(head), self.kv_rank), interleaved=head),
-            "o_proj": TensorSpec((self.hidden, self.num_heads * self.value_dim), split=1),
+            "o_proj": output_spec(self.hidden, self.num_heads * self.value_dim),
         }
 
     def heads(self) -> dict[str, int]:
@@ -106,7 +106,7 @@ class AttentionShape(LayerShape):
         group = (self.num_heads // self.groups * self.head_dim, self.head_dim, self.head_dim)
         return {
             "qkv_proj": TensorSpec((self.groups * sum(group), self.hidden), interleaved=group),
-            "o_proj": TensorSpec((self.hidden, self.num_heads * self.head_dim), split=1),
+            "o_proj": output_spec(self.hidden, self.num_heads * self.head_dim),
         }
 
     def heads(self) -> dict[str, int]:

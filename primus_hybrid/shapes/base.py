@@ -36,6 +36,8 @@ class TensorSpec:
     """Keeps a matrix from Muon, because its rows are no one linear map: a table, a convolution or a row a head."""
     interleaved: tuple[int, ...] = ()
     """Several matrices take turns in its rows, with so many rows each. Muon treats them apart."""
+    quiet: float | None = None
+    """Under `init_method=quiet` it starts normal instead, at this many times `init_method_std`."""
     precise: bool = False
     """Keeps a matrix from FP8 products, as that of a decay must be. An `elementwise` one is kept from them anyway."""
 
@@ -53,8 +55,13 @@ def rows_spec(rows: int, width: int, split: int | None = 0) -> TensorSpec:
     return TensorSpec((rows, width), split, elementwise=True)
 
 
-def conv_spec(channels: int, width: int) -> TensorSpec:
-    return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True)
+def conv_spec(channels: int, width: int, quiet: float | None = None) -> TensorSpec:
+    return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True, quiet=quiet)
+
+
+def output_spec(hidden: int, width: int) -> TensorSpec:
+    """A mixer's last matrix. Zeros learn no better than this, and would leave the mixer's first gradients at 0."""
+    return TensorSpec((hidden, width), split=1, quiet=0.1)
 
 
 def norm_spec(width: int, split: int | None = None) -> TensorSpec:
@@ -81,6 +88,8 @@ class Workload:
     cp: int = 1
     sequence_parallel: bool = False
     hopper_workaround: bool = False
+    unfused: frozenset[str] = frozenset()
+    keep_scan_states: bool = False
 
     @property
     def tokens(self) -> float:
@@ -143,6 +152,10 @@ class LayerShape(ABC):
     def fp8_saving(self) -> int:
         """Bytes a token less that the output projection keeps of its input in FP8. Negative if it keeps a copy."""
         return 0
+
+    def fp8_input_bytes(self) -> int:
+        """What the input projection keeps of each value in FP8: its cast, and itself where some rows are precise."""
+        return 3 if any(spec.precise or spec.elementwise for spec in self.specs.values()) else 1
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:

@@ -6,7 +6,16 @@ from functools import partial
 from typing import ClassVar, Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, conv_spec, norm_spec, rows_spec
+from primus_hybrid.shapes.base import (
+    Activations,
+    LayerShape,
+    TensorSpec,
+    Workload,
+    conv_spec,
+    norm_spec,
+    output_spec,
+    rows_spec,
+)
 
 
 def _scan_width(heads: int, key_dim: int, value_dim: int) -> int:
@@ -55,11 +64,11 @@ class DeltaShape(LayerShape):
         widths = {"q": self.keys, "k": self.keys, "v": self.values}
         return {
             **{f"{name}_proj": TensorSpec((width, self.hidden)) for name, width in widths.items()},
-            **{f"{name}_conv": conv_spec(width, self.conv_width) for name, width in widths.items()},
+            **{f"{name}_conv": conv_spec(width, self.conv_width, quiet=1) for name, width in widths.items()},
             "b_proj": rows_spec(self.value_heads, self.hidden),
             "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
             "o_norm": norm_spec(self.value_dim),
-            "o_proj": TensorSpec((self.hidden, self.values), split=1),
+            "o_proj": output_spec(self.hidden, self.values),
         }
 
     def heads(self) -> dict[str, int]:
@@ -74,17 +83,31 @@ class DeltaShape(LayerShape):
         states = heads * self.key_dim * self.value_dim / work.chunk
         decays = heads * self.key_dim if self.decays_by_channel else 0
         if work.gpu:
-            # The projection, normalised q and k, v, each chunk's triangular factor, the gate, the output before and
-            # after it; KDA's second factor, its decay's input, the decay and its running sum; and a few numbers a head.
-            narrow = projected + 2 * self.keys + (2 if decays else 1) * heads * work.chunk + 4 * self.values + decays
-            kept = work.bytes(narrow, fp32=2 * decays + 2 * self.key_heads + (2 if decays else 6) * heads)
-            gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
-            return Activations(kept, work.bytes(2 * states + 4 * heads * self.key_dim + self.values + gradients))
+            return self._on_a_gpu(work, decays, states)
         scores = 3 * heads * work.chunk if decays else (4 * heads + 2 * self.key_heads) * work.chunk
         scan = 2 * self.keys + scores + 3 * heads * self.key_dim + 2 * self.values + states + 3 * decays
         # The gated norm keeps its input, both factors and their product.
         kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan)
         return Activations(kept, work.bytes(0, fp32=2 * states + 2 * heads * self.key_dim))
+
+    def _on_a_gpu(self, work: Workload, decays: int, states: float) -> Activations:
+        heads, fused = self.value_heads, "convolution" not in work.unfused
+        keys = heads * self.key_dim
+        # The projection, normalised q and k, v, each chunk's triangular factor, and the output before and after the
+        # gate; KDA's second factor, its decay's input, the decay and its running sum; and a few numbers a head.
+        narrow = self.projected_width() + 2 * (keys if fused else self.keys) + 3 * self.values
+        narrow += (2 if decays else 1) * heads * work.chunk + self._gates_beside_the_projection(work)
+        few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
+        gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
+        scratch = 2 * states + 4 * keys + self.values + gradients
+        if work.keep_scan_states:
+            again = states + (3 * keys + 2 * self.values if decays else keys + self.values)
+            narrow, scratch = narrow + again, scratch - again
+        return Activations(work.bytes(narrow, fp32=2 * decays + few), work.bytes(scratch))
+
+    def _gates_beside_the_projection(self, work: Workload) -> int:
+        """Channels of the gates' inputs that are kept as tensors of their own. FLA's gated norm copies its gate."""
+        return self.values if "gates" in work.unfused else 0
 
     def fp8_saving(self) -> int:
         return self.values
@@ -116,6 +139,11 @@ class KDAShape(DeltaShape):
 
     def keeps_projection(self, work: Workload) -> bool:
         return self.low_rank and work.tp == 1
+
+    def _gates_beside_the_projection(self, work: Workload) -> int:
+        if self.low_rank:
+            return self.values + self.decays
+        return super()._gates_beside_the_projection(work) + self.decays * (work.cp > 1)
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:

@@ -67,6 +67,11 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
     notes = config.notes + corpus.notes
+    if training.precision == "fp8" and not uses_transformer_engine(config):
+        if kernel_backend(config) != "fla":
+            notes.append("FP8 is emulated: it rounds as on a GPU, and saves no time.")
+        if "E" in config.model.pattern.symbols:
+            notes.append("Without Transformer Engine, the routed experts stay in bf16.")
     if config.hardware.profile != "cpu" and not runs_on_gpu(config):
         notes.append(f"The profile is {config.hardware.profile}, but no GPU is visible, so this trains on the CPU.")
     if training.precision != "fp32" and not runs_on_gpu(config):

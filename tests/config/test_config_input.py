@@ -89,8 +89,8 @@ def test_a_mistake_names_its_remedy(words, message):
         load_config("quickstart", words)
 
 
-def test_fp8_without_transformer_engine_is_refused():
-    cli("train", "--config", "quickstart", "precision=fp8").refused("Transformer Engine")
+def test_transformer_engine_is_refused_where_there_is_none():
+    cli("train", "--config", "quickstart", "transformer_impl=transformer_engine").refused("Transformer Engine")
 
 
 def test_one_override_is_enough():

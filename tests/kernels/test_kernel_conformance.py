@@ -8,12 +8,14 @@ import torch
 from primus_hybrid.compat import triton_offline
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_call, expectation, output_and_gradients, relative_error, tolerance_for
+from primus_hybrid.kernels.fp8 import EmulatedFp8
 from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
 
 CPU = torch.device("cpu")
 SIZES = HeadSizes(heads=2, key_heads=1, key_dim=16, value_dim=32)
 SCANS = ["kda", "gdn", "state_space"]
-MIXING = [*SCANS, "causal_conv_bias", "attention"]
+MIXING = [*SCANS, "causal_conv_bias", "conv_split", "rotate_adjacent", "attention"]
+FUSED = ["conv_split", "conv_split_bias", "rotate_adjacent", "rotate_halves", "add_rms_norm", "norm_then_silu_gate"]
 DECAYS = [0.0, -5.0, -30.0, -1000.0]
 
 
@@ -68,7 +70,7 @@ def test_any_length(kernels, operation, length):
 
 
 @pytest.mark.parametrize("sizes", [HeadSizes(4, 2, 24, 12), HeadSizes(1, 1, 32, 32)], ids=["grouped", "single"])
-@pytest.mark.parametrize("operation", [*SCANS, "attention", "gate_then_norm", "log_decay"])
+@pytest.mark.parametrize("operation", [*SCANS, *FUSED, "attention", "gate_then_norm", "log_decay"])
 def test_head_sizes(kernels, operation, sizes):
     assert_matches(kernels, sample(operation, packed_documents(2, 20, CPU, (7, 33)), sizes=sizes))
 
@@ -115,6 +117,38 @@ def test_documents_are_isolated(kernels, operation):
         alone = [x[:, first:] if token else x for x, token in zip(call.arguments[:-1], by_token, strict=False)]
         alone = Call(call.method, (*alone, Documents.whole_rows(1, length - first, CPU))).run(kernels)
     assert relative_error(out.detach(), alone) < 1e-5
+
+
+@pytest.mark.parametrize("taps", [2, 7])
+def test_fused_convolution_over_many_tiles_and_other_widths(kernels, taps):
+    call = sample("conv_split", packed_documents(1, 270, CPU, (1, 28, 2, 200)), sizes=HeadSizes(1, 1, 128, 8))
+    x, weight, *others = call.arguments
+    weight = torch.rand(len(weight), taps, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    assert_matches(kernels, Call(call.method, (x, weight, *others)))
+
+
+def test_fused_norm_with_several_tiles_a_program(kernels, monkeypatch):
+    if kernels.name == "fla":
+        monkeypatch.setattr("primus_hybrid.kernels.gpu.norms.PROGRAMS", 2)
+    for operation in ("add_rms_norm", "norm_then_sigmoid_gate"):
+        assert_matches(kernels, sample(operation, Documents.whole_rows(1, 37, CPU), sizes=HeadSizes(3, 1, 8, 96)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_fused_fp8_casts(kernels, monkeypatch, dtype):
+    """In fp32, so that one value which is rounded the other way fails it."""
+    monkeypatch.setattr(kernels, "fp8", dtype)
+    if kernels.name == "fla":
+        monkeypatch.setattr("primus_hybrid.kernels.gpu.fp8.TritonFp8.product", EmulatedFp8.product)
+    samples = Samples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(3, 1, 8, 24))
+    for call in (samples.fp8_linear(dtype), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")):
+        assert_matches(kernels, call)
+
+
+@pytest.mark.parametrize("operation", ["kda", "gdn"])
+def test_kept_scan_states(kernels, monkeypatch, operation):
+    monkeypatch.setattr(kernels, "keep_states", True, raising=False)
+    assert_matches(kernels, sample(operation, packed_documents(1, 72, CPU, (5, 67)), sizes=HeadSizes(1, 1, 16, 16)))
 
 
 def test_experts_with_no_tokens_at_all(kernels):

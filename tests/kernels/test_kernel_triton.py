@@ -39,12 +39,15 @@ def run_conformance(selection, **environment):
 
 @pytest.mark.slow
 def test_every_kernel_conforms_in_the_interpreter():
-    run_conformance("packed_fp32 or test_loss or test_experts")
+    run_conformance("packed_fp32 or test_loss or test_experts or test_fused or test_kept")
 
 
 @pytest.mark.slow
 def test_awkward_inputs_conform_in_the_interpreter():
-    run_conformance("test_any or test_head_sizes or isolated")
+    """The chunked back end takes every case. Here each length and decay comes with some scan, and none with all."""
+    lengths = "any_length and (conv or rotate or kda-1 or kda-65 or gdn-3 or gdn-64 or state_space-1 or state_space-63)"
+    decays = "any_decay and (token or (kda and channel) or kda--1000 or gdn-0.0 or gdn--30 or state_space--5)"
+    run_conformance(f"({lengths}) or ({decays}) or (head_sizes and grouped) or isolated")
 
 
 @pytest.mark.slow
@@ -62,7 +65,8 @@ def test_the_hopper_workaround_conforms_in_the_interpreter():
 @pytest.mark.parametrize("target", triton_offline.TARGETS)
 def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
     compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
-    for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", "swiglu", "log_decay", "log_sum"):
+    ours = ("swiglu", "log_decay", "log_sum", "conv_split", "norm_kernel", "rope", "cast_rows", "transpose")
+    for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", *ours):
         assert any(part in name for name in compiled), (part, compiled)
 
 
@@ -108,9 +112,11 @@ def compile_everything(name):
     target = triton_offline.TARGETS[name]
     binaries = triton_offline.compile_only(target)
     kernels = load_kernels("fla", max_triton_stages=2 if target.backend == "hip" else None)
-    for operation in OPERATIONS.values():
-        call = operation(Samples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64)))
-        if call.method != "attention":  # Not a Triton kernel.
+    samples = Samples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64))
+    narrow = torch.float8_e4m3fnuz if name == "gfx942" else torch.float8_e4m3fn
+    casting = [samples.fp8_linear(narrow), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")]
+    for kernels.fp8, calls in ((None, [operation(samples) for operation in OPERATIONS.values()]), (narrow, casting)):
+        for call in (it for it in calls if it.method != "attention"):  # That is no Triton kernel.
             out = call.run(kernels)
             torch.autograd.grad(out, call.leaves(), torch.empty_like(out))
     assert all(binary.asm["hsaco" if target.backend == "hip" else "cubin"] for binary in binaries)

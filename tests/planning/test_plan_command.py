@@ -104,7 +104,8 @@ def test_a_micro_batch_never_reaches_32_bit_offsets():
 def test_fp8_has_its_own_time_and_memory_and_says_how():
     bf16, fp8 = (plan(HYLO, "hardware=h100", "micro_batch_size=2", f"precision={name}") for name in ("bf16", "fp8"))
     assert 1.05 < bf16["estimated_seconds"] / fp8["estimated_seconds"] < 1.25
-    assert fp8["memory"]["weights"] > bf16["memory"]["weights"]
+    engine = plan(HYLO, "hardware=h100", "micro_batch_size=2", "precision=fp8", "transformer_impl=transformer_engine")
+    assert engine["memory"]["weights"] > fp8["memory"]["weights"] == bf16["memory"]["weights"]
     assert fp8["memory"]["activations"] < bf16["memory"]["activations"]
     assert "FP8 shortens" in fp8["assumption"] and "FP8" not in bf16["assumption"]
     assert "FP8 is given bf16's time" in plan(HYLO, "hardware=strix_halo", "precision=fp8")["assumption"]
@@ -155,7 +156,7 @@ def test_plan_gives_the_gpu_hours_and_names_what_it_rejects():
     assert "up to micro_batch_size=6; memory allows" in twelve
     shown = cli("plan", "--config", "quickstart", "--gpus", 8, "--search").ok.out
     assert "GPU-hours" in shown and "does not divide" in shown and "TP8" in shown
-    cli("plan", "--config", "quickstart", "precision=fp8").refused("Transformer Engine")
+    cli("plan", "--config", "quickstart", "transformer_impl=transformer_engine").refused("Transformer Engine")
 
 
 @pytest.mark.parametrize(("name", "gpus"), [("kimi_linear_48B", 32), ("ling_3_flash", 64)])

@@ -9,13 +9,24 @@ EXPERT_LAYERS = {"kimi_linear_tiny": 3, "ling_tiny": 3}
 ONE_MICRO_BATCH = "global_batch_size=2"
 
 
-@pytest.mark.parametrize("packed", ["reset_at_documents=true", "reset_at_documents=false"])
 @pytest.mark.parametrize("model", [*FAMILIES, "llama_tiny"])
-def test_each_family(model, packed):
-    two_steps(*TINY, ONE_MICRO_BATCH, f"model={model}", packed).assert_sound(EXPERT_LAYERS.get(model, 0))
+def test_each_family(model):
+    two_steps(*TINY, ONE_MICRO_BATCH, f"model={model}").assert_sound(EXPERT_LAYERS.get(model, 0))
 
 
-@pytest.mark.parametrize("words", [["precision=fp32"], ["seq_length=77", "micro_batch_size=1"], ["mock_data=false"]])
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["precision=fp32"],
+        ["precision=fp8"],
+        ["seq_length=77", "micro_batch_size=1"],
+        ["mock_data=false"],
+        ["reset_at_documents=false"],
+        ["unfused=[convolution]"],
+        ["unfused=[gates,residual,rope,loss]"],
+    ],
+    ids=" ".join,
+)
 def test_other_types_lengths_and_real_text(words):
     two_steps(*TINY, "hybrid_layer_pattern=KGM+*-", *words).assert_sound()
 
@@ -43,7 +54,7 @@ kernel_check.kernel_uses = lambda *args: [changed(use) for use in find(*args)]
     ("change", "missed"),
     [
         ("replace(x, dtype=torch.bfloat16) if name == 'beta' else x", "kda"),
-        ("replace(x, packed=False) if name == 'documents' else x", "conv1d"),
+        ("replace(x, packed=False) if name == 'documents' else x", "kda"),
         ("2.0 if name == 'limit' else x", "swiglu"),
     ],
     ids=["type", "packing", "setting"],

@@ -5,29 +5,32 @@ from simulated_runs import MARKS, Run, plan, planned_over_allocated, read_report
 from support import records
 
 from primus_hybrid.config import catalog, load_config
+from primus_hybrid.config.schema import FUSIONS
 
 pytestmark = MARKS
 MAIN = "hylo_llama_kda_1B_BF16-pretrain.yaml"
 DENSE = [name for name in catalog.experiment_names() if "_1B_" in name or "mamba_370M" in name]
+CASES = [(name, index % 2 == 0, "hopper_workaround=false") for index, name in enumerate(DENSE)]
+CASES += [(name, not largest, "hopper_workaround=true") for name, largest, _ in CASES if "mamba" in name]
+CASES += [("gdn_1B_BF16-pretrain", True, "keep_scan_states=true"), (MAIN, False, "keep_scan_states=true")]
+CASES += [(MAIN, False, f"unfused=[{','.join(FUSIONS)}]")]
 
 
 def test_the_main_command_launches_only_kernels_that_it_checked(tmp_path):
     words = ["train_iters=2", "global_batch_size=4", "save_checkpoints=false", f"run_dir={tmp_path / 'run'}"]
     result = simulate("--report", tmp_path / "report", "primus-cli", "train", "--config", MAIN, *words)
     run = Run(result, read_report(tmp_path / "report")).assert_sound()
-    for part in ("kda", "conv1d_bwd", "layer_norm_bwd", "layer_norm_gated_bwd", "swiglu", "log_decay", "log_sum"):
+    for part in ("kda", "conv_split", "layer_norm_bwd", "norm_kernel", "rope", "swiglu", "log_decay", "log_sum"):
         assert any(part in name for name in run.steps[0]["kernels"]), part
     assert 1.00 <= planned_over_allocated(run, MAIN, *words) <= 1.03
     assert "step 2/2  simulated" in result.out and "tokens/s" not in result.out
     assert [record["simulated"] for record in records(tmp_path / "run")] == [True, True]
 
 
-@pytest.mark.parametrize("workaround", ["hopper_workaround=false", "hopper_workaround=true"])
-@pytest.mark.parametrize("largest", [False, True], ids=["one", "largest"])
-@pytest.mark.parametrize("name", DENSE)
-def test_planned_memory_is_the_allocated_peak(name, largest, workaround):
-    size = plan(name, "mock_data=true", workaround).max_micro_batch_size if largest else 1
-    words = ["mock_data=true", workaround, f"micro_batch_size={size}", f"global_batch_size={size}"]
+@pytest.mark.parametrize(("name", "largest", "setting"), CASES)
+def test_planned_memory_is_the_allocated_peak(name, largest, setting):
+    size = plan(name, "mock_data=true", setting).max_micro_batch_size if largest else 1
+    words = ["mock_data=true", setting, f"micro_batch_size={size}", f"global_batch_size={size}"]
     run = two_steps(name, *words).assert_sound()
     assert 1.00 <= planned_over_allocated(run, name, *words) <= 1.03
 

@@ -16,6 +16,8 @@ LAYOUTS = {
     "interleaved": [PP, "virtual_pipeline_model_parallel_size=2"],
     "recompute": ["recompute_granularity=full"],
     "gather": ["overlap_param_gather=true"],
+    "fp8": ["precision=fp8"],
+    "fp8-sp": ["precision=fp8", TP, "sequence_parallel=true"],
     "all": [TP, CP, PP, "sequence_parallel=true", "recompute_granularity=full"],
 }
 WIDE = [

@@ -1,0 +1,5 @@
+# llama_1B_BF16-pretrain with its layers' products in FP8. That has not run on a GPU.
+defaults: [llama_1B_BF16-pretrain, _self_]
+training:
+  precision: fp8
+  transformer_impl: local

@@ -1,0 +1,106 @@
+"""The layers on the interpreted fused kernels against the chunked ones, on two ranks. The scans have their own tests."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, free_port
+
+from primus_hybrid import load_config
+from primus_hybrid.kernels.check import relative_error
+
+SMALL = ["hybrid_layer_pattern=KGM+*-/-", "hidden_size=32", "ffn_hidden_size=32", "vocab_size=40", "mock_data=true"]
+SMALL += ["linear_num_key_heads=2", "linear_key_head_dim=16", "linear_value_head_dim=16", "mamba_num_groups=2"]
+SMALL += ["q_lora_rank=32", "seq_length=16", "micro_batch_size=2", "global_batch_size=4", "init_method_std=0.2"]
+SMALL += ["use_distributed_optimizer=false", "unfused=[optimizer]"]
+TP, FP8 = "tensor_model_parallel_size=2", "precision=fp8"
+ONE_MICRO_BATCH = "micro_batch_size=4"
+LAYOUTS = {
+    "dp": ["ddp_bucket_size=3000"],
+    "tp+sp": [TP, "sequence_parallel=true", ONE_MICRO_BATCH],
+    "cp,recompute": ["context_parallel_size=2", "recompute_granularity=full", ONE_MICRO_BATCH],
+    "pp": ["pipeline_model_parallel_size=2"],
+    "unfused": ["unfused=[gates,residual,rope,loss,weight_gradients,optimizer]"],
+}
+
+
+@pytest.mark.slow
+def test_fused_layers_get_the_same_gradients_in_every_layout():
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}", "TRITON_INTERPRET": "1"}
+    result = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True, timeout=900)
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert result.stdout.split() == [*LAYOUTS, "fp8"]
+
+
+class Packed:
+    def read(self, first, count):
+        rows = [np.random.default_rng(index) for index in range(first, first + count)]
+        return np.stack([it.integers(40, size=17) for it in rows]), np.stack([it.random(17) < 0.2 for it in rows])
+
+
+@cache
+def gradients(*words):
+    from primus_hybrid import build_model
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    settings = dict(word.split("=") for word in (*SMALL, *words))
+    model = build_model(load_config("quickstart", [f"{name}={value}" for name, value in settings.items()]))
+    Stepper(model, Optimizer(model), Packed()).accumulate_gradients(1)
+    return model.whole_tensors(lambda weight: weight.main_grad)
+
+
+def errors(ours, right):
+    assert ours.keys() == right.keys()
+    return {name: relative_error(ours[name], right[name]) for name in right}
+
+
+def fp8_casts_ride_along_and_change_nothing():
+    from primus_hybrid.kernels import fp8
+    from primus_hybrid.kernels.gpu.fp8 import TritonFp8
+
+    take, taken, words = fp8.take_cast, [], (FP8, "kernel_backend=fla", "hybrid_layer_pattern=G--")
+    TritonFp8.product = fp8.EmulatedFp8.product  # A CPU's own FP8 product takes no bf16 result.
+    fp8.take_cast = lambda x: taken.append(cast := take(x)) or cast
+    fused = gradients(*words)
+    # Of six products' inputs and gradients, only those that the mixer's parts and the final norm hand back come uncast.
+    assert [cast is None for cast in taken] == [False] * 6 + [True, False, False, False, False, True]
+    fp8.take_cast = lambda x: None
+    assert max(errors(fused, gradients(*words, "seed=1234")).values()) == 0
+    fp8.take_cast = take
+
+
+def rank_main(rank, port):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    for name, words in LAYOUTS.items():
+        found = errors(gradients("kernel_backend=fla", *words), gradients())
+        assert max(found.values()) < 1e-4, (name, found)
+        print(*[name][rank:], flush=True)
+    fp8_casts_ride_along_and_change_nothing()
+    print(*["fp8"][rank:], flush=True)
+    torch.distributed.barrier()
+
+
+if __name__ == "__main__":
+    import preload  # noqa: F401
+
+    from primus_hybrid.compat import triton_offline
+    from primus_hybrid.kernels import load_kernels
+    from primus_hybrid.kernels.chunked import ChunkedKernels
+
+    triton_offline.interpret()
+    fla = type(load_kernels("fla"))
+    fla.delta_rule, fla.state_space = ChunkedKernels.delta_rule, ChunkedKernels.state_space
+    triton_offline.interpret = lambda: None
+    port, forks = free_port(), multiprocessing.get_context("fork")
+    ranks = [forks.Process(target=rank_main, args=(rank, port)) for rank in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    sys.exit(any(process.exitcode for process in ranks))
