@@ -1,14 +1,10 @@
-"""Megatron-Core's all-to-all dispatcher with our permutations. It fuses its own only on Transformer Engine.
+"""Megatron-Core's all-to-all dispatcher with our permutations. Its own fused ones need Transformer Engine."""
 
-Importing this module defines Triton kernels, so it comes after the choice of Triton's interpreter.
-"""
-
+from types import ModuleType
 from typing import Any
 
 from megatron.core.transformer.moe.token_dispatcher import MoEAlltoAllTokenDispatcher
 from torch import Tensor
-
-from primus_hybrid.kernels.gpu.routing import Collect, merge_senders, sort_by_expert
 
 
 class FusedDispatcher(MoEAlltoAllTokenDispatcher):
@@ -16,9 +12,11 @@ class FusedDispatcher(MoEAlltoAllTokenDispatcher):
 
     tokens_per_expert: Tensor
 
-    def __init__(self, layer: Any, groups: Any) -> None:
+    def __init__(self, layer: Any, groups: Any, routing: ModuleType) -> None:
+        """`routing` is the module of the kernels."""
         super().__init__(layer.num_local_experts, layer.local_expert_indices, layer.config, groups)
         assert self.tp_size == 1 and self.config.moe_expert_capacity_factor is None and not layer.shared_expert_overlap
+        self.routing = routing
         self.merges = self.ep_size > 1 and self.num_local_experts > 1
 
     def _reach(self, point: str) -> None:
@@ -29,19 +27,19 @@ class FusedDispatcher(MoEAlltoAllTokenDispatcher):
         self.tokens_per_expert = self.preprocess(routing_map)
         self._reach("before_permutation_1")
         tokens, top_k = hidden_states.flatten(0, -2), self.config.moe_router_topk
-        copies, weights, self.places = sort_by_expert(tokens, probs, routing_map, top_k)
+        copies, weights, self.places = self.routing.sort_by_expert(tokens, probs, routing_map, top_k)
         return copies, weights
 
     def dispatch_postprocess(self, copies: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         self._reach("before_permutation_2")
         if self.merges:
             counts = self.num_global_tokens_per_local_expert
-            copies, weights, self.merged_places = merge_senders(copies, weights, counts)
+            copies, weights, self.merged_places = self.routing.merge_senders(copies, weights, counts)
         self._reach("before_finish")
         return copies, self.tokens_per_expert, weights
 
     def combine_preprocess(self, copies: Tensor) -> Tensor:
-        return Collect.apply(copies, self.merged_places) if self.merges else copies
+        return self.routing.Collect.apply(copies, self.merged_places) if self.merges else copies
 
     def combine_postprocess(self, copies: Tensor) -> Tensor:
-        return Collect.apply(copies, self.places).view(self.hidden_shape)
+        return self.routing.Collect.apply(copies, self.places).view(self.hidden_shape)

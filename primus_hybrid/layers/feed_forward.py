@@ -8,6 +8,7 @@ from megatron.core.tensor_parallel import set_tensor_model_parallel_attributes
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor, nn
 
+from primus_hybrid.compat.dispatcher import FusedDispatcher
 from primus_hybrid.compat.megatron import Router
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.fusions import is_fused
@@ -110,9 +111,9 @@ class MoE(Layer):
         submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape, context), shared_expert, Router)
         self.moe = MoELayer(self.config, submodules, context.layer_number, context.groups, context.in_mtp)
         if is_fused(self.kernels, "routing"):
-            from primus_hybrid.compat.dispatcher import FusedDispatcher
+            from primus_hybrid.kernels.gpu import routing  # Only after the choice of Triton's interpreter.
 
-            self.moe.token_dispatcher = FusedDispatcher(self.moe, context.groups)
+            self.moe.token_dispatcher = FusedDispatcher(self.moe, context.groups, routing)
         self.adopt(self.moe.router.weight, "router")
         self.adopt(self.moe.router.expert_bias, "expert_bias")
         experts, first = self.moe.experts, self.moe.local_expert_indices[0]

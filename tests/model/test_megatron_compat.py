@@ -122,3 +122,22 @@ def imported_by_megatron(folder):
 def test_an_installed_mamba_ssm_is_never_imported(tmp_path):
     (tmp_path / "mamba_ssm.py").write_text("import os\nos._exit(9)\n")
     assert imported_by_megatron(tmp_path) == 0
+
+
+def expert_linears_beside_an_engine():
+    from unittest import mock
+
+    from primus_hybrid.layers import feed_forward
+
+    found = []
+    for hip, fp8, unfused in [(None, None, []), ("7.0", None, []), ("7.0", "hybrid", []), ("7.0", None, ["experts"])]:
+        context = mock.MagicMock(megatron=mock.Mock(fp8=fp8, params_dtype=torch.bfloat16))
+        context.kernels = SimpleNamespace(name="fla", unfused=unfused)
+        with mock.patch.object(torch.version, "hip", hip):
+            experts = feed_forward.Experts(2, SimpleNamespace(hidden=8, width=8, limit=None), context)
+        found.append(isinstance(experts.in_proj, feed_forward.GroupedLinear))
+    return found
+
+
+def test_on_rocm_the_experts_take_transformer_engine_only_for_fp8():
+    assert on_ranks(1, expert_linears_beside_an_engine) == [[False, True, False, False]]
