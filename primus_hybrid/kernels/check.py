@@ -76,7 +76,8 @@ def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor,
     return d_out, [out.detach(), *gradients]
 
 
-def _worst(name: str, tolerance: float, errors: Callable[[], dict[str, float]]) -> KernelCheck:
+def check_errors(name: str, tolerance: float, errors: Callable[[], dict[str, float]]) -> KernelCheck:
+    """The worst of the errors, by tensor, that running a kernel gives."""
     try:
         found = errors()
     except (UserError, torch.OutOfMemoryError):  # The micro-batch is too large; the kernel is not at fault.
@@ -94,7 +95,7 @@ def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> Ker
         pairs = enumerate(zip(output_and_gradients(call, kernels, d_out), expected, strict=True))
         return {f"gradient {index}" if index else "output": relative_error(*pair) for index, pair in pairs}
 
-    return _worst(name, tolerance, errors)
+    return check_errors(name, tolerance, errors)
 
 
 def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
@@ -113,7 +114,7 @@ def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
         return found
 
     types = [x.dtype for x in sample.call.leaves()]
-    return _worst(str(use), max(tolerance_for(device, dtype) for dtype in types), errors)
+    return check_errors(str(use), max(tolerance_for(device, dtype) for dtype in types), errors)
 
 
 def iter_checks(

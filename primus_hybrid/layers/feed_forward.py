@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from primus_hybrid.compat.dispatcher import FusedDispatcher
 from primus_hybrid.compat.megatron import Router
 from primus_hybrid.kernels import Documents
-from primus_hybrid.kernels.fusions import is_fused
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import MLPShape, MoEShape
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
@@ -80,7 +79,7 @@ class EngineGroupedLinear(nn.Module):
 
 def _takes_engine(context: LayerContext) -> bool:
     """On ROCm, Transformer Engine launches one product for each expert, so it serves only for FP8 there."""
-    has_own = torch.version.hip is not None and is_fused(context.kernels, "experts") and not context.megatron.fp8
+    has_own = torch.version.hip is not None and context.kernels.fuses("experts") and not context.megatron.fp8
     return context.engine is not None and not has_own
 
 
@@ -110,7 +109,7 @@ class MoE(Layer):
 
         submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape, context), shared_expert, Router)
         self.moe = MoELayer(self.config, submodules, context.layer_number, context.groups, context.in_mtp)
-        if is_fused(self.kernels, "routing"):
+        if self.kernels.fuses("routing"):
             from primus_hybrid.kernels.gpu import routing  # Only after the choice of Triton's interpreter.
 
             self.moe.token_dispatcher = FusedDispatcher(self.moe, context.groups, routing)

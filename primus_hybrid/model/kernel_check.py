@@ -13,8 +13,7 @@ from primus_hybrid.compat.aiter_attention import has_aiter
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
-from primus_hybrid.kernels.check import KernelCheck, _worst, check_use, tolerance_for
-from primus_hybrid.kernels.fusions import is_fused
+from primus_hybrid.kernels.check import KernelCheck, check_errors, check_use, tolerance_for
 from primus_hybrid.kernels.uses import Use, UseRecorder
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
@@ -22,6 +21,18 @@ from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.runtime import Runtime
 
 Loss = Callable[[Head, MicroBatch], Any]
+SWITCHES = {
+    "conv_split": "convolution",
+    "norm_then_gate": "gates",
+    "add_rms_norm": "residual",
+    "rotate": "rope",
+    "linear_cross_entropy": "loss",
+    "grouped_linear": "experts",
+    "experts": "experts",
+    "routing": "routing",
+    "optimizer": "optimizer",
+}
+"""The name in `unfused` that avoids a kernel, by the first word of its check's name."""
 
 
 @torch.no_grad()
@@ -65,17 +76,19 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
     dtype = torch.float32 if config.training.precision == "fp32" else torch.bfloat16
     # Only a product may round to fewer bits on a GPU.
     exact, rounded = (tolerance_for(torch.device("cpu"), it) for it in (torch.float32, dtype))
-    found = [_worst("optimizer", exact, partial(checks.adamw_errors, device))] if is_fused(kernels, "optimizer") else []
-    if is_fused(kernels, "routing") and "E" in model.pattern.symbols:
+    found = (
+        [check_errors("optimizer", exact, partial(checks.adamw_errors, device))] if kernels.fuses("optimizer") else []
+    )
+    if kernels.fuses("routing") and "E" in model.pattern.symbols:
         sizes = model.hidden_size, model.num_experts, model.moe_router_topk
-        found.append(_worst("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))
+        found.append(check_errors("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))
         if runtime.groups.ep.size() > 1:
             merging = partial(checks.merging_errors, model.hidden_size, dtype, device)
-            found.append(_worst("routing between ranks", rounded, merging))
-    if is_fused(kernels, "experts") and is_fused(kernels, "weight_gradients"):
+            found.append(check_errors("routing between ranks", rounded, merging))
+    if kernels.fuses("experts") and kernels.fuses("weight_gradients"):
         for weight in (dict(use.arguments)["weight"] for use in uses if use.method == "grouped_linear"):
             adding = partial(checks.main_grad_errors, kernels, weight.shape, weight.dtype, device)
-            found.append(_worst(f"experts of {' x '.join(map(str, weight.shape))}", rounded, adding))
+            found.append(check_errors(f"experts of {' x '.join(map(str, weight.shape))}", rounded, adding))
     return found
 
 
@@ -95,8 +108,7 @@ def check_model_kernels(config: Config, runtime: Runtime, loss: Loss | None = No
 
 def _way_round(checks: list[KernelCheck], runtime: Runtime) -> str:
     """The switches for the failed kernels, as a sentence."""
-    switches = {"optimizer": "optimizer", "routing": "routing", "experts": "experts"}
-    switches |= {"grouped_linear": "experts"} if runtime.kernels.name == "fla" else {}
+    switches = dict(SWITCHES) if runtime.kernels.name == "fla" else {}
     switches |= {"attention": "aiter"} if has_aiter(runtime.device) else {}
     failed = {check.name.split()[0] for check in checks if not check.ok}
     wanted = {switches[name] for name in failed & switches.keys()} - runtime.kernels.unfused

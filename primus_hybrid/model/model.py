@@ -88,8 +88,8 @@ class ParallelModel:
 
     def initial_values(self, piece: Piece) -> Tensor:
         spec, std = self.specs[piece.name], self.config.model.init_method_std
-        if self.config.model.init_method == "quiet" and spec.quiet is not None:
-            spec, std = replace(spec, init="normal"), std * spec.quiet
+        if self.config.model.init_method == "quiet" and (quiet := spec.quiet) is not None:
+            spec, std = replace(spec, init="normal"), std * quiet
         return initial_tensor(piece.name, spec, self.config.training.seed, std)[piece.region.slices]
 
     @staticmethod

@@ -14,7 +14,6 @@ from torch import Tensor
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, drop_weight_copy, master_shards
-from primus_hybrid.kernels.fusions import is_fused
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
@@ -71,7 +70,7 @@ class Optimizer:
                 settings, self.chunks, use_gloo_process_groups=False, pg_collection=groups
             )
         self.steps_taken = 0
-        self.one_pass = is_fused(model.runtime.kernels, "optimizer")
+        self.one_pass = model.runtime.kernels.fuses("optimizer")
         self._masters: list[Tensor] = []
         self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
         self._make_rules()

@@ -1,9 +1,14 @@
 """FP8 products against torchao's and torch's own, and the casts that travel with a tensor."""
 
+import os
+import subprocess
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from support import ROOT
 
 from primus_hybrid.compat.scaled_mm import scaled_mm
 from primus_hybrid.errors import UserError
@@ -31,9 +36,17 @@ def ours(x, weight, d_out, rows=80, dtype=E4M3):
     return with_gradients(torch.cat(load_kernels("chunked").fp8_linear(x, weight, rows, dtype), 1), x, weight, d_out)
 
 
-def test_all_three_products_are_those_of_torchaos_rowwise_recipe():
-    from dataclasses import replace
+@pytest.mark.slow
+def test_all_three_products_are_those_of_torchaos_rowwise_recipe(tmp_path):
+    """torchao stays out of the environment, where transformers would import it into every test."""
+    install = ["uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", tmp_path]
+    subprocess.run([*install, "torchao==0.18.0"], check=True, cwd=tmp_path)
+    subprocess.run(
+        [sys.executable, __file__], check=True, env=os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}/tests:{ROOT}"}
+    )
 
+
+def compare_with_torchao():
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 
@@ -121,3 +134,7 @@ def test_each_gpu_gets_its_own_format(monkeypatch, hip, gpu, expected):
     else:
         with pytest.raises(UserError, match="this one does not"):
             fp8_format(torch.device("cuda"))
+
+
+if __name__ == "__main__":
+    compare_with_torchao()

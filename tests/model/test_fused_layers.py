@@ -1,4 +1,4 @@
-"""The layers on the interpreted fused kernels against the chunked ones, on two ranks. The scans have their own tests."""
+"""The layers on interpreted fused kernels against the chunked ones, on two ranks. The scans are tested apart."""
 
 import multiprocessing
 import os

@@ -83,6 +83,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "primus_hybrid.kernels.check": probes.watch_check,
     "primus_hybrid.kernels.main_grad": _widening_product_works,
     "primus_hybrid.model.init": _no_initial_values,
+    "primus_hybrid.model.kernel_check": functools.partial(probes.watch_check, name="check_fusions"),
     "primus_hybrid.training.step": _tokens_count,
     "primus_hybrid.training.trainer": probes.watch_steps,
 }

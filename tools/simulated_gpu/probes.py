@@ -88,14 +88,14 @@ def watch_tuning(module: Any) -> None:
     module.Autotuner._bench = lambda *_, **__: [0.0, 0.0, 0.0]
 
 
-def watch_check(check: Any) -> None:
-    check_use = check.check_use
+def watch_check(module: Any, name: str = "check_use") -> None:
+    check = getattr(module, name)
 
     def check_watched(*args: Any, **kwargs: Any) -> Any:
         with _listening(_checked):
-            return check_use(*args, **kwargs)
+            return check(*args, **kwargs)
 
-    check.check_use = check_watched
+    setattr(module, name, check_watched)
 
 
 @contextmanager

@@ -107,7 +107,7 @@ def _launch(
     (tiles, _), size = whole_rows(rows, triton.next_power_of_2(heads) * triton.next_power_of_2(columns))
     steps = 1 if d_out is None else triton.cdiv(tiles, PROGRAMS)
     programs = triton.cdiv(tiles, steps)
-    result, cast = x.new_empty(x.shape), fp8 and Cast.empty(rows, heads * columns, fp8, x)
+    result, cast = x.new_empty(x.shape), Cast.empty(rows, heads * columns, fp8, x) if fp8 else None
     sums = None if d_out is None else x.new_empty(programs, columns, dtype=torch.float32)
     tensors = x, weight, addend, total, gate, d_gate, d_out, sums, result
     strides = (0 if it is None else it.stride(0) for it in (gate, d_gate))

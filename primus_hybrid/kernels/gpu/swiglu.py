@@ -64,7 +64,7 @@ def _launch(x: Tensor, d_out: Tensor | None, result: Tensor, limit: float | None
     rows, columns = x.shape[:-1].numel(), x.shape[-1] // 2
     if not rows:  # A rank's experts may get no tokens.
         return result
-    cast = fp8 and Cast.empty(rows, result.shape[-1], fp8, x)
+    cast = Cast.empty(rows, result.shape[-1], fp8, x) if fp8 else None
     grid, size = whole_rows(rows, columns) if cast else tiling(rows, columns, widest=256)
     swiglu_kernel[grid](x, d_out, result, rows, columns, limit, *cast_arguments(cast), **{"num_warps": 8} | size)
     return with_cast(result, cast)
