@@ -76,9 +76,9 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
     dtype = torch.float32 if config.training.precision == "fp32" else torch.bfloat16
     # Only a product may round to fewer bits on a GPU.
     exact, rounded = (tolerance_for(torch.device("cpu"), it) for it in (torch.float32, dtype))
-    found = (
-        [check_errors("optimizer", exact, partial(checks.adamw_errors, device))] if kernels.fuses("optimizer") else []
-    )
+    found = []
+    if kernels.fuses("optimizer"):
+        found.append(check_errors("optimizer", exact, partial(checks.adamw_errors, device)))
     if kernels.fuses("routing") and "E" in model.pattern.symbols:
         sizes = model.hidden_size, model.num_experts, model.moe_router_topk
         found.append(check_errors("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))

@@ -8,10 +8,11 @@ import pytest
 import torch
 from support import losses
 
-from primus_hybrid import build_model, load_config
+from primus_hybrid import UserError, build_model, load_config
 from primus_hybrid.kernels import load_kernels
-from primus_hybrid.kernels.check import check_kernels, relative_error
-from primus_hybrid.kernels.samples import OPERATIONS, packed_documents
+from primus_hybrid.kernels.check import check_call, check_kernels, relative_error, tolerance_for
+from primus_hybrid.kernels.fp8 import fp8_format
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
 
 pytestmark = pytest.mark.gpu
 
@@ -24,6 +25,19 @@ def test_a_kernel_agrees_with_the_reference(gpu, operation, micro_batch):
     if raised := [check for check in checks if "Error" in check.detail]:
         raise RuntimeError(raised)
     assert checks and [check for check in checks if not check.ok] == []
+
+
+def test_fp8_products_and_casts_agree_with_the_emulation(gpu):
+    try:
+        kernels = load_kernels("fla", fp8=fp8_format(gpu))
+    except UserError as error:
+        pytest.skip(str(error))
+    samples = Samples(packed_documents(2, 160, gpu), torch.bfloat16, HeadSizes())
+    calls = samples.fp8_linear(kernels.fp8), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")
+    checks = [check_call(call.method, call, kernels, tolerance_for(gpu, torch.bfloat16)) for call in calls]
+    if raised := [check for check in checks if "Error" in check.detail]:
+        raise RuntimeError(raised)
+    assert [check for check in checks if not check.ok] == []
 
 
 def logits_and_gradients(model, tokens, starts):
