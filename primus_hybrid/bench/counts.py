@@ -78,7 +78,8 @@ def _cells(totals: dict[str, Any]) -> str:
 
 
 def lines(report: dict[str, Any], by_kernel: bool) -> list[str]:
-    models = {name: report[key] for name, key in (("ours", "ours"), ("FLA", "fla")) if report[key]}
+    names = {"ours": "ours", "fla": "FLA, bf16" if report["precision"] == "fp8" else "FLA"}
+    models = {name: report[key] for key, name in names.items() if report[key]}
     titles = f"{'launches':>10}{'GB':>11}{'TFLOP':>10}"
 
     def line(label: str, *totals: dict[str, Any]) -> str:
