@@ -1,18 +1,24 @@
 """The same model and step in other people's code: transformers' classes on a CPU, and FLA's on a GPU."""
 
+import contextlib
 import dataclasses
 import statistics
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from primus_hybrid.bench.device import activation_type, open_device, open_kernels, seconds_for
+from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, ModelConfig
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.data.samples import synthetic_samples
 from primus_hybrid.shapes import ModelShape
+
+if TYPE_CHECKING:
+    from primus_hybrid.training.callbacks.product_tuning import ProductTuning
 
 SIZE_TOLERANCE = 0.005
 """A peer may differ by a bias or a norm, but one that is really another size is no peer."""
@@ -99,15 +105,31 @@ class PeerTrainer:
                 torch._foreach_copy_(list(self.weights), self.masters)
         return loss.item()
 
-    def run(self, rows: int, accumulation: int, steps: int, warmup_steps: int) -> dict[str, Any]:
+    def run(
+        self, rows: int, accumulation: int, steps: int, warmup_steps: int, tunings: Sequence["ProductTuning"]
+    ) -> dict[str, Any]:
         losses: list[float] = []
         speeds = []
+        for tuning in tunings:
+            tuning.begin()
         for step in range(steps):
             tokens = torch.from_numpy(self.samples.read(step * rows * accumulation, rows * accumulation)[0][:, :-1])
             batch = tokens.long().reshape(accumulation, rows, -1).to(self.device)
             seconds = seconds_for(lambda batch=batch: losses.append(self.step(batch)), self.device)  # type: ignore[misc]
             speeds.append(batch.numel() / seconds)
+            for tuning in tunings:
+                tuning.end()
         return {"micro_batch_size": rows, "tokens_per_s": statistics.median(speeds[warmup_steps:]), "losses": losses}
+
+
+def _tuned_products(config: Config, device: torch.device) -> contextlib.AbstractContextManager[list["ProductTuning"]]:
+    """The trainer's use of TunableOp, which only ROCm has. Its module imports Megatron-Core."""
+    if device.type != "cuda" or not torch.version.hip:
+        return contextlib.nullcontext([])
+    import_megatron(cpu=False)
+    from primus_hybrid.training.callbacks.product_tuning import tuned_products
+
+    return tuned_products(config, print)
 
 
 def measure(
@@ -125,7 +147,8 @@ def measure(
     results: list[dict[str, Any]] = []
     while rows and len(results) < 1 + search:
         try:
-            results.append(trainer.run(rows, accumulation, steps, warmup_steps))
+            with _tuned_products(config, device) as tunings:
+                results.append(trainer.run(rows, accumulation, steps, warmup_steps, tunings))
             rows //= 2
         except torch.OutOfMemoryError:
             if not search or rows == 1:

@@ -1,11 +1,13 @@
 """The benchmarks end to end, on tiny models."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,10 +132,13 @@ def test_a_replay_weighs_each_shape_by_its_calls_and_shows_its_spread(tmp_path, 
 
 
 def test_a_peer_gets_our_settings_and_is_compared_by_speed(monkeypatch):
-    tuned = []
-    monkeypatch.setattr("primus_hybrid.bench.device.tune_process", lambda: tuned.append(True))
-    peer = peers.measure(config_of("llama_tiny"), rows=1, accumulation=1, steps=1, warmup_steps=0, search=False)
-    assert tuned == [True]
+    seen, step = [], peers.PeerTrainer.step
+    tuning = SimpleNamespace(begin=lambda: seen.append("tune"), end=lambda: seen.append("stop"))
+    monkeypatch.setattr("primus_hybrid.bench.device.tune_process", lambda: seen.append("allocator"))
+    monkeypatch.setattr(peers, "_tuned_products", lambda *_: contextlib.nullcontext([tuning]))
+    monkeypatch.setattr(peers.PeerTrainer, "step", lambda *arguments: seen.append("step") or step(*arguments))
+    peer = peers.measure(config_of("llama_tiny"), rows=1, accumulation=1, steps=2, warmup_steps=1, search=False)
+    assert seen[:5] == ["allocator", "tune", "step", "stop", "step"]
     assert runner.compared({"tokens_per_s": 300}, peer | {"tokens_per_s": 200})["speedup"] == 1.5
 
 

@@ -123,7 +123,7 @@ def launches_of_24_more_experts(target, *overrides):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm90"])
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_launches_do_not_grow_with_the_experts(target):
     assert on_ranks(1, launches_of_24_more_experts, target) == [0]
 
