@@ -39,9 +39,11 @@ class RivalKda(ReferenceKernels):
         self.name, self.scan, self.normalise = name, partial(scans[name], **stateless), kimi.l2norm
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
-        return self.scan(self.normalise(q), self.normalise(k), v, log_decay, beta)[0]
+        if not unit:
+            q, k = self.normalise(q), self.normalise(k)
+        return self.scan(q, k, v, log_decay, beta)[0]
 
 
 def _open(back_end: str, config: Config, device: torch.device, shapes: list[dict[str, Any]]) -> Kernels:

@@ -71,7 +71,7 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
         or not (first.data.valid_data_path or any(first.data.split[1:2]))
     ):
         raise UserError("Time to loss needs validation data. Give train_data_path, and valid_data_path or split.")
-    interval = max(first.training.train_iters // VALIDATIONS, 1)
+    interval = max((first.training.train_iters or 0) // VALIDATIONS, 1)
     variants = []
     for name, words in zip(names, stated, strict=True):
         # A variant with another batch would otherwise validate on another number of samples.
@@ -174,7 +174,7 @@ def compare(
 ) -> dict[str, Any]:
     """The variants take turns within each seed, so that a machine's drift falls on all alike."""
     children, names = Children(suite.logs_beside(out)), [variant.name for variant in variants]
-    report = suite.begin_report(children, [], out, say) | {"runs": []}
+    report: dict[str, Any] = suite.begin_report(children, [], out, say) | {"runs": []}
     report["commands"] = {variant.name: variant.words for variant in variants}
     for seed in seeds:
         for variant in variants:
