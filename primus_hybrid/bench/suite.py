@@ -89,7 +89,7 @@ def _replay_lines(timed: list[dict[str, Any]], shapes: list[dict[str, Any]], rou
 def run_replay(path: Path, back_ends: list[str], out: Path, say: Say, rounds: int = ROUNDS) -> dict[str, Any]:
     """Times differ more between processes than within one, so each round starts every back end afresh, in turn."""
     shapes, children = read_shapes(path), Children(logs_beside(out))
-    report = begin_report(children, [], out, say) | {"shapes": shapes, "rounds": rounds}
+    report: dict[str, Any] = begin_report(children, [], out, say) | {"shapes": shapes, "rounds": rounds}
     times: list[list[list[float]]] = [[] for _ in back_ends]
     entries: dict[int, dict[str, Any]] = {}
     for _, (index, back_end) in itertools.product(range(rounds), enumerate(back_ends)):
