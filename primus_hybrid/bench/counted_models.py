@@ -69,6 +69,7 @@ def count_ours(config: Config, starts: np.ndarray) -> dict[str, Any]:
     from primus_hybrid.model.batch import micro_batch
     from primus_hybrid.model.model import ParallelModel
     from primus_hybrid.model.runtime import start_runtime
+    from primus_hybrid.training.objective import Objective, final_loss
 
     model = ParallelModel(config, start_runtime(config), META)
     runtime = dataclasses.replace(model.runtime, device=META)
@@ -79,7 +80,7 @@ def count_ours(config: Config, starts: np.ndarray) -> dict[str, Any]:
 
     def loss() -> Tensor:
         batch = micro_batch(np.zeros(starts.shape, np.int64), starts, config, runtime)
-        return model.losses(model.chunks[0], batch)[0].sum()
+        return model.run_stage(model.chunks[0], batch, lambda head: final_loss(Objective(), head, batch)[0])
 
     offsets = _offsets(starts)
     with mock.patch.object(token_dispatcher, "maybe_move_tensor_to_cpu", _to_host):

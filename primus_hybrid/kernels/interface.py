@@ -44,7 +44,7 @@ class Kernels(ABC):
     ) -> tuple[Tensor, ...]:
         """`causal_conv` in three parts of these widths. With `head_dim`, the first two are L2-normalised by head.
 
-        Each of those heads then comes `copies` times in a row. A key head for each value head spares FLA its sums.
+        Each of those heads then comes `copies` times in a row.
         """
 
     @abstractmethod

@@ -15,8 +15,7 @@ class DeltaMixer(Layer):
 
     def __init__(self, shape: DeltaShape, context: LayerContext) -> None:
         super().__init__(shape, context)
-        self.key_dim, self.value_dim = shape.key_dim, shape.value_dim
-        self.heads_a_key = shape.value_heads // shape.key_heads
+        self.key_dim, self.value_dim, self.key_copies = shape.key_dim, shape.value_dim, shape.key_copies
         self.in_widths = [sum(self.widths(*shape.inputs[:3])), *self.widths(*shape.inputs[3:])]
         self.in_proj = self.column(*shape.inputs)
         self.conv = self.parameter("q_conv", "k_conv", "v_conv")
@@ -33,7 +32,7 @@ class DeltaMixer(Layer):
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         qkv, gate, decay, beta = self.project(self.in_proj, x, self.in_widths)
-        q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.heads_a_key)
+        q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
         out = self.kernels.delta_rule(
             q.unflatten(-1, (-1, self.key_dim)),
             k.unflatten(-1, (-1, self.key_dim)),

@@ -120,29 +120,43 @@ class Fp8RowLinear(_InFp8, tp.RowParallelLinear):
 
 class _LookUp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, fused: bool) -> Tensor:
         ctx.save_for_backward(rows)
-        ctx.main_grad = main_grad_of(weight)
+        ctx.main_grad, ctx.fused = main_grad_of(weight), fused
         return F.embedding(rows, weight)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[None, None]:
-        ctx.main_grad.index_add_(0, ctx.saved_tensors[0].flatten(), d_out.flatten(0, -2).float())
-        return None, None
+    def backward(ctx: Any, d_out: Tensor) -> tuple[None, None, None]:
+        rows, d_out = ctx.saved_tensors[0].flatten(), d_out.flatten(0, -2)
+        if ctx.fused:
+            from primus_hybrid.kernels.gpu.embedding import add_rows
+
+            add_rows(ctx.main_grad, rows, d_out)
+        else:
+            ctx.main_grad.index_add_(0, rows, d_out.float())
+        return None, None, None
 
 
 class Embedding(tp.VocabParallelEmbedding):
     """Going backward, it touches only the rows of the tokens that it met."""
 
+    fused = False
+
+    @classmethod
+    def take_over(cls, module: tp.VocabParallelEmbedding, kernels: Kernels) -> None:
+        """Megatron takes no spec for its embedding."""
+        module.__class__ = cls
+        module.fused = kernels.fuses("weight_gradients")
+
     def forward(self, tokens: Tensor) -> Tensor:
         if main_grad_of(self.weight) is None:
             return super().forward(tokens)
         if self.tp_group.size() == 1:
-            found = _LookUp.apply(tokens, self.weight)
+            found = _LookUp.apply(tokens, self.weight, self.fused)
         else:
             own = (tokens >= self.vocab_start_index) & (tokens < self.vocab_end_index)
-            found = _LookUp.apply((tokens - self.vocab_start_index) * own, self.weight) * own[..., None]
+            found = _LookUp.apply((tokens - self.vocab_start_index) * own, self.weight, self.fused) * own[..., None]
         if self.reduce_scatter_embeddings:
             found = found.transpose(0, 1).contiguous()
         return _summed(found, self.tp_group, self.reduce_scatter_embeddings)

@@ -29,6 +29,7 @@ SWITCHES = {
     "linear_cross_entropy": "loss",
     "grouped_linear": "experts",
     "experts": "experts",
+    "embedding": "weight_gradients",
     "routing": "routing",
     "optimizer": "optimizer",
 }
@@ -79,6 +80,9 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
     found = []
     if kernels.fuses("optimizer"):
         found.append(check_errors("optimizer", exact, partial(checks.adamw_errors, device)))
+    if kernels.fuses("weight_gradients"):
+        adding_rows = partial(checks.embedding_errors, model.hidden_size, dtype, device)
+        found.append(check_errors("embedding", exact, adding_rows))
     if kernels.fuses("routing") and "E" in model.pattern.symbols:
         sizes = model.hidden_size, model.num_experts, model.moe_router_topk
         found.append(check_errors("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))

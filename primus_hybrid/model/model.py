@@ -66,7 +66,7 @@ class ParallelModel:
             drop_unused_head(chunk)
         for module in self.modules():
             if isinstance(module, VocabParallelEmbedding):
-                module.__class__ = Embedding  # Megatron takes no spec for it.
+                Embedding.take_over(module, runtime.kernels)
             # Under recompute each sublayer stands alone.
             if isinstance(module, HybridStack) and not config.training.recompute_granularity:
                 for sublayer, following in pairwise(module.layers):

@@ -60,6 +60,11 @@ class DeltaShape(LayerShape):
     def values(self) -> int:
         return self.value_heads * self.value_dim
 
+    @property
+    def key_copies(self) -> int:
+        """Of each key head, by the fused convolution. With one for each value head, KDA needs no sums in fp32."""
+        return self.value_heads // self.key_heads if self.decays_by_channel else 1
+
     def tensors(self) -> dict[str, TensorSpec]:
         widths = {"q": self.keys, "k": self.keys, "v": self.values}
         return {
@@ -95,7 +100,7 @@ class DeltaShape(LayerShape):
         keys = heads * self.key_dim
         # The projection, normalised q and k, v, each chunk's triangular factor, and the output before and after the
         # gate; KDA's second factor, its decay's input, the decay and its running sum; and a few numbers a head.
-        narrow = self.projected_width() + 2 * (keys if fused else self.keys) + 3 * self.values
+        narrow: float = self.projected_width() + 2 * self.keys * (self.key_copies if fused else 1) + 3 * self.values
         narrow += (2 if decays else 1) * heads * work.chunk + self._gates_beside_the_projection(work)
         few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
         gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values

@@ -65,7 +65,7 @@ def test_the_hopper_workaround_conforms_in_the_interpreter():
 @pytest.mark.parametrize("target", triton_offline.TARGETS)
 def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
     compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
-    ours = ("swiglu", "log_decay", "log_sum", "conv_split", "norm_kernel", "rope", "cast_rows", "transpose")
+    ours = ("swiglu", "log_decay", "log_sum", "conv_split", "norm_kernel", "rope", "cast_rows", "transpose", "add_rows")
     for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", *ours):
         assert any(part in name for name in compiled), (part, compiled)
 
@@ -119,6 +119,9 @@ def compile_everything(name):
         for call in (it for it in calls if it.method != "attention"):  # That is no Triton kernel.
             out = call.run(kernels)
             torch.autograd.grad(out, call.leaves(), torch.empty_like(out))
+    from primus_hybrid.kernels.gpu.embedding import add_rows
+
+    add_rows(torch.empty(9, 64, device=META), torch.empty(5, device=META).long(), out.new_empty(5, 64))
     assert all(binary.asm["hsaco" if target.backend == "hip" else "cubin"] for binary in binaries)
     assert all(binary.metadata.shared <= target.shared_memory for binary in binaries)
     del os.environ["PRIMUS_AUTOTUNE"]  # With autotuning, a kernel's candidates are compiled side by side.

@@ -110,7 +110,7 @@ def each_fault_stops_the_run_and_names_its_switch():
         with pytest.raises(RunError, match=r"'unfused=\[experts,optimizer,routing\]'"):
             kernel_check.require_right_kernels(config, runtime)
         kernels = start_runtime(stepper_of(EP, OFF).config).kernels
-        assert len(kernel_check.require_right_kernels(config, dataclasses.replace(runtime, kernels=kernels))) == 1
+        assert len(kernel_check.require_right_kernels(config, dataclasses.replace(runtime, kernels=kernels))) == 2
 
 
 CASES = [

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.kernels.check import relative_error
-from primus_hybrid.kernels.gpu import adamw, routing
+from primus_hybrid.kernels.gpu import adamw, embedding, routing
 from primus_hybrid.kernels.interface import Kernels
 from primus_hybrid.kernels.main_grad import offer_main_grad
 
@@ -28,6 +28,14 @@ def _normal(device: torch.device) -> Callable[..., Tensor]:
 
 def _uneven(count: int) -> Tensor:
     return torch.tensor(SHARES).repeat(count)[:count]
+
+
+def embedding_errors(width: int, dtype: torch.dtype, device: torch.device) -> Errors:
+    normal, indices = _normal(device), (torch.arange(TOKENS) ** 2 % 50).to(device)
+    total, d_out = normal(50, width), normal(TOKENS, width).to(dtype)
+    right = total.index_add(0, indices, d_out.float())
+    embedding.add_rows(total, indices, d_out)
+    return {"gradient": relative_error(total, right)}
 
 
 def main_grad_errors(kernels: Kernels, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Errors:

@@ -54,7 +54,7 @@ def rope_kernel(
         tl.store(target + PLAIN + PAIRS + lane, second, inside)
 
 
-def _launch(x: Tensor, table: Tensor, positions: Tensor, adjacent: bool, backward: bool) -> Tensor:
+def _launch(x: Tensor, backward: bool, table: Tensor, positions: Tensor, adjacent: bool) -> Tensor:
     (heads, size), pairs, result = x.shape[2:], table.shape[-1], x.new_empty(x.shape)
     x = as_rows(x, heads * size)
     rows = len(x) * heads
@@ -70,9 +70,9 @@ class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, table: Tensor, adjacent: bool, positions: Tensor) -> Tensor:
         ctx.settings = table.contiguous(), positions, adjacent
-        return _launch(x, *ctx.settings, backward=False)
+        return _launch(x, False, *ctx.settings)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        return _launch(d_out.contiguous(), *ctx.settings, backward=True), None, None, None
+        return _launch(d_out.contiguous(), True, *ctx.settings), None, None, None
