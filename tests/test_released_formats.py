@@ -81,6 +81,14 @@ def test_a_released_run_goes_on_to_the_losses_that_its_release_logged(tmp_path, 
         assert [record.get(metric) for record in records(folder / name)] == pytest.approx(values, abs=1e-5), metric
 
 
+def test_primuss_start_is_that_of_a_released_run_which_keeps_saying_so(tmp_path):
+    folder = shutil.copytree(ROOT / "tests/fixtures/runs_format_1", tmp_path / "runs")
+    cli("train", "--config", "mine.yaml", "run_dir=again", "init_method=primus", cwd=folder).ok
+    assert losses(folder / "again") == pytest.approx(json.loads((folder / "went_on.json").read_text())["blend"]["loss"])
+    resumed, new = (load_config(folder / "mine.yaml", [f"run_dir={folder / name}"]) for name in ("blend", "new"))
+    assert (finish(resumed).model.init_method, finish(new).model.init_method) == ("primus", "quiet")
+
+
 def test_a_released_runs_derived_values_follow_a_new_rate(tmp_path):
     folder = shutil.copytree(ROOT / "tests/fixtures/runs_format_1", tmp_path / "runs")
     assert load_config(folder / "blend", ["lr=1e-4"]).optimizer.min_lr == 1e-5

@@ -47,9 +47,9 @@ class Call:
     def run(self, kernels: Kernels) -> Tensor:
         """The results that have a gradient, side by side."""
         result = getattr(kernels, self.method)(*self.arguments)
-        if self.method == "linear_cross_entropy":
-            return result[0]
-        return torch.cat([*map(with_cast_error, result)], -1) if isinstance(result, tuple) else with_cast_error(result)
+        if not isinstance(result, tuple):
+            return with_cast_error(result)
+        return result[0] if self.method == "linear_cross_entropy" else torch.cat([*map(with_cast_error, result)], -1)
 
     def to(self, dtype: torch.dtype) -> "Call":
         """The same values in another floating-point type."""

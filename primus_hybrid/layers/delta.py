@@ -33,6 +33,7 @@ class DeltaMixer(Layer):
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         qkv, gate, decay, beta = self.project(self.in_proj, x, self.in_widths)
         q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
+        unit = {"unit": True} if self.kernels.fuses("convolution") else {}
         out = self.kernels.delta_rule(
             q.unflatten(-1, (-1, self.key_dim)),
             k.unflatten(-1, (-1, self.key_dim)),
@@ -40,7 +41,7 @@ class DeltaMixer(Layer):
             self.log_decay(decay, documents),
             self.to_heads(beta, documents).float().sigmoid(),
             documents,
-            self.kernels.fuses("convolution"),
+            **unit,
         )
         out = self.kernels.norm_then_gate(
             self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),

@@ -101,6 +101,7 @@ def test_a_file_means_what_it_does_in_primus(tmp_path, monkeypatch):
     assert (config.training.seq_length, config.optimizer.lr, config.optimizer.lr_decay_iters) == (4096, 2e-4, 38147)
     assert config.checkpoint.run_dir == "output/amd/ada/trial"
     assert (config.data.reset_at_documents, config.logging.wandb_project) == (False, None)
+    assert config.model.init_method == "primus"
     notes = " ".join(config.notes)
     assert [notes.count(word) for word in ("use_fla_triton_kda", "LayerNorm", "wandb_project")] == [1, 1, 1]
 

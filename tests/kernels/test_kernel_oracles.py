@@ -29,6 +29,34 @@ def causal_conv(x, weight, bias, documents):
     return F.silu(each_document(convolve, documents, x))
 
 
+def conv_split(x, weight, bias, widths, head_dim, copies, documents):
+    from transformers.models.qwen3_next.modeling_qwen3_next import l2norm, repeat_kv
+
+    def as_keys(part):
+        return repeat_kv(l2norm(part.unflatten(-1, (-1, head_dim))).transpose(1, 2), copies).transpose(1, 2).flatten(2)
+
+    first, second, third = causal_conv(x, weight, bias, documents).split(widths, -1)
+    return (as_keys(first), as_keys(second), third) if head_dim else (first, second, third)
+
+
+def rotate(x, table, adjacent, documents):
+    from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+    def turn(x):
+        plain, rotated = x.tensor_split([-2 * table.shape[-1]], -1)
+        rotated = torch.cat([rotated[..., ::2], rotated[..., 1::2]], -1) if adjacent else rotated
+        cos, sin = table[None, : x.shape[1]].repeat(1, 1, 1, 2).unbind(2)
+        return torch.cat([plain, apply_rotary_pos_emb(rotated, rotated, cos, sin, unsqueeze_dim=2)[0]], -1)
+
+    return each_document(turn, documents, x)
+
+
+def add_rms_norm(x, addend, weight, eps):
+    from fla.modules.norm.layernorm import rms_norm_ref
+
+    return rms_norm_ref(x, weight, None, residual=addend, eps=eps, prenorm=True)
+
+
 def log_decay(x, a_log, dt_bias, lower_bound):
     from fla.ops.kda.gate import naive_kda_gate, naive_kda_lowerbound_gate
 
@@ -84,6 +112,9 @@ def linear_cross_entropy(hidden, weight, labels, token_weights, vocab_size):
 
 OUTSIDE = SimpleNamespace(
     causal_conv=causal_conv,
+    conv_split=conv_split,
+    rotate=rotate,
+    add_rms_norm=add_rms_norm,
     log_decay=log_decay,
     delta_rule=delta_rule,
     state_space=state_space,
