@@ -52,7 +52,7 @@ def test_right_kernels_pass(ranks, words):
     ("words", "method", "when", "named"),
     [
         (["model=mamba_tiny"], "state_space", "not args[-1].packed", "state_space on 2 x 40 x 8 x 32 (gradient"),
-        (["hybrid_layer_pattern=K"], "delta_rule", "args[-1].packed", ", packed (gradient"),
+        (["hybrid_layer_pattern=K"], "delta_rule", "args[5].packed", ", packed (gradient"),
         (["hybrid_layer_pattern=K", "precision=bf16"], "delta_rule", "args[4].dtype == torch.float32", "delta_rule"),
         (["hybrid_layer_pattern=+", "kv_lora_rank=24"], "rms_norm", "args[0].shape[-1] == 24", "80 x 1 x 24"),
         (["hybrid_layer_pattern=-", "ffn_hidden_size=52"], "swiglu", "args[0].shape[-1] == 104", "swiglu"),
@@ -66,4 +66,4 @@ def test_a_fault_that_only_this_models_call_meets_stops_the_run(words, method, w
 
 def test_a_run_that_does_not_pack_is_not_stopped_by_the_packed_kernels():
     words = ["hybrid_layer_pattern=K", "reset_at_documents=false"]
-    assert on_ranks(1, complaint, words, "delta_rule", "args[-1].packed") == [None]
+    assert on_ranks(1, complaint, words, "delta_rule", "args[5].packed") == [None]
