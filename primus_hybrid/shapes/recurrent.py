@@ -1,4 +1,4 @@
-"""Shapes of KDA, Gated DeltaNet and Mamba2."""
+"""Shapes of KDA and Gated DeltaNet."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from primus_hybrid.shapes.base import (
 )
 
 
-def _scan_width(heads: int, key_dim: int, value_dim: int) -> int:
+def scan_width(heads: int, key_dim: int, value_dim: int) -> int:
     """The widest of a token's keys, values, scores in a chunk of 64, and share of that chunk's state."""
     return heads * max(key_dim, value_dim, 64, key_dim * value_dim // 64)
 
@@ -122,7 +122,7 @@ class DeltaShape(LayerShape):
         return sum(self.specs[name].shape[0] for name in self.inputs)
 
     def kernel_width(self) -> int:
-        return max(self.projected_width(), _scan_width(self.value_heads, self.key_dim, self.value_dim))
+        return max(self.projected_width(), scan_width(self.value_heads, self.key_dim, self.value_dim))
 
     def keeps_projection(self, work: Workload) -> bool:
         """Whether something saved for the backward pass is a view of the projection, and so keeps all of it."""
@@ -191,71 +191,3 @@ class GDNShape(DeltaShape):
             "g_proj": TensorSpec((self.values, self.hidden)),
             "dt_bias": TensorSpec((self.value_heads,), init="dt_bias", fp32=True),
         }
-
-
-@dataclass(frozen=True)
-class Mamba2Shape(LayerShape):
-    hidden: int
-    inner: int
-    head_dim: int
-    state: int
-    groups: int
-    conv_width: int
-
-    @classmethod
-    def from_model(cls, model: ModelConfig) -> Self:
-        return cls(
-            model.hidden_size,
-            model.mamba_expand * model.hidden_size,
-            model.mamba_head_dim,
-            model.mamba_state_dim,
-            model.mamba_num_groups,
-            model.linear_conv_kernel_dim,
-        )
-
-    @property
-    def num_heads(self) -> int:
-        return self.inner // self.head_dim
-
-    def tensors(self) -> dict[str, TensorSpec]:
-        tensors = {"z_proj": TensorSpec((self.inner, self.hidden))}
-        for name, width in (("x", self.inner), ("B", self.groups * self.state), ("C", self.groups * self.state)):
-            tensors[f"{name}_proj"] = TensorSpec((width, self.hidden))
-            tensors[f"{name}_conv"] = conv_spec(width, self.conv_width)
-            tensors[f"{name}_conv_bias"] = TensorSpec((width,), init="uniform", fan_in=self.conv_width)
-        return tensors | {
-            "dt_proj": rows_spec(self.num_heads, self.hidden),
-            "A_log": TensorSpec((self.num_heads,), init="a_log", fp32=True),
-            "dt_bias": TensorSpec((self.num_heads,), init="dt_bias", fp32=True),
-            "D": TensorSpec((self.num_heads,), init="ones", fp32=True),
-            "o_norm": norm_spec(self.inner, split=0),
-            "o_proj": TensorSpec((self.hidden, self.inner), split=1),
-        }
-
-    def heads(self) -> dict[str, int]:
-        return {"mamba_num_groups": self.groups}
-
-    def mixing_flops(self, seq_length: int) -> float:
-        # One write to the state and one read a token.
-        return 2 * self.inner * self.state
-
-    def fp8_saving(self) -> int:
-        return self.inner
-
-    def kernel_width(self) -> int:
-        projected = 2 * self.inner + 2 * self.groups * self.state + self.num_heads
-        return max(projected, _scan_width(self.num_heads, self.state, self.head_dim))
-
-    def activations(self, work: Workload) -> Activations:
-        heads, convolved = self.num_heads, self.inner + 2 * self.groups * self.state
-        projected, states = self.inner + convolved + heads, self.inner * self.state / work.chunk
-        by_head = 2 * heads * self.state
-        if work.gpu:
-            # The projection, x, x times dt, B and C for each head, y before and after the gate and the norm, and a few
-            # numbers a head. The workaround adds a decay for each channel of B, and each chunk's scores.
-            decays, scores = (heads * self.state, heads * work.chunk) if work.hopper_workaround else (0, 0)
-            kept = work.bytes(projected + by_head + 5 * self.inner, fp32=5 * heads + self.groups + decays + scores)
-            return Activations(kept, work.bytes(self.inner + by_head, fp32=2 * states + 4 * decays + scores))
-        scan = (3 * heads + self.groups) * work.chunk + by_head + convolved + states
-        kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)
-        return Activations(kept, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))
