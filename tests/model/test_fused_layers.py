@@ -1,18 +1,14 @@
 """The layers on interpreted fused kernels against the chunked ones, on two ranks. The scans are tested apart."""
 
-import multiprocessing
-import os
-import subprocess
-import sys
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
-import torch
-from support import ROOT, free_port
+from interpreted_ranks import passed_cases, run_cases
 
 from primus_hybrid import load_config
 from primus_hybrid.kernels.check import relative_error
+from primus_hybrid.kernels.chunked import ChunkedKernels
 
 SMALL = ["hybrid_layer_pattern=KGM+*-/-", "hidden_size=32", "ffn_hidden_size=32", "vocab_size=40", "mock_data=true"]
 SMALL += ["linear_num_key_heads=2", "linear_key_head_dim=16", "linear_value_head_dim=16", "mamba_num_groups=2"]
@@ -31,10 +27,7 @@ LAYOUTS = {
 
 @pytest.mark.slow
 def test_fused_layers_get_the_same_gradients_in_every_layout():
-    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}", "TRITON_INTERPRET": "1"}
-    result = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True, timeout=900)
-    assert result.returncode == 0, result.stderr[-6000:]
-    assert result.stdout.split() == [*LAYOUTS, "fp8"]
+    assert passed_cases(__file__) == [*LAYOUTS, "fp8"]
 
 
 class Packed:
@@ -65,7 +58,7 @@ def fp8_casts_ride_along_and_change_nothing():
     from primus_hybrid.kernels.gpu.fp8 import TritonFp8
 
     take, taken, words = fp8.take_cast, [], (FP8, "kernel_backend=fla", "hybrid_layer_pattern=G--")
-    TritonFp8.product = fp8.EmulatedFp8.product  # A CPU's own FP8 product takes no bf16 result.
+    TritonFp8.product = fp8.EmulatedFp8.product
     fp8.take_cast = lambda x: taken.append(cast := take(x)) or cast
     fused = gradients(*words)
     # Of six products' inputs and gradients, only those that the mixer's parts and the final norm hand back come uncast.
@@ -75,32 +68,15 @@ def fp8_casts_ride_along_and_change_nothing():
     fp8.take_cast = take
 
 
-def rank_main(rank, port):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    for name, words in LAYOUTS.items():
-        found = errors(gradients("kernel_backend=fla", *words), gradients())
-        assert max(found.values()) < 1e-4, (name, found)
-        print(*[name][rank:], flush=True)
-    fp8_casts_ride_along_and_change_nothing()
-    print(*["fp8"][rank:], flush=True)
-    torch.distributed.barrier()
+def same_gradients(words):
+    found = errors(gradients("kernel_backend=fla", *words), gradients())
+    assert max(found.values()) < 1e-4, (words, found)
+
+
+def take_the_chunked_scans(kernels):
+    type(kernels).delta_rule, type(kernels).state_space = ChunkedKernels.delta_rule, ChunkedKernels.state_space
 
 
 if __name__ == "__main__":
-    import preload  # noqa: F401
-
-    from primus_hybrid.compat import triton_offline
-    from primus_hybrid.kernels import load_kernels
-    from primus_hybrid.kernels.chunked import ChunkedKernels
-
-    triton_offline.interpret()
-    fla = type(load_kernels("fla"))
-    fla.delta_rule, fla.state_space = ChunkedKernels.delta_rule, ChunkedKernels.state_space
-    triton_offline.interpret = lambda: None
-    port, forks = free_port(), multiprocessing.get_context("fork")
-    ranks = [forks.Process(target=rank_main, args=(rank, port)) for rank in (0, 1)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))
+    cases = {name: partial(same_gradients, words) for name, words in LAYOUTS.items()}
+    run_cases(cases | {"fp8": fp8_casts_ride_along_and_change_nothing}, take_the_chunked_scans)

@@ -1,16 +1,12 @@
 """Training on two ranks with the interpreted kernels for experts, routing and AdamW, beside the same without them."""
 
 import dataclasses
-import multiprocessing
-import os
-import subprocess
-import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from support import ROOT, free_port
+from interpreted_ranks import passed_cases, run_cases
 
 from primus_hybrid import RunError, load_config
 from primus_hybrid.kernels.check import relative_error
@@ -25,10 +21,7 @@ OFF, EP = "unfused=[experts,routing,optimizer]", "expert_model_parallel_size=2"
 
 @pytest.mark.slow
 def test_the_fusions_change_no_result_and_the_check_finds_their_faults():
-    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT}", "TRITON_INTERPRET": "1"}
-    result = subprocess.run([sys.executable, __file__], env=variables, capture_output=True, text=True, timeout=600)
-    assert result.returncode == 0, result.stderr[-6000:]
-    assert result.stdout.split() == [case.__name__ for case in CASES]
+    assert passed_cases(__file__) == [case.__name__ for case in CASES]
 
 
 class Random:
@@ -121,28 +114,5 @@ CASES = [
 ]
 
 
-def rank_main(rank, port):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    for case in CASES:
-        case()
-        if rank == 0:
-            print(case.__name__, flush=True)
-    torch.distributed.barrier()
-
-
 if __name__ == "__main__":
-    import preload  # noqa: F401
-
-    from primus_hybrid.compat import triton_offline
-    from primus_hybrid.kernels import load_kernels
-
-    triton_offline.interpret()
-    load_kernels("fla")
-    triton_offline.interpret = lambda: None
-    port, forks = free_port(), multiprocessing.get_context("fork")
-    ranks = [forks.Process(target=rank_main, args=(rank, port)) for rank in (0, 1)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join()
-    sys.exit(any(process.exitcode for process in ranks))
+    run_cases({case.__name__: case for case in CASES})

@@ -7,8 +7,8 @@ import gguf
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.hf.configs import NO_ROPE_FACTOR, swiglu_limits, yarn_magnitude
 from primus_hybrid.convert.targets import FEED_FORWARD
+from primus_hybrid.shapes import Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape
-from primus_hybrid.shapes.recurrent import Mamba2Shape
 
 
 def model_keys(model: ModelConfig, architecture: str) -> dict[str, Any]:

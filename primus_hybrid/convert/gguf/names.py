@@ -3,8 +3,8 @@
 import torch
 
 from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows
+from primus_hybrid.shapes import GDNShape, KDAShape, Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape, MLAShape
-from primus_hybrid.shapes.recurrent import GDNShape, KDAShape, Mamba2Shape
 
 
 def _weights(**names: str | Rule) -> dict[str, str | Rule]:

@@ -10,10 +10,9 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.targets import REMOTE_CODE
-from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes import Mamba2Shape, ModelShape
 from primus_hybrid.shapes.attention import AttentionShape
 from primus_hybrid.shapes.feed_forward import MoEShape
-from primus_hybrid.shapes.recurrent import Mamba2Shape
 
 # Positions divided by this turn no channel at all, which is how a class that always applies RoPE runs without it.
 NO_ROPE_FACTOR = 1e30

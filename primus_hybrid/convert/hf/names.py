@@ -4,8 +4,8 @@ import re
 
 from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows, prefixed
 from primus_hybrid.convert.targets import REMOTE_CODE
+from primus_hybrid.shapes import DeltaShape, Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape
-from primus_hybrid.shapes.recurrent import DeltaShape, Mamba2Shape
 
 
 def _same(*names: str) -> dict[str, str | Rule]:
