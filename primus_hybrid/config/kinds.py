@@ -52,7 +52,7 @@ _MOE = (
 KINDS = {
     "K": LayerKind("KDA", "recurrent:KDAShape", "delta:KDA", _KDA),
     "G": LayerKind("GDN", "recurrent:GDNShape", "delta:GDN", _DELTA),
-    "M": LayerKind("Mamba2", "recurrent:Mamba2Shape", "mamba:Mamba2", _MAMBA),
+    "M": LayerKind("Mamba2", "mamba:Mamba2Shape", "mamba:Mamba2", _MAMBA),
     "+": LayerKind("MLA", "attention:MLAShape", "attention:MLA", _MLA),
     "*": LayerKind("attention", "attention:AttentionShape", "attention:GroupedQueryAttention", _ATTENTION),
     "-": LayerKind("MLP", "feed_forward:MLPShape", "feed_forward:MLP", ("ffn_hidden_size",)),

@@ -6,6 +6,7 @@ import math
 import torch
 from torch import Tensor
 
+from primus_hybrid.config import Config
 from primus_hybrid.shapes import TensorSpec
 
 DECAY_RATES = (1.0, 16.0)
@@ -14,13 +15,16 @@ STEP_SIZES = (1e-3, 0.1)
 """softplus(dt_bias) is log-uniform in this range."""
 
 
-def initial_tensor(name: str, spec: TensorSpec, seed: int, std: float) -> Tensor:
-    digest = hashlib.sha256(f"{seed}/{name}".encode()).digest()
+def initial_tensor(name: str, spec: TensorSpec, config: Config) -> Tensor:
+    kind, std, factor = spec.init, config.model.init_method_std, 1.0
+    if config.model.init_method == "quiet" and spec.quiet:
+        kind, factor = spec.quiet
+    digest = hashlib.sha256(f"{config.training.seed}/{name}".encode()).digest()
     generator = torch.Generator().manual_seed(int.from_bytes(digest[:8]) >> 1)
     tensor = torch.empty(spec.shape, device="cpu")
-    match spec.init:
+    match kind:
         case "normal":
-            return tensor.normal_(0, std, generator=generator)
+            return tensor.normal_(0, std * factor, generator=generator)
         case "uniform":
             return tensor.uniform_(-(spec.fan_in**-0.5), spec.fan_in**-0.5, generator=generator)
         case "ones":
@@ -30,4 +34,5 @@ def initial_tensor(name: str, spec: TensorSpec, seed: int, std: float) -> Tensor
         case "a_log":
             return tensor.uniform_(*DECAY_RATES, generator=generator).log()
         case "dt_bias":
-            return tensor.uniform_(*map(math.log, STEP_SIZES), generator=generator).exp().expm1().log()
+            steps = tensor.uniform_(*map(math.log, STEP_SIZES), generator=generator).exp() * factor
+            return steps.expm1().log()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -87,10 +86,7 @@ class ParallelModel:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
 
     def initial_values(self, piece: Piece) -> Tensor:
-        spec, std = self.specs[piece.name], self.config.model.init_method_std
-        if self.config.model.init_method == "quiet" and (quiet := spec.quiet) is not None:
-            spec, std = replace(spec, init="normal"), std * quiet
-        return initial_tensor(piece.name, spec, self.config.training.seed, std)[piece.region.slices]
+        return initial_tensor(piece.name, self.specs[piece.name], self.config)[piece.region.slices]
 
     @staticmethod
     def values_in(checkpoint: Checkpoint) -> Values:

@@ -36,8 +36,8 @@ class TensorSpec:
     """Keeps a matrix from Muon, because its rows are no one linear map: a table, a convolution or a row a head."""
     interleaved: tuple[int, ...] = ()
     """Several matrices take turns in its rows, with so many rows each. Muon treats them apart."""
-    quiet: float | None = None
-    """Under `init_method=quiet` it starts normal instead, at this many times `init_method_std`."""
+    quiet: tuple[Init, float] | None = None
+    """Its `init` under `init_method=quiet`, and a factor on the deviation of `normal` or the steps of `dt_bias`."""
     precise: bool = False
     """Keeps a matrix from FP8 products, as that of a decay must be. An `elementwise` one is kept from them anyway."""
 
@@ -55,13 +55,13 @@ def rows_spec(rows: int, width: int, split: int | None = 0) -> TensorSpec:
     return TensorSpec((rows, width), split, elementwise=True)
 
 
-def conv_spec(channels: int, width: int, quiet: float | None = None) -> TensorSpec:
+def conv_spec(channels: int, width: int, quiet: tuple[Init, float] | None = None) -> TensorSpec:
     return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True, quiet=quiet)
 
 
 def output_spec(hidden: int, width: int) -> TensorSpec:
     """A mixer's last matrix. Zeros learn no better than this, and would leave the mixer's first gradients at 0."""
-    return TensorSpec((hidden, width), split=1, quiet=0.1)
+    return TensorSpec((hidden, width), split=1, quiet=("normal", 0.1))
 
 
 def norm_spec(width: int, split: int | None = None) -> TensorSpec:

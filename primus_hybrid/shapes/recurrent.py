@@ -23,6 +23,11 @@ def scan_width(heads: int, key_dim: int, value_dim: int) -> int:
     return heads * max(key_dim, value_dim, 64, key_dim * value_dim // 64)
 
 
+def _steps_spec(count: int) -> TensorSpec:
+    """Still larger steps learn a short text faster, but would leave no long memory to begin with."""
+    return TensorSpec((count,), init="dt_bias", fp32=True, quiet=("dt_bias", 3))
+
+
 @dataclass(frozen=True)
 class DeltaShape(LayerShape):
     """What KDA and GDN share."""
@@ -69,7 +74,9 @@ class DeltaShape(LayerShape):
         widths = {"q": self.keys, "k": self.keys, "v": self.values}
         return {
             **{f"{name}_proj": TensorSpec((width, self.hidden)) for name, width in widths.items()},
-            **{f"{name}_conv": conv_spec(width, self.conv_width, quiet=1) for name, width in widths.items()},
+            **{
+                f"{name}_conv": conv_spec(width, self.conv_width, quiet=("normal", 1)) for name, width in widths.items()
+            },
             "b_proj": rows_spec(self.value_heads, self.hidden),
             "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
             "o_norm": norm_spec(self.value_dim),
@@ -160,7 +167,7 @@ class KDAShape(DeltaShape):
         return self.value_heads * self.key_dim
 
     def tensors(self) -> dict[str, TensorSpec]:
-        tensors = super().tensors() | {"dt_bias": TensorSpec((self.decays,), init="dt_bias", fp32=True)}
+        tensors = super().tensors() | {"dt_bias": _steps_spec(self.decays)}
         for gate, width in (("f", self.decays), ("g", self.values)):
             matrix = partial(TensorSpec, precise=gate == "f")
             if self.low_rank:
@@ -189,5 +196,5 @@ class GDNShape(DeltaShape):
         return super().tensors() | {
             "a_proj": rows_spec(self.value_heads, self.hidden),
             "g_proj": TensorSpec((self.values, self.hidden)),
-            "dt_bias": TensorSpec((self.value_heads,), init="dt_bias", fp32=True),
+            "dt_bias": _steps_spec(self.value_heads),
         }

@@ -64,7 +64,7 @@ def _no_cudnn(attention: Any) -> None:
 
 def _no_initial_values(init: Any) -> None:
     """Drawing them takes minutes for a large model, and the device would drop them."""
-    init.initial_tensor = lambda name, spec, seed, std: init.torch.empty(spec.shape, device="cpu")
+    init.initial_tensor = lambda name, spec, config: init.torch.empty(spec.shape, device="cpu")
 
 
 def _tokens_count(step: Any) -> None:
