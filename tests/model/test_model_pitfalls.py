@@ -131,11 +131,13 @@ def test_initial_weights_depend_on_seed_and_name_alone_and_lie_in_their_ranges()
     split = on_ranks(4, initial_weights, "tensor_model_parallel_size=2", "pipeline_model_parallel_size=2")[0]
     assert all(torch.equal(split[name], tensor) for name, tensor in weights.items())
     assert not torch.equal(on_ranks(1, initial_weights, "seed=1")[0]["embedding"], weights["embedding"])
-    for layer in range(3):
+    for layer, (least, most) in enumerate([(0.003, 0.3), (0.003, 0.3), (0.001, 0.1)]):
         rates, steps = weights[f"layers.{layer}.A_log"].exp(), F.softplus(weights[f"layers.{layer}.dt_bias"])
         assert 1 <= rates.min() < rates.max() <= 16
-        assert 1e-3 <= steps.min() < steps.max() <= 0.1
+        assert least <= steps.min() < steps.max() <= most
     assert weights["layers.5.up_proj"].std() == pytest.approx(0.1, rel=0.02)
+    deviations = {"0.o_proj": 0.01, "1.v_conv": 0.1, "2.o_proj": 0.1, "2.x_conv": 0.29, "3.o_proj": 0.01}
+    assert {name: weights[f"layers.{name}"].std() for name in deviations} == pytest.approx(deviations, rel=0.1)
 
 
 def saved_weights(run):
