@@ -32,6 +32,9 @@ class DeltaMixer(Layer):
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         qkv, gate, decay, beta = self.project(self.in_proj, x, self.in_widths)
+        if self.cp_group.size() > 1 and self.kernels.fuses("gates"):
+            # The convolution will keep an exchanged copy of its part. Views would keep the whole projection beside it.
+            gate, decay = gate.contiguous(), decay.contiguous()
         q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
         unit = {"unit": True} if self.kernels.fuses("convolution") else {}
         out = self.kernels.delta_rule(

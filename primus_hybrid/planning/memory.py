@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from primus_hybrid.config import Config
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
@@ -136,12 +137,21 @@ class MemoryModel:
         rows = sum(spec.shape[0] for spec in matrices) / self.tp
         return work.tokens * (rows + hidden) * (3 if self.gpu else 12) + rows * hidden * (2 if self.gpu else 12)
 
-    def _in_flight(self, device: int, micro_batches: int) -> int:
-        """Forward passes of a stage that wait for their backward pass on this device."""
-        chunks = len(self.stages) // self.pp
+    def _waiting(self, device: int, micro_batches: int, kept: list[float]) -> list[float]:
+        """For each of the device's stages, the most bytes that other forward passes hold during its backward pass."""
+        chunks = len(kept)
         if chunks == 1:
-            return min(self.pp - device, micro_batches)
-        return min(2 * (self.pp - device - 1) + (chunks - 1) * self.pp + 1, micro_batches * chunks)
+            return [(min(self.pp - device, micro_batches) - 1) * kept[0]]
+        # The micro-batches go through one stage after another in groups of `pp`, and come back in the other order.
+        groups = [min(self.pp, micro_batches - first) for first in range(0, min(micro_batches, 4 * self.pp), self.pp)]
+        order = [chunk for size in groups for chunk in range(chunks) for _ in range(size)]
+        ahead = 2 * (self.pp - device - 1) + (chunks - 1) * self.pp
+        held, most = sum(kept[chunk] for chunk in order[:ahead]), [0.0] * chunks
+        for at, mirrored in enumerate(order):
+            chunk = chunks - 1 - mirrored
+            held += sum(kept[begun] for begun in order[ahead + at : ahead + at + 1]) - kept[chunk]
+            most[chunk] = max(most[chunk], held)
+        return most
 
     def _loss(self, work: Workload) -> tuple[float, float]:
         """Bytes while the fused loss runs, and those of the head's gradient that stay through the backward pass."""
@@ -174,13 +184,15 @@ class MemoryModel:
         stages = [[sublayers[layer] for layer in stage] for stage in self.stages[device :: self.pp]]
         kept = [sum(layer.kept for layer in stage) + stream for stage in stages]
         micro_batches = max(training.global_batch_size // data_parallel_size(self.config, self.ranks) // work.rows, 1)
-        waiting = (self._in_flight(device, micro_batches) - 1) * sum(kept) / len(kept)
+        waiting = self._waiting(device, micro_batches, kept)
         # Going backward, a layer's scratch comes on top of what it and the layers before it kept.
-        backward = before = 0.0
-        for layer in stages[-1]:
-            before += layer.kept
-            backward = max(backward, before + layer.scratch)
-        moments = [(waiting + backward, 0.0)]
+        peaks = (
+            others + before + layer.scratch
+            for others, stage in zip(waiting, stages, strict=True)
+            for before, layer in zip(accumulate(it.kept for it in stage), stage, strict=True)
+        )
+        backward = max(peaks, default=0.0)
+        moments = [(backward, 0.0)]
         table = self.table_rows * self.shape.hidden * self.itemsize
         tied_gradient = 0.0
         if device == self.pp - 1:
@@ -188,9 +200,9 @@ class MemoryModel:
             heads = (1 + 7 * len(self.shape.mtp_blocks)) * stream
             if work.sequence_parallel and self.gpu:  # The head's gathered input, and Megatron's buffer for gathering.
                 heads += 2 * stream * self.tp
-            moments = [(waiting + backward, tied_gradient), (waiting + kept[-1] + heads, running)]
+            moments = [(backward, tied_gradient), (waiting[-1] + kept[-1] + heads, running)]
         if device == 0 and not self.direct:
-            moments.append((waiting + stream, table + 2 * tied_gradient))
+            moments.append((waiting[0] + stream, table + 2 * tied_gradient))
         activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
         activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)
         return Memory(*self._state[device], int(activations), int(loss))

@@ -112,6 +112,9 @@ class DeltaShape(LayerShape):
         few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
         gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
         scratch = 2 * states + 4 * keys + self.values + gradients
+        if fused and work.cp == 1 and not self._gates_beside_the_projection(work):
+            # The gate's gradient is written into the whole projection's, which then exists during the scan's.
+            scratch += self.projected_width() - self.values
         if work.keep_scan_states:
             again = states + (3 * keys + 2 * self.values if decays else keys + self.values)
             narrow, scratch = narrow + again, scratch - again
@@ -153,9 +156,7 @@ class KDAShape(DeltaShape):
         return self.low_rank and work.tp == 1
 
     def _gates_beside_the_projection(self, work: Workload) -> int:
-        if self.low_rank:
-            return self.values + self.decays
-        return super()._gates_beside_the_projection(work) + self.decays * (work.cp > 1)
+        return self.values + self.decays if self.low_rank else super()._gates_beside_the_projection(work)
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:

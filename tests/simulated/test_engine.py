@@ -90,6 +90,6 @@ def test_under_tensor_and_expert_parallelism(engines, precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_planned_memory(engines, precision):
     words = ["hylo_llama_kda_1B_BF16-pretrain", "mock_data=true", f"precision={precision}"]
-    words += ["micro_batch_size=1", "global_batch_size=2"]
+    words += ["micro_batch_size=1", "global_batch_size=2", "transformer_impl=transformer_engine"]
     run = two_steps(*words, packages=engines(NEWEST)).assert_sound()
     assert 1.00 <= planned_over_allocated(run, *words) <= 1.03

@@ -36,6 +36,12 @@ def test_each_layout(layout):
     assert 1.00 <= planned_over_allocated(run, *words, ranks=8) <= 1.05
 
 
+def test_interleaved_stages_of_unequal_size_are_planned_by_their_schedule():
+    words = [*WIDE, "hybrid_layer_pattern=---|---|-|-", "global_batch_size=256", *LAYOUTS["interleaved"]]
+    run = two_steps(*words, alone=8).assert_sound()
+    assert 1.00 <= planned_over_allocated(run, *words, ranks=8) <= 1.05
+
+
 @pytest.mark.parametrize("words", [[], [TP], ["recompute_granularity=full"]], ids=["ep", "tp", "recompute"])
 def test_expert_parallelism(words):
     batch = f"global_batch_size={8 if TP in words else 16}"
