@@ -60,6 +60,18 @@ def _compute_bf16() -> None:
     InterpreterBuilder.get_bf16 = lambda builder, value: _round(np.array([value], dtype=np.float32))
 
 
+def _know_mi300s_fp8() -> None:
+    """The interpreter's table of types, which it installs at each launch, lacks that one."""
+    install = interpreter._patch_lang_core
+
+    def install_with_it(language: Any, *rest: Any) -> None:
+        install(language, *rest)
+        to_ir = language.dtype.to_ir
+        language.dtype.to_ir = lambda dtype, builder: dtype if dtype.name == "fp8e4b8" else to_ir(dtype, builder)
+
+    interpreter._patch_lang_core = install_with_it
+
+
 def _prepare_once_a_launch() -> None:
     """The interpreter inspects all of `triton.language` at every call of a helper, which is most of its time."""
     prepared: set[str] = set()
@@ -82,6 +94,7 @@ def _prepare_once_a_launch() -> None:
 def repair() -> None:
     _make_counters_tensors()
     _compute_bf16()
+    _know_mi300s_fp8()
     _prepare_once_a_launch()
     # It multiplies in full precision whatever is asked for, but refuses the name that FLA uses on a GPU.
     builder = interpreter.interpreter_builder
