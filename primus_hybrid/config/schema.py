@@ -76,6 +76,11 @@ class TrainingConfig(Section):
         "Samples per validation, in any layout. Default: `eval_iters` times the run's first global batch.",
         least=0,
     )
+    eval_recall: bool = key(False, "Measure in-context recall by distance at each save.")
+    eval_recall_samples: int = key(64, "Samples for each task and distance of that.", least=1)
+    eval_tasks: list[str] = key([], "lm-eval tasks to run at each save, by name or as YAML files.")
+    eval_task_samples: int | None = key(None, "Documents of each of those tasks. Default: all.", least=1)
+    eval_num_fewshot: int | None = key(None, "Examples in each of their prompts. Default: the task's own.", least=0)
     exit_interval: int | None = key(None, "Save and stop at the next multiple of this step count.", least=1)
     exit_duration_in_mins: float | None = key(None, "Save and stop after this much wall time.", above=0)
     max_skipped_steps: int = key(3, "Non-finite steps in 100 that are skipped; one more ends the run.", least=0)
