@@ -23,6 +23,8 @@ FAMILIES = [
     "kimi_linear_tiny",
     "ling_tiny",
 ]
+PUBLIC_FAMILIES = ["qwen3_5_tiny", "qwen3_next_tiny", "nemotron_h_tiny", "olmo_hybrid_tiny", "granite_hybrid_tiny"]
+"""Each is tested as the others are, but in the slow tier alone."""
 ROOT = Path(__file__).parent.parent
 SHORT = ["seq_length=32", "global_batch_size=4", "micro_batch_size=2", "lr_warmup_iters=2", "tensorboard=false"]
 """Overrides that make a step of the quickstart take a moment."""

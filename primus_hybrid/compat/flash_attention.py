@@ -17,9 +17,12 @@ def can_run_packed(q: Tensor) -> bool:
     return can_use_flash_attention(SDPAParams(q, q, q, None, 0.0, True, False))
 
 
-def packed_flash_attention(q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float) -> Tensor:
+def packed_flash_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float, window: int = 0
+) -> Tensor:
     """Causal attention within each document. q, k and v [tokens, H, K]; offsets [documents + 1] in int32."""
     dropout, causal, debug_mask = 0.0, True, False
+    band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, offsets, offsets, longest, longest, dropout, causal, debug_mask, scale=scale
+        q, k, v, offsets, offsets, longest, longest, dropout, causal, debug_mask, scale=scale, **band
     )[0]

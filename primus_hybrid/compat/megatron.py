@@ -1,6 +1,5 @@
 """Workarounds for Megatron-Core 0.21, and the few of its private structures that we read."""
 
-import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -49,18 +48,33 @@ def await_weights(module: nn.Module) -> None:
 
 
 class Router(TopKRouter):
-    """Keeps the auxiliary loss as a token-weighted sum, which adds up to the same figure in every layout."""
+    """Keeps the auxiliary loss as a sum over tokens, which adds up to the same figure in every layout."""
 
     aux_loss_sum: Tensor | float = 0.0
-    # Megatron compiles this count of tokens, which would make a Triton kernel that nothing checks.
-    _apply_expert_bias = inspect.unwrap(TopKRouter._apply_expert_bias)
+    samples: tuple[int, int]
+    """The rows and length of the micro-batch, of which this rank is given one run of tokens."""
 
-    def attach_and_log_load_balancing_loss(
-        self, activation: Tensor, aux_loss_coeff: float, aux_loss: Tensor, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        weighted = aux_loss * len(activation)
-        self.aux_loss_sum = self.aux_loss_sum + weighted.detach() / aux_loss_coeff
-        return MoEAuxLossAutoScaler.apply(activation, weighted)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.expert_bias is None:  # The load is reported all the same.
+            self.local_tokens_per_expert = torch.zeros(self.num_experts, dtype=torch.int64)
+
+    def _apply_expert_bias(self, routing_map: Tensor, padding_mask: None = None) -> None:
+        """Megatron compiles this count of tokens, which would make a Triton kernel that nothing checks."""
+        if torch.is_grad_enabled():
+            self.local_tokens_per_expert += routing_map.sum(0)
+
+    def _apply_seq_aux_loss(self, probs: Tensor, scores: Tensor, routing_map: Tensor, *_: Any, **__: Any) -> Tensor:
+        """Megatron's needs every rank to hold a part of every sample."""
+        (rows, length), own = self.samples, len(scores)
+        first = (self.cp_group.rank() * self.tp_group.size() + self.tp_group.rank()) * own
+        row = torch.arange(first, first + own, device=scores.device) // length
+        counts = scores.new_zeros(rows, self.num_experts).index_add_(0, row, routing_map.to(scores.dtype))
+        if self.tp_cp_group.size() > 1:
+            torch.distributed.all_reduce(counts, group=self.tp_cp_group)
+        loss = (scores * counts[row]).sum() * (self.num_experts / self.topk / length)
+        self.aux_loss_sum = self.aux_loss_sum + loss.detach()
+        return MoEAuxLossAutoScaler.apply(probs, loss * self.config.moe_aux_loss_coeff)
 
 
 class DataParallel(DistributedDataParallel):

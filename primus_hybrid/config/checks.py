@@ -14,6 +14,13 @@ def _multiple(name: str, value: int, other: str, divisor: int) -> None:
     _require(value % divisor == 0, f"{name} ({value}) must be a multiple of {other} ({divisor}).")
 
 
+def _one_or_each(model: ModelConfig, name: str, symbol: str) -> None:
+    given, layers = len(getattr(model, name)), model.pattern.symbols.count(symbol)
+    _require(
+        given in (0, 1, layers), f"{name} has {given} values. Give one, or one for each of {layers} {symbol} layers."
+    )
+
+
 def _check_experts(model: ModelConfig) -> None:
     groups, used = model.moe_router_num_groups, model.moe_router_group_topk
     _multiple("num_experts", model.num_experts, "moe_router_num_groups", groups)
@@ -24,10 +31,37 @@ def _check_experts(model: ModelConfig) -> None:
         f"moe_router_topk ({model.moe_router_topk}) must lie between the {used} groups that a token uses and the "
         f"{reachable} experts in them.",
     )
-    layers = model.pattern.symbols.count("E")
     for name in ("moe_swiglu_limits", "moe_shared_swiglu_limits"):
-        given = len(getattr(model, name))
-        _require(given in (0, 1, layers), f"{name} has {given} values. Give one, or one for each of {layers} E layers.")
+        _one_or_each(model, name, "E")
+        _require(not (model.squared_relu and any(getattr(model, name))), f"{name} needs SwiGLU: squared_relu=false.")
+    softmax = model.moe_router_score_function == "softmax"
+    _require(
+        softmax or not model.moe_router_pre_softmax, "moe_router_pre_softmax needs moe_router_score_function=softmax."
+    )
+    _require(not softmax or used == groups, "Routing within groups needs moe_router_score_function=sigmoid.")
+    _require(
+        bool(model.moe_shared_expert_intermediate_size) or not model.moe_shared_expert_gate,
+        "moe_shared_expert_gate needs a shared expert. Give moe_shared_expert_intermediate_size.",
+    )
+
+
+def _check_attention(model: ModelConfig) -> None:
+    heads = model.num_attention_heads
+    _multiple("num_attention_heads", heads, "num_query_groups", model.num_query_groups or heads)
+    if model.kv_channels is None:
+        _multiple("hidden_size", model.hidden_size, "2 x num_attention_heads", 2 * heads)
+    _require((model.kv_channels or 0) % 2 == 0, "kv_channels must be even: RoPE rotates pairs.")
+    channels = model.kv_channels or model.hidden_size // heads
+    rotated = int(channels * model.rotary_percent)
+    _require(
+        0 < rotated <= channels and rotated % 2 == 0,
+        f"rotary_percent={model.rotary_percent:g} would rotate {rotated} of a head's {channels} channels. "
+        "Give a share of at most 1 that makes an even number.",
+    )
+    _require(
+        model.qk_layernorm or not model.qk_layernorm_across_heads, "qk_layernorm_across_heads needs qk_layernorm=true."
+    )
+    _one_or_each(model, "attention_windows", "*")
 
 
 def check_model(model: ModelConfig) -> None:
@@ -36,7 +70,9 @@ def check_model(model: ModelConfig) -> None:
         _multiple(
             "linear_num_value_heads", model.linear_num_value_heads, "linear_num_key_heads", model.linear_num_key_heads
         )
-    if "M" in symbols:
+    if "M" in symbols and model.mamba_num_heads:
+        _multiple("mamba_num_heads", model.mamba_num_heads, "mamba_num_groups", model.mamba_num_groups)
+    elif "M" in symbols:
         _multiple(
             "mamba_expand x hidden_size",
             model.mamba_expand * model.hidden_size,
@@ -46,11 +82,7 @@ def check_model(model: ModelConfig) -> None:
     if "+" in symbols:
         _require(model.qk_pos_emb_head_dim % 2 == 0, "qk_pos_emb_head_dim must be even: RoPE rotates pairs.")
     if "*" in symbols:
-        heads = model.num_attention_heads
-        _multiple("num_attention_heads", heads, "num_query_groups", model.num_query_groups or heads)
-        if model.kv_channels is None:
-            _multiple("hidden_size", model.hidden_size, "2 x num_attention_heads", 2 * heads)
-        _require((model.kv_channels or 0) % 2 == 0, "kv_channels must be even: RoPE rotates pairs.")
+        _check_attention(model)
     if "E" in symbols:
         _check_experts(model)
     _require(
@@ -58,9 +90,10 @@ def check_model(model: ModelConfig) -> None:
         "mscale without mscale_all_dim means different things to Megatron and transformers. Give both, or mscale=1.",
     )
     _require(
-        model.rope_type == "yarn" or model.rotary_scaling_factor == 1,
-        "rotary_scaling_factor has no effect without rope_type=yarn. Set that too, or leave the factor at 1.",
+        model.rope_type in ("yarn", "llama3") or model.rotary_scaling_factor == 1,
+        "rotary_scaling_factor has no effect without rope_type=yarn or llama3. Set one, or leave the factor at 1.",
     )
+    _require(model.low_freq_factor < model.high_freq_factor, "low_freq_factor must be below high_freq_factor.")
 
 
 def check(config: Config) -> None:
@@ -87,12 +120,6 @@ def check(config: Config) -> None:
     _require(
         has_experts or parallel.expert_model_parallel_size == 1,
         "expert_model_parallel_size is above 1, but the model has no E layers. Use 1, or a MoE model like ling_tiny.",
-    )
-    _require(
-        not (has_experts and config.model.moe_aux_loss_coeff)
-        or parallel.tensor_model_parallel_size * parallel.context_parallel_size == 1,
-        "moe_aux_loss_coeff needs whole samples on a rank, which tensor and context parallelism split. "
-        "Set it to 0 and rely on the expert bias, or use expert and pipeline parallelism only.",
     )
     _require(
         not parallel.overlap_param_gather or (parallel.use_distributed_optimizer and parallel.overlap_grad_reduce),

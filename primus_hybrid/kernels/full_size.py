@@ -92,6 +92,8 @@ class FullSize:
     def _argument(self, name: str, layout: Any) -> Any:
         if isinstance(layout, DocumentLayout):
             return self._documents(layout)
+        if name == "window":  # It must bind among the tokens that are compared.
+            return min(layout, len(self.chosen) // 8 + 1)
         if not isinstance(layout, TensorLayout):
             return layout
         if name == "counts":

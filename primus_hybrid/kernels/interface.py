@@ -62,7 +62,7 @@ class Kernels(ABC):
 
         q and k [B, S, key heads, K] are L2-normalised here (epsilon 1e-6) unless `unit` says that they are already,
         and q is scaled by K^-0.5. Value head j uses key head j // (H / key heads). v [B, S, H, V]; beta [B, S, H] in
-        (0, 1); log_decay <= 0 in fp32, [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
+        (0, 2); log_decay <= 0 in fp32, [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
         """
 
     @abstractmethod
@@ -76,8 +76,11 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
-        """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V]."""
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
+        """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V].
+
+        With a `window`, a query sees that many keys at most, its own included.
+        """
 
     @abstractmethod
     def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:

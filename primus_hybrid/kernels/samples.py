@@ -134,10 +134,10 @@ class Samples:
         b, c, d = self.normal(*self.keys), self.normal(*self.keys), self.normal(heads, fp32=True)
         return Call("state_space", (self.normal(*self.values), dt, a, b, c, d, self.documents))
 
-    def attention(self) -> Call:
+    def attention(self, window: int = 0) -> Call:
         q, k = self.normal(*self.values[:3], self.sizes.key_dim), self.normal(*self.keys)
         v = self.normal(*self.keys[:3], self.sizes.value_dim)
-        return Call("attention", (q, k, v, 0.8 * self.sizes.key_dim**-0.5, self.documents))
+        return Call("attention", (q, k, v, 0.8 * self.sizes.key_dim**-0.5, self.documents, window))
 
     def rotate(self, adjacent: bool) -> Call:
         """As in MLA, which rotates some of a head's channels, or as in grouped-query attention."""
@@ -192,6 +192,7 @@ OPERATIONS: dict[str, Callable[[Samples], Call]] = {
     "gdn": lambda samples: samples.delta_rule(per_channel=False),
     "state_space": Samples.state_space,
     "attention": Samples.attention,
+    "attention_windowed": lambda samples: samples.attention(window=11),
     "rotate_adjacent": lambda samples: samples.rotate(adjacent=True),
     "rotate_halves": lambda samples: samples.rotate(adjacent=False),
     "rms_norm": Samples.rms_norm,

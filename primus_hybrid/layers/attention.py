@@ -1,12 +1,7 @@
-"""The two softmax mixers: multi-head latent attention, and Megatron-Core's grouped-query attention."""
-
-from collections.abc import Callable
-from typing import Any
+"""The two softmax mixers: multi-head latent attention, and grouped-query attention."""
 
 import torch
-from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
-from megatron.core.transformer.enums import AttnMaskType
-from torch import Tensor, nn
+from torch import Tensor
 
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.logits import largest_logits
@@ -16,6 +11,7 @@ from primus_hybrid.shapes import AttentionShape, MLAShape
 
 
 class SoftmaxMixer(Layer):
+    window = 0
     largest_logits: Tensor | None = None
     """[heads]. While it is set, each forward pass raises the entries of this rank's heads to its largest logits."""
 
@@ -23,8 +19,9 @@ class SoftmaxMixer(Layer):
         # Of the two passes under recompute, one has gradients.
         if self.largest_logits is not None and torch.is_grad_enabled():
             by_rank = self.largest_logits.view(self.tp_group.size(), self.cp_group.size(), -1)
-            by_rank[self.tp_group.rank(), self.cp_group.rank()].clamp_(min=largest_logits(q, k, scale, documents))
-        return self.kernels.attention(q, k, v, scale, documents)
+            own = by_rank[self.tp_group.rank(), self.cp_group.rank()]
+            own.clamp_(min=largest_logits(q, k, scale, documents, self.window))
+        return self.kernels.attention(q, k, v, scale, documents, self.window)
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
         """What to multiply the rows of whole tensors by, so that each head's logits change by its factor."""
@@ -84,44 +81,50 @@ class MLA(SoftmaxMixer):
         }
 
 
-class _CoreAttention(nn.Module):
-    """Our kernel in the place of Megatron's, which builds the score matrix and knows neither documents nor CP."""
-
-    def __init__(self, attend: Callable[[Tensor, Tensor, Tensor, Documents], Tensor]) -> None:
-        super().__init__()
-        self.attend = attend
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Documents, **_: Any) -> Tensor:
-        return self.attend(q, k, v, mask)
-
-
 class GroupedQueryAttention(SoftmaxMixer):
     def __init__(self, shape: AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
-        self.head_dim, self.groups = shape.head_dim, shape.groups
-        self.rope = Rope(context.model, self.kernels, shape.head_dim, adjacent_pairs=False)
-        submodules = SelfAttentionSubmodules(
-            linear_qkv=lambda *args, **kwargs: self.column("qkv_proj"),
-            core_attention=lambda **kwargs: _CoreAttention(self.attend),
-            linear_proj=lambda *args, **kwargs: self.row("o_proj"),
-        )
-        self.attention = SelfAttention(
-            self.config, submodules, context.layer_number, AttnMaskType.causal, pg_collection=context.groups
-        )
+        self.shape, self.window = shape, shape.window
+        self.scale = context.model.attention_multiplier or shape.head_dim**-0.5
+        self.rope = Rope(context.model, self.kernels, shape.head_dim - shape.unrotated, adjacent_pairs=False)
+        inputs = ["qkv_proj", *(["g_proj"] if shape.gate else [])]
+        self.in_widths = self.widths(*inputs)
+        self.in_proj = self.column(*inputs)
+        self.qkv_bias = self.parameter("qkv_bias") if shape.bias else None
+        self.q_norm = self.parameter("q_norm") if shape.norm else None
+        self.k_norm = self.parameter("k_norm") if shape.norm else None
+        self.o_proj = self.row("o_proj")
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
-        q, k, v = (self.to_heads(x.flatten(2), documents).unflatten(-1, (-1, self.head_dim)) for x in (q, k, v))
-        q, k = self.rope(q, documents), self.rope(k, documents)
-        return self.to_tokens(self.softmax_attention(q, k, v, self.head_dim**-0.5, documents))
+    def _heads(self, x: Tensor, documents: Documents, norm: Tensor | None = None) -> Tensor:
+        """[own tokens, 1, groups, channels] to [rows, length, own heads, a head's channels]."""
+        x, head, eps = x.flatten(2), (-1, self.shape.head_dim), self.config.layernorm_epsilon
+        if norm is not None and self.shape.norm == "all":
+            x = self.norm_across_ranks(x, norm, eps)
+        elif norm is not None:
+            x = self.kernels.rms_norm(x.unflatten(-1, head), self.shared_by_heads(norm), eps).flatten(2)
+        return self.to_heads(x, documents).unflatten(-1, head)
+
+    def _rotated(self, x: Tensor, documents: Documents) -> Tensor:
+        # The kernel rotates the last channels. Scores do not depend on an order that queries and keys agree on.
+        return self.rope(x.roll(self.shape.unrotated, -1) if self.shape.unrotated else x, documents)
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        # Megatron hands the mask to the core attention untouched, and the documents are our mask.
-        return self.attention(x, attention_mask=documents)[0]
+        qkv, *gate = self.project(self.in_proj, x, self.in_widths) if self.shape.gate else self.in_proj(x)[:1]
+        if self.qkv_bias is not None:
+            qkv = qkv + self.qkv_bias
+        q, k, v = qkv.unflatten(-1, (-1, sum(self.shape.group_rows))).split(self.shape.group_rows, -1)
+        q = self._rotated(self._heads(q, documents, self.q_norm), documents)
+        k = self._rotated(self._heads(k, documents, self.k_norm), documents)
+        out = self.to_tokens(self.softmax_attention(q, k, self._heads(v, documents), self.scale, documents))
+        return self.o_proj(out * gate[0].sigmoid() if gate else out)[0]
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
-        """A key that several heads share stays as it is."""
-        query = factors.view(self.groups, -1)
+        """A key that several heads share stays as it is. A norm of queries and keys would undo any factor."""
+        if self.shape.norm:
+            return {}
+        query = factors.view(self.shape.groups, -1)
         key = value = torch.ones_like(query[:, :1])
         if query.shape[1] == 1:
             query = key = query.sqrt()
-        return {"qkv_proj": _rows(*((part, self.head_dim) for part in (query, key, value)))}
+        rows = _rows(*((part, self.shape.head_dim) for part in (query, key, value)))
+        return {"qkv_proj": rows} | ({"qkv_bias": rows} if self.shape.bias else {})

@@ -13,6 +13,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import (
     copy_to_tensor_model_parallel_region,
     gather_from_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
     set_tensor_model_parallel_attributes,
 )
 from megatron.core.tensor_parallel.mappings import all_to_all
@@ -159,6 +160,14 @@ class Layer(MegatronModule):
     def shared_by_heads(self, x: Tensor) -> Tensor:
         """Marks a value that every rank applies to its own heads, so that its gradient is summed over the ranks."""
         return x if self.tp_group.size() == 1 else copy_to_tensor_model_parallel_region(x, self.tp_group)
+
+    def norm_across_ranks(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """One RMSNorm over the channels of all tensor-parallel ranks."""
+        if (ranks := self.tp_group.size()) == 1:
+            return self.kernels.rms_norm(x, weight, eps)
+        squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
+        squares = self.shared_by_heads(reduce_from_tensor_model_parallel_region(squares.clone(), self.tp_group))
+        return (x * (squares / (x.shape[-1] * ranks) + eps).rsqrt() * weight).to(x.dtype)
 
     def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
         """[own tokens, 1, channels] to [rows, length, own channels]: context parallelism trades tokens for heads.

@@ -17,6 +17,7 @@ class DeltaMixer(Layer):
         super().__init__(shape, context)
         self.key_dim, self.value_dim, self.key_copies = shape.key_dim, shape.value_dim, shape.key_copies
         self.in_widths = [sum(self.widths(*shape.inputs[:3])), *self.widths(*shape.inputs[3:])]
+        self.epsilon = context.model.linear_layernorm_epsilon or context.model.layernorm_epsilon
         self.in_proj = self.column(*shape.inputs)
         self.conv = self.parameter("q_conv", "k_conv", "v_conv")
         self.A_log = self.parameter("A_log")
@@ -37,12 +38,13 @@ class DeltaMixer(Layer):
             gate, decay = gate.contiguous(), decay.contiguous()
         q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
         unit = {"unit": True} if self.kernels.fuses("convolution") else {}
+        beta = self.to_heads(beta, documents).float().sigmoid()
         out = self.kernels.delta_rule(
             q.unflatten(-1, (-1, self.key_dim)),
             k.unflatten(-1, (-1, self.key_dim)),
             v.unflatten(-1, (-1, self.value_dim)),
             self.log_decay(decay, documents),
-            self.to_heads(beta, documents).float().sigmoid(),
+            2 * beta if self.context.model.linear_allow_neg_eigval else beta,
             documents,
             **unit,
         )
@@ -50,7 +52,7 @@ class DeltaMixer(Layer):
             self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),
             reshaped(self.gate(gate), len(gate), 1, -1, self.value_dim),
             self.shared_by_heads(self.o_norm),
-            self.config.layernorm_epsilon,
+            self.epsilon,
             self.gate_activation,
         )
         return self.o_proj(out.flatten(-2))[0]

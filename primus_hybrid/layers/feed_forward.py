@@ -1,5 +1,6 @@
-"""The dense SwiGLU MLP, and Megatron-Core's mixture of experts over our grouped products."""
+"""The dense MLP, and Megatron-Core's mixture of experts over our grouped products."""
 
+import copy
 from typing import Any
 
 import torch
@@ -10,21 +11,25 @@ from torch import Tensor, nn
 
 from primus_hybrid.compat.dispatcher import FusedDispatcher
 from primus_hybrid.compat.megatron import Router
-from primus_hybrid.kernels import Documents
+from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import MLPShape, MoEShape
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 
+def _activate(x: Tensor, shape: MLPShape, kernels: Kernels) -> Tensor:
+    return F.relu(x).square() if shape.squared_relu else kernels.swiglu(x, shape.limit)
+
+
 class MLP(Layer):
     def __init__(self, shape: MLPShape, context: LayerContext) -> None:
         super().__init__(shape, context)
-        self.limit = shape.limit
-        self.in_proj = self.column("gate_proj", "up_proj")
+        self.shape = shape
+        self.in_proj = self.column(*shape.inputs)
         self.down_proj = self.row("down_proj")
 
     def forward(self, x: Tensor, documents: Documents | None = None) -> Tensor:
-        return self.down_proj(self.kernels.swiglu(self.in_proj(x)[0], self.limit))[0]
+        return self.down_proj(_activate(self.in_proj(x)[0], self.shape, self.kernels))[0]
 
 
 class GroupedLinear(nn.Module):
@@ -84,39 +89,67 @@ def _takes_engine(context: LayerContext) -> bool:
 
 
 class Experts(nn.Module):
-    def __init__(self, count: int, shape: MoEShape, context: LayerContext) -> None:
+    def __init__(self, count: int, shape: MLPShape, context: LayerContext) -> None:
         super().__init__()
-        self.kernels, self.limit = context.kernels, shape.limit
+        self.kernels, self.shape = context.kernels, shape
         linear = EngineGroupedLinear if _takes_engine(context) else GroupedLinear
-        self.in_proj = linear(count, shape.hidden, 2 * shape.width, context)
+        self.in_proj = linear(count, shape.hidden, len(shape.inputs) * shape.width, context)
         self.down_proj = linear(count, shape.width, shape.hidden, context)
 
     def forward(self, x: Tensor, counts: Tensor, weights: Tensor) -> tuple[Tensor, None]:
-        hidden = self.kernels.swiglu(self.in_proj(x, counts), self.limit)
+        hidden = _activate(self.in_proj(x, counts), self.shape, self.kernels)
         return self.down_proj((hidden * weights[:, None]).to(x.dtype), counts), None
+
+
+class WholeLinear(nn.Module):
+    """A matrix that every tensor-parallel rank holds whole, and applies to its own tokens."""
+
+    def __init__(self, weight: nn.Parameter, context: LayerContext) -> None:
+        super().__init__()
+        self.weight = weight
+        weight.sequence_parallel = context.megatron.sequence_parallel  # type: ignore[attr-defined]
+
+    def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        return F.linear(x, self.weight), None
+
+
+class GatedExpert(nn.Module):
+    def __init__(self, mlp: MLP, gate: WholeLinear) -> None:
+        super().__init__()
+        self.mlp, self.gate = mlp, gate
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mlp(x) * self.gate(x)[0].sigmoid()
 
 
 class MoE(Layer):
     def __init__(self, shape: MoEShape, context: LayerContext) -> None:
         super().__init__(shape, context)
 
-        def shared_expert(**_: Any) -> MLP:
+        def shared_expert(**_: Any) -> nn.Module:
             assert shape.shared is not None
             mlp = MLP(shape.shared, context)
             for tensor, parts in mlp.parts.items():
                 self.adopt(tensor, *(f"shared_experts.{name}" for name, _ in parts))
-            return mlp
+            return GatedExpert(mlp, WholeLinear(self.parameter("shared_gate"), context)) if shape.shared_gate else mlp
 
-        submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape, context), shared_expert, Router)
+        submodules = MoESubmodules(lambda count, *_, **__: Experts(count, shape.expert, context), shared_expert, Router)
         self.moe = MoELayer(self.config, submodules, context.layer_number, context.groups, context.in_mtp)
         if self.kernels.fuses("routing"):
             from primus_hybrid.kernels.gpu import routing  # Only after the choice of Triton's interpreter.
 
             self.moe.token_dispatcher = FusedDispatcher(self.moe, context.groups, routing)
         self.adopt(self.moe.router.weight, "router")
-        self.adopt(self.moe.router.expert_bias, "expert_bias")
+        if shape.expert_bias:
+            self.adopt(self.moe.router.expert_bias, "expert_bias")
+        if shape.latent:
+            # Megatron would make these two with Transformer Engine, so it hears of them only now.
+            self.moe.config = copy.copy(self.config)
+            self.moe.config.moe_latent_size = shape.latent
+            self.moe.fc1_latent_proj = WholeLinear(self.parameter("latent_down_proj"), context)
+            self.moe.fc2_latent_proj = WholeLinear(self.parameter("latent_up_proj"), context)
         experts, first = self.moe.experts, self.moe.local_expert_indices[0]
-        for linear, names in ((experts.in_proj, ("gate_proj", "up_proj")), (experts.down_proj, ("down_proj",))):
+        for linear, names in ((experts.in_proj, shape.expert.inputs), (experts.down_proj, ("down_proj",))):
             for weight, held in linear.holders:
                 self.parts[weight] = [
                     (f"experts.{first + index}.{name}", self.specs[f"experts.{{}}.{name}"])
@@ -125,8 +158,5 @@ class MoE(Layer):
                 ]
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        if not self.config.moe_aux_loss_coeff:
-            return self.moe(x)[0]
-        # The router computes its per-sample loss over the first axis.
-        by_sample = x.view(documents.rows, documents.length, -1).transpose(0, 1).contiguous()
-        return self.moe(by_sample)[0].transpose(0, 1).reshape(x.shape)
+        self.moe.router.samples = documents.rows, documents.length
+        return self.moe(x)[0]

@@ -141,15 +141,19 @@ class _LookUp(torch.autograd.Function):
 class Embedding(tp.VocabParallelEmbedding):
     """Going backward, it touches only the rows of the tokens that it met."""
 
-    fused = False
+    fused, multiplier = False, 1.0
 
     @classmethod
-    def take_over(cls, module: tp.VocabParallelEmbedding, kernels: Kernels) -> None:
+    def take_over(cls, module: tp.VocabParallelEmbedding, kernels: Kernels, multiplier: float = 1.0) -> None:
         """Megatron takes no spec for its embedding."""
         module.__class__ = cls
-        module.fused = kernels.fuses("weight_gradients")
+        module.fused, module.multiplier = kernels.fuses("weight_gradients"), multiplier
 
     def forward(self, tokens: Tensor) -> Tensor:
+        found = self._look_up(tokens)
+        return found if self.multiplier == 1 else found * self.multiplier
+
+    def _look_up(self, tokens: Tensor) -> Tensor:
         if main_grad_of(self.weight) is None:
             return super().forward(tokens)
         if self.tp_group.size() == 1:

@@ -1,6 +1,7 @@
 """The Mamba2 mixer."""
 
 import torch.nn.functional as F
+from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tensor_parallel_region
 from torch import Tensor
 
 from primus_hybrid.kernels import Documents
@@ -23,10 +24,19 @@ class Mamba2(Layer):
         self.o_norm = self.parameter("o_norm")
         self.o_proj = self.row("o_proj")
 
+    def _whole_group(self, x: Tensor) -> Tensor:
+        """All channels of the one group's B or C, of which each rank convolved a share."""
+        for group in (self.cp_group, self.tp_group):
+            if group.size() > 1:
+                x = all_gather_last_dim_from_tensor_parallel_region(x, group)
+        return x
+
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         own = self.for_own_heads
         z, xbc, dt = self.project(self.in_proj, x, self.in_widths)
         x, b, c = self.convolve(xbc, self.conv, self.conv_bias, documents)
+        if self.shape.groups == 1:
+            b, c = self._whole_group(b), self._whole_group(c)
         y = self.kernels.state_space(
             x.unflatten(-1, (-1, self.shape.head_dim)),
             F.softplus(self.to_heads(dt, documents).float() + own(self.dt_bias)),
@@ -36,6 +46,7 @@ class Mamba2(Layer):
             own(self.D),
             documents,
         )
-        groups = self.shape.groups // self.tp_group.size()
-        y = self.kernels.gate_then_norm(self.to_tokens(y), z, self.o_norm, self.config.layernorm_epsilon, groups)
-        return self.o_proj(y)[0]
+        y, eps = self.to_tokens(y), self.config.layernorm_epsilon
+        if groups := self.shape.groups // self.tp_group.size():
+            return self.o_proj(self.kernels.gate_then_norm(y, z, self.o_norm, eps, groups))[0]
+        return self.o_proj(self.norm_across_ranks(y * F.silu(z), self.o_norm, eps))[0]

@@ -1,4 +1,4 @@
-"""Rotary positions, plain and with YaRN."""
+"""Rotary positions, plain, with YaRN and with Llama 3's scaling."""
 
 import math
 from functools import lru_cache
@@ -18,8 +18,18 @@ def mla_softmax_scale(model: ModelConfig) -> float:
     return (model.qk_head_dim + model.qk_pos_emb_head_dim) ** -0.5 * _magnitude(model, model.mscale_all_dim) ** 2
 
 
+def _stretched(model: ModelConfig, plain: list[float], ramp: list[float]) -> tuple[float, ...]:
+    """A frequency stays where the ramp is 0 or less, and is divided by the whole factor where it is 1 or more."""
+    shares = (min(max(share, 0), 1) for share in ramp)
+    return tuple(f * (1 - s + s / model.rotary_scaling_factor) for f, s in zip(plain, shares, strict=True))
+
+
 def _frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
     plain = [model.rotary_base ** (-2 * pair / dim) for pair in range(dim // 2)]
+    if model.rope_type == "llama3":
+        low, high = model.low_freq_factor, model.high_freq_factor
+        turns = [f * model.original_max_position_embeddings / (2 * math.pi) for f in plain]
+        return _stretched(model, plain, [(high - count) / (high - low) for count in turns])
     if model.rope_type != "yarn":
         return tuple(plain)
 
@@ -28,8 +38,7 @@ def _frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
         return dim / 2 * math.log(model.original_max_position_embeddings / (2 * math.pi * turns), model.rotary_base)
 
     first, last = max(math.floor(pair_with(model.beta_fast)), 0), min(math.ceil(pair_with(model.beta_slow)), dim - 1)
-    scaled = [min(max((pair - first) / (last - first or 1e-3), 0), 1) for pair in range(dim // 2)]
-    return tuple(f * (1 - s + s / model.rotary_scaling_factor) for f, s in zip(plain, scaled, strict=True))
+    return _stretched(model, plain, [(pair - first) / (last - first or 1e-3) for pair in range(dim // 2)])
 
 
 @lru_cache(maxsize=8)

@@ -1,4 +1,4 @@
-"""One entry of the pattern as Megatron-Core's `HybridStack` sees it: a pre-norm, a layer and a residual connection."""
+"""One entry of the pattern as Megatron-Core's `HybridStack` sees it: a norm, a layer and a residual connection."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -15,9 +15,7 @@ from primus_hybrid.config.kinds import kind_of
 from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.kernels.fp8 import version_of
 from primus_hybrid.layers.base import LayerContext
-from primus_hybrid.shapes import (
-    ModelShape,
-)
+from primus_hybrid.shapes import AttentionShape, MLPShape, ModelShape, MoEShape
 
 
 @dataclasses.dataclass
@@ -33,10 +31,12 @@ class PackedDocuments(PackedSeqParams):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, kernels: Kernels, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+    def __init__(
+        self, kernels: Kernels, config: TransformerConfig, hidden_size: int, eps: float, fp32: bool = False
+    ) -> None:
         super().__init__()
         self.kernels, self.eps = kernels, eps
-        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=config.params_dtype))
+        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=torch.float32 if fp32 else config.params_dtype))
         # Under sequence parallelism each rank sees its own tokens, and Megatron sums the gradients so marked.
         self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
 
@@ -50,8 +50,9 @@ class StreamNorm:
     """Makes a norm of the residual stream. It is a class because Megatron's specs construct nothing else."""
 
     def __new__(cls, context: LayerContext, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
-        if context.engine is None:
-            return RMSNorm(context.kernels, config, hidden_size, eps)
+        fp32 = context.model.layernorm_zero_centered_gamma
+        if context.engine is None or fp32:
+            return RMSNorm(context.kernels, config, hidden_size, eps, fp32)
         return context.engine.layer_norm(rms_norm=True)(config=config, hidden_size=hidden_size, eps=eps)
 
 
@@ -70,7 +71,10 @@ class Sublayer(MegatronModule):
         self.layer_number, self.tp_group = layer_number, context.groups.tp
         # MTP blocks differ only in their MoE layers' limits, and Megatron names those layers mtp.layers.DEPTH...
         depth = int(name.split(".")[2]) if is_mtp_layer and name else 0
-        own = (shape.mtp_blocks[depth] if is_mtp_layer else shape.layers)[layer_number - 1]
+        *before, own = (shape.mtp_blocks[depth] if is_mtp_layer else shape.layers)[:layer_number]
+        mixer = before[-1] if before and isinstance(own, MLPShape | MoEShape) else own
+        self.post_norm = context.model.post_norm_attention_blocks and isinstance(mixer, AttentionShape)
+        self.multiplier = context.model.residual_multiplier
         self.label = f"mtp.{depth}." * is_mtp_layer + f"layers.{layer_number - 1}"
         """How the names of its tensors begin."""
         self.norm: Any = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
@@ -83,16 +87,23 @@ class Sublayer(MegatronModule):
 
     def precede(self, following: "Sublayer") -> None:
         """Lets the next sublayer's norm make this one's residual sum."""
-        self._next_norm = [following.norm]
+        self._next_norm = [] if following.post_norm else [following.norm]
+
+    def _update(self, x: Tensor, documents: Documents | None) -> Tensor:
+        update = self.norm(self.layer(x, documents)) if self.post_norm else self.layer(x, documents)
+        return update if self.multiplier == 1 else update * self.multiplier
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
         if not self.fused:
-            return hidden_states + self.layer(self.norm(hidden_states), packed_seq_params.documents)
+            normed = hidden_states if self.post_norm else self.norm(hidden_states)
+            return hidden_states + self._update(normed, packed_seq_params.documents)
         # Megatron passes one tensor from sublayer to sublayer, so its norm rides on it. A hook may have changed it.
         normed, version = vars(hidden_states).pop("normed", (None, None))
-        if version != version_of(hidden_states):
+        if self.post_norm:
+            normed = hidden_states
+        elif version != version_of(hidden_states):
             normed, hidden_states = self.norm(hidden_states, with_sum=True)
-        update = self.layer(normed, packed_seq_params.documents)
+        update = self._update(normed, packed_seq_params.documents)
         if not self._next_norm:
             return hidden_states + update
         normed, hidden_states = self._next_norm[0](hidden_states, update, with_sum=True)

@@ -26,7 +26,8 @@ class Head:
 
     def _for_own_vocabulary(self, depth: int) -> Tensor:
         # Each rank's share of the vocabulary gives a share of this gradient; both of these sum them.
-        state = self._states[depth]
+        state, divisor = self._states[depth], self.config.model.logits_scaling
+        state = state if divisor == 1 else state / divisor
         if self.config.parallel.sequence_parallel:
             state = gather_from_sequence_parallel_region(state, group=self._tp)
         elif self._tp.size() > 1:

@@ -84,10 +84,10 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
         adding_rows = partial(checks.embedding_errors, model.hidden_size, dtype, device)
         found.append(check_errors("embedding", exact, adding_rows))
     if kernels.fuses("routing") and "E" in model.pattern.symbols:
-        sizes = model.hidden_size, model.num_experts, model.moe_router_topk
+        sizes = (width := model.moe_latent_size or model.hidden_size), model.num_experts, model.moe_router_topk
         found.append(check_errors("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))
         if runtime.groups.ep.size() > 1:
-            merging = partial(checks.merging_errors, model.hidden_size, dtype, device)
+            merging = partial(checks.merging_errors, width, dtype, device)
             found.append(check_errors("routing between ranks", rounded, merging))
     if kernels.fuses("experts") and kernels.fuses("weight_gradients"):
         for weight in (dict(use.arguments)["weight"] for use in uses if use.method == "grouped_linear"):

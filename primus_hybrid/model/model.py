@@ -65,7 +65,7 @@ class ParallelModel:
             drop_unused_head(chunk)
         for module in self.modules():
             if isinstance(module, VocabParallelEmbedding):
-                Embedding.take_over(module, runtime.kernels)
+                Embedding.take_over(module, runtime.kernels, config.model.embedding_multiplier)
             # Under recompute each sublayer stands alone.
             if isinstance(module, HybridStack) and not config.training.recompute_granularity:
                 for sublayer, following in pairwise(module.layers):

@@ -1,5 +1,6 @@
 """Megatron-Core's data parallelism and optimizer around a model, with its state by tensor name."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
@@ -155,11 +156,13 @@ class Optimizer:
         return self._runs.get((piece.holder, piece.start), (0, {}))
 
     def scale_rows(self, factors: dict[str, Tensor]) -> None:
-        """Multiplies the rows of the named matrices. The model sees that after the next `update`."""
+        """Multiplies the rows of the named tensors. The model sees that after the next `update`."""
         for piece in self.model.pieces:
             first, runs = self._owned_run(piece)
             if runs and piece.name in factors:
-                by_value = factors[piece.name][piece.region.slices[0], None].expand(piece.region.shape).flatten()
+                by_value = factors[piece.name][piece.region.slices[0]].repeat_interleave(
+                    math.prod(piece.region.shape[1:])
+                )
                 runs[WEIGHT].mul_(by_value[first : first + len(runs[WEIGHT])])
 
     def fill(self, values: Values) -> None:

@@ -49,7 +49,7 @@ class SpeedModel:
         def seconds_per_token(layer: LayerShape) -> tuple[float, float]:
             exchanges = 2 * self._transfer(stream, tp, tp)
             if isinstance(layer, MoEShape):
-                exchanges += 2 * self._transfer(stream / tp * layer.top_k, ep, ep)
+                exchanges += 2 * self._transfer(stream / shape.hidden * layer.expert.hidden / tp * layer.top_k, ep, ep)
             elif layer.heads():
                 exchanges += 4 * self._transfer(stream / tp, cp, tp * cp)
             in_fp8 = layer.matrix_weights()

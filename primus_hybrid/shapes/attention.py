@@ -1,7 +1,7 @@
 """Shapes of MLA and grouped-query attention."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec, output_spec, rows_spec
@@ -88,39 +88,72 @@ class MLAShape(LayerShape):
 
 @dataclass(frozen=True)
 class AttentionShape(LayerShape):
-    """Rows of `qkv_proj` are in Megatron's order: for each group its query heads, its key and its value.
-    RoPE pairs channel i with i + head_dim / 2."""
+    """Rows of `qkv_proj` and `qkv_bias` are in Megatron's order: for each group its query heads, its key and its value.
+    RoPE rotates a head's first channels, and pairs each with the one half as many places on."""
 
     hidden: int
     num_heads: int
     groups: int
     head_dim: int
+    bias: bool = False
+    gate: bool = False
+    norm: Literal["head", "all"] | None = None
+    """What one RMSNorm of the queries, or of the keys, takes."""
+    fp32_norm: bool = False
+    unrotated: int = 0
+    window: int = 0
 
     @classmethod
-    def from_model(cls, model: ModelConfig) -> Self:
-        heads = model.num_attention_heads
+    def from_model(cls, model: ModelConfig, index: int = 0) -> Self:
+        """`index` counts the `*` layers of the pattern."""
+        heads, windows = model.num_attention_heads, model.attention_windows or [0]
         head_dim = model.kv_channels or model.hidden_size // heads
-        return cls(model.hidden_size, heads, model.num_query_groups or heads, head_dim)
+        return cls(
+            model.hidden_size,
+            heads,
+            model.num_query_groups or heads,
+            head_dim,
+            model.add_qkv_bias,
+            model.attention_output_gate,
+            "all" if model.qk_layernorm_across_heads else "head" if model.qk_layernorm else None,
+            model.layernorm_zero_centered_gamma,
+            head_dim - int(head_dim * model.rotary_percent),
+            windows[index % len(windows)],
+        )
+
+    @property
+    def group_rows(self) -> tuple[int, int, int]:
+        return self.num_heads // self.groups * self.head_dim, self.head_dim, self.head_dim
 
     def tensors(self) -> dict[str, TensorSpec]:
-        group = (self.num_heads // self.groups * self.head_dim, self.head_dim, self.head_dim)
-        return {
-            "qkv_proj": TensorSpec((self.groups * sum(group), self.hidden), interleaved=group),
-            "o_proj": output_spec(self.hidden, self.num_heads * self.head_dim),
-        }
+        rows, width = self.groups * sum(self.group_rows), self.num_heads * self.head_dim
+        tensors = {"qkv_proj": TensorSpec((rows, self.hidden), interleaved=self.group_rows)}
+        if self.bias:
+            tensors["qkv_bias"] = TensorSpec((rows,), init="zeros")
+        if self.gate:
+            tensors["g_proj"] = TensorSpec((width, self.hidden))
+        for name, heads in (("q_norm", self.num_heads), ("k_norm", self.groups)) if self.norm else ():
+            size, split = (heads * self.head_dim, 0) if self.norm == "all" else (self.head_dim, None)
+            tensors[name] = norm_spec(size, split, self.fp32_norm)
+        return tensors | {"o_proj": output_spec(self.hidden, width)}
 
     def heads(self) -> dict[str, int]:
         return {"num_query_groups": self.groups}
 
     def mixing_flops(self, seq_length: int) -> float:
-        return self.num_heads * self.head_dim * (seq_length + 1)
+        seen = min(self.window or seq_length, seq_length)
+        return self.num_heads * self.head_dim * seen * (2 - (seen - 1) / seq_length)
 
     def fp8_saving(self) -> int:
-        return -self.num_heads * self.head_dim
+        return self.num_heads * self.head_dim * (1 if self.gate else -1)
 
     def activations(self, work: Workload) -> Activations:
-        width = self.num_heads * self.head_dim
+        width, keys = self.num_heads * self.head_dim, self.groups * self.head_dim
+        # The gate keeps its sigmoid, and the output projection their product. The norms keep their inputs.
+        options: float = 2 * width * self.gate + (width + keys) * bool(self.norm)
         if work.gpu:
-            held = work.bytes((5 if work.cp > 1 else 4) * width, fp32=self.num_heads) + _angles(work, self.head_dim)
-            return Activations(held, work.bytes(6 * width))
-        return Activations(work.bytes(5 * width), work.bytes(3 * width))
+            kept = work.bytes((5 if work.cp > 1 else 4) * width + options, fp32=self.num_heads)
+            return Activations(kept + _angles(work, self.head_dim - self.unrotated), work.bytes(6 * width))
+        if 0 < self.window < work.seq_length:  # Each key and value twice, and the mask, which all heads share.
+            options += 2 * width + 2 * self.window * work.tp * work.cp
+        return Activations(work.bytes(5 * width + options), work.bytes(3 * width))

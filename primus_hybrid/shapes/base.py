@@ -64,8 +64,8 @@ def output_spec(hidden: int, width: int) -> TensorSpec:
     return TensorSpec((hidden, width), split=1, quiet=("normal", 0.1))
 
 
-def norm_spec(width: int, split: int | None = None) -> TensorSpec:
-    return TensorSpec((width,), split, "ones")
+def norm_spec(width: int, split: int | None = None, fp32: bool = False) -> TensorSpec:
+    return TensorSpec((width,), split, "ones", fp32=fp32)
 
 
 def fp8_rows(parts: Sequence[tuple[TensorSpec, tuple[int, ...]]]) -> int:

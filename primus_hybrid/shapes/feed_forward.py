@@ -1,6 +1,7 @@
 """Shapes of the dense MLP and the mixture of experts."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
@@ -12,22 +13,26 @@ class MLPShape(LayerShape):
     hidden: int
     width: int
     limit: float | None = None
+    squared_relu: bool = False
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
-        return cls(model.hidden_size, model.ffn_hidden_size)
+        return cls(model.hidden_size, model.ffn_hidden_size, squared_relu=model.squared_relu)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return ("up_proj",) if self.squared_relu else ("gate_proj", "up_proj")
 
     def tensors(self) -> dict[str, TensorSpec]:
-        return {
-            "gate_proj": TensorSpec((self.width, self.hidden)),
-            "up_proj": TensorSpec((self.width, self.hidden)),
-            "down_proj": TensorSpec((self.hidden, self.width), split=1),
-        }
+        tensors = {name: TensorSpec((self.width, self.hidden)) for name in self.inputs}
+        return tensors | {"down_proj": TensorSpec((self.hidden, self.width), split=1)}
 
     def fp8_saving(self) -> int:
         return self.width
 
     def activations(self, work: Workload) -> Activations:
+        if self.squared_relu:
+            return Activations(work.bytes(2 * self.width), work.bytes(2 * self.width))
         if work.gpu:
             return Activations(work.bytes(3 * self.width), work.bytes(2 * self.width))
         return Activations(work.bytes((5 if self.limit else 3) * self.width), work.bytes(1.5 * self.width))
@@ -41,6 +46,10 @@ class MoEShape(LayerShape):
     top_k: int
     limit: float | None
     shared: MLPShape | None
+    squared_relu: bool = False
+    latent: int | None = None
+    shared_gate: bool = False
+    expert_bias: bool = True
 
     @classmethod
     def from_model(cls, model: ModelConfig, index: int = 0) -> Self:
@@ -49,22 +58,34 @@ class MoEShape(LayerShape):
         def limit(limits: list[float]) -> float | None:
             return (limits[index % len(limits)] or None) if limits else None
 
-        width = model.moe_shared_expert_intermediate_size
+        width, relu = model.moe_shared_expert_intermediate_size, model.squared_relu
         return cls(
             model.hidden_size,
             model.num_experts,
             model.moe_ffn_hidden_size,
             model.moe_router_topk,
             limit(model.moe_swiglu_limits),
-            MLPShape(model.hidden_size, width, limit(model.moe_shared_swiglu_limits)) if width else None,
+            MLPShape(model.hidden_size, width, limit(model.moe_shared_swiglu_limits), relu) if width else None,
+            relu,
+            model.moe_latent_size,
+            model.moe_shared_expert_gate,
+            model.moe_router_score_function == "sigmoid",
         )
 
+    @cached_property
+    def expert(self) -> MLPShape:
+        return MLPShape(self.latent or self.hidden, self.width, self.limit, self.squared_relu)
+
     def tensors(self) -> dict[str, TensorSpec]:
-        tensors = {
-            "router": rows_spec(self.experts, self.hidden, split=None),
-            "expert_bias": TensorSpec((self.experts,), split=None, init="zeros", fp32=True, trained=False),
-        }
-        for name, spec in MLPShape(self.hidden, self.width).tensors().items():
+        tensors = {"router": rows_spec(self.experts, self.hidden, split=None)}
+        if self.expert_bias:
+            tensors["expert_bias"] = TensorSpec((self.experts,), split=None, init="zeros", fp32=True, trained=False)
+        if self.latent:
+            tensors["latent_down_proj"] = TensorSpec((self.latent, self.hidden), split=None)
+            tensors["latent_up_proj"] = TensorSpec((self.hidden, self.latent), split=None)
+        if self.shared_gate:
+            tensors["shared_gate"] = rows_spec(1, self.hidden, split=None)
+        for name, spec in self.expert.tensors().items():
             tensors[f"experts.{{}}.{name}"] = TensorSpec(spec.shape, split=None, experts=self.experts)
         if self.shared:
             tensors |= {f"shared_experts.{name}": spec for name, spec in self.shared.tensors().items()}
@@ -72,12 +93,12 @@ class MoEShape(LayerShape):
 
     @property
     def expert_parameters(self) -> int:
-        return 3 * self.hidden * self.width * self.experts
+        return self.expert.parameters() * self.experts
 
     @property
     def idle_parameters(self) -> int:
         """Weights of the experts that a token does not meet."""
-        return 3 * self.hidden * self.width * (self.experts - self.top_k)
+        return self.expert.parameters() * (self.experts - self.top_k)
 
     def matrix_weights(self) -> int:
         return super().matrix_weights() - self.idle_parameters
@@ -86,8 +107,9 @@ class MoEShape(LayerShape):
         """Under an even load. Experts are not split by TP: each rank sends its own tokens to them."""
         shared = self.shared.activations(work) if self.shared else Activations(0)
         copies = work.stream_tokens * self.top_k * work.itemsize
-        kept = copies * (self.hidden + (6 if self.limit else 4) * self.width)
+        kept = copies * (self.expert.hidden + (6 if self.limit else 3 if self.squared_relu else 4) * self.width)
+        kept += work.stream_tokens * work.itemsize * ((self.latent or 0) + self.shared_gate * self.hidden)
         router = work.stream_tokens * self.experts * 4
         # Under EP, Megatron holds the copies as sent and as received while the experts' output is sorted back.
-        scratch = (4 if work.gpu else 2.5) * copies * self.hidden
+        scratch = (4 if work.gpu else 2.5) * copies * self.expert.hidden
         return Activations(shared.kept + kept + router, max(shared.scratch, scratch))

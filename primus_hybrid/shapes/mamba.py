@@ -21,7 +21,7 @@ class Mamba2Shape(LayerShape):
     def from_model(cls, model: ModelConfig) -> Self:
         return cls(
             model.hidden_size,
-            model.mamba_expand * model.hidden_size,
+            model.mamba_width,
             model.mamba_head_dim,
             model.mamba_state_dim,
             model.mamba_num_groups,
@@ -48,6 +48,8 @@ class Mamba2Shape(LayerShape):
         }
 
     def heads(self) -> dict[str, int]:
+        if self.groups == 1:  # The ranks compute its B and C in shares, and gather them.
+            return {"mamba_num_heads": self.num_heads, "mamba_state_dim": self.state}
         return {"mamba_num_groups": self.groups}
 
     def mixing_flops(self, seq_length: int) -> float:

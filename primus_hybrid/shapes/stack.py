@@ -7,6 +7,7 @@ from typing import Self
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.shapes.attention import AttentionShape
 from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec, rows_spec
 from primus_hybrid.shapes.feed_forward import MoEShape
 
@@ -27,6 +28,7 @@ class ModelShape:
     tied: bool
     layers: tuple[LayerShape, ...]
     mtp_blocks: tuple[tuple[LayerShape, ...], ...]
+    fp32_norms: bool = False
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> "ModelShape":
@@ -36,12 +38,14 @@ class ModelShape:
 
     @classmethod
     def _build(cls, model: ModelConfig) -> Self:
-        moe_index = itertools.count()
+        # These differ from layer to layer, so they are told which of their kind they are.
+        numbered = {"E": MoEShape.from_model, "*": AttentionShape.from_model}
+        counts = {symbol: itertools.count() for symbol in numbered}
 
         def shapes(symbols: str) -> tuple[LayerShape, ...]:
             return tuple(
-                MoEShape.from_model(model, next(moe_index))
-                if symbol == "E"
+                numbered[symbol](model, next(counts[symbol]))
+                if symbol in numbered
                 else KINDS[symbol].shape_class.from_model(model)
                 for symbol in symbols
             )
@@ -49,7 +53,8 @@ class ModelShape:
         pattern = model.pattern
         layers = shapes(pattern.trunk)
         blocks = tuple(shapes(pattern.mtp) for _ in range(pattern.mtp_depth))
-        return cls(model.hidden_size, model.vocab_size, not model.untie_embeddings_and_output_weights, layers, blocks)
+        tied = not model.untie_embeddings_and_output_weights
+        return cls(model.hidden_size, model.vocab_size, tied, layers, blocks, model.layernorm_zero_centered_gamma)
 
     @property
     def all_layers(self) -> tuple[LayerShape, ...]:
@@ -61,20 +66,22 @@ class ModelShape:
 
     @cached_property
     def _specs(self) -> dict[str, TensorSpec]:
+        norm = norm_spec(self.hidden, fp32=self.fp32_norms)
+
         def stack(prefix: str, layers: tuple[LayerShape, ...]) -> dict[str, TensorSpec]:
             return {
                 f"{prefix}layers.{index}.{name}": spec
                 for index, layer in enumerate(layers)
-                for name, spec in ({"norm": norm_spec(self.hidden)} | layer.specs).items()
+                for name, spec in ({"norm": norm} | layer.specs).items()
             }
 
         table = rows_spec(self.vocab_size, self.hidden)
-        specs = {"embedding": table, **stack("", self.layers), "final_norm": norm_spec(self.hidden)}
+        specs = {"embedding": table, **stack("", self.layers), "final_norm": norm}
         if not self.tied:
             specs["output"] = table
         for depth, block in enumerate(self.mtp_blocks):
             prefix = f"mtp.{depth}."
-            specs |= {prefix + name: norm_spec(self.hidden) for name in ("enorm", "hnorm", "final_norm")}
+            specs |= {prefix + name: norm for name in ("enorm", "hnorm", "final_norm")}
             specs |= {prefix + "eh_proj": TensorSpec((self.hidden, 2 * self.hidden)), **stack(prefix, block)}
         return specs
 

@@ -74,6 +74,9 @@ class Stepper:
             dist.all_reduce(counts, group=self.groups.tp_dp_cp)
             self.expert_loads = counts.amax(1) / counts.float().mean(1).clamp(min=1e-9)
         finalize_model_grads(*args, **kwargs)
+        for router in self.model.routers:
+            if router.expert_bias is None:
+                router.local_tokens_per_expert.zero_()
 
     def _run(self, batches: list[MicroBatch], train: bool) -> Tensor:
         """The objective's sums that this rank alone reports: one row in training, and else one a micro-batch."""
@@ -132,7 +135,7 @@ class Stepper:
         after_backward: Callable[[], None] = lambda: None,
     ) -> StepResult:
         """Updates the model, unless something is not finite or `objection` has one to the loss and gradient norm."""
-        biases = [router.expert_bias.clone() for router in self.model.routers]
+        biases = [(it.expert_bias, it.expert_bias.clone()) for it in self.model.routers if it.expert_bias is not None]
         summed = self.accumulate_gradients(step)
         after_backward()
         # The host waits for the device here, because it decides whether to update.
@@ -150,8 +153,8 @@ class Stepper:
         reason = objection(loss, norm) if is_finite else NOT_FINITE if sums["tokens"] else NO_TOKENS
         if reason:
             # Megatron has moved them already.
-            for router, bias in zip(self.model.routers, biases, strict=True):
-                router.expert_bias.copy_(bias)
+            for bias, before in biases:
+                bias.copy_(before)
         else:
             self._clip.apply(self.optimizer)
             self.optimizer.update(lr, norm)

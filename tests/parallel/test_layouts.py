@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import FAMILIES, on_ranks
+from support import FAMILIES, PUBLIC_FAMILIES, on_ranks
 
 from primus_hybrid import load_config
 
@@ -36,7 +36,7 @@ LAYOUTS = {
     "DPxPP-interleaved": (4, [PP, INTERLEAVED, "micro_batch_size=2", "overlap_param_gather=true", BUCKETS]),
     "DPxTP": (4, [TP, SP]),
 }
-MOE = ("kimi_linear_tiny", "ling_tiny")
+MOE = ("kimi_linear_tiny", "ling_tiny", "qwen3_next_tiny", "nemotron_h_tiny", "granite_hybrid_tiny")
 LENGTH = 64
 COMMON = [f"seq_length={LENGTH}", "micro_batch_size=4", "eod_mask_loss=true", "clip_grad=0.5"]
 # AdamW magnifies the rounding of gradients that lie near its epsilon. At the default of 1e-8, that alone moves a later
@@ -145,7 +145,7 @@ def cases():
     """
     for name in LAYOUTS.keys() - {"TP"}:
         yield "ling_tiny", name, name not in ("TPxCP", "PPxEP", "DPxTP")
-    for family in (family for family in [*FAMILIES, "llama_tiny"] if family != "ling_tiny"):
+    for family in (family for family in [*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"] if family != "ling_tiny"):
         splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny")
         yield family, "TPxEP" if family in MOE else "TP", splits
         yield family, "TPxCP", False
@@ -178,6 +178,15 @@ def test_every_mixer_in_one_tied_stack_with_two_strong_mtp_heads(layout):
     assert_same(LAYOUTS[layout][0], MIXED, LAYOUTS[layout][1])
 
 
+OPTIONS = ["model=qwen3_next_tiny", "hybrid_layer_pattern=*EM*G-/*E", "attention_windows=[5,0,24]", "add_qkv_bias=true"]
+OPTIONS += [
+    "moe_latent_size=32",
+    "moe_router_pre_softmax=true",
+    "mamba_num_groups=1",
+    "post_norm_attention_blocks=true",
+]
+OPTIONS += ["embedding_multiplier=3", "residual_multiplier=0.5", "logits_scaling=2", "qk_layernorm=false"]
+OPTIONS += ["attention_multiplier=2"]
 MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
 """The threshold is one that some heads pass from the start."""
 
@@ -186,6 +195,8 @@ def muon_cases():
     # The last three lie within TPxCP, DPxTP and DPxPP-interleaved.
     for name in LAYOUTS.keys() - {"TP", "DP-plain", "recompute", "TP-SP", "PP-interleaved"}:
         yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
+    yield pytest.param(OPTIONS, "TPxCP", id="options-TPxCP")
+    yield pytest.param(OPTIONS, "PPxEP", marks=pytest.mark.slow, id="options-PPxEP")
     for family in ("hylo_llama_kda_tiny", "llama_tiny"):
         yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")
 
@@ -210,10 +221,12 @@ def test_muon_gives_the_same_in_many_rounds_as_in_one():
     assert_replicas_identical(outcomes)
 
 
-@pytest.mark.parametrize("layout", ["micro-batch", "PPxEP"])
-def test_a_strong_auxiliary_loss_is_the_same_in_every_layout_that_takes_it(layout):
-    strong = ["model=ling_tiny", "moe_aux_loss_coeff=1"]
-    assert_same(LAYOUTS[layout][0], strong, LAYOUTS[layout][1])
+@pytest.mark.parametrize("layout", ["micro-batch", "PPxEP", "TPxCP"])
+@pytest.mark.parametrize("family", ["ling_tiny", pytest.param("qwen3_next_tiny", marks=pytest.mark.slow)])
+def test_a_strong_auxiliary_loss_is_the_same_in_every_layout(family, layout):
+    strong = [f"model={family}", "moe_aux_loss_coeff=1"]
+    # With two rows among four ranks, the ranks share samples.
+    assert_same(LAYOUTS[layout][0], strong, ["micro_batch_size=2"] * (layout == "TPxCP") + LAYOUTS[layout][1])
     with_it, without = (one_process(*overrides)[1]["layers.3.router"] for overrides in (strong, strong[:1]))
     assert (with_it - without).norm() > without.norm()
 

@@ -36,8 +36,8 @@ class ChunkedKernels(ReferenceKernels):
     ) -> Tensor:
         return recurrences.state_space(x, dt, a, b, c, d, documents, self.chunk)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
-        return attention(q, k, v, scale, documents, self.unfused)
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
+        return attention(q, k, v, scale, documents, self.unfused, window)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return RMSNorm.apply(x, weight, eps)
