@@ -186,6 +186,7 @@ def _particular_fields(model: ModelConfig, model_type: str) -> dict[str, Any]:
         "derived": rope | {"swiglu_limits": routed, "shared_swiglu_limits": shared},
         "auto_map": {
             "AutoConfig": "modeling_primus_hybrid.PrimusHybridConfig",
+            "AutoModel": "modeling_primus_hybrid.PrimusHybridModel",
             "AutoModelForCausalLM": "modeling_primus_hybrid.PrimusHybridForCausalLM",
         },
     }

@@ -1,52 +1,95 @@
 """A hybrid language model that stacks transformers' own layers in any order. It needs only torch and transformers.
 
-`hybrid_layer_pattern` has one symbol for each pre-norm residual sublayer: K Kimi Delta Attention, G Gated DeltaNet,
-M Mamba2, + latent attention, * grouped-query attention, - SwiGLU MLP, E mixture of experts.
+`hybrid_layer_pattern` has one symbol for each residual sublayer: K Kimi Delta Attention, G Gated DeltaNet,
+M Mamba2, + latent attention, * grouped-query attention, - MLP, E mixture of experts.
 """
 
+import copy
+from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.masking_utils import create_causal_mask, create_recurrent_attention_mask
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.bailing_hybrid import modeling_bailing_hybrid as ling
 from transformers.models.deepseek_v3 import modeling_deepseek_v3 as deepseek
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.mamba2 import modeling_mamba2 as mamba2
+from transformers.models.olmo_hybrid import modeling_olmo_hybrid as olmo
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
+from transformers.utils import can_return_tuple
+
+_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "rotary_percent"), 1.0),
+    **dict.fromkeys(("squared_relu", "layernorm_zero_centered_gamma", "post_norm_attention_blocks")),
+    **dict.fromkeys(("linear_allow_neg_eigval", "linear_layernorm_epsilon", "mamba_num_heads")),
+    **dict.fromkeys(("add_qkv_bias", "qk_layernorm", "qk_layernorm_across_heads", "attention_output_gate")),
+    **dict.fromkeys(("attention_multiplier", "attention_windows")),
+    **dict.fromkeys(("moe_shared_expert_gate", "moe_latent_size", "moe_router_pre_softmax")),
+    "moe_router_score_function": "sigmoid",
+}
+"""What holds where `settings` says nothing."""
+
+
+def _settings(config: "PrimusHybridConfig") -> SimpleNamespace:
+    return SimpleNamespace(**_OPTIONS | config.settings)
+
+
+def _windows(settings: dict) -> list[int]:
+    """For each sublayer, the tokens that a query sees, or 0 for all."""
+    pattern, given = settings.get("hybrid_layer_pattern", ""), settings.get("attention_windows") or [0]
+    return [given[pattern[:at].count("*") % len(given)] * (symbol == "*") for at, symbol in enumerate(pattern)]
 
 
 class PrimusHybridConfig(PreTrainedConfig):
     """`settings` is the `model` section of the training config, and `derived` holds values that follow from it."""
 
     model_type = "primus_hybrid"
+    keys_to_ignore_at_inference = ["cache", "past_key_values"]  # noqa: RUF012
 
     def __init__(self, settings: dict | None = None, derived: dict | None = None, **kwargs: Any) -> None:
         self.settings, self.derived = settings or {}, derived or {}
-        # The cache has one entry for each mixer.
-        mixers = [symbol for symbol in self.settings.get("hybrid_layer_pattern", "") if symbol not in "-E"]
-        kwargs["layer_types"] = ["full_attention" if symbol in "+*" else "linear_attention" for symbol in mixers]
-        kwargs["num_hidden_layers"] = len(mixers)
+        # The cache has one entry for each mixer. Those with a window keep as many tokens as the widest one sees.
+        windows = _windows(self.settings)
+        kwargs["layer_types"] = [
+            "sliding_attention" if window else "full_attention" if symbol in "+*" else "linear_attention"
+            for symbol, window in zip(self.settings.get("hybrid_layer_pattern", ""), windows, strict=True)
+            if symbol not in "-E"
+        ]
+        kwargs["num_hidden_layers"] = len(kwargs["layer_types"])
+        if any(windows):
+            kwargs["sliding_window"] = max(windows)
         super().__init__(**kwargs)
+
+
+def _rope_parameters(config: PrimusHybridConfig) -> dict[str, Any]:
+    s = _settings(config)
+    if s.rope_type != "llama3":
+        return {name: x for name, x in config.derived["rope_parameters"].items() if name != "partial_rotary_factor"}
+    names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+    scaling = {"rope_type": "llama3", "rope_theta": float(s.rotary_base), "factor": float(s.rotary_scaling_factor)}
+    return scaling | {name: config.settings[name] for name in names}
 
 
 def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
     """The config that the borrowed class of this mixer expects."""
-    s = SimpleNamespace(**config.settings)
+    s = _settings(config)
+    linear_epsilon = s.linear_layernorm_epsilon or s.layernorm_epsilon
     common: dict[str, Any] = {"hidden_size": s.hidden_size, "num_hidden_layers": config.num_hidden_layers}
     attention: dict[str, Any] = common | {
         "num_attention_heads": s.num_attention_heads,
         "max_position_embeddings": s.max_position_embeddings,
-        "rope_parameters": dict(config.derived["rope_parameters"]),
+        "rope_parameters": _rope_parameters(config),
         "attn_implementation": config._attn_implementation,
     }
     if symbol == "K":
         return ling.BailingHybridConfig(
             **common,
-            rms_norm_eps=s.layernorm_epsilon,
+            rms_norm_eps=linear_epsilon,
             num_attention_heads=s.linear_num_value_heads,
             head_dim=s.linear_value_head_dim,
             short_conv_kernel_size=s.linear_conv_kernel_dim,
@@ -54,20 +97,25 @@ def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
             kda_lower_bound=s.kda_lower_bound,
         )
     if symbol == "G":
-        sizes = {name: value for name, value in config.settings.items() if name.startswith("linear_")}
-        return qwen.Qwen3_5TextConfig(**common, **sizes, rms_norm_eps=s.layernorm_epsilon)
+        names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+        sizes = {f"linear_{name}": config.settings[f"linear_{name}"] for name in names}
+        return qwen.Qwen3_5TextConfig(**common, **sizes, rms_norm_eps=linear_epsilon)
     if symbol == "M":
-        return mamba2.Mamba2Config(
-            **common,
+        heads = s.mamba_num_heads or s.mamba_expand * s.hidden_size // s.mamba_head_dim
+        inner = mamba2.Mamba2Config(
+            **common | {"hidden_size": heads * s.mamba_head_dim},
             layer_norm_epsilon=s.layernorm_epsilon,
-            expand=s.mamba_expand,
-            num_heads=s.mamba_expand * s.hidden_size // s.mamba_head_dim,
+            expand=1,
+            num_heads=heads,
             head_dim=s.mamba_head_dim,
             state_size=s.mamba_state_dim,
             n_groups=s.mamba_num_groups,
             conv_kernel=s.linear_conv_kernel_dim,
             chunk_size=64,
         )
+        # That config admits only a whole multiple of the stream's width.
+        widths = {"hidden_size": s.hidden_size, "expand": Fraction(inner.hidden_size, s.hidden_size)}
+        return SimpleNamespace(**vars(inner) | widths, layer_types=inner.layer_types)
     if symbol == "+":
         return (ling.BailingHybridConfig if s.mla_output_gate else deepseek.DeepseekV3Config)(
             **attention,
@@ -78,96 +126,269 @@ def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
             qk_rope_head_dim=s.qk_pos_emb_head_dim,
             v_head_dim=s.v_head_dim,
         )
-    # Set afterwards, since Llama's config refuses a width that the heads do not divide.
-    grouped = llama.LlamaConfig(**attention | {"hidden_size": 2 * s.num_attention_heads})
-    grouped.hidden_size = s.hidden_size
-    grouped.num_key_value_heads = s.num_query_groups or s.num_attention_heads
-    grouped.head_dim = s.kv_channels or s.hidden_size // s.num_attention_heads
-    return grouped
+    rotated = int((s.kv_channels or s.hidden_size // s.num_attention_heads) * s.rotary_percent)
+    return llama.LlamaConfig(**attention | {"hidden_size": rotated * s.num_attention_heads})
 
 
-def _mlp(hidden: int, width: int, limit: float = 0) -> nn.Module:
+class RMSNorm(llama.LlamaRMSNorm):
+    """Its scale may be in fp32 while the model is not."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return super().forward(hidden_states).to(hidden_states.dtype)
+
+
+class DoubledBetaDeltaNet(qwen.Qwen3_5GatedDeltaNet):
+    """Qwen's weights under OLMo's forward pass, in which beta goes up to 2."""
+
+    allow_neg_eigval = True
+    forward = olmo.OlmoHybridGatedDeltaNet.forward
+    # That pass joins three projections, of which the first already holds all.
+    q_proj = property(lambda self: self.in_proj_qkv)
+    k_proj = v_proj = staticmethod(lambda hidden: hidden[..., :0])
+    a_proj = property(lambda self: self.in_proj_a)
+    b_proj = property(lambda self: self.in_proj_b)
+    g_proj = property(lambda self: self.in_proj_z)
+    o_norm = property(lambda self: self.norm)
+    o_proj = property(lambda self: self.out_proj)
+
+
+class Attention(nn.Module):
+    is_causal = True
+
+    def __init__(self, config: PrimusHybridConfig, layer_idx: int) -> None:
+        super().__init__()
+        s = _settings(config)
+        heads, groups = s.num_attention_heads, s.num_query_groups or s.num_attention_heads
+        self.config, self.layer_idx, self.num_key_value_groups = config, layer_idx, heads // groups
+        self.head_dim = size = s.kv_channels or s.hidden_size // heads
+        self.scaling = s.attention_multiplier or size**-0.5
+        self.q_proj, self.k_proj, self.v_proj = (
+            nn.Linear(s.hidden_size, count * size, bias=bool(s.add_qkv_bias)) for count in (heads, groups, groups)
+        )
+        self.q_norm, self.k_norm = (
+            RMSNorm(size * (count if s.qk_layernorm_across_heads else 1), s.layernorm_epsilon)
+            if s.qk_layernorm
+            else None
+            for count in (heads, groups)
+        )
+        self.g_proj = nn.Linear(s.hidden_size, heads * size, bias=False) if s.attention_output_gate else None
+        self.o_proj = nn.Linear(heads * size, s.hidden_size, bias=False)
+
+    def _heads(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:
+        if norm is not None:
+            x = norm(x.unflatten(-1, (-1, len(norm.weight)))).flatten(2)
+        return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+
+    def forward(
+        self, hidden: Tensor, cache: Cache | None, attention_mask: Tensor | None, position_embeddings: Any
+    ) -> tuple[Tensor, None]:
+        q, k = self._heads(self.q_proj(hidden), self.q_norm), self._heads(self.k_proj(hidden), self.k_norm)
+        v, rotated = self._heads(self.v_proj(hidden)), position_embeddings[0].shape[-1]
+        firsts = llama.apply_rotary_pos_emb(q[..., :rotated], k[..., :rotated], *position_embeddings)
+        q, k = (torch.cat([first, x[..., rotated:]], -1) for first, x in zip(firsts, (q, k), strict=True))
+        if cache is not None:
+            k, v = cache.update(k, v, self.layer_idx)
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, llama.eager_attention_forward)
+        output = attend(self, q, k, v, attention_mask, dropout=0.0, scaling=self.scaling)[0].flatten(2)
+        return self.o_proj(output if self.g_proj is None else output * self.g_proj(hidden).sigmoid()), None
+
+
+class SquaredReluMLP(nn.Module):
+    def __init__(self, hidden: int, width: int) -> None:
+        super().__init__()
+        self.up_proj, self.down_proj = nn.Linear(hidden, width, bias=False), nn.Linear(width, hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(self.up_proj(x).relu().square())
+
+
+def _mlp(s: SimpleNamespace, hidden: int, width: int, limit: float = 0) -> nn.Module:
+    if s.squared_relu:
+        return SquaredReluMLP(hidden, width)
     sizes = SimpleNamespace(hidden_size=hidden, hidden_act="silu", swiglu_limits_shared=[limit])
     return ling.BailingHybridMLP(sizes, intermediate_size=width, layer_idx=0)
 
 
-class Experts(nn.Module):
-    """Sigmoid routing with a selection bias. Groups are ranked as Megatron ranks them."""
+class Router(nn.Module):
+    """Chooses as Megatron does. It multiplies in fp32 and is no `nn.Linear`, so adapters and quantisers leave it."""
 
-    def __init__(self, config: PrimusHybridConfig, index: int) -> None:
+    def __init__(self, s: SimpleNamespace) -> None:
         super().__init__()
-        self.settings = s = SimpleNamespace(**config.settings)
-        self.gate: Any = nn.Linear(s.hidden_size, s.num_experts, bias=False)
-        self.gate.register_buffer("expert_bias", torch.zeros(s.num_experts))
-        limit, shared_limit = (config.derived[name][index] for name in ("swiglu_limits", "shared_swiglu_limits"))
-        self.experts = nn.ModuleList(_mlp(s.hidden_size, s.moe_ffn_hidden_size, limit) for _ in range(s.num_experts))
-        width = s.moe_shared_expert_intermediate_size
-        self.shared_experts = _mlp(s.hidden_size, width, shared_limit) if width else None
+        self.settings, self.weight = s, nn.Parameter(0.02 * torch.randn(s.num_experts, s.hidden_size))
+        if s.moe_router_score_function == "sigmoid":
+            self.expert_bias = nn.Buffer(torch.zeros(s.num_experts))
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        s, tokens = self.settings, hidden.flatten(0, 1)
-        scores = nn.functional.linear(tokens.float(), self.gate.weight.float()).sigmoid()
-        groups = (scores + self.gate.expert_bias).unflatten(-1, (s.moe_router_num_groups, -1))
+    def _within_groups(self, scores: Tensor) -> Tensor:
+        s = self.settings
+        groups = (scores + self.expert_bias).unflatten(-1, (s.moe_router_num_groups, -1))
         ranking = groups.topk(s.moe_router_topk // s.moe_router_group_topk).values.sum(-1)
         unused = torch.ones_like(ranking, dtype=torch.bool).scatter(1, ranking.topk(s.moe_router_group_topk)[1], False)
-        chosen = groups.masked_fill(unused[..., None], -torch.inf).flatten(1).topk(s.moe_router_topk).indices
+        return groups.masked_fill(unused[..., None], -torch.inf).flatten(1)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts, and their weights."""
+        s = self.settings
+        with torch.autocast(tokens.device.type, enabled=False):
+            logits = nn.functional.linear(tokens.float(), self.weight.float())
+        is_softmax = s.moe_router_score_function == "softmax"
+        scores = logits.softmax(-1) if is_softmax else logits.sigmoid()
+        chosen = (logits if is_softmax else self._within_groups(scores)).topk(s.moe_router_topk).indices
         weights = scores.gather(1, chosen)
-        weights = (s.moe_router_topk_scaling_factor * weights / weights.sum(-1, keepdim=True)).to(hidden.dtype)
-        output = self.shared_experts(tokens) if self.shared_experts else torch.zeros_like(tokens)
+        weights = weights if s.moe_router_pre_softmax else weights / weights.sum(-1, keepdim=True)
+        return chosen, s.moe_router_topk_scaling_factor * weights
+
+
+class Experts(nn.Module):
+    def __init__(self, config: PrimusHybridConfig, index: int) -> None:
+        super().__init__()
+        s = _settings(config)
+        hidden, latent, width = s.hidden_size, s.moe_latent_size, s.moe_shared_expert_intermediate_size
+        limit, shared_limit = (config.derived[name][index] for name in ("swiglu_limits", "shared_swiglu_limits"))
+        self.gate = Router(s)
+        experts = (_mlp(s, latent or hidden, s.moe_ffn_hidden_size, limit) for _ in range(s.num_experts))
+        self.experts = nn.ModuleList(experts)
+        self.shared_experts = _mlp(s, hidden, width, shared_limit) if width else None
+        self.shared_gate = nn.Linear(hidden, 1, bias=False) if s.moe_shared_expert_gate else None
+        self.latent_down_proj = nn.Linear(hidden, latent, bias=False) if latent else nn.Identity()
+        self.latent_up_proj = nn.Linear(latent, hidden, bias=False) if latent else nn.Identity()
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = hidden.flatten(0, 1)
+        (chosen, weights), inputs = self.gate(tokens), self.latent_down_proj(tokens)
+        output = torch.zeros_like(inputs)
         for expert in chosen.unique().tolist():
             rows, slots = torch.where(chosen == expert)
-            output = output.index_add(0, rows, self.experts[expert](tokens[rows]) * weights[rows, slots, None])
+            weighted = self.experts[expert](inputs[rows]) * weights[rows, slots, None]
+            output = output.index_add(0, rows, weighted.to(output.dtype))
+        output = self.latent_up_proj(output)
+        if self.shared_experts is not None:
+            gate = 1 if self.shared_gate is None else self.shared_gate(tokens).sigmoid()
+            output = output + gate * self.shared_experts(tokens)
         return output.view_as(hidden)
 
 
-class Sublayer(nn.Module):
+class Sublayer(GradientCheckpointingLayer):
     def __init__(self, config: PrimusHybridConfig, index: int) -> None:
         super().__init__()
-        s = SimpleNamespace(**config.settings)
-        self.symbol = s.hybrid_layer_pattern[index]
-        self.norm = llama.LlamaRMSNorm(s.hidden_size, s.layernorm_epsilon)
+        s = _settings(config)
+        before, self.symbol = s.hybrid_layer_pattern[:index], s.hybrid_layer_pattern[index]
+        self.post_norm = s.post_norm_attention_blocks and (before[-1:] if self.symbol in "-E" else self.symbol) == "*"
+        self.multiplier, self.window = s.residual_multiplier, _windows(config.settings)[index]
+        self.cache_index = sum(symbol not in "-E" for symbol in before)
+        self.norm = RMSNorm(s.hidden_size, s.layernorm_epsilon)
+        self.module: Any
         if self.symbol in "-E":
-            self.module = _mlp(s.hidden_size, s.ffn_hidden_size) if self.symbol == "-" else Experts(config, index)
+            self.module = _mlp(s, s.hidden_size, s.ffn_hidden_size) if self.symbol == "-" else Experts(config, index)
             return
+        if self.symbol == "K" and s.linear_allow_neg_eigval:
+            raise ValueError("transformers has no KDA with linear_allow_neg_eigval.")
         mixer = {
             "K": ling.BailingHybridDeltaAttention,
-            "G": qwen.Qwen3_5GatedDeltaNet,
+            "G": DoubledBetaDeltaNet if s.linear_allow_neg_eigval else qwen.Qwen3_5GatedDeltaNet,
             "M": mamba2.Mamba2Mixer,
             "+": ling.BailingHybridAttention if s.mla_output_gate else deepseek.DeepseekV3Attention,
-            "*": llama.LlamaAttention,
+            "*": Attention,
         }[self.symbol]
-        cache_index = sum(symbol not in "-E" for symbol in s.hybrid_layer_pattern[:index])
-        self.module = mixer(_layer_config(config, self.symbol), cache_index)
+        self.module = mixer(config if self.symbol == "*" else _layer_config(config, self.symbol), self.cache_index)
         if self.symbol == "K" and s.kda_gate_bias:
             self.module.g_proj = nn.Linear(s.hidden_size, s.linear_num_value_heads * s.linear_value_head_dim)
 
-    def forward(self, hidden: Tensor, cache: Cache | None, inputs: dict[str, dict]) -> Tensor:
-        if self.symbol in "-E":
-            return hidden + self.module(self.norm(hidden))
-        output = self.module(self.norm(hidden), cache=cache, **inputs[self.symbol])
-        return hidden + (output[0] if self.symbol in "+*" else output)
+    def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
+        if self.symbol == "M":
+            # Its fused training kernel reads the weight of `out_proj`, and would pass over an adapter there.
+            self.module.training = self.training and type(self.module.out_proj) is nn.Linear
+        output = self.module(hidden if self.post_norm else self.norm(hidden), **inputs)
+        output = output[0] if self.symbol in "+*" else output
+        return hidden + (self.norm(output) if self.post_norm else output) * self.multiplier
 
 
-class PrimusHybridForCausalLM(PreTrainedModel, GenerationMixin):
+class PrimusHybridPreTrainedModel(PreTrainedModel):
     config_class = PrimusHybridConfig
-    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
     _no_split_modules = ["Sublayer"]  # noqa: RUF012
     _keep_in_fp32_modules_strict = ["expert_bias", "dt_bias", "A_log"]  # noqa: RUF012
     _supports_sdpa = True
 
+
+class PrimusHybridModel(PrimusHybridPreTrainedModel):
+    _keys_to_ignore_on_load_unexpected = ["lm_head.weight"]  # noqa: RUF012
+
     def __init__(self, config: PrimusHybridConfig) -> None:
         super().__init__(config)
-        self.pattern = config.settings["hybrid_layer_pattern"]
-        self.model = nn.Module()
-        self.model.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.model.layers = nn.ModuleList(Sublayer(config, index) for index in range(len(self.pattern)))
-        self.model.norm = llama.LlamaRMSNorm(config.hidden_size, config.settings["layernorm_epsilon"])
+        s = _settings(config)
+        pattern, self.multiplier = s.hybrid_layer_pattern, s.embedding_multiplier
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers: Any = nn.ModuleList(Sublayer(config, index) for index in range(len(pattern)))
+        self.norm = RMSNorm(config.hidden_size, s.layernorm_epsilon)
         self.rotary = nn.ModuleDict(
-            {symbol: llama.LlamaRotaryEmbedding(_layer_config(config, symbol)) for symbol in {*self.pattern} & {*"+*"}}
+            {symbol: llama.LlamaRotaryEmbedding(_layer_config(config, symbol)) for symbol in "+*" if symbol in pattern}
         )
+        if s.layernorm_zero_centered_gamma:
+            norms = r"(?:^|model\.|\d\.|[qk]_)norm\.weight"  # Those of the stream, of queries and of keys.
+            self._keep_in_fp32_modules_strict = [*self._keep_in_fp32_modules_strict, norms]
+        self.post_init()
+
+    def _layer_inputs(self, layer: Sublayer, position_ids: Tensor | None, masks: dict[str, Any]) -> dict[str, Any]:
+        if layer.symbol in "-E":
+            return {}
+        cache, hidden, config = masks["cache"], masks["inputs_embeds"], self.config
+        if layer.symbol in "KGM":
+            return {"cache": cache, "attention_mask": masking_utils.create_recurrent_attention_mask(config, **masks)}
+        if position_ids is None:
+            seen = 0 if cache is None else cache.get_seq_length(layer.cache_index)
+            position_ids = torch.arange(seen, seen + hidden.shape[1], device=hidden.device)[None]
+        create = masking_utils.create_causal_mask
+        if layer.window:
+            create, config = masking_utils.create_sliding_window_causal_mask, copy.copy(config)
+            config.sliding_window = layer.window
+        mask = create(config=config, **masks, position_ids=position_ids, layer_idx=layer.cache_index)
+        rotation = self.rotary[layer.symbol](hidden, position_ids)
+        return {"cache": cache, "attention_mask": mask, "position_embeddings": rotation}
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Cache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_hidden_states: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """The hidden states are the embedding, the stream before each later mixer, and the final norm's output."""
+        hidden = (self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds) * self.multiplier
+        cache = kwargs.pop("past_key_values", cache)
+        if cache is None and (not self.training if use_cache is None else use_cache):
+            cache = DynamicCache(config=self.config)
+        masks = {"inputs_embeds": hidden, "attention_mask": attention_mask, "cache": cache}
+        # Layers of one kind share their inputs, which are made before any of them moves the cache on.
+        kinds = {(layer.symbol, layer.window): layer for layer in self.layers}
+        inputs = {kind: self._layer_inputs(layer, position_ids, masks) for kind, layer in kinds.items()}
+        wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        states = [hidden]
+        for layer in self.layers:
+            if wanted and layer.symbol not in "-E" and layer.cache_index:
+                states.append(hidden)
+            hidden = layer(hidden, **inputs[layer.symbol, layer.window])
+        hidden = self.norm(hidden)
+        return BaseModelOutputWithPast(
+            last_hidden_state=hidden, cache=cache, hidden_states=(*states, hidden) if wanted else None
+        )
+
+
+class PrimusHybridForCausalLM(PrimusHybridPreTrainedModel, GenerationMixin):
+    _tied_weights_keys = {"lm_head.weight": "model.embed_tokens.weight"}  # noqa: RUF012
+
+    def __init__(self, config: PrimusHybridConfig) -> None:
+        super().__init__(config)
+        self.model, self.divisor = PrimusHybridModel(config), _settings(config).logits_scaling
         self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -177,26 +398,12 @@ class PrimusHybridForCausalLM(PreTrainedModel, GenerationMixin):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
+        logits_to_keep: int | Tensor = 0,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        hidden = self.model.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
-        cache = kwargs.pop("past_key_values", cache)
-        if cache is None and (not self.training if use_cache is None else use_cache):
-            cache = DynamicCache(config=self.config)
-        masks = {"config": self.config, "inputs_embeds": hidden, "attention_mask": attention_mask, "cache": cache}
-        recurrent_mask = create_recurrent_attention_mask(**masks)
-        inputs = {symbol: {"attention_mask": recurrent_mask} for symbol in "KGM"}
-        for symbol, rotary in self.rotary.items():
-            if position_ids is None:
-                seen = 0 if cache is None else cache.get_seq_length()
-                position_ids = torch.arange(seen, seen + hidden.shape[1], device=hidden.device)[None]
-            inputs[symbol] = {
-                "attention_mask": create_causal_mask(**masks, position_ids=position_ids),
-                "position_embeddings": rotary(hidden, position_ids),
-            }
-        for layer in self.model.layers:
-            hidden = layer(hidden, cache, inputs)
-        logits = self.lm_head(self.model.norm(hidden[:, -logits_to_keep:]))
+        inputs = input_ids, attention_mask, position_ids, cache, inputs_embeds, use_cache
+        output = self.model(*inputs, **kwargs, return_dict=True)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        logits = self.lm_head(output.last_hidden_state[:, kept] / self.divisor)
         loss = None if labels is None else self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
-        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache)
+        return CausalLMOutputWithPast(loss=loss, logits=logits, cache=output.cache, hidden_states=output.hidden_states)
