@@ -20,9 +20,13 @@ def can_run_packed(q: Tensor) -> bool:
 def packed_flash_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float, window: int = 0
 ) -> Tensor:
-    """Causal attention within each document. q, k and v [tokens, H, K]; offsets [documents + 1] in int32."""
+    """Causal attention within each document. q, k and v [tokens, H, K]; offsets [documents + 1] in int32.
+
+    Fewer queries than keys are those of the last tokens: the kernel aligns its mask with the end of each document.
+    """
+    asking = offsets if len(q) == len(k) else (offsets - (len(k) - len(q))).clamp(min=0)
     dropout, causal, debug_mask = 0.0, True, False
     band = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
     return torch.ops.aten._flash_attention_forward(
-        q, k, v, offsets, offsets, longest, longest, dropout, causal, debug_mask, scale=scale, **band
+        q, k, v, asking, offsets, min(longest, len(q)), longest, dropout, causal, debug_mask, scale=scale, **band
     )[0]

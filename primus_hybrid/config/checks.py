@@ -1,5 +1,6 @@
 """Combinations of settings that cannot work on any number of devices."""
 
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.schema import Config
 from primus_hybrid.errors import UserError
@@ -96,8 +97,25 @@ def check_model(model: ModelConfig) -> None:
     _require(model.low_freq_factor < model.high_freq_factor, "low_freq_factor must be below high_freq_factor.")
 
 
+def _check_recompute(config: Config) -> None:
+    training = config.training
+    _require(
+        (training.recompute_granularity == "selective") == bool(training.recompute_modules),
+        "recompute_granularity=selective and recompute_modules go together, as in 'recompute_modules=[mlp]'. "
+        "Give both, or neither ('recompute_modules=[]').",
+    )
+    _require(
+        bool(training.recompute_granularity or not training.recompute_first_layers),
+        "recompute_first_layers needs recompute_granularity=full or selective.",
+    )
+    present = sorted({KINDS[symbol].name.lower() for symbol in config.model.pattern.symbols})
+    for name in training.recompute_modules:
+        _require(name in present, f"recompute_modules names {name}, but this model has {', '.join(present)}.")
+
+
 def check(config: Config) -> None:
     check_model(config.model)
+    _check_recompute(config)
     optimizer, parallel, logging = config.optimizer, config.parallel, config.logging
     _require(
         bool(config.data.mock_data or config.data.train_data_path),

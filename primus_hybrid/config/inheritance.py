@@ -16,7 +16,9 @@ _FOLLOW_A_BRANCH = dotted(
 )
 """A branch takes these from its parent as well as all that decides the losses, whoever gave them there."""
 _BEGINNINGS = dotted("load branch")
-_FOR_ONE_GPU = dotted("micro_batch_size max_micro_batch_size recompute_granularity")
+_FOR_ONE_GPU = dotted(
+    "micro_batch_size max_micro_batch_size recompute_granularity recompute_modules recompute_first_layers"
+)
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
 _TOKENIZER = "data.tokenizer_model"

@@ -75,8 +75,9 @@ def _guessed_origin(values: Values) -> tuple[set[str], set[str]]:
 def saved_provenance(document: dict[str, Any], where: str) -> Provenance:
     record = document.get("origin")
     values = flatten({name: section for name, section in document.items() if name != "origin"}, where)
-    if "model.init_method_std" in values:  # A config from before there was a choice.
+    if "model.init_method_std" in values:  # A config from before there were these choices.
         values.setdefault("model.init_method", "primus")
+        values.setdefault("parallel.linear_cp_mode", "headwise")
     if record is None:
         record, (claimed, derived) = {}, _guessed_origin(values)
     elif isinstance(record, dict) and all(isinstance(record.get(part, []), list) for part in ("stated", "derived")):

@@ -57,7 +57,17 @@ class TrainingConfig(Section):
     seed: int = key(1234, "Decides the initial weights and the order of the data.", least=0)
     precision: str = key("bf16", "bf16 and fp8 keep fp32 master weights.", choices=("fp32", "bf16", "fp8"))
     recompute_granularity: str | None = key(
-        None, "`full` keeps each sublayer's input only and recomputes the rest.", choices=("full",)
+        None,
+        "`full` keeps each sublayer's input only and recomputes the rest. `selective` does so for `recompute_modules`.",
+        choices=("full", "selective"),
+    )
+    recompute_modules: list[str] = key(
+        [],
+        "The kinds of sublayer that `selective` recomputes.",
+        choices=("kda", "gdn", "mamba2", "mla", "attention", "mlp", "moe"),
+    )
+    recompute_first_layers: int | None = key(
+        None, "Recompute only among the first so many sublayers of each pipeline stage. Default: all.", least=1
     )
     kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
     unfused: list[str] = key([], "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS)
@@ -144,6 +154,12 @@ class ParallelConfig(Section):
         None, "Interleaved stages per device. Default: what the pattern's stage marks give, or 1.", least=1
     )
     context_parallel_size: int = key(1, "Devices that share each micro-batch's tokens (CP).", least=1)
+    linear_cp_mode: str = key(
+        "auto",
+        "Under CP, recurrent layers trade tokens for heads (`headwise`) or pass their state on (`chunkwise`). "
+        "`auto` is the planner's choice.",
+        choices=("auto", "headwise", "chunkwise"),
+    )
     expert_model_parallel_size: int = key(1, "Devices that share the routed experts (EP).", least=1)
     use_distributed_optimizer: bool = key(True, "Share master weights and moments over the data-parallel ranks.")
     overlap_grad_reduce: bool = key(True, "Reduce gradients during the backward pass. Off by default on Instinct GPUs.")

@@ -9,7 +9,7 @@ from primus_hybrid.config.keys import close_match
 
 _PATTERN = "Give the layers as hybrid_layer_pattern, with one symbol for each."
 _PRECISION = "Use precision=fp32, bf16 or fp8."
-_RECOMPUTE = "Use recompute_granularity=full."
+_RECOMPUTE = "Use recompute_granularity=full, and recompute_first_layers for only some layers."
 INSTEAD = {
     "data_path": "Use train_data_path.",
     "test_data_path": "Measure it with `primus-cli eval RUN --data FILE`.",

@@ -58,13 +58,17 @@ def attention(
 ) -> Tensor:
     window = window if window < documents.length else 0
     rows, length, heads, key_dim = q.shape
+    earlier = k.shape[1] - length
     value_dim = v.shape[-1]
     width = -(-max(key_dim, value_dim) // 8) * 8
-    by_aiter = "aiter" not in unfused and not window and can_run_aiter(q, width)
+    by_aiter = "aiter" not in unfused and not (window or earlier) and can_run_aiter(q, width)
     q, k, v = (_fit(x, x.shape[2] if by_aiter else heads, width) for x in (q, k, v))
-    if by_aiter:
+    if earlier and not can_run_packed(q):
+        # The other kernels align their masks with the first key, so the earlier tokens get queries that nothing reads.
+        out = attention(F.pad(q, (0, 0, 0, 0, earlier, 0)), k, v, scale, documents, unfused, window)[:, earlier:]
+    elif by_aiter:
         out = aiter_attention(q, k, v, scale, documents.offsets if documents.packed else None, documents.longest)
-    elif not (documents.packed or window):
+    elif not (documents.packed or window or earlier):
         with sdpa_kernel(FIXED_LENGTH):
             out = _whole_rows(q, k, v, scale)
     elif can_run_packed(q):

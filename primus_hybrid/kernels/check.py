@@ -98,8 +98,21 @@ def check_call(name: str, call: Call, kernels: Kernels, tolerance: float) -> Ker
     return check_errors(name, tolerance, errors)
 
 
+def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
+    """Attention with fewer queries than keys. Every batch has other lengths, so only the heads are the use's."""
+    given, documents = dict(use.arguments), Documents.whole_rows(1, LENGTH, device)
+    (heads, key_dim), (groups, value_dim) = use.input.shape[2:], given["v"].shape[2:]
+    documents.starts[0, 3 * LENGTH // 4] = True
+    samples = Samples(documents, use.input.dtype, HeadSizes(heads, groups, key_dim, value_dim))
+    q, *others = samples.attention(min(given["window"], LENGTH // 8)).arguments
+    call = Call("attention", (q.detach()[:, LENGTH // 3 :].requires_grad_(), *others))
+    return check_call(f"{use}, with earlier keys", call, kernels, tolerance_for(device, use.input.dtype))
+
+
 def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
     """Checks the very kernels that this use launches, forward and backward."""
+    if use.method == "attention" and use.input.shape[1] < dict(use.arguments)["k"].shape[1]:
+        return _check_late_queries(use, kernels, device)
     sample = FullSize(use, device)
     d_out, (right_out, *right_gradients) = expectation(sample.part)
     by_token = d_out.dim() > 0  # The loss is one sum, in which the other tokens weigh nothing.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from primus_hybrid.compat.pinned import send
@@ -58,3 +59,49 @@ class Documents:
         """[rows, length] int64 on the device: each token's position inside its document."""
         index = torch.arange(self.length)
         return send(index - (index * self.starts).cummax(1).values, self.device)
+
+    def positions_in_share(self, rank: int, ranks: int) -> "Documents":
+        """One rank's tokens for RoPE, which needs their positions in the whole documents."""
+        share = Documents(self.share(rank, ranks).starts, self.device)
+        vars(share)["positions"] = self.positions.view(ranks, 1, -1)[rank].clone()
+        return share
+
+    def beginning_of(self, token: int) -> int:
+        """Where the document of this token begins. Both count in the flattened batch."""
+        return int(self.host_offsets[torch.searchsorted(self.host_offsets, token, right=True) - 1])
+
+    @cached_property
+    def _parts(self) -> dict[tuple[int, int, int], "Part"]:
+        return {}
+
+    def part(self, first: int, stop: int, margin: int = 0) -> "Part":
+        """These tokens of the flattened batch as one row, between `margin` more that begin no document."""
+        if (first, stop, margin) not in self._parts:
+            starts = F.pad(self.starts.flatten()[max(first, 0) : stop], (margin + max(-first, 0), margin))
+            starts[0] = True
+            whole = Documents(self.starts, self.device)  # A copy, so that no cycle keeps the device's tensors alive.
+            self._parts[first, stop, margin] = Part(starts[None], self.device, whole, first)
+        return self._parts[first, stop, margin]
+
+    def share(self, rank: int, ranks: int) -> "Part":
+        tokens = self.starts.numel() // ranks
+        return self.part(rank * tokens, (rank + 1) * tokens)
+
+
+@dataclass(eq=False)
+class Part(Documents):
+    """A run of another batch's tokens. Its first document may have begun earlier, and its last may go on."""
+
+    whole: Documents
+    first: int
+
+    @cached_property
+    def packed(self) -> bool:
+        """Always, so that every rank and step takes the kernels that were checked."""
+        return True
+
+    @cached_property
+    def open_ends(self) -> Tensor:
+        """[2, length] bool on the device: whether a token's document began earlier, and whether it is the last."""
+        begun = self.whole.starts.flatten()[self.first : self.first + self.length].cumsum(0)
+        return send(torch.stack([begun == 0, begun == begun[-1]]), self.device)

@@ -79,7 +79,8 @@ class Kernels(ABC):
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V].
 
-        With a `window`, a query sees that many keys at most, its own included.
+        With a `window`, a query sees that many keys at most, its own included. With one row, there may be fewer
+        queries than keys. They are then those of the last tokens, and begin within the first document.
         """
 
     @abstractmethod

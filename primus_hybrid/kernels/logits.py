@@ -16,15 +16,15 @@ LARGEST_BLOCK = 2048
 @torch.no_grad()
 def largest_logits(q: Tensor, k: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
     """[heads] in fp32, over the pairs that attention sees, for q [B, S, heads, D] and k [B, S, groups, D]."""
-    rows, length, heads, _ = q.shape
+    (rows, length), heads, earlier = k.shape[:2], q.shape[2], k.shape[1] - q.shape[1]
     block = min(math.isqrt(SCORES_AT_ONCE // heads), LARGEST_BLOCK) or 1
     offsets, index = documents.host_offsets.tolist(), torch.arange(length, device=q.device)
     beginnings, largest = index - documents.positions, q.new_full((heads,), -torch.inf)
     if window:
         beginnings = beginnings.maximum(index - window + 1)
-    for row, first in itertools.product(range(rows), range(0, length, block)):
+    for row, first in itertools.product(range(rows), range(earlier, length, block)):
         own = slice(first, first + block)
-        queries = q[row, own].unflatten(1, (k.shape[2], -1))
+        queries = q[row, first - earlier : own.stop - earlier].unflatten(1, (k.shape[2], -1))
         earliest = offsets[bisect_right(offsets, row * length + first) - 1] - row * length
         earliest = max(earliest, first - window + 1) if window else earliest
         for seen in (slice(at, at + block) for at in range(earliest, min(own.stop, length), block)):

@@ -106,11 +106,11 @@ class ReferenceKernels(Kernels):
         return (torch.stack(outputs, dim=1) + d[:, None] * widen(x)).to(x.dtype)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
-        heads = q.shape[2]
+        heads, earlier = q.shape[2], k.shape[1] - q.shape[1]
         scores = torch.einsum("bihk,bjhk->bhij", widen(q), _share_heads(widen(k), heads)) * scale
-        index = torch.arange(q.shape[1], device=q.device)
-        lag = index[:, None] - index
-        visible = (lag >= 0) & (lag <= documents.positions[..., None]) & (lag < (window or len(index)))
+        index = torch.arange(k.shape[1], device=q.device)
+        lag = index[earlier:, None] - index
+        visible = (lag >= 0) & (lag <= documents.positions[:, earlier:, None]) & (lag < (window or len(index)))
         weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
         return torch.einsum("bhij,bjhv->bihv", weights, _share_heads(widen(v), heads)).to(v.dtype)
 

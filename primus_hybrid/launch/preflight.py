@@ -7,10 +7,9 @@ from pathlib import Path
 from primus_hybrid.config import Config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.errors import UserError
-from primus_hybrid.planning.layout import fewest_ranks, micro_batch_sizes
+from primus_hybrid.planning.layout import GPUS_PER_NODE, fewest_ranks, micro_batch_sizes
 from primus_hybrid.planning.machine import profile_budget, requested_topology, runs_on_gpu
 from primus_hybrid.planning.plan import make_plan
-from primus_hybrid.planning.speed import GPUS_PER_NODE
 from primus_hybrid.planning.vocabulary import anticipated
 from primus_hybrid.training.objective import Objective
 from primus_hybrid.training.resume import refuse_an_idle_source

@@ -1,27 +1,55 @@
 """The two softmax mixers: multi-head latent attention, and grouped-query attention."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.logits import largest_logits
 from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.layers.query_blocks import QueryBlocks
 from primus_hybrid.layers.rope import Rope, mla_softmax_scale
 from primus_hybrid.shapes import AttentionShape, MLAShape
 
 
 class SoftmaxMixer(Layer):
+    """Where the context-parallel ranks cannot share out its heads, `to_heads` leaves a rank its own tokens."""
+
     window = 0
+    scale: float
+    rope: Rope
     largest_logits: Tensor | None = None
     """[heads]. While it is set, each forward pass raises the entries of this rank's heads to its largest logits."""
 
-    def softmax_attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents) -> Tensor:
+    def __init__(self, shape: MLAShape | AttentionShape, context: LayerContext) -> None:
+        super().__init__(shape, context)
+        self.head_sets = shape.head_sets(self.tp_group.size(), self.cp_group.size())
+        self.by_blocks = self.head_sets < self.cp_group.size()
+        self.head_ranks = 1 if self.by_blocks else self.head_sets
+
+    def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
+        return x.transpose(0, 1) if self.by_blocks else super().to_heads(x, documents, widths)
+
+    def rotated(self, x: Tensor, documents: Documents) -> Tensor:
+        cp = self.cp_group
+        own = documents.positions_in_share(cp.rank(), cp.size()) if self.by_blocks else documents
+        return self.rope(x, own, documents.length)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
         # Of the two passes under recompute, one has gradients.
         if self.largest_logits is not None and torch.is_grad_enabled():
-            by_rank = self.largest_logits.view(self.tp_group.size(), self.cp_group.size(), -1)
-            own = by_rank[self.tp_group.rank(), self.cp_group.rank()]
-            own.clamp_(min=largest_logits(q, k, scale, documents, self.window))
-        return self.kernels.attention(q, k, v, scale, documents, self.window)
+            by_rank = self.largest_logits.view(self.tp_group.size(), self.head_sets, -1)
+            own = by_rank[self.tp_group.rank(), self.cp_group.rank() % self.head_sets]
+            own.clamp_(min=largest_logits(q, k, self.scale, documents, self.window))
+        return self.kernels.attention(q, k, v, self.scale, documents, self.window)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
+        """From heads as `to_heads` gives them to [own tokens, 1, channels]."""
+        if self.by_blocks:
+            blocks = QueryBlocks(self.cp_group, self.head_sets, q.shape[1])
+            return blocks.attend(self._attend, q, k, v, documents, self.window)
+        return self.to_tokens(self._attend(q, k, v, documents))
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
         """What to multiply the rows of whole tensors by, so that each head's logits change by its factor."""
@@ -57,13 +85,13 @@ class MLA(SoftmaxMixer):
         latent, shared_key = self.whole_latent(kv).split([shape.kv_rank, shape.rope_dim], -1)
         kv = self.kv_b_proj(self.kernels.rms_norm(latent, self.kv_a_norm, eps))[0]
         # Every context-parallel rank needs the one shared key at all positions, so each is sent a copy.
-        shared_key = self.shared_by_heads(shared_key).repeat(1, 1, self.cp_group.size())
-        shared_key = self.rope(self.to_heads(shared_key, documents)[:, :, None], documents)
+        shared_key = self.shared_by_heads(shared_key).repeat(1, 1, self.head_ranks)
+        shared_key = self.rotated(self.to_heads(shared_key, documents)[:, :, None], documents)
 
-        q = self.rope(self.to_heads(q, documents).unflatten(-1, (-1, shape.key_dim)), documents)
+        q = self.rotated(self.to_heads(q, documents).unflatten(-1, (-1, shape.key_dim)), documents)
         k, v = self.to_heads(kv, documents).unflatten(-1, (q.shape[2], -1)).split([shape.nope_dim, shape.value_dim], -1)
         k = torch.cat([k, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
-        out = self.to_tokens(self.softmax_attention(q, k, v, self.scale, documents))
+        out = self.attend(q, k, v, documents)
         if gate:
             out = (out.unflatten(-1, (-1, shape.value_dim)) * gate[0].sigmoid()[..., None]).flatten(-2)
         return self.o_proj(out)[0]
@@ -104,18 +132,18 @@ class GroupedQueryAttention(SoftmaxMixer):
             x = self.kernels.rms_norm(x.unflatten(-1, head), self.shared_by_heads(norm), eps).flatten(2)
         return self.to_heads(x, documents).unflatten(-1, head)
 
-    def _rotated(self, x: Tensor, documents: Documents) -> Tensor:
+    def rotated(self, x: Tensor, documents: Documents) -> Tensor:
         # The kernel rotates the last channels. Scores do not depend on an order that queries and keys agree on.
-        return self.rope(x.roll(self.shape.unrotated, -1) if self.shape.unrotated else x, documents)
+        return super().rotated(x.roll(self.shape.unrotated, -1) if self.shape.unrotated else x, documents)
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         qkv, *gate = self.project(self.in_proj, x, self.in_widths) if self.shape.gate else self.in_proj(x)[:1]
         if self.qkv_bias is not None:
             qkv = qkv + self.qkv_bias
         q, k, v = qkv.unflatten(-1, (-1, sum(self.shape.group_rows))).split(self.shape.group_rows, -1)
-        q = self._rotated(self._heads(q, documents, self.q_norm), documents)
-        k = self._rotated(self._heads(k, documents, self.k_norm), documents)
-        out = self.to_tokens(self.softmax_attention(q, k, self._heads(v, documents), self.scale, documents))
+        q = self.rotated(self._heads(q, documents, self.q_norm), documents)
+        k = self.rotated(self._heads(k, documents, self.k_norm), documents)
+        out = self.attend(q, k, self._heads(v, documents), documents)
         return self.o_proj(out * gate[0].sigmoid() if gate else out)[0]
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:

@@ -39,6 +39,8 @@ class LayerContext:
     """Megatron-Core's provider of Transformer Engine modules, if the run uses them."""
     layer_number: int = 1
     in_mtp: bool = False
+    passes_state: bool = False
+    """Whether the recurrent layers keep their tokens under context parallelism."""
 
     def linear_class(self, column: bool, local_shape: Sequence[int]) -> type:
         # A matrix that FP8 products cannot take stays in bf16.
@@ -59,6 +61,8 @@ class Layer(MegatronModule):
         self.context = context
         self.kernels = context.kernels
         self.tp_group, self.cp_group = context.groups.tp, context.groups.cp
+        self.head_ranks = self.cp_group.size()
+        """Among how many context-parallel ranks the heads are shared out."""
         self.specs = shape.tensors()
         self.parts: dict[Tensor, list[tuple[str, TensorSpec]]] = {}
         """The named tensors that lie one after another in each parameter."""
@@ -146,7 +150,7 @@ class Layer(MegatronModule):
     ) -> tuple[Tensor, ...]:
         """The three parts of a convolution, for this rank's heads. Only a fused one normalises and copies them."""
         widths = [self.local_shape(spec)[0] for _, spec in self.parts[weight]]
-        own = tuple(width // self.cp_group.size() for width in widths)
+        own = tuple(width // self.head_ranks for width in widths)
         x, weight = self.to_heads(x, documents, widths), self.for_own_heads(weight)
         bias = None if bias is None else self.for_own_heads(bias)
         if self.kernels.fuses("convolution"):
@@ -174,7 +178,7 @@ class Layer(MegatronModule):
 
         `widths` are those of the parts joined in x. Each part is shared out on its own.
         """
-        cp = self.cp_group.size()
+        cp = self.head_ranks
         if cp > 1:
             parts = x.flatten(1).split(list(widths or [x.shape[-1]]), -1)
             by_rank = torch.cat([part.unflatten(-1, (cp, -1)).transpose(0, 1) for part in parts], -1)
@@ -183,7 +187,7 @@ class Layer(MegatronModule):
 
     def to_tokens(self, x: Tensor) -> Tensor:
         """The inverse of `to_heads`: [rows, length, ...] to [own tokens, 1, channels]."""
-        cp = self.cp_group.size()
+        cp = self.head_ranks
         tokens = x.shape[0] * x.shape[1] // cp
         if cp > 1:
             x = all_to_all(self.cp_group, x.reshape(cp, tokens, -1)).transpose(0, 1)
@@ -192,7 +196,7 @@ class Layer(MegatronModule):
     def for_own_heads(self, parameter: Tensor) -> Tensor:
         """The rows of a per-channel or per-head parameter that belong to the channels `to_heads` returned."""
         cp = self.cp_group
-        if cp.size() == 1:
+        if self.head_ranks == 1:
             return parameter
         widths = [self.local_shape(spec)[0] for _, spec in self.parts[parameter]]
         return torch.cat([part.chunk(cp.size())[cp.rank()] for part in parameter.split(widths)])

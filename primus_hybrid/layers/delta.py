@@ -6,11 +6,12 @@ from torch import Tensor
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.interface import GateActivation
 from primus_hybrid.kernels.shared_gradient import reshaped
-from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.layers.state_passing import RecurrentMixer
 from primus_hybrid.shapes import DeltaShape, KDAShape
 
 
-class DeltaMixer(Layer):
+class DeltaMixer(RecurrentMixer):
     gate_activation: GateActivation
 
     def __init__(self, shape: DeltaShape, context: LayerContext) -> None:
@@ -32,9 +33,10 @@ class DeltaMixer(Layer):
         return projected
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
+        documents = self.scanned(documents)
         qkv, gate, decay, beta = self.project(self.in_proj, x, self.in_widths)
         if self.cp_group.size() > 1 and self.kernels.fuses("gates"):
-            # The convolution will keep an exchanged copy of its part. Views would keep the whole projection beside it.
+            # The convolution will keep a copy of its part. Views would keep the whole projection beside it.
             gate, decay = gate.contiguous(), decay.contiguous()
         q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
         unit = {"unit": True} if self.kernels.fuses("convolution") else {}

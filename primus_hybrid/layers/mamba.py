@@ -5,11 +5,12 @@ from megatron.core.tensor_parallel.mappings import all_gather_last_dim_from_tens
 from torch import Tensor
 
 from primus_hybrid.kernels import Documents
-from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.layers.state_passing import RecurrentMixer
 from primus_hybrid.shapes import Mamba2Shape
 
 
-class Mamba2(Layer):
+class Mamba2(RecurrentMixer):
     def __init__(self, shape: Mamba2Shape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
@@ -26,13 +27,13 @@ class Mamba2(Layer):
 
     def _whole_group(self, x: Tensor) -> Tensor:
         """All channels of the one group's B or C, of which each rank convolved a share."""
-        for group in (self.cp_group, self.tp_group):
-            if group.size() > 1:
+        for group, ranks in ((self.cp_group, self.head_ranks), (self.tp_group, self.tp_group.size())):
+            if ranks > 1:
                 x = all_gather_last_dim_from_tensor_parallel_region(x, group)
         return x
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        own = self.for_own_heads
+        own, documents = self.for_own_heads, self.scanned(documents)
         z, xbc, dt = self.project(self.in_proj, x, self.in_widths)
         x, b, c = self.convolve(xbc, self.conv, self.conv_bias, documents)
         if self.shape.groups == 1:

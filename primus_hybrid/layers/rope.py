@@ -57,9 +57,12 @@ class Rope:
         self.frequencies = _frequencies(model, dim)
         self.amplitude = _magnitude(model, model.mscale) / _magnitude(model, model.mscale_all_dim)
 
-    def __call__(self, x: Tensor, documents: Documents) -> Tensor:
-        """The result holds the first channels of all pairs, then the second. Queries and keys agree on that."""
+    def __call__(self, x: Tensor, documents: Documents, longest: int = 0) -> Tensor:
+        """The result holds the first channels of all pairs, then the second. Queries and keys agree on that.
+
+        `longest` bounds the positions, where they are not those of whole rows.
+        """
         if not self.enabled:
             return x
-        table = _table(self.frequencies, self.amplitude, documents.length, x.device)
+        table = _table(self.frequencies, self.amplitude, longest or documents.length, x.device)
         return self.kernels.rotate(x, table, self.adjacent_pairs, documents)

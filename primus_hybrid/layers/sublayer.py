@@ -2,9 +2,11 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.activation_policy.recompute.checkpointing import precision_aware_checkpoint
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer import TransformerConfig
@@ -77,6 +79,9 @@ class Sublayer(MegatronModule):
         self.multiplier = context.model.residual_multiplier
         self.label = f"mtp.{depth}." * is_mtp_layer + f"layers.{layer_number - 1}"
         """How the names of its tensors begin."""
+        self.place = layer_number - 1 + (len(shape.layers) + depth * len(shape.mtp_blocks[0]) if is_mtp_layer else 0)
+        """Its index in the shape's `all_layers`."""
+        self.recomputed = False
         self.norm: Any = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
         self.layer = kind_of(own).layer_class(
             own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
@@ -94,16 +99,24 @@ class Sublayer(MegatronModule):
         return update if self.multiplier == 1 else update * self.multiplier
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
+        step = partial(self._step, documents=packed_seq_params.documents)
+        if self.recomputed and torch.is_grad_enabled():
+            # After frozen weights the stream has no gradient, and the checkpoint would then give this layer none.
+            stream = hidden_states if hidden_states.requires_grad else hidden_states.detach().requires_grad_()
+            return precision_aware_checkpoint(step, self.config, self.tp_group, stream)
+        return step(hidden_states)
+
+    def _step(self, hidden_states: Tensor, documents: Documents | None) -> Tensor:
         if not self.fused:
             normed = hidden_states if self.post_norm else self.norm(hidden_states)
-            return hidden_states + self._update(normed, packed_seq_params.documents)
+            return hidden_states + self._update(normed, documents)
         # Megatron passes one tensor from sublayer to sublayer, so its norm rides on it. A hook may have changed it.
         normed, version = vars(hidden_states).pop("normed", (None, None))
         if self.post_norm:
             normed = hidden_states
         elif version != version_of(hidden_states):
             normed, hidden_states = self.norm(hidden_states, with_sum=True)
-        update = self._update(normed, packed_seq_params.documents)
+        update = self._update(normed, documents)
         if not self._next_norm:
             return hidden_states + update
         normed, hidden_states = self._next_norm[0](hidden_states, update, with_sum=True)

@@ -1,6 +1,6 @@
 """The model as one rank holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
@@ -20,13 +20,14 @@ from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_hea
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.layers.linear import Embedding
+from primus_hybrid.layers.sublayer import Sublayer
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.init import initial_tensor
 from primus_hybrid.model.pieces import Piece, find_pieces
 from primus_hybrid.model.runtime import Runtime
 from primus_hybrid.model.specs import megatron_pattern, stack_spec, transformer_config
-from primus_hybrid.planning.layout import virtual_stages
+from primus_hybrid.planning.layout import passes_state, recomputed_layers, virtual_stages
 from primus_hybrid.shapes import ModelShape, padded_vocab_size
 
 Values = Callable[[Piece], Tensor]
@@ -42,9 +43,10 @@ class ParallelModel:
         self.specs = self.shape.tensors()
         self.megatron = transformer_config(config, engine=runtime.engine is not None)
         groups, count = runtime.groups, virtual_stages(config)
-        spec = stack_spec(
-            LayerContext(config.model, self.megatron, groups, runtime.kernels, runtime.engine), self.shape
+        context = LayerContext(
+            config.model, self.megatron, groups, runtime.kernels, runtime.engine, passes_state=passes_state(config)
         )
+        spec = stack_spec(context, self.shape)
         with device or runtime.device, passing_for_cuda(runtime.device):
             self.chunks = [
                 HybridModel(
@@ -63,13 +65,21 @@ class ParallelModel:
             ]
         for chunk in self.chunks:
             drop_unused_head(chunk)
+        recomputed = recomputed_layers(config)
         for module in self.modules():
             if isinstance(module, VocabParallelEmbedding):
                 Embedding.take_over(module, runtime.kernels, config.model.embedding_multiplier)
-            # Under recompute each sublayer stands alone.
-            if isinstance(module, HybridStack) and not config.training.recompute_granularity:
-                for sublayer, following in pairwise(module.layers):
-                    sublayer.precede(following)
+            if isinstance(module, HybridStack) and not self.megatron.recompute_granularity:
+                self._link(module.layers, recomputed)
+
+    @staticmethod
+    def _link(sublayers: Sequence[Sublayer], recomputed: list[bool]) -> None:
+        """For a stack that Megatron does not recompute whole. A sublayer that is recomputed stands alone."""
+        for sublayer in sublayers:
+            sublayer.recomputed = recomputed[sublayer.place]
+        for sublayer, following in pairwise(sublayers):
+            if not (sublayer.recomputed or following.recomputed):
+                sublayer.precede(following)
 
     @cached_property
     def pieces(self) -> list[Piece]:

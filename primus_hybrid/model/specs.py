@@ -14,7 +14,7 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from primus_hybrid.config import Config, ModelConfig
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.layers.sublayer import StreamNorm, Sublayer
-from primus_hybrid.planning.layout import staged_pattern, virtual_stages
+from primus_hybrid.planning.layout import recomputed_layers, staged_pattern, virtual_stages
 from primus_hybrid.shapes import AttentionShape, ModelShape
 
 
@@ -47,7 +47,7 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
     tp = parallel.tensor_model_parallel_size
     attention = AttentionShape.from_model(model) if "*" in pattern.symbols else AttentionShape(0, tp, tp, 2)
     settings = _moe_settings(model) if "E" in pattern.symbols else {}
-    if training.recompute_granularity:
+    if all(recomputed_layers(config)):
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if training.precision == "fp8" and engine:
         # Scales from the current tensor leave no state to checkpoint.

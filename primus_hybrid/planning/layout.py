@@ -6,10 +6,14 @@ import math
 from functools import cache
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes.attention import SoftmaxShape
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
+
+GPUS_PER_NODE = 8
 
 
 def divisors(number: int) -> list[int]:
@@ -71,16 +75,58 @@ def data_parallel_size(config: Config, ranks: int) -> int:
     return ranks // config.parallel.ranks_per_replica
 
 
+def recomputed_layers(config: Config) -> list[bool]:
+    """For each sublayer of the trunk and then of every MTP block, whether it is recomputed."""
+    training, pattern = config.training, staged_pattern(config)
+    stages = [*pattern.stages[:-1], pattern.stages[-1] + pattern.mtp * pattern.mtp_depth]
+    return [
+        (training.recompute_granularity == "full" or KINDS[symbol].name.lower() in training.recompute_modules)
+        and index < (training.recompute_first_layers or len(stage))
+        for stage in stages
+        for index, symbol in enumerate(stage)
+    ]
+
+
+def passes_state(config: Config) -> bool:
+    """Whether the recurrent layers keep their tokens under CP.
+
+    Trading tokens for heads computes nothing twice, so `auto` keeps to it while the heads allow it and its traffic,
+    which grows with the length, stays inside a node.
+    """
+    parallel = config.parallel
+    ranks = parallel.tensor_model_parallel_size * parallel.context_parallel_size
+    recurrent = [layer for layer in set(ModelShape.from_model(config.model).all_layers) if layer.state_size()]
+    if parallel.context_parallel_size == 1 or parallel.linear_cp_mode == "headwise" or not recurrent:
+        return False
+    too_few = any(count % ranks for layer in recurrent for count in layer.heads().values())
+    return parallel.linear_cp_mode == "chunkwise" or too_few or ranks > GPUS_PER_NODE
+
+
 def _check_heads(config: Config) -> None:
     shape, parallel = ModelShape.from_model(config.model), config.parallel
     tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
-    heads = {name: count for layer in shape.all_layers for name, count in layer.heads().items()}
+    by_state, layers = passes_state(config), dict.fromkeys(shape.all_layers)
+    heads = {name: count for layer in layers for name, count in layer.heads().items()}
     for name, count in heads.items():
-        if count % (tp * cp):
+        if count % tp:
             raise UserError(
-                f"tensor_model_parallel_size x context_parallel_size = {tp * cp} does not divide {name} ({count}). "
-                f"For this model the product can be {_listed(divisors(math.gcd(*heads.values())))}."
+                f"tensor_model_parallel_size={tp} does not divide {name} ({count}). "
+                f"For this model it can be {_listed(divisors(math.gcd(*heads.values())))}."
             )
+    traded = [it for it in layers if not (isinstance(it, SoftmaxShape) or (by_state and it.state_size()))]
+    for layer in traded:
+        for name, count in layer.heads().items():
+            if count % (tp * cp):
+                allowed = divisors(math.gcd(*(count for it in traded for count in it.heads().values())))
+                other = " linear_cp_mode=auto has no such limit." * bool(layer.state_size())
+                raise UserError(
+                    f"tensor_model_parallel_size x context_parallel_size = {tp * cp} does not divide {name} "
+                    f"({count}). For this model the product can be {_listed(allowed)}.{other}"
+                )
+    by_blocks = any(isinstance(it, SoftmaxShape) and it.head_sets(tp, cp) < cp for it in layers)
+    fewest = max(by_state * (config.model.linear_conv_kernel_dim - 1), 2 * by_blocks)
+    if config.training.seq_length < fewest * cp:
+        raise UserError(f"context_parallel_size={cp} needs a seq_length of at least {fewest * cp} for this model.")
     if tp > 1:
         split = {name: spec.shape[spec.split] for name, spec in shape.specs().items() if spec.split is not None}
         split = {name: size for name, size in split.items() if name not in ("embedding", "output")}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from primus_hybrid.config import Config
-from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.planning.layout import data_parallel_size, passes_state, recomputed_layers, staged_pattern
 from primus_hybrid.planning.machine import plans_for_engine, uses_hopper_workaround
 from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
 from primus_hybrid.shapes.optimizer import ADAMW, MUON, ROUND_VALUES, OptimizerShape
@@ -50,6 +50,9 @@ class MemoryModel:
         layers = iter(self.shape.layers)
         self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
         self.stages[-1] += [layer for block in self.shape.mtp_blocks for layer in block]
+        recomputed = iter(recomputed_layers(config))
+        self.recomputed = [[next(recomputed) for _ in stage] for stage in self.stages]
+        self.passes_state = passes_state(config)
         self._largest_matrix = {
             layer: max(self._local_size(spec) for spec in layer.specs.values()) for layer in set(self.shape.all_layers)
         }
@@ -122,8 +125,6 @@ class MemoryModel:
             scratch += self._largest_matrix[layer] * work.itemsize
         if self.fp8 and not self.engine:
             scratch = max(scratch, self._fp8_scratch(layer, work) + 2 * stream)
-        if self.config.training.recompute_granularity:
-            return Activations(stream, kept + scratch)
         return Activations(kept, scratch)
 
     def _fp8_input(self, layer: LayerShape, work: Workload) -> float:
@@ -178,10 +179,15 @@ class MemoryModel:
             self.hopper_workaround,
             self.unfused,
             training.keep_scan_states,
+            self.passes_state,
         )
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
         sublayers = {layer: self._sublayer(layer, work) for layer in self._largest_matrix}
-        stages = [[sublayers[layer] for layer in stage] for stage in self.stages[device :: self.pp]]
+        again = {layer: Activations(stream, it.kept + it.scratch) for layer, it in sublayers.items()}
+        stages = [
+            [(again if recomputed else sublayers)[layer] for layer, recomputed in zip(stage, marks, strict=True)]
+            for stage, marks in zip(self.stages[device :: self.pp], self.recomputed[device :: self.pp], strict=True)
+        ]
         kept = [sum(layer.kept for layer in stage) + stream for stage in stages]
         micro_batches = max(training.global_batch_size // data_parallel_size(self.config, self.ranks) // work.rows, 1)
         waiting = self._waiting(device, micro_batches, kept)

@@ -11,14 +11,16 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB
-from primus_hybrid.planning.layout import check_layout, divisors, micro_batch_sizes
+from primus_hybrid.planning.layout import GPUS_PER_NODE, check_layout, divisors, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget
 from primus_hybrid.planning.memory import Memory, MemoryModel, ObjectiveMemory
-from primus_hybrid.planning.speed import GPUS_PER_NODE, SpeedModel
+from primus_hybrid.planning.speed import SpeedModel
 
 USABLE_SHARE = 0.9
 """Of the budget. The rest is left to the allocator, the runtime and communication buffers."""
 LARGEST_MICRO_BATCH = 1 << 16
+SHORTEST_FAR_SHARE = 4096
+"""The search lets CP cross nodes only while a rank keeps so many tokens of each sample."""
 AUTO_TOKENS = {True: 1 << 17, False: 1 << 12}
 """More tokens than this in a micro-batch gain nothing on a GPU, or on a CPU, so `auto` stops there."""
 
@@ -71,9 +73,14 @@ def _layouts(config: Config, ranks: int) -> Iterator[Config]:
     has_experts = "E" in config.model.pattern.symbols
     in_node = [size for size in divisors(ranks) if size <= GPUS_PER_NODE]
     for tp, cp, pp, ep, recompute in itertools.product(
-        in_node, in_node, divisors(ranks), divisors(ranks) if has_experts else [1], (None, "full")
+        in_node, divisors(ranks), divisors(ranks), divisors(ranks) if has_experts else [1], (None, "full")
     ):
-        if tp * cp > GPUS_PER_NODE or ranks % (tp * cp * pp) or ranks % (ep * pp):
+        far = tp * cp > GPUS_PER_NODE
+        if (
+            (far and config.training.seq_length < cp * SHORTEST_FAR_SHARE)
+            or ranks % (tp * cp * pp)
+            or ranks % (ep * pp)
+        ):
             continue
         parallel = dataclasses.replace(
             config.parallel,
@@ -84,7 +91,13 @@ def _layouts(config: Config, ranks: int) -> Iterator[Config]:
             virtual_pipeline_model_parallel_size=None,
             expert_model_parallel_size=ep,
         )
-        training = dataclasses.replace(config.training, micro_batch_size="auto", recompute_granularity=recompute)
+        training = dataclasses.replace(
+            config.training,
+            micro_batch_size="auto",
+            recompute_granularity=recompute,
+            recompute_modules=[],
+            recompute_first_layers=None,
+        )
         yield dataclasses.replace(config, parallel=parallel, training=training)
 
 
@@ -140,6 +153,10 @@ def _layout_words(config: Config, instead_of: Config) -> list[str]:
     words += ["sequence_parallel=true"] * parallel.sequence_parallel
     if training.recompute_granularity or instead_of.training.recompute_granularity:
         words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
+    if training.recompute_modules or instead_of.training.recompute_modules:
+        words.append(f"recompute_modules={','.join(training.recompute_modules) or '[]'}")
+    if training.recompute_first_layers or instead_of.training.recompute_first_layers:
+        words.append(f"recompute_first_layers={training.recompute_first_layers or 'null'}")
     return words
 
 

@@ -4,12 +4,18 @@ import itertools
 from functools import cache
 
 from primus_hybrid.config import Config
-from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
+from primus_hybrid.planning.layout import (
+    GPUS_PER_NODE,
+    data_parallel_size,
+    passes_state,
+    recomputed_layers,
+    staged_pattern,
+)
 from primus_hybrid.planning.machine import plans_for_engine
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape
+from primus_hybrid.shapes.attention import SoftmaxShape
 from primus_hybrid.shapes.optimizer import MUON, newton_schulz_flops
 
-GPUS_PER_NODE = 8
 HALF_RATE_TOKENS = 1024
 """A GPU is assumed to reach half its rate on matrix products with this many rows."""
 
@@ -42,30 +48,37 @@ class SpeedModel:
         rate = tp * self.hardware.peak_tflops * 1e12 * self.hardware.assumed_mfu
         fp8_peak = self.hardware.peak_fp8_tflops if training.precision == "fp8" else None
         saved_a_flop = (1 / self.hardware.peak_tflops - 1 / fp8_peak) / (tp * 1e12) if fp8_peak else 0
-        passes = 3 if training.recompute_granularity else 2
+        by_state = passes_state(config)
         stream = shape.hidden * (4 if training.precision == "fp32" else 2)
 
         @cache
-        def seconds_per_token(layer: LayerShape) -> tuple[float, float]:
+        def seconds_per_token(layer: LayerShape, recomputed: bool) -> tuple[float, float]:
+            passes, flops = 2 + recomputed, layer.flops(length)
             exchanges = 2 * self._transfer(stream, tp, tp)
             if isinstance(layer, MoEShape):
                 exchanges += 2 * self._transfer(stream / shape.hidden * layer.expert.hidden / tp * layer.top_k, ep, ep)
+            elif by_state and layer.state_size():
+                # The states are counted once a row, and the scan as twice its own work.
+                exchanges += self._transfer(4 * layer.state_size() / tp * cp / self.tokens_per_row, cp, tp * cp)
+                flops += 6 * layer.mixing_flops(length)
             elif layer.heads():
-                exchanges += 4 * self._transfer(stream / tp, cp, tp * cp)
+                # Queries and outputs travel once, and keys and values to each rank that has their heads.
+                turns = cp // layer.head_sets(tp, cp) if isinstance(layer, SoftmaxShape) else 1
+                exchanges += (2 + 2 * turns) * self._transfer(stream / tp, cp, tp * cp)
             in_fp8 = layer.matrix_weights()
             if isinstance(layer, MoEShape) and not plans_for_engine(config):
                 in_fp8 = layer.shared.matrix_weights() if layer.shared else 0
-            computing = layer.flops(length) / rate - 6 * in_fp8 * saved_a_flop
+            computing = flops / rate - 6 * in_fp8 * saved_a_flop
             return computing * (passes + 1) / 3, passes * exchanges
 
-        stages, layers = staged_pattern(config).stages, iter(shape.layers)
+        stages, layers = staged_pattern(config).stages, zip(shape.layers, recomputed_layers(config), strict=False)
         self.bubble = (pp - 1) * pp / len(stages)
         self.devices = [[0.0, 0.0] for _ in range(pp)]
         """Seconds a token that each pipeline device computes, and that it communicates."""
         self.devices[-1][0] = shape.head_flops(length) / rate
         for index, stage in enumerate(stages):
-            for layer in itertools.islice(layers, len(stage)):
-                for kind, seconds in enumerate(seconds_per_token(layer)):
+            for layer, recomputed in itertools.islice(layers, len(stage)):
+                for kind, seconds in enumerate(seconds_per_token(layer, recomputed)):
                     self.devices[index % pp][kind] += seconds
         # Gradients go out in fp32 and weights come back in bf16.
         experts = sum(layer.expert_parameters for layer in shape.all_layers if isinstance(layer, MoEShape))

@@ -1,5 +1,6 @@
 """Shapes of MLA and grouped-query attention."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -12,8 +13,21 @@ def _angles(work: Workload, rotated: int) -> float:
     return work.rows * work.seq_length * 2 * rotated * 4 if "rope" in work.unfused else 0
 
 
+class SoftmaxShape(LayerShape):
+    """TP must divide its heads. Context-parallel ranks beyond them share the queries."""
+
+    def head_sets(self, tp: int, cp: int) -> int:
+        """Into how many sets the context-parallel ranks split this rank's heads."""
+        (heads,) = self.heads().values()
+        return math.gcd(heads // tp, cp)
+
+    def turns(self, work: Workload) -> int:
+        """Ranks that hold the keys and values of the same heads."""
+        return work.cp // self.head_sets(work.tp, work.cp)
+
+
 @dataclass(frozen=True)
-class MLAShape(LayerShape):
+class MLAShape(SoftmaxShape):
     """Rows of `q_proj` and `q_b_proj` are [plain, rotated] a head, those of `kv_b_proj` [key, value] a head, and
     those of `kv_a_proj` [latent, shared rotated key]. RoPE rotates adjacent pairs."""
 
@@ -87,7 +101,7 @@ class MLAShape(LayerShape):
 
 
 @dataclass(frozen=True)
-class AttentionShape(LayerShape):
+class AttentionShape(SoftmaxShape):
     """Rows of `qkv_proj` and `qkv_bias` are in Megatron's order: for each group its query heads, its key and its value.
     RoPE rotates a head's first channels, and pairs each with the one half as many places on."""
 

@@ -90,6 +90,7 @@ class Workload:
     hopper_workaround: bool = False
     unfused: frozenset[str] = frozenset()
     keep_scan_states: bool = False
+    passes_state: bool = False
 
     @property
     def tokens(self) -> float:
@@ -140,6 +141,10 @@ class LayerShape(ABC):
     def heads(self) -> dict[str, int]:
         """The head counts, by setting, that TP x CP must divide."""
         return {}
+
+    def state_size(self) -> int:
+        """Values that a rank passes on under CP. If there are any, TP alone must divide the heads of that mode."""
+        return 0
 
     def mixing_flops(self, seq_length: int) -> float:
         """Multiply-adds a token of the forward pass that involve no weight matrix."""

@@ -52,6 +52,9 @@ class Mamba2Shape(LayerShape):
             return {"mamba_num_heads": self.num_heads, "mamba_state_dim": self.state}
         return {"mamba_num_groups": self.groups}
 
+    def state_size(self) -> int:
+        return self.inner * self.state + self.num_heads
+
     def mixing_flops(self, seq_length: int) -> float:
         # One write to the state and one read a token.
         return 2 * self.inner * self.state

@@ -86,6 +86,9 @@ class DeltaShape(LayerShape):
     def heads(self) -> dict[str, int]:
         return {"linear_num_key_heads": self.key_heads}
 
+    def state_size(self) -> int:
+        return self.value_heads * self.key_dim * (self.key_dim + self.value_dim)
+
     def mixing_flops(self, seq_length: int) -> float:
         # The recurrence meets the state three times a token: to predict the value, to write, and to read.
         return 3 * self.value_heads * self.key_dim * self.value_dim

@@ -9,10 +9,13 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import WEIGHT
 from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels.documents import Part
 from primus_hybrid.kernels.states import delta_rule_state, state_space_state
 from primus_hybrid.layers.sublayer import Sublayer
 from primus_hybrid.model.optimizer import squared_norm
@@ -50,8 +53,11 @@ class _Sums:
 class _WatchedKernels:
     """Stands in for one layer's kernels, and measures the decay and the state of any recurrence that it runs."""
 
-    def __init__(self, kernels: Kernels, label: str, sums: _Sums, has_first_sample: bool) -> None:
+    def __init__(
+        self, kernels: Kernels, label: str, sums: _Sums, has_first_sample: bool, cp: dist.ProcessGroup
+    ) -> None:
         self._kernels, self._label, self._sums, self._wants_state = kernels, label, sums, has_first_sample
+        self._cp = cp
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
@@ -69,13 +75,27 @@ class _WatchedKernels:
         start, stop = max(itertools.pairwise(edges), key=lambda pair: pair[1] - pair[0])
         return slice(start, min(stop, start + STATE_TOKENS))
 
+    def _measured(self, documents: Documents, *inputs: Tensor) -> list[Tensor]:
+        """The inputs at the tokens after which the state is measured, on whichever ranks those are."""
+        if not isinstance(documents, Part):
+            return [x[0, self._longest_document(documents)] for x in inputs]
+        part, found = self._longest_document(documents.whole), []
+        for x in inputs:
+            # Padding by less than nothing cuts tokens off.
+            before = min(max(documents.first - part.start, -documents.length), count := part.stop - part.start)
+            own = (
+                F.pad(x[0], (0, 0) * (x.dim() - 2) + (before, count))[:count].to(torch.float32, copy=True).contiguous()
+            )
+            dist.all_reduce(own, group=self._cp)
+            found.append(own)
+        return found
+
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         with torch.no_grad():
             if self._note_decay(log_decay):
-                part = self._longest_document(documents)
-                state = delta_rule_state(*(x[0, part] for x in (q, k, v, log_decay, beta)))
+                state = delta_rule_state(*self._measured(documents, q, k, v, log_decay, beta))
                 self._sums.add_squares(f"state_rms/{self._label}", state)
         return self._kernels.delta_rule(q, k, v, log_decay, beta, documents, unit)
 
@@ -84,8 +104,8 @@ class _WatchedKernels:
     ) -> Tensor:
         with torch.no_grad():
             if self._note_decay(dt * a):
-                part = self._longest_document(documents)
-                state = state_space_state(x[0, part], dt[0, part], a, b[0, part], c[0, part])
+                values, steps, keys, queries = self._measured(documents, x, dt, b, c)
+                state = state_space_state(values, steps, a, keys, queries)
                 self._sums.add_squares(f"state_rms/{self._label}", state)
         return self._kernels.state_space(x, dt, a, b, c, d, documents)
 
@@ -114,7 +134,7 @@ class Diagnostics(Callback):
             layer, has_first_sample = sublayer.layer, training.stepper.groups.dp.rank() == 0
             self._watching.enter_context(layer.register_forward_hook(partial(note_output, sublayer.label)))
             self._watching.callback(setattr, layer, "kernels", layer.kernels)
-            layer.kernels = _WatchedKernels(layer.kernels, sublayer.label, sums, has_first_sample)
+            layer.kernels = _WatchedKernels(layer.kernels, sublayer.label, sums, has_first_sample, layer.cp_group)
 
     @staticmethod
     def _sublayers(training: Training) -> list[Sublayer]:
