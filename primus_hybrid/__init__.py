@@ -13,6 +13,7 @@ _HOMES = {
     "open_run": "api",
     "Run": "api",
     "evaluate": "api",
+    "lm_eval_model": "api",
     "generate": "api",
     "export": "api",
     "Callback": "training.callbacks",

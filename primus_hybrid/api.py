@@ -1,5 +1,6 @@
 """The Python interface. Importing it is light; torch and Megatron-Core load with the first model."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,21 +10,23 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import read_origin
 from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
-from primus_hybrid.config.schema import add_model_setting
+from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
+from primus_hybrid.evaluation.recall import Recall
+from primus_hybrid.evaluation.tasks import Tasks, require_lm_eval
 from primus_hybrid.hardware.devices import visible_gpus
+from primus_hybrid.inference.trained import open_trained, scorer
 from primus_hybrid.launch.preflight import launchable
 from primus_hybrid.launch.start import launch
-from primus_hybrid.model.loading import load_model
 from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.shapes import LayerShape
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.objective import Objective
 from primus_hybrid.training.signals import stopping_at_once
-from primus_hybrid.training.tokenizer import run_tokenizer
 
 if TYPE_CHECKING:
     from primus_hybrid.convert.conversion import Conversion
+    from primus_hybrid.evaluation.harness import HybridLM
     from primus_hybrid.layers.base import Layer
 
 
@@ -86,6 +89,10 @@ def train(
     return Run(config.run.path)
 
 
+def _note(text: str) -> None:
+    print(f"note: {text}", file=sys.stderr)
+
+
 def evaluate(
     run: str | Path | Run,
     *,
@@ -96,22 +103,60 @@ def evaluate(
     by_position: bool = False,
     text_field: str | None = None,
     precision: str | None = None,
+    recall: bool = False,
+    tasks: str | Sequence[str] = (),
+    num_fewshot: int | None = None,
+    seed: int | None = None,
 ) -> dict[str, Any]:
-    """What `primus-cli eval --json` prints, for a corpus or for one text."""
-    if (data is None) == (text is None):
-        raise UserError("Give evaluate() either data or text.")
-    saved = read_run_config(folder := RunFolder.parse(str(run))[0])
-    tokenizer = run_tokenizer(folder)
+    """What `primus-cli eval --json` prints: the loss on a corpus or on one text, recall, and the scores of tasks."""
+    has_loss = data is not None or text is not None
+    if (data is not None and text is not None) or not (has_loss or recall or tasks):
+        raise UserError("Give evaluate() either data or text, or recall or tasks.")
+    for name, value, least in (("seq_length", seq_length, 1), ("max_samples", max_samples, 1), ("seed", seed, 0)):
+        if value is not None and value < least:
+            raise UserError(f"{name} is {value}, but must be at least {least}.")
+    for is_idle, words in (
+        (by_position and not has_loss, "--by-position needs --data or --text"),
+        (text_field and not has_loss, "--text-field needs --data"),
+        (seed is not None and not recall, "--seed needs --recall"),
+        (num_fewshot is not None and (num_fewshot < 0 or not tasks), "--num-fewshot is 0 or more, and needs --tasks"),
+    ):
+        if is_idle:
+            raise UserError(f"{words}.")
+    if text is not None:
+        sizes = {} if recall or tasks else {"--seq-length": seq_length, "--max-samples": max_samples}
+        for name in filter((given := sizes | {"--text-field": text_field}).get, given):
+            _note(f"{name} does not apply to --text, which is scored whole.")
+    trained = open_trained(str(run))
     from primus_hybrid.inference.evaluation_data import open_for_scoring
 
-    length = seq_length or saved.training.seq_length
-    samples = None if data is None else open_for_scoring(str(data), tokenizer, saved, length, text_field)
-    model = load_model(str(run), precision=precision or ("bf16" if data and visible_gpus() else "fp32"))
+    tokenizer, length = trained.tokenizer, seq_length or trained.config.training.seq_length
+    samples = None if data is None else open_for_scoring(str(data), tokenizer, trained.config, length, text_field)
+    suites: dict[str, Recall | Tasks] = {}
+    if recall:
+        suites["recall"] = Recall(tokenizer, length, max_samples or TrainingConfig.eval_recall_samples, seed or 0)
+    if tasks:
+        names = [tasks] if isinstance(tasks, str) else [*map(str, tasks)]
+        suites["tasks"] = loaded = Tasks(names, tokenizer, length, max_samples, num_fewshot)
+        for note in loaded.notes:
+            _note(note)
+    model = trained.load(precision or ("bf16" if text is None and visible_gpus() else "fp32"))
     from primus_hybrid.inference.evaluate import score_samples, score_text
 
-    if samples is None:
-        return score_text(model, tokenizer, text or "")
-    return score_samples(model, tokenizer, samples, max_samples, by_position)
+    result = {} if text is None else score_text(model, tokenizer, text)
+    result |= {} if samples is None else score_samples(model, tokenizer, samples, max_samples, by_position)
+    return result | {name: suite.measure(scorer(model, length)) for name, suite in suites.items()}
+
+
+def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, precision: str | None = None) -> "HybridLM":
+    """A model for `lm_eval.simple_evaluate`, which runs straight on a checkpoint."""
+    require_lm_eval()
+    trained = open_trained(str(run))
+    model = trained.load(precision or ("bf16" if visible_gpus() else "fp32"))
+    from primus_hybrid.evaluation.harness import HybridLM
+
+    length = seq_length or trained.config.training.seq_length
+    return HybridLM(scorer(model, length), trained.tokenizer, length, _note)
 
 
 def generate(

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import apply_environment, check_back_ends, runs_on_gpu
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from primus_hybrid.model.model import ParallelModel
 
 
@@ -39,20 +42,35 @@ def _empty_model(config: Config, meta: bool = False) -> "ParallelModel":
     return ParallelModel(config, start_runtime(config), torch.device("meta") if meta else None)
 
 
+def _whole_model(config: Config, precision: str, cpu: bool) -> "ParallelModel":
+    """In this one process and ready to score, with its weights unset."""
+    config = copy.deepcopy(config)
+    config.parallel = ParallelConfig()
+    config.hardware = HardwareConfig() if cpu else detected_hardware()
+    training = config.training
+    training.precision, training.recompute_granularity, training.transformer_impl = precision, None, "local"
+    training.recompute_modules, training.recompute_first_layers = [], None
+    # FLA's kernels round fp32 products to fewer bits.
+    training.kernel_backend = "chunked" if precision == "fp32" else "auto"
+    model = _empty_model(config)
+    for chunk in model.chunks:
+        chunk.eval()
+    return model
+
+
+def model_with_tensors(config: Config, read: Callable[[str], "Tensor"], precision: str) -> "ParallelModel":
+    """The whole model in this one process. `read` gives each tensor by its name."""
+    config = editable(finish(config, {"model.vocab_size": config.model.vocab_size}, resume=False))
+    model = _whole_model(config, precision, cpu=False)
+    model.fill(lambda piece: read(piece.name)[piece.region.slices])
+    return model
+
+
 def load_model(run: str | Path, *, precision: str = "fp32", cpu: bool = False) -> "ParallelModel":
     """The whole model of `RUN` or `RUN@STEP` in this one process, whatever layout trained it."""
     from primus_hybrid.checkpoint import open_checkpoint
 
     checkpoint = open_checkpoint(run)
-    config = copy.deepcopy(checkpoint.config)
-    config.parallel = ParallelConfig()
-    config.hardware = HardwareConfig() if cpu else detected_hardware()
-    training = config.training
-    training.precision, training.recompute_granularity, training.transformer_impl = precision, None, "local"
-    # FLA's kernels round fp32 products to fewer bits.
-    training.kernel_backend = "chunked" if precision == "fp32" else "auto"
-    model = _empty_model(config)
+    model = _whole_model(checkpoint.config, precision, cpu)
     model.fill(model.values_in(checkpoint))
-    for chunk in model.chunks:
-        chunk.eval()
     return model

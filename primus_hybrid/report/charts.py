@@ -67,7 +67,7 @@ def short_number(value: float) -> str:
     return f"{value:.4g}"
 
 
-def _plot(axes: Axes, tokens: np.ndarray, values: np.ndarray, index: int) -> None:
+def plot_line(axes: Axes, tokens: np.ndarray, values: np.ndarray, index: int) -> None:
     colour, dashes = line_style(index)
     if len(values) > MAX_POINTS:
         # The band keeps the spikes that a mean would hide.
@@ -106,7 +106,7 @@ def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
     def fill(figure: Figure) -> None:
         axes = figure.subplots()
         for index, (tokens, values) in series.items():
-            _plot(axes, tokens, values * chart.scale, index)
+            plot_line(axes, tokens, values * chart.scale, index)
             _mark(axes, runs[index], index)
         axes.set(xlabel="tokens", ylabel=chart.unit)
         axes.set_xlim(0, 1.02 * max(run.tokens[-1] for run in runs))
@@ -139,7 +139,7 @@ def draw_sources(run: Run) -> str | None:
     def fill(figure: Figure) -> None:
         axes = figure.subplots()
         for index, name in enumerate(names):
-            _plot(axes, *run.series(name, by_step=True), index)
+            plot_line(axes, *run.series(name, by_step=True), index)
         axes.legend(axes.lines, [name.partition("/")[2].lstrip("_") for name in names], frameon=False)
         axes.set(xlabel="step", ylabel="nats per token")
 

@@ -13,6 +13,7 @@ import numpy as np
 from primus_hybrid.config.saved import nested
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.charts import CHARTS, draw, draw_sources, line_style, short_number
+from primus_hybrid.report.evaluations import draw_evaluations, last_scores
 from primus_hybrid.report.layers import FIGURES, draw_layers
 from primus_hybrid.report.runs import Run
 
@@ -53,6 +54,8 @@ def render(runs: Sequence[Run]) -> str:
             for name, run in zip(_names(runs), runs, strict=True)
             if (svg := draw_sources(run))
         ],
+        evaluations=draw_evaluations(runs),
+        scores=last_scores(runs),
         differences={name: values for name, values in rows.items() if len(set(values)) > 1},
         shared={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
         recent_steps=RECENT_STEPS,

@@ -13,6 +13,8 @@ from primus_hybrid.errors import UserError
 
 Record = dict[str, Any]
 COPY_BYTES = 1 << 20
+RECALL, TASK = "recall/", "task/"
+"""Begin the names `recall/TASK/DISTANCE` and `task/TASK/METRIC`."""
 
 
 def json_safe(record: Record) -> Record:

@@ -12,6 +12,7 @@ from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
 from primus_hybrid.run import Record
+from primus_hybrid.run.metrics import RECALL, TASK
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.shapes.optimizer import MUON
 from primus_hybrid.simulation import is_simulated
@@ -87,6 +88,16 @@ def kernel_summary(checks: list[KernelCheck]) -> str:
     return f"kernels: {len(checks)} uses agree with the reference; the furthest is {worst.name}, by {worst.error:.1e}"
 
 
+def _evaluated(record: Record) -> list[str]:
+    """A line for each task of recall, and for each of lm-eval's first tasks."""
+    lines: dict[str, str] = {}
+    for name, value in record.items():
+        if name.startswith((RECALL, TASK)) and value is not None:
+            task, _, figure = name.rpartition("/")
+            lines[task] = f"{lines.get(task, task)}  {figure}: {value:.4g}"
+    return [*lines.values()][: 2 * MOST_SOURCES]
+
+
 class Console:
     """Silent on every rank but the first."""
 
@@ -138,6 +149,8 @@ class Console:
             names = ["val_loss", "val_bits_per_byte", *names * (1 < len(names) <= MOST_SOURCES)]
             figures = (f"{name} {record[name]:.4f}" for name in names if record.get(name) is not None)
             self.say("  ".join([f"step {step}/{self._last}", *figures]))
+        for line in _evaluated(record):
+            self.say(f"step {step}/{self._last}  {line}")
         if reason and step >= self._first:
             self.say(f"{'note' if reason == ASKED else 'warning'}: step {step} was skipped: {CAUSES[reason]}.")
 

@@ -24,7 +24,7 @@ class Start:
     recent: list[Record] = field(default_factory=list)
     """The records of the last steps."""
     unlogged: Record | None = None
-    """The checkpoint's own record, if its line is still to be written or its validation still to be done."""
+    """The checkpoint's own record, if its line, its validation or its evaluation is still to come."""
 
     @property
     def done(self) -> int:
@@ -109,15 +109,15 @@ def find_start(config: Config, hosts: dist.ProcessGroup, say: Callable[[str], No
     return Start("new")
 
 
-def recall_records(start: Start, config: Config, validates_here: bool, hosts: dist.ProcessGroup) -> None:
-    """Fills in `recent` and `unlogged`, as the leading rank finds them."""
+def recall_records(start: Start, config: Config, due: list[str], hosts: dist.ProcessGroup) -> None:
+    """Fills in `recent` and `unlogged`, as the leading rank finds them. `due` begin the step's metrics' names."""
     if not (start.checkpoint and (done := start.done)):
         return
     metrics = start.checkpoint.run.metrics_file
     own = list(metrics.read(done - steps_remembered(config.training), done)) if hosts.rank() == 0 else []
     start.recent = from_all_ranks(own, hosts)[0]
     if start.recent and start.recent[-1]["step"] == done:
-        if validates_here and "val_loss" not in start.recent[-1]:
+        if not all(any(name.startswith(prefix) for name in start.recent[-1]) for prefix in due):
             start.unlogged = start.recent[-1]
     elif saved := start.checkpoint.manifest.record:
         start.recent.append(saved)

@@ -24,6 +24,7 @@ from primus_hybrid.training import agreement, resume
 from primus_hybrid.training.beginning import begin, refuse_to_spoil, write_account
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.callbacks.diagnostics import Diagnostics
+from primus_hybrid.training.callbacks.evaluation import Evaluation, evaluated_prefixes
 from primus_hybrid.training.callbacks.product_tuning import tuned_products
 from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
@@ -92,7 +93,8 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
         raise UserError(
             f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
         )
-    recall_records(start, config, bool(corpus.valid) and is_validated(config, done), hosts)
+    due = ["val_loss"] * (bool(corpus.valid) and is_validated(config, done)) + evaluated_prefixes(config)
+    recall_records(start, config, due, hosts)
     if done >= (config.training.train_iters or 0):
         message = resume.nothing_left(config, run, done, changes)
         if not start.unlogged or done > (config.training.train_iters or 0):
@@ -142,6 +144,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         _settle(job, corpus, start, hosts)
         if not _has_work(config := job.config, corpus, start, hosts, console):
             return
+        evaluation = Evaluation.if_asked(config, corpus.tokenizer, hosts)
         console.say(summary(job.plan(), corpus, start.described(config)))
         tuning = stack.enter_context(tuned_products(config, console.say))
         stepper = _stepper(job, corpus, start, console)
@@ -155,7 +158,9 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
             training = Training(stepper, start.done, folder, hosts, console, watchdog)
             facts = {"fingerprints": corpus.fingerprints, "data": corpus.history.saved(), "origins": start.origins}
-            Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus)]).run(on_training)
+            Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus), *evaluation]).run(
+                on_training
+            )
         if stepper.device.type == "cuda":
             # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

@@ -35,6 +35,7 @@ class Training:
         self.config, self.model, self.leads, self.say = stepper.config, stepper.model, hosts.rank() == 0, console.say
         self.step = step
         """The step that is under way, or else the last one."""
+        self.saved_step = step
         self.stop_reason = ""
         self.is_urgent = False
         """Whether the stop leaves no time to validate."""

@@ -34,7 +34,7 @@ class Trainer:
         self.saver = Saver(self.stepper.optimizer, facts, training.folder, training.say)
         self.flops_per_token = training.model.shape.flops_per_token(self.config.training.seq_length)
         self.metrics: Metrics | None = None
-        self.saved_step, self.stall = start.done, 0.0
+        self.stall = 0.0
 
     def run(self, on_training: Callable[[], None]) -> None:
         training = self.training
@@ -157,14 +157,14 @@ class Trainer:
 
     def _save(self, record: Record) -> None:
         training = self.training
-        if self.saved_step == training.step or not self.config.checkpoint.save_checkpoints:
+        if training.saved_step == training.step or not self.config.checkpoint.save_checkpoints:
             return
         began = time.perf_counter()
         training.watchdog.beat(f"the checkpoint of step {training.step}")
         if self.metrics:
             self.metrics.flush()
         self.saver.save(record, last=bool(training.stop_reason) or training.step == self.last)
-        self.saved_step, self.stall = training.step, time.perf_counter() - began
+        training.saved_step, self.stall = training.step, time.perf_counter() - began
 
     def _after_step(self, record: Record) -> None:
         self._call("after_step", record)

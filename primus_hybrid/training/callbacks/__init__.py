@@ -28,7 +28,7 @@ class Callback:
         """Before the step is saved."""
 
     def after_step(self, training: "Training", record: Record) -> None:
-        """After any save and validation. What the leading rank adds to `record` is logged with the step."""
+        """After any save, validation and evaluation. What the leading rank adds to `record` is logged with the step."""
 
     def on_end(self, training: "Training") -> None:
         """After the last step of this launch, also when it ends in an error."""

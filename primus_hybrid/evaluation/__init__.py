@@ -1,0 +1,1 @@
+"""Recall and lm-eval's tasks, on a model in any layout. `eval` and the training loop both use them."""

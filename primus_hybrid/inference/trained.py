@@ -1,0 +1,59 @@
+"""What `eval` scores: a run's checkpoint, or a transformers folder."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from primus_hybrid.compat.quiet import import_megatron
+from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.compose import detected_hardware
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.errors import UserError
+from primus_hybrid.evaluation.requests import Score
+from primus_hybrid.hardware.devices import visible_gpus
+from primus_hybrid.model.loading import load_model, model_with_tensors
+from primus_hybrid.planning.plan import AUTO_TOKENS
+from primus_hybrid.run import RunFolder
+from primus_hybrid.training.tokenizer import run_tokenizer
+
+if TYPE_CHECKING:
+    from primus_hybrid.model.model import ParallelModel
+
+
+@dataclass(frozen=True)
+class Trained:
+    config: Config
+    tokenizer: Tokenizer
+    load: Callable[[str], "ParallelModel"]
+    """Gives the whole model in this process, in the named precision."""
+
+
+def open_trained(name: str) -> Trained:
+    """The weights are read later, so that other mistakes show first."""
+    folder, step = RunFolder.parse(name)
+    could_be_on_the_hub = step is None and name.count("/") == 1 and not Path(name).expanduser().parent.exists()
+    if (Path(name).expanduser() / "config.json").is_file() or could_be_on_the_hub:
+        return _exported(name)
+    return Trained(read_run_config(folder), run_tokenizer(folder), lambda kind: load_model(name, precision=kind))
+
+
+def _exported(name: str) -> Trained:
+    import_megatron(cpu=not visible_gpus())
+    from primus_hybrid.convert.hf.configs import quiet_transformers
+    from primus_hybrid.convert.source import open_source
+
+    quiet_transformers()
+    source = open_source(name)
+    if source.tokenizer is None:
+        raise UserError(f"{name} has no tokenizer, so it cannot read text. Put the model's own in that folder.")
+    config = Config(model=source.weights.model, hardware=detected_hardware())
+    config.training.seq_length = min(config.training.seq_length, config.model.max_position_embeddings)
+    return Trained(config, source.tokenizer, lambda kind: model_with_tensors(config, source.weights.read, kind))
+
+
+def scorer(model: "ParallelModel", length: int) -> Score:
+    """For requests of up to `length` tokens, in one process."""
+    from primus_hybrid.evaluation.scorer import Scorer
+
+    return Scorer(model, max(length, AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4)))

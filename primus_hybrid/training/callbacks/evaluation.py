@@ -1,0 +1,102 @@
+"""Recall and lm-eval's tasks, at each save."""
+
+import contextlib
+from collections.abc import Sequence
+
+import torch.distributed as dist
+
+from primus_hybrid.config import Config
+from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.errors import UserError
+from primus_hybrid.evaluation.recall import Recall
+from primus_hybrid.evaluation.requests import Answer, Request, Score
+from primus_hybrid.evaluation.scorer import NotFinite, Scorer
+from primus_hybrid.evaluation.tasks import Scores, Tasks
+from primus_hybrid.run import Record
+from primus_hybrid.run.metrics import RECALL, TASK
+from primus_hybrid.simulation import is_simulated
+from primus_hybrid.training.agreement import raise_together
+from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.state import Training
+
+_NEEDS = {"eval_recall_samples": "eval_recall", "eval_task_samples": "eval_tasks", "eval_num_fewshot": "eval_tasks"}
+
+
+class _CutShort(Exception):
+    """All ranks raise it together."""
+
+
+def evaluated_prefixes(config: Config) -> list[str]:
+    """How the names of the metrics begin that a saved step gets."""
+    return [RECALL] * config.training.eval_recall + [TASK] * bool(config.training.eval_tasks)
+
+
+def _from_leader(value: Sequence[Request] | None, hosts: dist.ProcessGroup) -> Sequence[Request] | None:
+    box = [value]
+    dist.broadcast_object_list(box, group=hosts, group_src=0)
+    return box[0]
+
+
+class Evaluation(Callback):
+    """The leading rank alone runs lm-eval, and hands its requests to all. A stop signal cuts the work short."""
+
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, hosts: dist.ProcessGroup) -> None:
+        """All ranks make it together, before the model. It refuses whatever would fail at the first save."""
+        settings, length = config.training, config.training.seq_length
+        keys = " and ".join(name for name in ("eval_recall", "eval_tasks") if getattr(settings, name))
+        if not config.checkpoint.save_checkpoints:
+            raise UserError(f"With save_checkpoints=false there is no save at which to run {keys}. Leave one out.")
+        if tokenizer is None:
+            raise UserError(f"A run on synthetic tokens has no tokenizer for {keys}. Give train_data_path=...")
+        self.recall = Recall(tokenizer, length, settings.eval_recall_samples) if settings.eval_recall else None
+        self.tasks, mistake = None, None
+        if settings.eval_tasks and hosts.rank() == 0:
+            try:
+                self.tasks = Tasks(
+                    settings.eval_tasks, tokenizer, length, settings.eval_task_samples, settings.eval_num_fewshot
+                )
+                config.notes += self.tasks.notes
+            except UserError as error:
+                mistake = UserError(f"eval_tasks: {error}")
+        raise_together(mistake, hosts)
+
+    @classmethod
+    def if_asked(cls, config: Config, tokenizer: Tokenizer | None, hosts: dist.ProcessGroup) -> list[Callback]:
+        stated = config.provenance.origin.claimed if config.provenance else ()
+        for name, needed in _NEEDS.items():
+            if f"training.{name}" in stated and not getattr(config.training, needed):
+                config.notes.append(f"Without {needed}, nothing reads {name}.")
+        return [cls(config, tokenizer, hosts)] if evaluated_prefixes(config) else []
+
+    def after_step(self, training: Training, record: Record) -> None:
+        def go_on() -> None:
+            training.watchdog.beat(f"the evaluation of step {training.step}")
+            training.confer()
+            if training.is_urgent or training.fault:
+                raise _CutShort
+
+        if training.saved_step != training.step or is_simulated():
+            return
+        stepper, settings = training.stepper, training.config.training
+        score = Scorer(training.model, stepper.micro_batch_size * settings.seq_length, stepper.optimizer.chunks, go_on)
+        try:
+            with contextlib.suppress(_CutShort):
+                for row in self.recall.measure(score) if self.recall else ():
+                    record[f"{RECALL}{row['task']}/{row['distance']}"] = row["accuracy"]
+                for task, figures in self._run_tasks(score, training.hosts).items() if settings.eval_tasks else ():
+                    record.update({f"{TASK}{task}/{name}": value for name, value in figures.items()})
+        except NotFinite as error:
+            training.say(f"warning: step {training.step}: {error}")
+
+    def _run_tasks(self, score: Score, hosts: dist.ProcessGroup) -> Scores:
+        def together(requests: Sequence[Request]) -> list[Answer]:
+            _from_leader(requests, hosts)
+            return score(requests)
+
+        if self.tasks:
+            scores = self.tasks.measure(together)
+            _from_leader(None, hosts)
+            return scores
+        while (requests := _from_leader(None, hosts)) is not None:
+            score(requests)
+        return {}
