@@ -12,19 +12,13 @@ from pathlib import Path
 
 from primus_hybrid import evaluate, load_config, train
 
-LENGTH, STEPS, BATCH = 128, 600, 8
+LENGTH, STEPS, BATCH = 128, 300, 8
 PATTERNS = {"hybrid": "M*", "recurrent": "MM"}
 SETTINGS = [
     *("model=mamba_tiny", "hidden_size=64", "kv_channels=32", "rope_type=none"),
     *(f"seq_length={LENGTH}", f"global_batch_size={BATCH}", f"micro_batch_size={BATCH}", f"train_iters={STEPS}"),
-    *(
-        "optimizer=muon",
-        "init_method_std=0.05",
-        "lr=1e-2",
-        "lr_decay_style=WSD",
-        f"save_interval={STEPS}",
-        "log_interval=50",
-    ),
+    *("optimizer=muon", "init_method_std=0.05", "lr=1e-2", "lr_decay_style=WSD"),
+    *(f"save_interval={STEPS}", "log_interval=50"),
 ]
 
 

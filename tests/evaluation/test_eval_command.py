@@ -33,6 +33,7 @@ def test_recall_is_printed_and_mistakes_are_named(run):
     cli("eval", run).refused("--recall")
     cli("eval", run, "--recall", "--seq-length", "40").refused("at least 48")
     cli("eval", run, "--text", "ab", "--seed", "1").refused("--seed needs --recall")
+    assert "--max-samples does not apply" in cli("eval", run, "--text", "ab", "--max-samples", "1").ok.err
     cli("eval", run, "--tasks", "piqa", prepare=without_lm_eval).refused("pip install lm-eval")
 
 
