@@ -24,7 +24,7 @@ def _stretched(model: ModelConfig, plain: list[float], ramp: list[float]) -> tup
     return tuple(f * (1 - s + s / model.rotary_scaling_factor) for f, s in zip(plain, shares, strict=True))
 
 
-def _frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
+def frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
     plain = [model.rotary_base ** (-2 * pair / dim) for pair in range(dim // 2)]
     if model.rope_type == "llama3":
         low, high = model.low_freq_factor, model.high_freq_factor
@@ -54,7 +54,7 @@ class Rope:
     def __init__(self, model: ModelConfig, kernels: Kernels, dim: int, adjacent_pairs: bool) -> None:
         self.kernels = kernels
         self.enabled, self.adjacent_pairs = model.rope_type != "none", adjacent_pairs
-        self.frequencies = _frequencies(model, dim)
+        self.frequencies = frequencies(model, dim)
         self.amplitude = _magnitude(model, model.mscale) / _magnitude(model, model.mscale_all_dim)
 
     def __call__(self, x: Tensor, documents: Documents, longest: int = 0) -> Tensor:

@@ -25,6 +25,19 @@ class SoftmaxShape(LayerShape):
         """Ranks that hold the keys and values of the same heads."""
         return work.cp // self.head_sets(work.tp, work.cp)
 
+    def by_blocks(self, work: Workload, width: int, copies: int, window: int = 0) -> Activations:
+        """What sharing the queries adds at most, which is on one long document.
+
+        `width` is that of the kernel's inputs, and `copies` counts those of k and v that it takes as copies.
+        """
+        if (turns := self.turns(work)) == 1:
+            return Activations(0)
+        # How many times its own tokens a rank's two blocks of queries look at.
+        seen = min(turns + 0.5, 1 + 2 * (window or math.inf) * turns / work.cp / work.tokens)
+        # A CPU's kernel also has a query and a result for every key.
+        kept = (2 - copies) * (turns - 1) + (copies + (0 if work.gpu else 2)) * (seen - 1)
+        return Activations(work.bytes(kept * width), work.bytes((2 * turns - 3.5) * width))
+
 
 @dataclass(frozen=True)
 class MLAShape(SoftmaxShape):
@@ -91,13 +104,14 @@ class MLAShape(SoftmaxShape):
         # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
         attended = 4 * heads * max(self.key_dim, self.value_dim)
         kept = attended + self.gate * heads * self.value_dim + (2 * latents + self.rope_dim) * work.tp
+        more = self.by_blocks(work, attended // 4, copies=self.value_dim != self.key_dim)
         if work.gpu:
             # The output projection reads the kernel's own output, unless that is padded or on another rank.
             copied = heads * self.value_dim if self.value_dim < self.key_dim or work.cp > 1 else 0
             held = work.bytes(kept + copied, fp32=heads) + _angles(work, self.rope_dim)
-            return Activations(held, work.bytes(1.5 * attended))
+            return more + Activations(held, work.bytes(1.5 * attended))
         queries = heads * self.key_dim if work.tp == 1 and not self.q_rank else 0
-        return Activations(work.bytes(kept + queries + heads * self.value_dim), work.bytes(attended * 3 / 4))
+        return more + Activations(work.bytes(kept + queries + heads * self.value_dim), work.bytes(attended * 3 / 4))
 
 
 @dataclass(frozen=True)
@@ -165,9 +179,10 @@ class AttentionShape(SoftmaxShape):
         width, keys = self.num_heads * self.head_dim, self.groups * self.head_dim
         # The gate keeps its sigmoid, and the output projection their product. The norms keep their inputs.
         options: float = 2 * width * self.gate + (width + keys) * bool(self.norm)
+        more = self.by_blocks(work, width, 2 * (keys < width), self.window)
         if work.gpu:
             kept = work.bytes((5 if work.cp > 1 else 4) * width + options, fp32=self.num_heads)
-            return Activations(kept + _angles(work, self.head_dim - self.unrotated), work.bytes(6 * width))
+            return more + Activations(kept + _angles(work, self.head_dim - self.unrotated), work.bytes(6 * width))
         if 0 < self.window < work.seq_length:  # Each key and value twice, and the mask, which all heads share.
             options += 2 * width + 2 * self.window * work.tp * work.cp
-        return Activations(work.bytes(5 * width + options), work.bytes(3 * width))
+        return more + Activations(work.bytes(5 * width + options), work.bytes(3 * width))

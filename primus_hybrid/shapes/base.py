@@ -121,6 +121,9 @@ class Activations:
     scratch: float = 0
     """Further bytes alive for a moment during this layer's backward pass."""
 
+    def __add__(self, other: "Activations") -> "Activations":
+        return Activations(self.kept + other.kept, self.scratch + other.scratch)
+
 
 class LayerShape(ABC):
     """A sublayer's sizes. The pre-norm and the residual connection around it are not included.

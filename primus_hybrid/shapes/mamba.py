@@ -70,12 +70,18 @@ class Mamba2Shape(LayerShape):
         heads, convolved = self.num_heads, self.inner + 2 * self.groups * self.state
         projected, states = self.inner + convolved + heads, self.inner * self.state / work.chunk
         by_head = 2 * heads * self.state
+        # To pass its state on, it also keeps what is written and what is read, B and C, and a few numbers a head.
+        passed = work.bytes(self.inner + convolved, fp32=4 * heads + 1.5 * self.state_size() / work.tokens)
+        passed *= work.passes_state
         if work.gpu:
             # The projection, x, x times dt, B and C for each head, y before and after the gate and the norm, and a few
             # numbers a head. The workaround adds a decay for each channel of B, and each chunk's scores.
             decays, scores = (heads * self.state, heads * work.chunk) if work.hopper_workaround else (0, 0)
-            kept = work.bytes(projected + by_head + 5 * self.inner, fp32=5 * heads + self.groups + decays + scores)
-            return Activations(kept, work.bytes(self.inner + by_head, fp32=2 * states + 4 * decays + scores))
+            # Under CP the convolution has a copy of its part, and nothing keeps the rest.
+            narrow = (projected if work.cp == 1 else convolved) + by_head + 5 * self.inner
+            kept = work.bytes(narrow, fp32=5 * heads + self.groups + decays + scores)
+            scratch = work.bytes(self.inner + by_head, fp32=2 * states + 4 * decays + scores)
+            return Activations(kept + passed, scratch - work.passes_state * work.bytes(2 * self.inner))
         scan = (3 * heads + self.groups) * work.chunk + by_head + convolved + states
         kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)
-        return Activations(kept, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))
+        return Activations(kept + passed, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))

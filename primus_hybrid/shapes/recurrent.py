@@ -94,34 +94,42 @@ class DeltaShape(LayerShape):
         return 3 * self.value_heads * self.key_dim * self.value_dim
 
     def activations(self, work: Workload) -> Activations:
-        heads, inputs, projected = self.value_heads, 2 * self.keys + self.values, self.projected_width()
-        states = heads * self.key_dim * self.value_dim / work.chunk
-        decays = heads * self.key_dim if self.decays_by_channel else 0
+        heads, keys = self.value_heads, self.value_heads * self.key_dim
+        decays = keys if self.decays_by_channel else 0
+        # To pass its state on, the scan takes further value channels, and further tokens at both ends.
+        extra, longer = (keys, 1 + 2 * self.key_dim / work.tokens) if work.passes_state else (0, 1)
+        states = self.key_dim * (self.values + extra) / work.chunk
+        passed = work.bytes(extra, fp32=1.25 * self.state_size() / work.tokens) if extra else 0
         if work.gpu:
-            return self._on_a_gpu(work, decays, states)
+            return Activations(passed) + self._on_a_gpu(work, decays, states, extra, longer)
+        inputs, projected = 2 * self.keys + self.values, self.projected_width()
         scores = 3 * heads * work.chunk if decays else (4 * heads + 2 * self.key_heads) * work.chunk
-        scan = 2 * self.keys + scores + 3 * heads * self.key_dim + 2 * self.values + states + 3 * decays
+        scan = 2 * self.keys + scores + 3 * keys + 2 * (self.values + extra) + states + 3 * decays
         # The gated norm keeps its input, both factors and their product.
-        kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan)
-        return Activations(kept, work.bytes(0, fp32=2 * states + 2 * heads * self.key_dim))
+        kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan * longer)
+        return Activations(kept + passed, work.bytes(0, fp32=2 * (states + keys) * longer))
 
-    def _on_a_gpu(self, work: Workload, decays: int, states: float) -> Activations:
+    def _on_a_gpu(self, work: Workload, decays: int, states: float, extra: int, longer: float) -> Activations:
         heads, fused = self.value_heads, "convolution" not in work.unfused
         keys = heads * self.key_dim
-        # The projection, normalised q and k, v, each chunk's triangular factor, and the output before and after the
-        # gate; KDA's second factor, its decay's input, the decay and its running sum; and a few numbers a head.
-        narrow: float = self.projected_width() + 2 * self.keys * (self.key_copies if fused else 1) + 3 * self.values
-        narrow += (2 if decays else 1) * heads * work.chunk + self._gates_beside_the_projection(work)
+        # The scan keeps normalised q and k, v, each chunk's triangular factor, and a few numbers a head; for KDA also a
+        # second factor, the decay and its running sum.
+        scan: float = 2 * self.keys * (self.key_copies if fused else 1) + self.values + extra
+        scan += (2 if decays else 1) * heads * work.chunk
         few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
+        # Around it are the projection, the gates' inputs, and the output before and after the gate.
+        around = self.projected_width() + self._gates_beside_the_projection(work) + 2 * self.values
         gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
-        scratch = 2 * states + 4 * keys + self.values + gradients
+        scratch = 2 * states + 4 * keys + self.values + gradients + 4 * extra
         if fused and work.cp == 1 and not self._gates_beside_the_projection(work):
             # The gate's gradient is written into the whole projection's, which then exists during the scan's.
             scratch += self.projected_width() - self.values
         if work.keep_scan_states:
-            again = states + (3 * keys + 2 * self.values if decays else keys + self.values)
-            narrow, scratch = narrow + again, scratch - again
-        return Activations(work.bytes(narrow, fp32=2 * decays + few), work.bytes(scratch))
+            values = self.values + extra
+            again = states + (3 * keys + 2 * values if decays else keys + values)
+            scan, scratch = scan + again, scratch - again
+        kept = work.bytes(around + scan * longer, fp32=(2 * decays + few) * longer)
+        return Activations(kept, work.bytes(scratch * longer))
 
     def _gates_beside_the_projection(self, work: Workload) -> int:
         """Channels of the gates' inputs that are kept as tensors of their own. FLA's gated norm copies its gate."""

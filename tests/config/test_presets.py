@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from support import FAMILIES, cli, on_ranks
+from support import FAMILIES, PUBLIC_FAMILIES, cli, on_ranks
 
 from primus_hybrid import build_model, load_config
 from primus_hybrid.config import catalog
@@ -27,6 +27,11 @@ PARAMETERS = {
     "llama_1B": 1_235_814_400,
     "kimi_linear_48B": 49_122_675_072,
     "ling_3_flash": 127_486_384_608,
+    "qwen3_5_9B": 8_953_803_264,
+    "qwen3_next_80B": 79_674_391_296,
+    "nemotron_h_8B": 8_100_852_736,
+    "olmo_hybrid_7B": 7_430_870_688,
+    "granite_hybrid_39B": 38_456_152_576,
 }
 MODELS = catalog.preset_names("model")
 
@@ -69,7 +74,8 @@ def test_a_name_says_what_the_model_is(name):
         assert model.pattern.trunk.count("+") * 8 == len(model.pattern.trunk)
     else:
         family = name.partition("_")[0]
-        assert mixers == set((recurrent | {"llama": "*", "kimi": "K+", "ling": "K+"})[family])
+        public = {"qwen3": "G*", "olmo": "G*", "nemotron": "M*", "granite": "M*"}
+        assert mixers == set((recurrent | public | {"llama": "*", "kimi": "K+", "ling": "K+"})[family])
     size = ModelShape.from_model(model).parameters()
     if stated := re.search(r"_(\d+)([MB])$", name):
         assert 0.9 < size / (int(stated[1]) * {"M": 1e6, "B": 1e9}[stated[2]]) < 1.5
@@ -78,9 +84,11 @@ def test_a_name_says_what_the_model_is(name):
         assert model.vocab_size == 257
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, *PUBLIC_FAMILIES])
 def test_tiny_models_divide_by_tp_and_cp(name):
-    check_layout(with_model(name, "tensor_model_parallel_size=2", "context_parallel_size=2"), 4)
+    check_layout(
+        with_model(name, "tensor_model_parallel_size=2", "context_parallel_size=2", "linear_cp_mode=headwise"), 4
+    )
 
 
 @pytest.mark.parametrize("name", PARAMETERS)

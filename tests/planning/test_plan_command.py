@@ -46,12 +46,11 @@ def test_an_overlay_adds_up_fits_and_states_todays_plan(path):
         assert config.annotation.peak_gib == round(result.memory.total / GIB, 1), "run tools/write_overlays"
 
 
-def test_every_dense_experiment_has_three_overlays_and_primus_keeps_its_batches():
-    dense = {
-        name for name in catalog.experiment_names() if not name.startswith(("quickstart", "ablation", "kimi", "ling"))
-    }
+def test_the_experiments_have_three_overlays_and_primus_keeps_its_batches():
+    without = ("quickstart", "ablation", "kimi", "ling", "128K")
+    names = [name for name in catalog.experiment_names() if not any(word in name for word in without)]
     found = {(path.parent.name, path.stem) for path in catalog.overlay_paths()}
-    assert found == {(gpu, name) for gpu in ("MI300X", "MI325X", "MI355X") for name in dense}
+    assert found == {(gpu, name) for gpu in ("MI300X", "MI325X", "MI355X") for name in names}
     for model, batch in PRIMUS_BATCHES.items():
         assert load_config(f"MI300X/{model}_BF16-pretrain.yaml").training.global_batch_size == batch
 

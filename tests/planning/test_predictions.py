@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FAMILIES, on_ranks
+from support import FAMILIES, PUBLIC_FAMILIES, on_ranks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
@@ -64,6 +64,10 @@ VARIANTS = {
     "PP": (2, ["pipeline_model_parallel_size=2"]),
     "distributed-optimizer": (2, []),
 }
+LONG_CONTEXT = {
+    "chunkwise": (2, ["context_parallel_size=2", "linear_cp_mode=chunkwise", "num_attention_heads=3"]),
+    "selective": (1, ["recompute_granularity=selective", "recompute_modules=[mla,mlp]", "recompute_first_layers=6"]),
+}
 MUON = {"muon": (1, ["optimizer=muon"]), "muon-DP": (2, ["optimizer=muon"])}
 MUON["muon-TP"] = (2, ["optimizer=muon", "tensor_model_parallel_size=2"])
 
@@ -78,10 +82,14 @@ def cases():
         enumerate(["hylo_llama_kda_tiny", "ling_tiny"]), enumerate(MUON)
     ):
         yield pytest.param(family, ("short", "wide")[(f + v) % 2], variant, marks=pytest.mark.slow)
+    for (f, family), (v, variant) in itertools.product(enumerate(PUBLIC_FAMILIES), enumerate(["plain", "TP"])):
+        yield pytest.param(family, sizes[(f + v) % len(sizes)], variant, marks=pytest.mark.slow)
+    for mixer, variant in [*itertools.product(["kda", "gdn", "mamba"], ["chunkwise"]), ("kda", "selective")]:
+        yield pytest.param(f"hylo_llama_{mixer}_tiny", "long", variant, marks=pytest.mark.slow)
 
 
 def predicted_over_measured(family, size, variant):
-    ranks, layout = (VARIANTS | MUON)[variant]
+    ranks, layout = (VARIANTS | MUON | LONG_CONTEXT)[variant]
     overrides = [f"model={family}", "mock_data=true", *SIZES[size], *layout]
     config = load_config("quickstart", overrides)
     predicted = MemoryModel(config, ranks, gpu=False).peak(config.training.micro_batch_size).total
@@ -118,11 +126,10 @@ def as_matrix_products(kernels):
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         return recurrence(q * k.shape[-1] ** -0.5, k, v, decay, beta)
 
-    def attend(q, k, v, scale, documents):
+    def attend(q, k, v, scale, documents, window):
         q, k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2).transpose(1, 2) for x in (q, k, v))
-        rows = [
-            (q[:, :, t : t + 1] @ k[:, :, : t + 1].mT * scale).softmax(-1) @ v[:, :, : t + 1] for t in range(q.shape[2])
-        ]
+        seen = [slice(max(t + 1 - window, 0) if window else 0, t + 1) for t in range(q.shape[2])]
+        rows = [(q[:, :, t, None] @ k[:, :, s].mT * scale).softmax(-1) @ v[:, :, s] for t, s in enumerate(seen)]
         return torch.cat(rows, 2).transpose(1, 2)
 
     kernels.causal_conv, kernels.delta_rule, kernels.attention = convolve, delta_rule, attend
@@ -153,5 +160,6 @@ def counted_over_stated_flops(patterns):
 def test_flops_are_within_a_twentieth_of_an_operator_level_count():
     patterns = [[symbol * 2] for symbol in "KGM+*-E"]
     patterns += [["KK", "kda_two_stage_gates=true"], ["++", "q_lora_rank=64"], ["-/+E"]]
+    patterns += [["**", "attention_windows=[7]", "attention_output_gate=true"], ["-E", "squared_relu=true"]]
     ratios = on_ranks(1, counted_over_stated_flops, patterns)[0]
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.05)

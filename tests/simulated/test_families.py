@@ -2,14 +2,20 @@
 
 import pytest
 from simulated_runs import MARKS, TINY, two_steps
-from support import FAMILIES, ROOT
+from support import FAMILIES, PUBLIC_FAMILIES, ROOT
 
 pytestmark = MARKS
-EXPERT_LAYERS = {"kimi_linear_tiny": 3, "ling_tiny": 3}
+EXPERT_LAYERS = {
+    "kimi_linear_tiny": 3,
+    "ling_tiny": 3,
+    "qwen3_next_tiny": 4,
+    "nemotron_h_tiny": 2,
+    "granite_hybrid_tiny": 4,
+}
 ONE_MICRO_BATCH = "global_batch_size=2"
 
 
-@pytest.mark.parametrize("model", [*FAMILIES, "llama_tiny"])
+@pytest.mark.parametrize("model", [*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"])
 def test_each_family(model):
     two_steps(*TINY, ONE_MICRO_BATCH, f"model={model}").assert_sound(EXPERT_LAYERS.get(model, 0))
 
@@ -22,6 +28,7 @@ def test_each_family(model):
         ["seq_length=77", "micro_batch_size=1"],
         ["mock_data=false"],
         ["reset_at_documents=false"],
+        ["attention_windows=[24]"],
         ["unfused=[convolution]"],
         ["unfused=[gates,residual,rope,loss]"],
     ],

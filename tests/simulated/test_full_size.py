@@ -9,7 +9,7 @@ from primus_hybrid.config.schema import FUSIONS
 
 pytestmark = MARKS
 MAIN = "hylo_llama_kda_1B_BF16-pretrain.yaml"
-DENSE = [name for name in catalog.experiment_names() if "_1B_" in name or "mamba_370M" in name]
+DENSE = [name for name in catalog.experiment_names() if ("_1B_" in name or "mamba_370M" in name) and "128K" not in name]
 CASES = [(name, index % 2 == 0, "hopper_workaround=false") for index, name in enumerate(DENSE)]
 CASES += [(name, not largest, "hopper_workaround=true") for name, largest, _ in CASES if "mamba" in name]
 CASES += [("gdn_1B_BF16-pretrain", True, "keep_scan_states=true"), (MAIN, False, "keep_scan_states=true")]

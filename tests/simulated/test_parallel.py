@@ -12,9 +12,16 @@ LAYOUTS = {
     "tp": [TP],
     "sp": [TP, "sequence_parallel=true"],
     "cp": [CP],
+    "state": [
+        "context_parallel_size=8",
+        "linear_cp_mode=chunkwise",
+        "num_attention_heads=6",
+        "reset_at_documents=false",
+    ],
     "pp": [PP],
     "interleaved": [PP, "virtual_pipeline_model_parallel_size=2"],
     "recompute": ["recompute_granularity=full"],
+    "selective": ["recompute_granularity=selective", "recompute_modules=[kda,mlp]", "recompute_first_layers=8"],
     "gather": ["overlap_param_gather=true"],
     "fp8": ["precision=fp8"],
     "fp8-sp": ["precision=fp8", TP, "sequence_parallel=true"],
@@ -34,6 +41,12 @@ def test_each_layout(layout):
     words = [*WIDE, "hybrid_layer_pattern=+KMG*-+KMG*-", "global_batch_size=64", *LAYOUTS[layout]]
     run = two_steps(*words, alone=8).assert_sound(exchanges={"pp": 3, "all": 9}.get(layout, 0))
     assert 1.00 <= planned_over_allocated(run, *words, ranks=8) <= 1.05
+
+
+def test_128k_tokens_among_more_ranks_than_heads():
+    words = ["hylo_llama_mamba_3B_BF16-128K-pretrain", "global_batch_size=1"]
+    run = two_steps(*words, alone=32).assert_sound()
+    assert 1.00 <= planned_over_allocated(run, *words, ranks=32) <= 1.03
 
 
 def test_interleaved_stages_of_unequal_size_are_planned_by_their_schedule():
