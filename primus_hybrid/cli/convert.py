@@ -6,7 +6,7 @@ import json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="RUN, RUN@STEP, or a folder that save_pretrained wrote")
+    parser.add_argument("source", metavar="SOURCE", help="RUN, RUN@STEP, a model's folder, or its Hugging Face name")
     parser.add_argument("--to", required=True, choices=("hf", "gguf", "checkpoint"))
     parser.add_argument("--out", required=True, metavar="PATH", help="a folder, or for gguf a file")
     parser.add_argument(

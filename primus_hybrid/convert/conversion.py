@@ -12,6 +12,7 @@ from primus_hybrid.convert.gguf import export as gguf_export
 from primus_hybrid.convert.gguf.vocabulary import tokenizer_notes
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import quiet_transformers
+from primus_hybrid.convert.hf.hub import is_hub_name
 from primus_hybrid.convert.source import Source, open_source
 from primus_hybrid.convert.verify import verify as compare_logits
 from primus_hybrid.data.tokenizer import BYTES
@@ -45,7 +46,7 @@ def convert(
     overwrite: bool = False,
     trust_remote_code: bool = False,
 ) -> Conversion:
-    """Converts a run or a transformers folder to `hf`, `gguf` or `checkpoint`. `dtype` defaults to the run's."""
+    """Converts a run, a transformers folder or a Hub name. `dtype` defaults to the run's."""
     out = Path(out).expanduser()
     if to not in DTYPES:
         raise UserError(f"There is no format {to!r}. The formats are {', '.join(DTYPES)}.")
@@ -62,7 +63,8 @@ def convert(
         kind = _write(opened, to, result, dtype, destination)
         difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
     notes = opened.tokenizer.notes + tokenizer_notes(opened.tokenizer) * (to == "gguf") if opened.tokenizer else []
-    return Conversion(str(opened), str(out), kind, dtype, opened.tokenizer is not None, difference, line, tuple(notes))
+    has_tokenizer, named = opened.tokenizer is not None, str(source) if is_hub_name(source) else str(opened)
+    return Conversion(named, str(out), kind, dtype, has_tokenizer, difference, line, (*opened.notes, *notes))
 
 
 def _write(source: Source, to: str, result: Path, dtype: str, destination: Path) -> str:

@@ -1,6 +1,7 @@
 """Name tables: how each tensor of a foreign file is made from ours, in a form that can be read backwards."""
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.targets import FEED_FORWARD
+from primus_hybrid.convert.abilities import FEED_FORWARD
 from primus_hybrid.convert.weights import Read, Weights
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes.attention import AttentionShape
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,8 @@ class Rule:
 
     def make(self, weights: Weights) -> Tensor:
         if not self.ours:
-            return weights.zeros(self.shape or ())
+            zeros = weights.zeros(self.shape or ())
+            return self.finish(zeros) if self.finish else zeros
         parts = [weights.read(name) for name in self.ours]
         tensor = torch.cat(parts) if len(parts) > 1 else parts[0]
         if self.index is not None:
@@ -57,7 +60,7 @@ class Naming:
     top: Table
     block_prefix: str
     layers: Mapping[str, Callable[[Any], Table]]
-    """By pattern symbol, from the layer's shape to its table."""
+    """By pattern symbol, from the layer's shape to its table. Two symbols mean the second after the first."""
     paired: bool = True
     """Whether a block holds a mixer and a feed-forward layer, or one sublayer."""
     mtp: Table = dataclasses.field(default_factory=dict)
@@ -65,14 +68,14 @@ class Naming:
 
     def rules(self, model: ModelConfig) -> dict[str, Rule]:
         shape = ModelShape.from_model(model)
-        specs = shape.specs()
+        specs, tensors = shape.specs(), shape.tensors()
         rules = {}
         for their_prefix, our_prefix, table in self._tables(model, shape):
             for theirs, row in table.items():
                 rule = Rule([row]) if isinstance(row, str) else row
                 ours = [our_prefix + name for name in rule.ours]
-                if all(name in specs for name in ours):
-                    for expert in range(max(specs[ours[0]].experts, 1) if ours else 1):
+                if all(name in specs or name in tensors for name in ours):
+                    for expert in range(specs[ours[0]].experts if "{}" in theirs else 1):
                         named = [name.format(expert) for name in ours]
                         rules[their_prefix + theirs.format(expert)] = dataclasses.replace(rule, ours=named)
         return rules
@@ -85,7 +88,8 @@ class Naming:
         for stack, symbols, layers in stacks:
             for index, (symbol, layer) in enumerate(zip(symbols, layers, strict=True)):
                 block += not (self.paired and symbol in FEED_FORWARD)
-                yield self.block_prefix.format(block), f"{stack}layers.{index}.", self.layers[symbol](layer)
+                table = self.layers.get(symbols[index - 1 : index + 1]) or self.layers[symbol]
+                yield self.block_prefix.format(block), f"{stack}layers.{index}.", table(layer)
             if stack:
                 yield self.block_prefix.format(block), stack, self.mtp
 
@@ -93,6 +97,8 @@ class Naming:
         """Our tensors, each put together from the foreign ones that hold a part of it."""
         shapes = {name: spec.shape for name, spec in ModelShape.from_model(model).tensors().items()}
         holders = defaultdict(list)
+        # Experts are read in turn, and may all lie in one foreign tensor.
+        read_theirs = functools.lru_cache(1)(read_theirs)
         for theirs, rule in self.rules(model).items():
             for name in rule.ours:
                 holders[name].append((theirs, rule))
@@ -107,8 +113,10 @@ class Naming:
             else:
                 joined = torch.empty(whole)
                 for theirs, rule in parts:
-                    joined.index_copy_(rule.axis, torch.tensor(rule.index), read_theirs(theirs))
-            tensor = joined.split(rows)[first.ours.index(name)]
+                    part = read_theirs(theirs).float()
+                    part = part.reshape(-1, *whole[1:]) if rule.shape else part
+                    joined.index_copy_(rule.axis, torch.tensor(rule.index), part)
+            tensor = joined.split(rows)[first.ours.index(name)].float()
             return tensor - first.shift if first.shift else tensor
 
         return Weights(model, read)
@@ -116,6 +124,21 @@ class Naming:
 
 def prefixed(prefix: str, table: Table) -> dict[str, str | Rule]:
     return {prefix + theirs: row for theirs, row in table.items()}
+
+
+def interleaved_rows(groups: int, *sizes: int) -> list[int]:
+    """From tensors of these sizes, joined by rows, to an order with each group's share of every tensor together."""
+    parts = torch.arange(sum(sizes)).split(list(sizes))
+    return torch.cat([part.view(groups, -1) for part in parts], 1).flatten().tolist()
+
+
+def gated_attention_rules(layer: AttentionShape) -> dict[str, Rule]:
+    """Qwen's q, k and v. Its query projection holds the query, then the gate, of each head."""
+    rows = attention_rows(layer.num_heads, layer.groups, layer.head_dim)
+    width, fused = len(rows["q"]), sum(map(len, rows.values()))
+    queries_then_gates = [*rows["q"], *range(fused, fused + width)]
+    rows["q"] = [queries_then_gates[row] for row in interleaved_rows(layer.num_heads, width, width)]
+    return {name: Rule(["qkv_proj", "g_proj"], index) for name, index in rows.items()}
 
 
 def attention_rows(heads: int, groups: int, head_dim: int) -> dict[str, list[int]]:

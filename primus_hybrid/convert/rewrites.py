@@ -6,52 +6,37 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from primus_hybrid.convert.hf.configs import yarn_magnitude
-from primus_hybrid.convert.targets import Slot, paired_slots
+from primus_hybrid.convert.abilities import FEED_FORWARD, HF_TARGETS, Slot, paired_slots
+from primus_hybrid.convert.options import BY_LAYER, PLAIN, options_in_effect
+from primus_hybrid.convert.rope import yarn_magnitude
 from primus_hybrid.convert.weights import Read, Weights
 
 TRANSFORMERS_LATENT_EPSILON = 1e-6
 _KEY_TENSORS = ("q_proj", "k_proj", "q_conv", "k_conv")
 
 
-def fit(weights: Weights, target: str) -> Weights:
-    """The same function as a model that `target`, a transformers model type or llama.cpp architecture, can hold."""
+def as_kimi(weights: Weights) -> Weights:
+    equal = with_one_epsilon(with_equal_head_dims(with_repeated_keys(untied(weights))))
+    return with_inert_attention(in_blocks(equal), "+")
+
+
+def as_ling(weights: Weights) -> Weights:
+    return with_mla_gate(with_full_rank_gates(as_kimi(weights)))
+
+
+def trunk_only(weights: Weights) -> Weights:
+    """Leaves out multi-token prediction, and the options that no layer reads: a layer of zeros would."""
+    model, trunk = weights.model, weights.model.pattern.trunk
+    options = PLAIN | options_in_effect(model, trunk)
+    cut = {name: options[name][: trunk.count(symbol)] for name, symbol in BY_LAYER.items()}
+    return weights.with_settings(hybrid_layer_pattern=trunk, **options | cut)
+
+
+def with_lings_mtp_only(weights: Weights) -> Weights:
+    """Ling keeps multi-token prediction blocks of MLA and its own kind of experts."""
     pattern = weights.model.pattern
-    if not (target == "bailing_hybrid" or (target == "bailingmoe3" and pattern.mtp_depth == 1)) or pattern.mtp != "+E":
-        weights = without_mtp(weights)
-    match target:
-        case "kimi_linear":
-            return with_latent_epsilon(_as_kimi(weights), TRANSFORMERS_LATENT_EPSILON)
-        case "bailing_hybrid":
-            return with_latent_epsilon(_as_ling(weights), TRANSFORMERS_LATENT_EPSILON)
-        case "kimi-linear" | "bailingmoe3":
-            weights = _as_kimi(weights) if target == "kimi-linear" else _as_ling(weights)
-            return with_latent_epsilon(with_yarn_scale_in_queries(weights), weights.model.layernorm_epsilon)
-        case "qwen35":
-            return with_inert_attention(in_blocks(with_equal_head_dims(weights)), "*")
-        case "qwen3_5_text" | "granitemoehybrid" | "granitehybrid" | "llama":
-            return with_inert_attention(in_blocks(weights), "*")
-        case "mamba2":
-            return weights
-    weights = with_equal_head_dims(with_repeated_keys(weights)) if "K" in pattern.trunk else weights
-    return with_latent_epsilon(with_full_rank_gates(weights), TRANSFORMERS_LATENT_EPSILON)
-
-
-def _as_kimi(weights: Weights) -> Weights:
-    return with_inert_attention(in_blocks(with_equal_head_dims(with_repeated_keys(untied(weights)))), "+")
-
-
-def _as_ling(weights: Weights) -> Weights:
-    return with_mla_gate(with_full_rank_gates(_as_kimi(weights)))
-
-
-def without_mtp(weights: Weights) -> Weights:
-    layers = weights.model.pattern.trunk.count("E")
-    return weights.with_settings(
-        hybrid_layer_pattern=weights.model.pattern.trunk,
-        moe_swiglu_limits=weights.model.moe_swiglu_limits[:layers],
-        moe_shared_swiglu_limits=weights.model.moe_shared_swiglu_limits[:layers],
-    )
+    ling = next(target for target in HF_TARGETS if target.name == "bailing_hybrid")
+    return weights if pattern.mtp == "+E" and not ling.unmet(weights.model, pattern.symbols) else trunk_only(weights)
 
 
 def untied(weights: Weights) -> Weights:
@@ -62,11 +47,21 @@ def untied(weights: Weights) -> Weights:
     )
 
 
-def in_blocks(weights: Weights) -> Weights:
-    return weights.rearranged(paired_slots(weights.model.pattern.trunk))
+def in_blocks(weights: Weights, feed_forward: str = "-") -> Weights:
+    return weights.rearranged(paired_slots(weights.model.pattern.trunk, feed_forward))
 
 
-def with_inert_attention(weights: Weights, symbol: str) -> Weights:
+def in_even_blocks(weights: Weights, **attention: Any) -> Weights:
+    """Blocks, one of them with attention. If the model has experts and no MLP, so have the blocks that are added."""
+    feed_forward = "E" if set(weights.model.pattern.trunk) & FEED_FORWARD == {"E"} else "-"
+    return with_inert_attention(in_blocks(weights, feed_forward), "*", feed_forward, **attention)
+
+
+def as_qwen_hybrid(weights: Weights) -> Weights:
+    return in_even_blocks(weights, qk_layernorm=True, attention_output_gate=True)
+
+
+def with_inert_attention(weights: Weights, symbol: str, feed_forward: str = "-", **options: Any) -> Weights:
     """Hybrid classes cannot keep a cache without an attention layer, so a purely recurrent model gets one of zeros."""
     model, pattern = weights.model, weights.model.pattern
     if symbol in pattern.trunk:
@@ -75,11 +70,11 @@ def with_inert_attention(weights: Weights, symbol: str) -> Weights:
     if symbol == "+":
         small = dict.fromkeys(["kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"], 32)
         small |= {"num_attention_heads": model.linear_num_value_heads, "q_lora_rank": None, "mla_output_gate": False}
-    inert: list[Slot] = [(symbol, None), ("-", None)]
+    inert: list[Slot] = [(own, None) for own in symbol + feed_forward]
     slots: list[Slot] = [(own, index) for index, own in enumerate(pattern.trunk)]
     # llama.cpp wants dense blocks before those with experts.
     slots = inert + slots if "E" in pattern.trunk else slots + inert
-    return weights.rearranged(slots, **({} if symbol in pattern.mtp else small))
+    return weights.rearranged(slots, **({} if symbol in pattern.mtp else small | options))
 
 
 def with_repeated_keys(weights: Weights) -> Weights:
@@ -103,11 +98,10 @@ def with_equal_head_dims(weights: Weights) -> Weights:
     """Pads the smaller of the key and the value head with zeros.
 
     Either way the mean square that the output norm sees shrinks by smaller / larger: through the query's scale, or
-    through the zeros in the mean. The norm's epsilon must shrink with it. All norms share that epsilon, so the
-    residual stream is scaled to match.
+    through the zeros in the mean. The norm's epsilon must shrink with it.
     """
     key, value = weights.model.linear_key_head_dim, weights.model.linear_value_head_dim
-    if key == value:
+    if key == value or not set(weights.model.pattern.symbols) & {"K", "G"}:
         return weights
     size = max(key, value)
     shrink = math.sqrt(min(key, value) / size)
@@ -123,11 +117,29 @@ def with_equal_head_dims(weights: Weights) -> Weights:
                 tensor = _pad_heads(tensor, 1, value, size)
             if name == "o_norm" and value < key:
                 tensor = tensor * shrink
-        writes_to_stream = name.endswith(("embedding", "o_proj", "down_proj", "eh_proj"))
-        return tensor * shrink if writes_to_stream else tensor
+        return tensor
 
-    epsilon = weights.model.layernorm_epsilon * shrink**2
-    return untied(weights).edited(edit, linear_key_head_dim=size, linear_value_head_dim=size, layernorm_epsilon=epsilon)
+    epsilon = (weights.model.linear_layernorm_epsilon or weights.model.layernorm_epsilon) * shrink**2
+    return weights.edited(edit, linear_key_head_dim=size, linear_value_head_dim=size, linear_layernorm_epsilon=epsilon)
+
+
+def with_one_epsilon(weights: Weights) -> Weights:
+    """Gives every norm the epsilon of KDA's and GDN's output norm, and scales what the others see to match."""
+    model = weights.model
+    epsilon = model.linear_layernorm_epsilon
+    if epsilon is None or epsilon == model.layernorm_epsilon:
+        return weights
+    symbols = model.pattern.symbols
+    assert "M" not in symbols and not ("*" in symbols and model.post_norm_attention_blocks)
+    scale = math.sqrt(epsilon / model.layernorm_epsilon)
+
+    def edit(symbol: str, name: str, read: Read) -> Tensor:
+        if symbol == "*" and model.qk_layernorm:  # The values then carry the scale on to the stream.
+            return read(name) * scale if name in ("qkv_proj", "qkv_bias") else read(name)
+        writes_to_stream = name.rpartition(".")[2] in ("embedding", "o_proj", "down_proj", "eh_proj")
+        return read(name) * scale if writes_to_stream else read(name)
+
+    return untied(weights).edited(edit, layernorm_epsilon=epsilon, linear_layernorm_epsilon=None)
 
 
 def with_full_rank_gates(weights: Weights) -> Weights:
@@ -170,7 +182,7 @@ def with_yarn_scale_in_queries(weights: Weights) -> Weights:
     return weights.edited(edit, mscale=(model.mscale - model.mscale_all_dim) / scale, mscale_all_dim=0.0)
 
 
-def with_latent_epsilon(weights: Weights, epsilon: float) -> Weights:
+def with_latent_epsilon(weights: Weights, epsilon: float = TRANSFORMERS_LATENT_EPSILON) -> Weights:
     """An RMSNorm gives the same result when its input grows by c and its epsilon by c squared."""
     model = weights.model
     scale = math.sqrt(epsilon / model.mla_layernorm_epsilon)

@@ -1,4 +1,4 @@
-"""What a conversion reads: a run's checkpoint, or a transformers folder."""
+"""What a conversion reads: a run's checkpoint, or a transformers folder here or on the Hub."""
 
 import os
 from dataclasses import dataclass
@@ -7,6 +7,7 @@ from pathlib import Path
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.hf.hub import download, is_hub_name
 from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
@@ -30,6 +31,8 @@ class Source:
     """The precision that it was trained in, as far as that is known."""
     history: list[str]
     """Sentences on where the weights came from."""
+    notes: tuple[str, ...] = ()
+    """Sentences on what an import leaves out."""
 
     def __str__(self) -> str:
         return str(self.folder) if self.step is None else f"{self.folder}@{self.step}"
@@ -63,10 +66,11 @@ def _as_trained(named: Tokenizer, own: Tokenizer) -> Tokenizer:
 
 
 def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> Source:
-    """`RUN`, `RUN@STEP` or a folder with config.json. `tokenizer_name` stands in for the source's own tokenizer."""
-    folder = Path(name).expanduser()
+    """`RUN`, `RUN@STEP`, a folder with config.json or a Hub name. `tokenizer_name` stands in for its own tokenizer."""
+    folder, notes = download(str(name)) if is_hub_name(name) else Path(name).expanduser(), list[str]()
     if (folder / "config.json").is_file():
-        step, weights, dtype, tokenizer_folder, length = None, read_hf(folder), "fp32", folder, 0
+        weights, notes = read_hf(folder)
+        step, dtype, tokenizer_folder, length = None, "fp32", folder, 0
         history = [f"Its weights were imported from {quoted_name(_public_name(folder))}."]
     else:
         checkpoint = open_checkpoint(name)
@@ -92,4 +96,4 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "
             f"{weights.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return Source(folder, step, weights, tokenizer, dtype, history)
+    return Source(folder, step, weights, tokenizer, dtype, history, tuple(notes))

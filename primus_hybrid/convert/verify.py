@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from primus_hybrid.convert.gguf import llama_logits
+from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.configs import model_class
 from primus_hybrid.convert.hf.reader import read_hf_config
-from primus_hybrid.convert.hf.settings import FLA_TYPES
 from primus_hybrid.convert.source import Source
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.data.tokenizer.core import SAMPLE_TEXT as TEXT
@@ -82,7 +82,7 @@ def _obstacle(source: Source, to: str) -> str | None:
         return f"that takes about {needed / 2**30:.0f} GiB of free memory"
     if to == "gguf" and not llama_logits.is_installed():
         return "that takes llama.cpp (pip install llama-cpp-python)"
-    if source.step is None and read_hf_config(source.folder).model_type in FLA_TYPES:
+    if source.step is None and ARCHITECTURES[read_hf_config(source.folder).model_type].classes is None:
         return "FLA's own classes do not run on a CPU"
     return None
 
@@ -111,10 +111,14 @@ def _run_model(run: str | Path) -> Model:
 
 def _hf_model(folder: Path, ours: bool = False) -> Model:
     """Code in the folder runs only if we have just written it, and then as a user would run it."""
-    model_type = read_hf_config(folder).model_type
-    loader: Any = model_class(model_type)
-    options = {"dtype": torch.float32, "output_loading_info": True}
-    if ours and model_type == REMOTE_CODE:
+    config = read_hf_config(folder)
+    loader: Any = model_class(config.model_type)
+    options: dict[str, Any] = {"dtype": torch.float32, "output_loading_info": True}
+    if not ours:
+        options["config"] = config
+    if not ours and config.model_type == "mamba2":
+        options["key_mapping"] = {r"\.embedding\.": ".embeddings."}  # As state-spaces spells it.
+    if ours and config.model_type == REMOTE_CODE:
         loader, options["trust_remote_code"] = AutoModelForCausalLM, True
     model, report = loader.from_pretrained(folder, **options)
     if report["missing_keys"]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.targets import Slot
+from primus_hybrid.convert.abilities import Slot
+from primus_hybrid.convert.options import BY_LAYER
 from primus_hybrid.shapes import ModelShape
 
 Read = Callable[[str], Tensor]
@@ -51,8 +52,14 @@ class Weights:
     def rearranged(self, slots: list[Slot], **settings: Any) -> "Weights":
         """A trunk of the given sublayers. One of zeros adds nothing to the residual stream."""
         pattern = dataclasses.replace(self.model.pattern, stages=("".join(symbol for symbol, _ in slots),))
-        model = dataclasses.replace(self.model, hybrid_layer_pattern=str(pattern), **settings)
-        specs = ModelShape.from_model(model).specs()
+        trunk, moved = self.model.pattern.trunk, dict[str, Any]()
+        for setting, symbol in BY_LAYER.items():
+            if len(values := getattr(self.model, setting)) > 1:
+                sources = [index for own, index in slots if own == symbol]
+                kept = [0 if index is None else values[trunk[:index].count(symbol)] for index in sources]
+                moved[setting] = kept + values[trunk.count(symbol) :]
+        model = dataclasses.replace(self.model, hybrid_layer_pattern=str(pattern), **moved | settings)
+        specs = ModelShape.from_model(model).tensors()
 
         def read(name: str) -> Tensor:
             match = _IN_LAYER.fullmatch(name)

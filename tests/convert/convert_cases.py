@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import torch
 
 from primus_hybrid import build_model
@@ -22,6 +23,15 @@ FAMILIES = {
     "ling_tiny": "bailing_hybrid",
     "llama_tiny": "llama",
 }
+PUBLIC = {
+    "qwen3_5_tiny": "qwen3_5_text",
+    "qwen3_next_tiny": "qwen3_next",
+    "nemotron_h_tiny": "nemotron_h",
+    "olmo_hybrid_tiny": "olmo_hybrid",
+    "granite_hybrid_tiny": "granitemoehybrid",
+}
+LLAMA3 = {"rope_type": "llama3", "rotary_scaling_factor": 8.0, "original_max_position_embeddings": 32}
+LLAMA3 |= {"rotary_base": 100.0}
 YARN = {
     "rope_type": "yarn",
     "rotary_scaling_factor": 8.0,
@@ -34,7 +44,12 @@ YARN = {
 LIMITS = {"moe_swiglu_limits": [0.5, 0.0, 0.8], "moe_shared_swiglu_limits": [0.0, 0.7, 0.4]}
 
 
-def tiny_config(preset: str, pattern: str | None = None, **settings) -> Config:
+def slow_but(cases, *quick: str) -> list:
+    """The names of the cases as parameters, of which only these are in the quick tier."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (name not in quick)) for name in cases]
+
+
+def tiny_config(preset: str, pattern: str | None = None, /, **settings) -> Config:
     config = load_config("quickstart", [f"model={preset}", "hardware=cpu"])
     if pattern:
         settings["hybrid_layer_pattern"] = pattern

@@ -21,6 +21,7 @@ def main(out: Path) -> None:
         "kda": KDAForCausalLM(KDAConfig(**SIZES, **HEADS)),
         "bounded_kda": KDAForCausalLM(KDAConfig(**SIZES, **HEADS, safe_gate=True, lower_bound=-3.0)),
         "gdn": GatedDeltaNetForCausalLM(GatedDeltaNetConfig(**SIZES, **HEADS, tie_word_embeddings=True)),
+        "doubled_beta": GatedDeltaNetForCausalLM(GatedDeltaNetConfig(**SIZES, **HEADS, allow_neg_eigval=True)),
     }
     with torch.no_grad():
         for name, model in models.items():

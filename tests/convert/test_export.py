@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from convert_cases import FAMILIES, random_ids, random_run, random_weights, tiny_config
+from convert_cases import FAMILIES, random_ids, random_run, random_weights, slow_but, tiny_config
 from safetensors.torch import load_file
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -15,9 +15,8 @@ from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import hf_config, model_class
-from primus_hybrid.convert.hf.export import hf_model, hf_tensors, write_hf
+from primus_hybrid.convert.hf.export import fit, hf_model, hf_tensors, write_hf
 from primus_hybrid.convert.hf.names import plain_spelling
-from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import RunError, UserError
@@ -29,7 +28,10 @@ def run(tmp_path):
     return random_run(tmp_path / "run", tiny_config("hylo_llama_kda_tiny", "+-K-"))
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_names("model") if not name.endswith("_tiny")])
+FULL_SIZE = [name for name in preset_names("model") if not name.endswith("_tiny")]
+
+
+@pytest.mark.parametrize("preset", slow_but(FULL_SIZE, *set(FULL_SIZE) - {"qwen3_next_80B"}))
 def test_full_size_presets_have_the_names_and_shapes_of_their_class(preset):
     weights = Weights.shapes_only(load_config("quickstart", [f"model={preset}", "mock_data=true"]).model)
     model_type = hf_model_type(weights.model)
@@ -44,7 +46,11 @@ def test_full_size_presets_have_the_names_and_shapes_of_their_class(preset):
     mtp = [name for name in ours if model_type == "bailing_hybrid" and f"layers.{config.num_hidden_layers}." in name]
     assert bool(mtp) == (preset == "ling_3_flash")
     shapes = {plain_spelling(name): tensor.shape for name, tensor in ours.items() if name not in mtp}
-    assert shapes == {plain_spelling(name): tensor.shape for name, tensor in theirs.items()}
+    their_shapes = {plain_spelling(name): tensor.shape for name, tensor in theirs.items()}
+    if model_type == "olmo_hybrid":  # transformers joins three convolutions as it loads, and saves equal thirds.
+        for both in (shapes, their_shapes):
+            both["convolved"] = sum(both.pop(name)[0] for name in list(both) if "conv1d" in name)
+    assert shapes == their_shapes
 
 
 @pytest.mark.parametrize("preset", FAMILIES)

@@ -1,12 +1,13 @@
 """A real llama.cpp loads each GGUF, tokenizes as we do and gives our logits."""
 
 import json
+import re
 
 import gguf
 import pytest
 import tokenizers
 import torch
-from convert_cases import LIMITS, YARN, our_model, random_ids, random_run, random_weights, tiny_config
+from convert_cases import LIMITS, LLAMA3, YARN, our_model, random_ids, random_run, random_weights, slow_but, tiny_config
 from tokenizer_cases import LINES, chat_tokenizer, sentencepiece_folder, tiktoken_folder
 
 from primus_hybrid.convert.conversion import convert
@@ -40,10 +41,39 @@ CASES = {
     "llama with yarn": ("llama", "llama_tiny", "*-", YARN),
     "llama": ("llama", "llama_tiny", None, {}),
 }
+QUICK = (*CASES, "qwen3.5", "nemotron with latent experts")
+BIAS, QWEN, NEMOTRON = {"add_qkv_bias": True}, {"rotary_base": 100.0, "rotary_percent": 0.5}, "nemotron_h_tiny"
+GROUPS = {"moe_router_num_groups": 4, "moe_router_group_topk": 2, "moe_router_topk": 4, "moe_latent_size": None}
+CASES |= {
+    "llama 3": ("llama", "llama_tiny", "*-", LLAMA3),
+    "llama with biases": ("llama", "llama_tiny", "*-", BIAS | {"kv_channels": 24}),
+    "qwen2": ("qwen2", "llama_tiny", "*-*", BIAS),
+    "qwen3": ("qwen3", "llama_tiny", "*-*-", YARN | {"qk_layernorm": True, "kv_channels": 24}),
+    "qwen3.5": ("qwen35", "qwen3_5_tiny", "*-G-G*-", QWEN),
+    "qwen3.5 with yarn": ("qwen35", "qwen3_5_tiny", "G-*-", QWEN | YARN),
+    "qwen3.5 wide values": ("qwen35", "qwen3_5_tiny", "G-*-", {"linear_value_head_dim": 32}),
+    "qwen3.5 with experts": ("qwen35moe", "qwen3_next_tiny", "GE*E", QWEN | {"preset": "qwen3_5_moe_text"}),
+    "qwen3-next": ("qwen3next", "qwen3_next_tiny", None, QWEN),
+    "qwen3-next without attention": ("qwen3next", "qwen3_next_tiny", "GGE", {"linear_key_head_dim": 32}),
+    "nemotron": ("nemotron_h", NEMOTRON, "M-M*-", {}),
+    "nemotron without attention": ("nemotron_h", NEMOTRON, "M-", {}),
+    "nemotron with groups of experts": ("nemotron_h_moe", NEMOTRON, "ME*E", GROUPS),
+    "nemotron with latent experts": ("nemotron_h_moe", NEMOTRON, "ME*E", {}),
+    "mamba2 of a free width": ("mamba2", NEMOTRON, "MM", {}),
+    "granite": ("granitehybrid", "granite_hybrid_tiny", None, {}),
+    "granite without a shared expert": (
+        "granitehybrid",
+        "granite_hybrid_tiny",
+        "MEM",
+        {"moe_shared_expert_intermediate_size": None},
+    ),
+    "granite without mamba2": ("granite", "granite_hybrid_tiny", "*-*-", {"rope_type": "rope"}),
+    "granite with experts, without mamba2": ("granite", "granite_hybrid_tiny", "*E*E", {"kv_channels": 24}),
+}
 
 
 @needs_llama_cpp
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, *QUICK))
 def test_llama_cpp_gives_our_logits(tmp_path, case):
     architecture, preset, pattern, settings = CASES[case]
     config = tiny_config(preset, pattern, **settings)
@@ -119,17 +149,20 @@ def test_small_types_hold_the_weights_to_their_precision(tmp_path, dtype, matric
         ("kda_tiny", {"kda_gate_bias": True}, "kda_gate_bias=false"),
         ("ling_tiny", {"moe_router_topk": 6}, "moe_router_topk=4"),
         ("mamba_tiny", {"hybrid_layer_pattern": "M-", "mamba_expand": 1}, "mamba_expand=2"),
+        ("llama_tiny", {"attention_windows": [8]}, "attention_windows=[]"),
+        ("gdn_tiny", {"linear_allow_neg_eigval": True}, "linear_allow_neg_eigval=false"),
+        ("qwen3_next_tiny", {"moe_router_pre_softmax": True}, "moe_router_pre_softmax=false"),
     ],
 )
 def test_a_refusal_names_the_setting_that_lifts_it(tmp_path, preset, settings, remedy):
     config = tiny_config(preset, **settings)
-    with pytest.raises(UserError, match=remedy):
+    with pytest.raises(UserError, match=re.escape(remedy)):
         write_gguf(random_weights(config), None, tmp_path / "model.gguf", "fp32")
     name, value = remedy.split("=")
     assert reachable_targets(tiny_config(preset, **settings | {name: json.loads(value)}).model)["gguf"] is None
 
 
-@pytest.mark.parametrize("preset", ["hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny"])
+@pytest.mark.parametrize("preset", ["hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny", "olmo_hybrid_tiny"])
 def test_hybrids_that_llama_cpp_lacks_are_refused(preset):
     assert "no architecture for" in reachable_targets(tiny_config(preset).model)["gguf"]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from convert_cases import FAMILIES, YARN, random_ids, random_run, random_tensors, tiny_config
+from convert_cases import FAMILIES, PUBLIC, YARN, random_ids, random_run, random_tensors, tiny_config
 from safetensors.torch import load_file, save_file
 
 from primus_hybrid import load_model
@@ -42,6 +42,15 @@ THEIR_CONFIGS = {
 }
 
 
+WITH_ZEROS = [
+    ("qwen3_next_tiny", {"hybrid_layer_pattern": "GGE"}),
+    ("granite_hybrid_tiny", {"hybrid_layer_pattern": "MEM"}),
+    ("nemotron_h_tiny", {"hybrid_layer_pattern": "M-M"}),
+    ("llama_tiny", {"hybrid_layer_pattern": "-*--*", "qk_layernorm": True, "attention_windows": [0, 9]}),
+    ("olmo_hybrid_tiny", {"hybrid_layer_pattern": "G*-+", "attention_windows": [9]}),
+]
+
+
 def their_model(folder, model_type: str, shard: str = "5GB", **changes):
     torch.manual_seed(0)
     model = model_class(model_type)(config_class(model_type)(**THEIR_CONFIGS[model_type] | changes)).eval()
@@ -61,7 +70,9 @@ def test_a_transformers_model_keeps_its_logits(tmp_path, model_type):
 
 @pytest.mark.parametrize(
     "preset, settings",
-    [*((preset, {}) for preset in FAMILIES), ("llama_tiny", {"rope_type": "none"}), ("ling_tiny", YARN)],
+    [*((preset, {}) for preset in FAMILIES), ("llama_tiny", {"rope_type": "none"}), ("ling_tiny", YARN)]
+    + [pytest.param(preset, {}, marks=pytest.mark.slow) for preset in PUBLIC]
+    + [pytest.param(preset, settings, marks=pytest.mark.slow) for preset, settings in WITH_ZEROS],
 )
 def test_an_export_comes_back_as_the_same_model(tmp_path, preset, settings):
     config = tiny_config(preset, **settings)
@@ -80,7 +91,6 @@ def test_an_export_comes_back_as_the_same_model(tmp_path, preset, settings):
 @pytest.mark.parametrize(
     "model_type, changes, cause",
     [
-        ("qwen3_5_text", MIXED | {"head_dim": 16}, "gated attention"),
         ("llama", {"attention_bias": True}, "attention_bias=True"),
         (
             "llama",
@@ -88,7 +98,7 @@ def test_an_export_comes_back_as_the_same_model(tmp_path, preset, settings):
             "plain RoPE and YaRN",
         ),
         ("bailing_hybrid", {"n_group": 2, "topk_group": 1}, "best two"),
-        ("granitemoehybrid", {"num_local_experts": 2}, "num_local_experts=2"),
+        ("granitemoehybrid", {"num_local_experts": 2, "num_experts_per_tok": 1}, "moe_router_topk is 1"),
     ],
 )
 def test_a_model_that_we_cannot_compute_is_refused(tmp_path, model_type, changes, cause):
@@ -119,7 +129,7 @@ def test_a_damaged_folder_is_named(tmp_path):
 @pytest.mark.slow
 def test_flas_models_keep_their_logits_and_export_again(tmp_path):
     subprocess.run([sys.executable, Path(__file__).with_name("fla_oracle.py"), tmp_path], check=True)
-    for name in ("kda", "bounded_kda", "gdn"):
+    for name in ("kda", "bounded_kda", "gdn", "doubled_beta"):
         ids, logits = torch.load(tmp_path / f"{name}.pt")
         run = tmp_path / f"{name}-run"
         convert(tmp_path / name, "checkpoint", run)

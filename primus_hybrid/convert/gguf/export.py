@@ -13,11 +13,9 @@ from gguf import GGMLQuantizationType as Storage
 from torch import Tensor
 from tqdm import tqdm
 
-from primus_hybrid.convert.gguf.metadata import model_keys
-from primus_hybrid.convert.gguf.names import gguf_naming
+from primus_hybrid.convert.gguf.architectures import ARCHITECTURES
 from primus_hybrid.convert.gguf.vocabulary import add_tokenizer
 from primus_hybrid.convert.naming import Rule
-from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import gguf_architecture, gguf_obstacles
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -42,9 +40,10 @@ def write_gguf(
         raise UserError(f"This model has no GGUF form; try --to hf.\n{' '.join(obstacles)} (That needs a new run.)")
     if dtype == "mxfp4" and "E" not in weights.model.pattern.trunk:
         raise UserError("--dtype mxfp4 applies to routed experts, and this model has none. Use --dtype q8_0.")
-    fitted = fit(weights, architecture)
+    record = ARCHITECTURES[architecture]
+    fitted = record.fit(weights)
     tensors: dict[str, list[Rule]] = defaultdict(list)
-    for name, rule in gguf_naming(architecture).rules(fitted.model).items():
+    for name, rule in record.rules(fitted.model).items():
         tensors[name.partition("/")[0]].append(rule)
 
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
@@ -52,7 +51,7 @@ def write_gguf(
         writer.add_description(" ".join(history))
         writer.add_file_type(STORAGES[dtype][0])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        for key, value in model_keys(fitted.model, architecture).items():
+        for key, value in record.keys(fitted.model).items():
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(f"{architecture}.{key}", value, kind)
         add_tokenizer(writer, tokenizer, fitted.model.vocab_size)

@@ -1,8 +1,14 @@
 """The tensor names of llama.cpp's architectures."""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
-from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows
+from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows, gated_attention_rules, interleaved_rows
+from primus_hybrid.layers.rope import frequencies
 from primus_hybrid.shapes import GDNShape, KDAShape, Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape, MLAShape
 
@@ -88,25 +94,57 @@ def _mamba2(layer: Mamba2Shape) -> Table:
     }
 
 
-def _attention(layer: AttentionShape) -> dict[str, str | Rule]:
+def _gdn_by_key_head(layer: GDNShape) -> Table:
+    heads = layer.value_heads
+    return {
+        **_weights(
+            attn_norm="norm",
+            attn_qkv=Rule(["q_proj", "k_proj", "v_proj"]),
+            attn_gate="g_proj",
+            ssm_ba=Rule(["b_proj", "a_proj"], interleaved_rows(layer.key_heads, heads, heads)),
+            ssm_conv1d=Rule(["q_conv", "k_conv", "v_conv"]),
+            ssm_norm="o_norm",
+            ssm_out="o_proj",
+        ),
+        "ssm_dt.bias": "dt_bias",
+        "ssm_a": Rule(["A_log"], finish=_negative_exp),
+    }
+
+
+_AROUND_ATTENTION = _weights(attn_norm="norm", attn_q_norm="q_norm", attn_k_norm="k_norm", attn_output="o_proj")
+
+
+def _attention(layer: AttentionShape, adjacent_pairs: bool = False) -> Table:
+    """We rotate channel i with i + head_dim / 2, and some architectures rotate neighbours."""
     rows = attention_rows(layer.num_heads, layer.groups, layer.head_dim)
-    for name in "qk":  # We rotate channel i with i + head_dim / 2, and llama.cpp rotates neighbours.
+    for name in "qk" * adjacent_pairs:
         rows[name] = torch.tensor(rows[name]).view(-1, 2, layer.head_dim // 2).mT.flatten().tolist()
-    projections = {f"attn_{name}": Rule(["qkv_proj"], rows[name]) for name in "qkv"}
-    return _weights(attn_norm="norm", attn_output="o_proj", **projections)
+    fused = {"weight": "qkv_proj", "bias": "qkv_bias"}
+    return _AROUND_ATTENTION | {
+        f"attn_{name}.{kind}": Rule([ours], rows[name]) for name in "qkv" for kind, ours in fused.items()
+    }
 
 
-def _qwen_inert_attention(layer: AttentionShape) -> Table:
-    gated_queries = Rule([], shape=(2 * layer.num_heads * layer.head_dim, layer.hidden))
-    norm = Rule([], shape=(layer.head_dim,))
-    return _attention(layer) | _weights(attn_q=gated_queries, attn_q_norm=norm, attn_k_norm=norm)
+def _gated_attention(layer: AttentionShape) -> Table:
+    return _AROUND_ATTENTION | {f"attn_{name}.weight": rule for name, rule in gated_attention_rules(layer).items()}
+
+
+def rope_divisors(model: ModelConfig) -> dict[str, Rule]:
+    """Llama 3's scaling, as what each frequency is divided by."""
+    if model.rope_type != "llama3":
+        return {}
+    channels = AttentionShape.from_model(model).head_dim
+    plain = dataclasses.replace(model, rope_type="rope")
+    divisors = [a / b for a, b in zip(frequencies(plain, channels), frequencies(model, channels), strict=True)]
+    return {"rope_freqs.weight": Rule([], shape=(len(divisors),), finish=lambda zeros: zeros.new_tensor(divisors))}
 
 
 _TOP = _weights(token_embd="embedding", output_norm="final_norm", output="output")
 _MLP = _weights(ffn_gate="gate_proj", ffn_up="up_proj", ffn_down="down_proj")
 # A name that ends in /N is expert N's part of one stacked tensor.
 _MOE = {
-    **_weights(ffn_norm="norm", ffn_gate_inp="router"),
+    **_weights(ffn_gate_inp="router", ffn_latent_down="latent_down_proj", ffn_latent_up="latent_up_proj"),
+    "ffn_gate_inp_shexp.weight": Rule(["shared_gate"], shape=(-1,)),
     "exp_probs_b.bias": "expert_bias",
     **{f"ffn_{name}_exps.weight/{{}}": f"experts.{{}}.{name}_proj" for name in ("gate", "up", "down")},
     **{f"ffn_{name}_shexp.weight": f"shared_experts.{name}_proj" for name in ("gate", "up", "down")},
@@ -115,25 +153,16 @@ _MTP = {f"nextn.{name}.weight": name for name in ("eh_proj", "enorm", "hnorm")} 
     layer_output_norm="final_norm"
 )
 
-_STANDARD = Naming(
-    _TOP,
-    "blk.{}.",
-    {
-        "K": _kda,
-        "M": _mamba2,
-        "+": _mla,
-        "*": _attention,
-        "-": lambda _: _weights(ffn_norm="norm") | _MLP,
-        "E": lambda _: _MOE,
-    },
-    mtp=_MTP,
-)
-_QWEN = Naming(
-    _TOP,
-    "blk.{}.",
-    {"G": _gdn, "*": _qwen_inert_attention, "-": lambda _: _weights(post_attention_norm="norm") | _MLP},
-)
+
+def _naming(mixers: dict[str, Callable[[Any], Table]], norm: str = "ffn_norm", paired: bool = True) -> Naming:
+    """`norm` is the name of a feed-forward layer's norm."""
+    own: Table = {f"{norm}.weight": "norm"}
+    feed_forwards = {"-": lambda _: {**own, **_MLP}, "E": lambda _: {**own, **_MOE}}
+    return Naming(_TOP, "blk.{}.", {**mixers, **feed_forwards}, paired, _MTP)
 
 
-def gguf_naming(architecture: str) -> Naming:
-    return _QWEN if architecture == "qwen35" else _STANDARD
+STANDARD = _naming({"K": _kda, "M": _mamba2, "+": _mla, "*": lambda layer: _attention(layer, adjacent_pairs=True)})
+QWEN = _naming({"*": _attention})
+QWEN_3_5 = _naming({"G": _gdn, "*": _gated_attention}, "post_attention_norm")
+QWEN_NEXT = _naming({"G": _gdn_by_key_head, "*": _gated_attention}, "post_attention_norm")
+NEMOTRON = _naming({"M": _mamba2, "*": _attention}, "attn_norm", paired=False)

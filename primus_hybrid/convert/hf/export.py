@@ -11,11 +11,10 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.card import model_card
 from primus_hybrid.convert.hf.configs import hf_config, model_class
-from primus_hybrid.convert.hf.names import NAMINGS
 from primus_hybrid.convert.naming import Rule
-from primus_hybrid.convert.rewrites import fit
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacle
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -31,11 +30,16 @@ def _model_type(model: ModelConfig) -> str:
     return hf_model_type(model)
 
 
+def fit(weights: Weights, model_type: str) -> Weights:
+    """The same function as a model that this class can hold."""
+    return ARCHITECTURES[model_type].fit(weights)
+
+
 def hf_tensors(weights: Weights) -> dict[str, torch.Tensor]:
     """Every tensor of the export at once, in fp32."""
     model_type = _model_type(weights.model)
     fitted = fit(weights, model_type)
-    return {name: rule.make(fitted) for name, rule in NAMINGS[model_type].rules(fitted.model).items()}
+    return {name: rule.make(fitted) for name, rule in ARCHITECTURES[model_type].namings[0].rules(fitted.model).items()}
 
 
 def hf_model(weights: Weights, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -56,7 +60,7 @@ def write_hf(
     """Holds one shard in memory at a time. Returns the model type."""
     model_type = _model_type(weights.model)
     fitted = fit(weights, model_type)
-    rules = NAMINGS[model_type].rules(fitted.model)
+    rules = ARCHITECTURES[model_type].namings[0].rules(fitted.model)
     folder.mkdir()
 
     def make(rule: Rule, source: Weights) -> torch.Tensor:
@@ -81,6 +85,9 @@ def write_hf(
     config = hf_config(fitted.model, model_type, generation.get("eos_token_id"), generation.get("bos_token_id"))
     config.dtype = DTYPES[dtype]
     config.save_pretrained(folder)
+    if further := ARCHITECTURES[model_type].for_other_readers(fitted.model):
+        fields = json.loads((folder / "config.json").read_text()) | further
+        (folder / "config.json").write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
     if tokenizer:
         tokenizer.save(folder)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")

@@ -66,15 +66,6 @@ class PrimusHybridConfig(PreTrainedConfig):
         super().__init__(**kwargs)
 
 
-def _rope_parameters(config: PrimusHybridConfig) -> dict[str, Any]:
-    s = _settings(config)
-    if s.rope_type != "llama3":
-        return {name: x for name, x in config.derived["rope_parameters"].items() if name != "partial_rotary_factor"}
-    names = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-    scaling = {"rope_type": "llama3", "rope_theta": float(s.rotary_base), "factor": float(s.rotary_scaling_factor)}
-    return scaling | {name: config.settings[name] for name in names}
-
-
 def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
     """The config that the borrowed class of this mixer expects."""
     s = _settings(config)
@@ -83,7 +74,7 @@ def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
     attention: dict[str, Any] = common | {
         "num_attention_heads": s.num_attention_heads,
         "max_position_embeddings": s.max_position_embeddings,
-        "rope_parameters": _rope_parameters(config),
+        "rope_parameters": dict(config.derived["rope_parameters"]),
         "attn_implementation": config._attn_implementation,
     }
     if symbol == "K":

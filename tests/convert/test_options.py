@@ -1,0 +1,117 @@
+"""Whatever option a model has, its export computes the same logits or is refused."""
+
+import dataclasses
+
+import pytest
+import torch
+from convert_cases import LLAMA3, PUBLIC, our_model, random_ids, random_weights, tiny_config
+
+from primus_hybrid.config import ModelConfig
+from primus_hybrid.config.checks import check_model
+from primus_hybrid.convert.gguf import llama_logits
+from primus_hybrid.convert.gguf.export import write_gguf
+from primus_hybrid.convert.hf.export import hf_model
+from primus_hybrid.convert.options import PLAIN
+from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, reachable_targets
+from primus_hybrid.errors import UserError
+
+SMALL = {"hidden_size": 64, "ffn_hidden_size": 32, "kv_channels": 16, "num_attention_heads": 4, "num_query_groups": 2}
+SMALL |= {"moe_ffn_hidden_size": 32, "rotary_base": 100.0, "mamba_head_dim": 16, "num_experts": 8}
+STACKS = [
+    *(("kda_tiny", "KK"), ("kimi_linear_tiny", "K-+E"), ("ling_tiny", "K-+E/+E"), ("gdn_tiny", "G")),
+    *(("mamba_tiny", "M"), ("llama_tiny", "M*-"), ("llama_tiny", "*-*"), ("qwen3_5_tiny", "G-*-")),
+    *(("qwen3_next_tiny", "GE*E"), ("nemotron_h_tiny", "M*E"), ("olmo_hybrid_tiny", "G-*-")),
+    ("granite_hybrid_tiny", "ME*E"),
+]
+VALUES = {
+    **{"embedding_multiplier": 2.0, "residual_multiplier": 0.7, "logits_scaling": 2.0, "attention_multiplier": 0.4},
+    **{"attention_windows": [5], "moe_swiglu_limits": [0.5], "moe_shared_swiglu_limits": [0.5], "rotary_percent": 0.5},
+    **{"linear_layernorm_epsilon": 0.01, "moe_latent_size": 32, "moe_router_topk_scaling_factor": 1.7},
+    **{"mamba_num_heads": 12},
+}
+# Every target takes these over, checks them by itself, or computes the same whatever they are.
+CARRIED = (
+    *("preset", "hybrid_layer_pattern", "hidden_size", "ffn_hidden_size", "vocab_size", "layernorm_", "untie_"),
+    *("init_", "max_position", "linear_num", "linear_key", "linear_value", "linear_conv", "kda_", "mamba_", "mla_"),
+    *("num_attention_heads", "num_query_groups", "kv_", "q_lora", "qk_head", "qk_pos", "v_head_dim", "rope_type"),
+    *("rotary_base", "rotary_scaling", "original_max", "low_freq", "high_freq", "beta_", "mscale", "num_experts"),
+    *("moe_ffn", "moe_shared_expert_intermediate", "moe_router_topk", "moe_router_num", "moe_router_group"),
+    *("moe_router_bias", "moe_aux", "mtp_loss"),
+)
+
+
+def test_a_new_model_setting_must_be_placed():
+    names = [field.name for field in dataclasses.fields(ModelConfig)]
+    assert [name for name in names if name not in PLAIN and not name.startswith(CARRIED)] == []
+
+
+def variants(model: ModelConfig):
+    other_scores = "softmax" if model.moe_router_score_function == "sigmoid" else "sigmoid"
+    switches = {name: not getattr(model, name) for name, plain in PLAIN.items() if plain is False}
+    values = VALUES | switches | {"moe_router_score_function": other_scores}
+    assert values.keys() >= PLAIN.keys()
+    for change in [LLAMA3, *({name: value} for name, value in values.items())]:
+        changed = dataclasses.replace(model, **change)
+        try:
+            check_model(changed)
+        except UserError:
+            continue
+        yield change, changed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset, pattern", STACKS)
+@torch.no_grad()
+def test_each_option_is_honoured_or_refused(tmp_path, preset, pattern):
+    config, ids = tiny_config(preset, pattern, **SMALL), random_ids(length=20)
+    base = our_model(config, random_weights(config)).logits(ids)
+    for change, model in list(variants(config.model)):
+        config.model = model
+        weights, obstacles = random_weights(config), reachable_targets(config.model)
+        expected = our_model(config, weights).logits(ids)
+        if obstacles["hf"]:
+            assert "K" in pattern and "linear_allow_neg_eigval" in change
+        else:
+            assert (hf_model(weights)(ids).logits - expected).abs().max() < 1e-4, change
+        if not obstacles["gguf"] and llama_logits.is_installed() and not torch.equal(expected, base):
+            write_gguf(weights, None, tmp_path / "model.gguf", "fp32")
+            found = llama_logits.run_llama_cpp(tmp_path / "model.gguf", ids[0].tolist())[0]
+            assert (torch.from_numpy(found) - expected[0]).abs().max() < 1e-3, change
+
+
+@pytest.mark.parametrize("preset", PUBLIC)
+def test_a_tiny_preset_goes_to_its_class(preset):
+    assert hf_model_type(tiny_config(preset).model) == PUBLIC[preset]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "preset, pattern",
+    [
+        *((preset, None) for preset in PUBLIC),
+        *(("qwen3_next_tiny", "GGE"), ("qwen3_5_tiny", "*-"), ("nemotron_h_tiny", "M-E")),
+        *(("granite_hybrid_tiny", "MEM"), ("granite_hybrid_tiny", "*E")),
+    ],
+)
+@torch.no_grad()
+def test_its_class_generates_with_a_cache_what_the_engine_predicts(preset, pattern):
+    config = tiny_config(preset, pattern)
+    weights = random_weights(config)
+    model = hf_model(weights)
+    assert model.config.model_type == PUBLIC[preset]
+    output = model.generate(random_ids(length=9), max_new_tokens=5, output_logits=True, return_dict_in_generate=True)
+    expected = our_model(config, weights).logits(output.sequences[:, :-1])[:, -5:]
+    assert (torch.stack(output.logits, 1) - expected).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "windows, pattern, model_type",
+    [([0, 5, 9], "*-*-/*-", "qwen3"), ([5, 0], "-*--*", "qwen3"), ([5, 9], "*-*-", REMOTE_CODE)],
+)
+@torch.no_grad()
+def test_a_window_stays_with_its_layer(windows, pattern, model_type):
+    config = tiny_config("llama_tiny", pattern, **SMALL, qk_layernorm=True, attention_windows=windows)
+    weights, ids = random_weights(config), random_ids(length=20)
+    model = hf_model(weights)
+    assert model.config.model_type == model_type
+    assert (model(ids).logits - our_model(config, weights).logits(ids)).abs().max() < 1e-4
