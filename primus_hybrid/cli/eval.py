@@ -15,7 +15,7 @@ from primus_hybrid.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="RUN, RUN@STEP, or an exported transformers folder")
+    parser.add_argument("run", metavar="RUN", help="RUN, RUN@STEP, a transformers folder or a Hub name")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", metavar="FILE", help="anything that train_data_path takes")
     source.add_argument("--text", help="also gives the token ids, and the log-probability of each after the first")

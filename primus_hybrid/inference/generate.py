@@ -52,6 +52,8 @@ def generate(
     tokenizer = source.tokenizer
     if tokenizer is None:
         raise UserError(f"{run} has no tokenizer, so it cannot read a prompt. Train it with train_data_path=...")
+    for note in (*source.notes, *tokenizer.notes):
+        print(f"note: {note}", file=sys.stderr)
     on_gpu = torch.cuda.is_available()
     model = hf_model(source.weights, torch.bfloat16 if on_gpu and source.dtype == "bf16" else torch.float32)
     ids = torch.tensor([tokenizer.encode_prompt(prompt) or [tokenizer.eod]], device="cuda" if on_gpu else "cpu")

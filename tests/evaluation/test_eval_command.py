@@ -4,8 +4,10 @@ import importlib.util
 import json
 import sys
 
+import numpy as np
 import pytest
 from local_tasks import KINDS, write_task
+from safetensors.numpy import load_file, save_file
 from support import ROOT, cli, on_ranks, train
 
 import primus_hybrid
@@ -44,6 +46,10 @@ def test_an_exported_folder_scores_as_its_run_does(run, tmp_path):
     ours, exported = (json.loads(cli("eval", source, *options).ok.out) for source in (run, tmp_path / "hf"))
     assert exported["logprobs"] == pytest.approx(ours["logprobs"], abs=1e-4)
     assert exported["recall"] == ours["recall"] and any(row["accuracy"] for row in ours["recall"])
+    tensors = load_file(file := tmp_path / "hf/model.safetensors")
+    save_file(tensors | {"mtp.norm.weight": np.ones(32, np.float32)}, file)
+    for words in (["eval", "--text", "ab"], ["generate", "--prompt", "ab", "--max-new-tokens", "1"]):
+        assert "mtp" in cli(words[0], tmp_path / "hf", *words[1:]).ok.err
     (tmp_path / "hf/tokenizer.json").unlink()
     cli("eval", tmp_path / "hf", "--recall").refused("tokenizer")
 
