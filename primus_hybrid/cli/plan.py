@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
-    from primus_hybrid.planning.layout import staged_pattern
+    from primus_hybrid.planning.layout import passes_state, staged_pattern
     from primus_hybrid.planning.plan import layout_overrides
     from primus_hybrid.planning.speed import assumption
     from primus_hybrid.shapes import ModelShape
@@ -45,6 +45,7 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
         "hardware": config.hardware.profile,
         "gpus": plan.ranks,
         "overrides": layout_overrides(plan, asked),
+        "linear_cp_mode": "chunkwise" if passes_state(config) else "headwise",
         "stages": list(staged_pattern(config).stages),
         "parameters": shape.parameters(),
         "active_parameters": shape.active_parameters(),
@@ -96,6 +97,8 @@ def _show(plan: "Plan", gpu: bool) -> None:
     print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP per token at seq_length={plan.config.training.seq_length}")
     print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
+    if f["linear_cp_mode"] == "chunkwise":
+        print("context: the recurrent layers pass their state on (linear_cp_mode=chunkwise)")
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
     if plan.fits:
         usable = max(size for size in micro_batch_sizes(plan.config, plan.ranks) if size <= plan.max_micro_batch_size)

@@ -22,6 +22,7 @@ _FOR_ONE_GPU = dotted(
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
 _TOKENIZER = "data.tokenizer_model"
+_YARN = dotted("rope_type rotary_scaling_factor")
 
 
 def earlier_run(given: Resolver, resume: bool) -> Earlier | None:
@@ -125,7 +126,9 @@ def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
     if _PRESET not in origin.typed:
         values = {name: value for name, value in source.values().items() if name.startswith("model.")}
         values["model.hybrid_layer_pattern"] = source.model.hybrid_layer_pattern.replace("|", "")
-        values = {name: value for name, value in values.items() if name not in origin.stated - {_PRESET}}
+        # No shipped preset has YaRN, so a shipped experiment that does is one that extends the loaded run.
+        asked_for = origin.stated | (_YARN if origin.experiment and asked["rope_type"] == "yarn" else set())
+        values = {name: value for name, value in values.items() if name not in asked_for - {_PRESET}}
         notes.append(f"The model ({source.model.preset}) is that of {run}.")
     values["model.vocab_size"] = source.model.vocab_size
     if _TOKENIZER not in origin.typed and run.tokenizer_folder.is_dir():

@@ -154,7 +154,7 @@ def _layout_words(config: Config, instead_of: Config) -> list[str]:
     if training.recompute_granularity or instead_of.training.recompute_granularity:
         words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
     if training.recompute_modules or instead_of.training.recompute_modules:
-        words.append(f"recompute_modules={','.join(training.recompute_modules) or '[]'}")
+        words.append(f"recompute_modules=[{','.join(training.recompute_modules)}]")
     if training.recompute_first_layers or instead_of.training.recompute_first_layers:
         words.append(f"recompute_first_layers={training.recompute_first_layers or 'null'}")
     return words

@@ -82,10 +82,13 @@ def state_space(x, dt, a, b, c, d, documents):
     return each_document(lambda x, dt, b, c: scan(x, dt, a, b, c, chunk_size=16, D=d), documents, x, dt, b, c)
 
 
-def attention(q, k, v, scale, documents):
+def attention(q, k, v, scale, documents, window):
+    from transformers.masking_utils import sliding_window_causal_mask_function
+
     def attend(*tensors):
-        heads_first = (x.transpose(1, 2) for x in tensors)
-        out = F.scaled_dot_product_attention(*heads_first, is_causal=True, scale=scale, enable_gqa=True)
+        heads_first, index = (x.transpose(1, 2) for x in tensors), torch.arange(tensors[0].shape[1])
+        mask = sliding_window_causal_mask_function(window)(0, 0, index[:, None], index) if window else None
+        out = F.scaled_dot_product_attention(*heads_first, mask, is_causal=not window, scale=scale, enable_gqa=True)
         return out.transpose(1, 2)
 
     return each_document(attend, documents, q, k, v)

@@ -23,11 +23,20 @@ LAYOUTS = {
     "pp": ["pipeline_model_parallel_size=2"],
     "unfused": ["unfused=[gates,residual,rope,loss,weight_gradients,optimizer]"],
 }
+OPTIONS = (
+    "num_attention_heads=1",
+    "kv_channels=32",
+    "rotary_percent=0.25",
+    "attention_windows=[5]",
+    "qk_layernorm=true",
+)
+OPTIONS += ("layernorm_zero_centered_gamma=true", "attention_output_gate=true", "linear_allow_neg_eigval=true")
+BEYOND_THE_HEADS = ["context_parallel_size=2", "linear_cp_mode=chunkwise", ONE_MICRO_BATCH]
 
 
 @pytest.mark.slow
 def test_fused_layers_get_the_same_gradients_in_every_layout():
-    assert passed_cases(__file__) == [*LAYOUTS, "fp8"]
+    assert passed_cases(__file__) == [*LAYOUTS, "options", "fp8"]
 
 
 class Packed:
@@ -68,8 +77,8 @@ def fp8_casts_ride_along_and_change_nothing():
     fp8.take_cast = take
 
 
-def same_gradients(words):
-    found = errors(gradients("kernel_backend=fla", *words), gradients())
+def same_gradients(words, model=()):
+    found = errors(gradients("kernel_backend=fla", *model, *words), gradients(*model))
     assert max(found.values()) < 1e-4, (words, found)
 
 
@@ -79,4 +88,5 @@ def take_the_chunked_scans(kernels):
 
 if __name__ == "__main__":
     cases = {name: partial(same_gradients, words) for name, words in LAYOUTS.items()}
+    cases["options"] = partial(same_gradients, BEYOND_THE_HEADS, OPTIONS)
     run_cases(cases | {"fp8": fp8_casts_ride_along_and_change_nothing}, take_the_chunked_scans)

@@ -203,3 +203,26 @@ def test_accumulation_masking_clipping_and_adamw_equal_a_plain_loop():
     ours, theirs = on_ranks(1, steps_beside_plain_pytorch)[0]
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours[0] == pytest.approx(math.log(257), abs=0.1)
+
+
+def auxiliary_losses():
+    from transformers.models.qwen3_next.modeling_qwen3_next import load_balancing_loss_func
+
+    from primus_hybrid.compat.megatron import Router
+    from primus_hybrid.model.batch import micro_batch
+
+    model = model_with("model=qwen3_next_tiny", "hybrid_layer_pattern=GE", "init_method_std=0.3", "seq_length=24")
+    (router,) = (module for module in model.chunks[0].modules() if isinstance(module, Router))
+    seen, tokens = [], np.random.default_rng(0).integers(257, size=(3, 25))
+    router.register_forward_pre_hook(lambda _, given: seen.append(F.linear(given[0], router.weight)))
+    model.losses(model.chunks[0], micro_batch(tokens, np.zeros(tokens.shape, bool), model.config, model.runtime))
+    experts, top_k = model.config.model.num_experts, model.config.model.moe_router_topk
+    theirs = [load_balancing_loss_func((row,), experts, top_k) / top_k for row in seen[0].view(3, 24, experts)]
+    return float(router.aux_loss_sum) / 72, float(sum(theirs) / 3)
+
+
+@pytest.mark.slow
+def test_the_auxiliary_loss_is_that_of_transformers_for_each_sample_over_the_experts_per_token():
+    ours, theirs = on_ranks(1, auxiliary_losses)[0]
+    assert ours == pytest.approx(theirs, rel=1e-5)
+    assert ours > 1.01  # Perfect balance gives 1.

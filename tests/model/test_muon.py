@@ -115,11 +115,11 @@ def test_the_planner_counts_the_flops_of_the_iteration():
     assert on_ranks(1, counted_over_stated_flops)[0] == pytest.approx(1)
 
 
-def explicit_logits(q, k, scale, documents):
+def explicit_logits(q, k, scale, documents, window=10**6):
     """Each head's largest, from the whole score matrix."""
     k = k.repeat_interleave(q.shape[2] // k.shape[2], 2)
     document = documents.starts.cumsum(1)
-    seen = (document[:, :, None] == document[:, None]).tril()
+    seen = (document[:, :, None] == document[:, None]).tril().triu(1 - window)
     return (torch.einsum("bthd,bshd->hbts", q, k) * scale)[:, seen].amax(1)
 
 
@@ -133,6 +133,7 @@ def test_the_largest_logit_counts_only_the_pairs_that_attention_sees(monkeypatch
     starts[:, 0] = True
     documents = Documents(starts, torch.device("cpu"))
     torch.testing.assert_close(logits.largest_logits(q, k, 0.3, documents), explicit_logits(q, k, 0.3, documents))
+    torch.testing.assert_close(logits.largest_logits(q, k, 0.3, documents, 2), explicit_logits(q, k, 0.3, documents, 2))
 
 
 def logits_around_a_clip(overrides):
@@ -144,9 +145,9 @@ def logits_around_a_clip(overrides):
         kernels = stepper.model.runtime.kernels
         attend = type(kernels).attention.__get__(kernels)
 
-        def attention(q, k, v, scale, documents):
+        def attention(q, k, v, scale, documents, window):
             seen.append(explicit_logits(q.detach(), k.detach(), scale, documents))
-            return attend(q, k, v, scale, documents)
+            return attend(q, k, v, scale, documents, window)
 
         kernels.attention = attention
         results = [stepper.train(1, 0.0) for _ in range(2)]

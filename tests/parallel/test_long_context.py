@@ -1,8 +1,8 @@
 """More context-parallel ranks than heads: recurrent layers pass their state, and attention shares its queries."""
 
 import pytest
-from layout_runs import MIXED, MUON, OPTIONS, assert_same
-from support import records, train
+from layout_runs import MIXED, MUON, OPTIONS, assert_same, one_process, trajectory
+from support import on_ranks, records, train
 
 slow = pytest.mark.slow
 RAGGED = ["seq_length=60", "micro_batch_size=2", "global_batch_size=4"]
@@ -57,6 +57,16 @@ def test_windows_and_the_other_options(layout):
 @slow
 def test_a_state_that_crosses_every_rank():
     assert_same(4, [*LONG_MEMORY, "seq_length=60", "micro_batch_size=1", "global_batch_size=2"], across(4, "chunkwise"))
+
+
+@slow
+def test_a_state_passed_in_bf16_follows_fp32():
+    words = [*LONG_MEMORY, "seq_length=60", "micro_batch_size=1", "global_batch_size=2"]
+    (first, *_), gradients, *_ = on_ranks(3, trajectory, [*words, *across(3), "precision=bf16"], 1)[0]
+    (right, *_), right_gradients, *_ = one_process(*words)
+    assert first.loss == pytest.approx(right.loss, abs=0.02)
+    for name, expected in right_gradients.items():
+        assert (gradients[name] - expected).norm() <= 0.05 * expected.norm(), name
 
 
 @slow

@@ -68,6 +68,17 @@ def test_the_gpu_never_changes_the_maths_of_a_run_on_real_data():
     assert batches(name, "hardware=h100", "global_batch_size=1024") == (16, 1024)
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "mode"),
+    [("mamba_3B", 8, "headwise"), ("mamba_3B", 4 * 8, "chunkwise"), ("kda_1B", 16, "chunkwise")],
+    ids=["inside a node", "beyond the heads", "across nodes"],
+)
+def test_the_planner_chooses_how_recurrent_layers_share_a_long_context(name, ranks, mode):
+    words = [f"hylo_llama_{name}_BF16-128K-pretrain", "hardware=mi300x", f"context_parallel_size={ranks}"]
+    found = plan(*words, "--gpus", ranks)
+    assert (found["fits"], found["linear_cp_mode"]) == (True, mode)
+
+
 def test_a_dry_run_shows_the_micro_batch_that_was_chosen():
     printed = cli("train", "--config", "kda_1B_BF16-pretrain.yaml", "hardware=mi300x", "--dry-run").ok
     assert "  micro_batch_size: 56\n" in printed.out
@@ -177,7 +188,8 @@ def test_a_run_that_cannot_fit_stops_and_says_what_would(tmp_path):
     ("ranks", "overrides", "message"),
     [
         (3, "tensor_model_parallel_size=3", "can be 1, 2, 4"),
-        (8, "tensor_model_parallel_size=4 context_parallel_size=2", "can be 1, 2, 4"),
+        (8, "tensor_model_parallel_size=4 context_parallel_size=2 linear_cp_mode=headwise", "can be 1, 2, 4"),
+        (8, "context_parallel_size=8 seq_length=16", "at least 24"),
         (2, "tensor_model_parallel_size=2 ffn_hidden_size=511", "width 511"),
         (2, "context_parallel_size=2 seq_length=33", "such as 34"),
         (1, "pipeline_model_parallel_size=2", "needs 2 ranks"),

@@ -189,6 +189,15 @@ def test_yarn_extends_the_length_that_the_loaded_run_trained_at(parent):
         assert (model["original_max_position_embeddings"], model["max_position_embeddings"]) == lengths
 
 
+@pytest.mark.parametrize("name", ["hylo_llama_kda_1B", "hylo_llama_mamba_3B"])
+def test_the_long_context_experiments_extend_the_run_that_they_load(parent, name, tmp_path):
+    words = [f"load={parent}", f"run_dir={tmp_path}", "train_data_path=builtin:pydoc", "hardware=mi300x", "--dry-run"]
+    config = yaml.safe_load(cli("train", "--config", f"{name}_BF16-128K-pretrain", *words).ok.out)
+    model = config["model"]
+    assert (model["hidden_size"], model["rope_type"], model["max_position_embeddings"]) == (32, "yarn", 32 * 16)
+    assert config["training"]["seq_length"] == 131072
+
+
 def test_an_average_is_the_mean_and_is_a_run(parent, tmp_path):
     steps, out = [f"{parent}@{step}" for step in (4, 6, 8)], tmp_path / "mean"
     cli("average", *steps, "--out", out).ok
