@@ -49,7 +49,8 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None) -> l
         parameter.normal_(0, 0.02, generator=generator)
     size = int(config.training.micro_batch_size), config.training.seq_length + 1
     tokens = np.random.default_rng(0).integers(model.shape.vocab_size, size=size)
-    for packed in {False, config.data.reset_at_documents}:
+    evaluates = config.training.eval_recall or bool(config.training.eval_tasks)  # That always packs its requests.
+    for packed in {False, config.data.reset_at_documents or evaluates}:
         starts = np.zeros(size, bool)
         starts[:, 1] = packed
         batch = micro_batch(tokens, starts, config, runtime)

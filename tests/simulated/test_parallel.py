@@ -15,7 +15,7 @@ LAYOUTS = {
     "state": [
         "context_parallel_size=8",
         "linear_cp_mode=chunkwise",
-        "num_attention_heads=6",
+        "num_attention_heads=4",
         "reset_at_documents=false",
     ],
     "pp": [PP],
