@@ -55,9 +55,9 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
         bound *= 4
     largest = bisect.bisect_right(range(1, bound), usable, bound // 4, key=lambda size: model.peak(size).total)
     if gpu:
-        widest = max(model.shape.hidden * model.tp, *(layer.kernel_width() for layer in model.shape.all_layers))
-        shares = model.tp * config.parallel.context_parallel_size
-        largest = min(largest, (2**31 - 1) * shares // (widest * training.seq_length))
+        limits = (layer.most_tokens(model.tp, model.passes_state) for layer in set(model.shape.all_layers))
+        most = min((2**31 - 1) / model.shape.hidden, *limits)
+        largest = min(largest, int(most * config.parallel.context_parallel_size / training.seq_length))
     size = training.micro_batch_size
     if isinstance(size, str):
         tokens = AUTO_TOKENS[gpu] * config.parallel.context_parallel_size

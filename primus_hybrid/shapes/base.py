@@ -157,6 +157,10 @@ class LayerShape(ABC):
         """Values a token in the largest tensor that this layer hands to FLA, whose offsets have 32 bits."""
         return 0
 
+    def most_tokens(self, tp: int, passes_state: bool) -> float:
+        """That one rank can hand to FLA."""
+        return (2**31 - 1) * tp / max(self.kernel_width(), 1)
+
     def fp8_saving(self) -> int:
         """Bytes a token less that the output projection keeps of its input in FP8. Negative if it keeps a copy."""
         return 0

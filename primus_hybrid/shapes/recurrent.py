@@ -145,6 +145,12 @@ class DeltaShape(LayerShape):
     def kernel_width(self) -> int:
         return max(self.projected_width(), scan_width(self.value_heads, self.key_dim, self.value_dim))
 
+    def most_tokens(self, tp: int, passes_state: bool) -> float:
+        if not passes_state:
+            return super().most_tokens(tp, passes_state)
+        widened = scan_width(self.value_heads, self.key_dim, self.value_dim + self.key_dim)
+        return (2**31 - 1) * tp / max(widened, self.kernel_width()) - 2 * self.key_dim
+
     def keeps_projection(self, work: Workload) -> bool:
         """Whether something saved for the backward pass is a view of the projection, and so keeps all of it."""
         return True

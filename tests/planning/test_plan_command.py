@@ -109,6 +109,9 @@ def test_plan_answers_for_a_machine_that_is_not_here():
 def test_a_micro_batch_never_reaches_32_bit_offsets():
     config = load_config(HYLO, ["hardware=mi355x", "recompute_granularity=full", "memory_budget_gib=10000"])
     assert planned(config, 8).max_micro_batch_size == 2**31 // (8480 * 8192)
+    # Passing the state doubles the scan's states to 16,384 a token. 32 rows are just too many.
+    config.parallel.context_parallel_size, config.parallel.linear_cp_mode = 2, "chunkwise"
+    assert planned(config, 8).max_micro_batch_size == 31
 
 
 def test_fp8_has_its_own_time_and_memory_and_says_how():
