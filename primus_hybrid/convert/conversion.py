@@ -63,6 +63,7 @@ def convert(
         kind = _write(opened, to, result, dtype, destination)
         difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
     notes = opened.tokenizer.notes + tokenizer_notes(opened.tokenizer) * (to == "gguf") if opened.tokenizer else []
+    notes += hf_export.tokenizer_notes(opened.tokenizer, kind) if to == "hf" else []
     has_tokenizer, named = opened.tokenizer is not None, str(source) if is_hub_name(source) else str(opened)
     return Conversion(named, str(out), kind, dtype, has_tokenizer, difference, line, (*opened.notes, *notes))
 

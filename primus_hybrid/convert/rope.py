@@ -10,6 +10,8 @@ from primus_hybrid.errors import UserError
 NO_ROPE_FACTOR = 1e30
 _LLAMA3 = ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
 _YARN = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+ROPE_KEYS = ("rope_type", "type", "rope_theta", "factor", "attention_factor", "truncate", *_LLAMA3, *_YARN)
+"""The keys of `rope_parameters` that are read, besides `partial_rotary_factor`."""
 
 
 def yarn_magnitude(factor: float, mscale: float) -> float:

@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
-from convert_cases import FAMILIES, random_ids, random_run, random_weights, slow_but, tiny_config
+from convert_cases import FAMILIES, PUBLIC, random_ids, random_run, random_weights, slow_but, tiny_config
 from safetensors.torch import load_file
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.models.auto import tokenization_auto
 
 from primus_hybrid import load_model
 from primus_hybrid.config import load_config
@@ -14,11 +16,13 @@ from primus_hybrid.config.catalog import preset_names
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.hf import export as hf_export
+from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.hf.export import fit, hf_model, hf_tensors, write_hf
 from primus_hybrid.convert.hf.names import plain_spelling
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.convert.weights import Weights
+from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.inference.generate import generate
 
@@ -53,7 +57,7 @@ def test_full_size_presets_have_the_names_and_shapes_of_their_class(preset):
     assert shapes == their_shapes
 
 
-@pytest.mark.parametrize("preset", FAMILIES)
+@pytest.mark.parametrize("preset", slow_but(FAMILIES | PUBLIC, *FAMILIES))
 def test_a_bf16_export_keeps_decays_and_biases_in_fp32(tmp_path, preset):
     result = convert(random_run(tmp_path / "run", tiny_config(preset)), "hf", tmp_path / "hf", dtype="bf16")
     assert result.max_logit_difference > 0
@@ -141,6 +145,26 @@ def test_nothing_is_overwritten_unasked(tmp_path, run):
     ]:
         with pytest.raises(UserError, match=cause):
             convert(source, to, out, overwrite=True)
+
+
+@pytest.mark.slow
+def test_qwen2_is_not_chosen_where_auto_tokenizer_would_split_other_words(tmp_path):
+    tokenizer, text = load_tokenizer("openai-community/gpt2"), "In 1984 IT'S 365 days."
+    weights = random_weights(tiny_config("llama_tiny", "*-", add_qkv_bias=True, vocab_size=tokenizer.vocab_size))
+    assert write_hf(weights, tokenizer, tmp_path / "new", "bf16") == REMOTE_CODE
+    assert write_hf(weights.with_settings(preset="qwen2"), tokenizer, tmp_path / "imported", "bf16") == "qwen2"
+    assert "PreTrainedTokenizerFast" in (tmp_path / "imported/README.md").read_text()
+
+    def ids(loader, name):
+        return loader.from_pretrained(tmp_path / name, trust_remote_code=True)(text).input_ids
+
+    assert ids(AutoTokenizer, "new") == ids(PreTrainedTokenizerFast, "imported") == tokenizer.encode(text)
+    assert ids(AutoTokenizer, "imported") != tokenizer.encode(text)
+
+
+def test_every_type_whose_tokenizer_transformers_overrides_is_known():
+    imposing = {name for name, record in ARCHITECTURES.items() if record.imposed_split}
+    assert imposing == tokenization_auto.MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS & ARCHITECTURES.keys()
 
 
 def test_a_mixer_of_the_users_own_is_refused(monkeypatch):

@@ -9,10 +9,12 @@ import tokenizers
 import torch
 from convert_cases import LIMITS, LLAMA3, YARN, our_model, random_ids, random_run, random_weights, slow_but, tiny_config
 from tokenizer_cases import LINES, chat_tokenizer, sentencepiece_folder, tiktoken_folder
+from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from primus_hybrid.convert.conversion import convert
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.gguf.export import write_gguf
+from primus_hybrid.convert.gguf.vocabulary import SPLITS
 from primus_hybrid.convert.targets import reachable_targets
 from primus_hybrid.convert.verify import TEXT
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
@@ -87,9 +89,13 @@ def test_llama_cpp_gives_our_logits(tmp_path, case):
 
 def split_like(digits: str) -> Tokenizer:
     """GPT-2's vocabulary behind the pre-tokenizer of Llama 3 or Qwen2, whose own files are gated."""
+    return split_by(PATTERNS["llama-bpe"].replace(r"\p{N}{1,3}", digits))
+
+
+def split_by(pattern: str) -> Tokenizer:
     tokenizer = load_tokenizer("openai-community/gpt2")
     steps = tokenizers.pre_tokenizers
-    split = steps.Split(tokenizers.Regex(PATTERNS["llama-bpe"].replace(r"\p{N}{1,3}", digits)), "isolated")
+    split = steps.Split(tokenizers.Regex(pattern), "isolated")
     tokenizer.backend.pre_tokenizer = steps.Sequence([split, steps.ByteLevel(add_prefix_space=False, use_regex=False)])
     return tokenizer
 
@@ -103,6 +109,16 @@ def test_llama_cpp_tokenizes_as_we_do(tmp_path, name):
     config = tiny_config("mamba_tiny", "M", vocab_size=tokenizer.vocab_size + 3)
     write_gguf(random_weights(config), tokenizer, tmp_path / "model.gguf", "fp32")
     assert llama_logits.run_llama_cpp(tmp_path / "model.gguf", [1], TEXT)[1] == tokenizer.encode(TEXT)
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [tokenization_qwen3_5.PRETOKENIZE_REGEX, SPLITS["tekken"]], ids=["qwen3.5", "tekken"])
+def test_llama_cpp_splits_text_as_qwen_and_nemotron_do(tmp_path, split):
+    tokenizer, text = split_by(split), f"{TEXT} camelCase HTTPServer cafe\u0301s it's a.b/\n/c 12345"
+    config = tiny_config("mamba_tiny", "M", vocab_size=tokenizer.vocab_size)
+    write_gguf(random_weights(config), tokenizer, tmp_path / "model.gguf", "fp32")
+    assert llama_logits.run_llama_cpp(tmp_path / "model.gguf", [1], text)[1] == tokenizer.encode(text)
 
 
 def test_a_tokenizer_that_llama_cpp_would_split_otherwise_is_refused(tmp_path):
@@ -138,6 +154,10 @@ def test_small_types_hold_the_weights_to_their_precision(tmp_path, dtype, matric
         assert stored[name].tensor_type.name == storage
         found = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
         assert (found - expected).norm() / expected.norm() < {"BF16": 2**-8, "Q8_0": 2**-7, "MXFP4": 2**-2}[storage]
+
+
+def test_nemotron_with_both_mlps_and_experts_is_refused():
+    assert "only E beside its mixers" in reachable_targets(tiny_config(NEMOTRON).model)["gguf"]
 
 
 @pytest.mark.parametrize(

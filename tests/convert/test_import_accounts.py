@@ -8,7 +8,7 @@ import pytest
 import torch
 from convert_cases import random_ids, random_run, tiny_config
 from safetensors.torch import load_file, save_file
-from their_models import edit_config, their_model
+from their_models import LLAMA3, edit_config, their_model
 
 from primus_hybrid import load_model
 from primus_hybrid.convert.conversion import convert
@@ -31,13 +31,15 @@ def gap(folder, theirs):
 
 def test_what_is_left_out_is_named_also_without_the_check(tmp_path):
     their_model(folder := tmp_path / "theirs", "llama")
-    edit_config(folder, attention_dropout=0.1, a_key_of_another_program=3)
+    rope = LLAMA3 | {"finetuned": True}
+    edit_config(folder, attention_dropout=0.1, a_key_of_another_program=3, rope_parameters=rope)
     add_tensors(folder, **{"mtp.fc.weight": torch.ones(2, 3), "model.rotary_emb.inv_freq": torch.ones(8)})
     shutil.copy(folder / "model.safetensors", folder / "consolidated.safetensors")
     notes = " ".join(convert(folder, "checkpoint", tmp_path / "run", verify=False).notes)
     for named in ("a_key_of_another_program", "attention_dropout", "(mtp.*) are left out: 6", "inv_freq", "consolid"):
         assert named in notes
-    assert not any(used in notes for used in ("rope_parameters", "hidden_size", "rms_norm_eps", "hidden_act"))
+    assert "rope_parameters.finetuned" in notes
+    assert not any(used in notes for used in ("rope_theta", "hidden_size", "rms_norm_eps", "hidden_act"))
 
 
 @pytest.mark.parametrize("differs", [True, False])

@@ -12,6 +12,7 @@ from transformers.models.mamba2 import modeling_mamba2
 from primus_hybrid.convert.hf.configs import hf_config
 from primus_hybrid.convert.hf.export import hf_model, write_hf
 from primus_hybrid.convert.hf.modeling_primus_hybrid import PrimusHybridForCausalLM
+from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.errors import UserError
 
 SMALL = {"hidden_size": 32, "ffn_hidden_size": 48, "kv_channels": 16, "num_query_groups": 2}
@@ -176,6 +177,7 @@ def test_trainer_fine_tunes_and_saves_a_folder_that_loads(exported, tmp_path):
     assert after < before - 1
     assert load(tmp_path / "tuned")(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
     assert "AutoModel" in json.loads((tmp_path / "tuned/config.json").read_text())["auto_map"]
+    assert hf_model(read_hf(tmp_path / "tuned")[0])(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
 
 
 @pytest.mark.slow

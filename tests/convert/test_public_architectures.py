@@ -51,7 +51,7 @@ def test_logits_and_gradients_survive_import_and_logits_export(tmp_path, case):
             assert gradient.any() or ".experts." in name, name
             assert (gradients[name] - gradient).abs().max() <= 1e-4 * gradient.abs().max(), name
 
-    assert convert(tmp_path / "theirs", "checkpoint", tmp_path / "run").max_logit_difference < 1e-4
+    assert convert(tmp_path / "theirs", "checkpoint", tmp_path / "run", tokenizer="bytes").max_logit_difference < 1e-4
     assert convert(tmp_path / "run", "hf", tmp_path / "back", dtype="fp32").max_logit_difference < 1e-4
     back = type(theirs).from_pretrained(tmp_path / "back")
     assert json.loads((tmp_path / "back/config.json").read_text())["model_type"] == theirs.config.model_type

@@ -9,11 +9,20 @@ from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.data.tokenizer.ranks import PATTERNS
 from primus_hybrid.errors import UserError
 
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+SPLITS = PATTERNS | {
+    # Qwen3.5 counts combining marks as letters.
+    "qwen35": PATTERNS["qwen2"].replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}"),
+    # Mistral's, which Nemotron has too.
+    "tekken": rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
 # llama.cpp has its pre-tokenizers built in, and a file can only name one.
 _PRE_TOKENIZERS: dict[tuple[str, ...], str] = {
     ("ByteLevel with its pattern",): "gpt-2",
     ("Digits", "ByteLevel with its pattern"): "smollm",
-    **{(pattern, "ByteLevel"): name for name, pattern in PATTERNS.items()},
+    **{(pattern, "ByteLevel"): name for name, pattern in SPLITS.items()},
 }
 MOST_STOPS = 3
 """A file has keys for the end of the text, of a turn and of a message."""
@@ -25,8 +34,8 @@ def _steps(stage: dict | None) -> list[dict]:
     return [step for part in stage.get("normalizers", stage.get("pretokenizers", [])) for step in _steps(part)]
 
 
-def _pre_tokenizer(tokenizer: Tokenizer) -> str | None:
-    """Of byte-level BPE."""
+def split_name(tokenizer: Tokenizer) -> str | None:
+    """llama.cpp's name for the way in which byte-level BPE splits a text into words."""
     if tokenizer.fingerprint == BYTES:
         return "gpt-2"  # Without merges, where the text is split makes no difference.
 
@@ -72,7 +81,7 @@ def _add_tokens(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int, 
 
 
 def _add_model(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -> None:
-    if pre_tokenizer := _pre_tokenizer(tokenizer):
+    if pre_tokenizer := split_name(tokenizer):
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(pre_tokenizer)
         _add_tokens(writer, tokenizer, vocab_size, has_bytes=False)
@@ -92,8 +101,8 @@ def _add_model(writer: gguf.GGUFWriter, tokenizer: Tokenizer, vocab_size: int) -
     else:
         raise UserError(
             f"GGUF export does not know how llama.cpp splits text for the tokenizer {tokenizer.name}. It knows "
-            "`bytes`, byte-level BPE in the manner of GPT-2, SmolLM, Llama 3, Qwen2 or Kimi, and SentencePiece in that "
-            "of Llama 2. Use --to hf for this model."
+            "`bytes`, byte-level BPE in the manner of GPT-2, SmolLM, Llama 3, Qwen2, Qwen3.5, Nemotron or Kimi, and "
+            "SentencePiece in that of Llama 2. Use --to hf for this model."
         )
 
 

@@ -11,23 +11,38 @@ from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.gguf.vocabulary import split_name
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.card import model_card
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.naming import Rule
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacle
 from primus_hybrid.convert.weights import Weights
-from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import UserError
 
 SHARD_BYTES = 2 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def _model_type(model: ModelConfig) -> str:
+def tokenizer_notes(tokenizer: Tokenizer | None, model_type: str) -> list[str]:
+    """What `AutoTokenizer` would get wrong."""
+    imposed = ARCHITECTURES[model_type].imposed_split
+    if not (tokenizer and imposed) or split_name(tokenizer) == imposed:
+        return []
+    return [
+        f"For {model_type}, AutoTokenizer normalises and splits text as Qwen does, and this tokenizer does not. "
+        "Load it with PreTrainedTokenizerFast."
+    ]
+
+
+def _model_type(model: ModelConfig, tokenizer: Tokenizer | None = None) -> str:
+    """A class that would change the tokenizer's words is taken only by a model that was imported from it."""
     if obstacle := hf_obstacle(model):
         raise UserError(obstacle)
-    return hf_model_type(model)
+    model_type = hf_model_type(model)
+    changes_words = tokenizer and tokenizer.fingerprint != BYTES and tokenizer_notes(tokenizer, model_type)
+    return REMOTE_CODE if changes_words and model.preset != model_type else model_type
 
 
 def fit(weights: Weights, model_type: str) -> Weights:
@@ -58,7 +73,8 @@ def write_hf(
     shard_bytes: int = SHARD_BYTES,
 ) -> str:
     """Holds one shard in memory at a time. Returns the model type."""
-    model_type = _model_type(weights.model)
+    model_type = _model_type(weights.model, tokenizer)
+    history = [*history, *tokenizer_notes(tokenizer, model_type)]
     fitted = fit(weights, model_type)
     rules = ARCHITECTURES[model_type].namings[0].rules(fitted.model)
     folder.mkdir()

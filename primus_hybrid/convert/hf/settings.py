@@ -10,6 +10,7 @@ from primus_hybrid.convert.abilities import ranks_groups_by_best_two
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.architectures.record import Fields
 from primus_hybrid.convert.hf.dialects import NO_LIMIT, require
+from primus_hybrid.convert.rope import ROPE_KEYS
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.errors import UserError
 
@@ -63,4 +64,8 @@ def model_settings(config: Any, stated: Fields, tensor_names: Collection[str]) -
     used |= {older for name in watched.asked for older in _OLDER_SPELLINGS.get(name, ())}
     used |= {name for pair in getattr(config, "attribute_map", {}).items() if used & set(pair) for name in pair}
     unused = [name for name, value in stated.items() if name not in used and value is not None]
+    if "rope_parameters" in used:
+        read = (*ROPE_KEYS, *["partial_rotary_factor"] * ("rotary_percent" in settings))
+        rope = getattr(config, "rope_parameters", None) or ()
+        unused += [f"rope_parameters.{name}" for name in rope if name not in read]
     return model, sorted(name for name in unused if not name.startswith("_"))

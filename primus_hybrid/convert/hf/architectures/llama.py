@@ -48,7 +48,7 @@ def _write_qwen(model: ModelConfig) -> Fields:
     }
 
 
-def _qwen(model_type: str, prefix: str, option: str, **fixed: tuple) -> Architecture:
+def _qwen(model_type: str, prefix: str, option: str, **others: Any) -> Architecture:
     def read(config: Any, stored: Collection[str]) -> Fields:
         sizes = translated_layers(config, {"full_attention": 0, "sliding_attention": config.sliding_window or None})
         if None in sizes:
@@ -57,12 +57,12 @@ def _qwen(model_type: str, prefix: str, option: str, **fixed: tuple) -> Architec
 
     classes, spellings = (f"{prefix}Config", f"{prefix}ForCausalLM"), ("use_sliding_window", "max_window_layers")
     return Architecture(
-        model_type, classes, (_NAMING,), DENSE_BLOCKS, read, _write_qwen, in_blocks, fixed=fixed, spellings=spellings
+        model_type, classes, (_NAMING,), DENSE_BLOCKS, read, _write_qwen, in_blocks, spellings=spellings, **others
     )
 
 
 RECORDS = (
     Architecture("llama", ("LlamaConfig", "LlamaForCausalLM"), (_NAMING,), DENSE_BLOCKS, _read, _write, in_blocks),
-    _qwen("qwen2", "Qwen2", "add_qkv_bias", attention_bias=()),
+    _qwen("qwen2", "Qwen2", "add_qkv_bias", fixed={"attention_bias": ()}, imposed_split="qwen2"),
     _qwen("qwen3", "Qwen3", "qk_layernorm"),
 )

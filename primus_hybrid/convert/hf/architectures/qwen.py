@@ -120,6 +120,7 @@ RECORDS = (
         _write,
         as_qwen_hybrid,
         spellings=_SPELLINGS,
+        imposed_split="qwen35",
     ),
     Architecture(
         "qwen3_next",

@@ -41,6 +41,8 @@ class Architecture:
     """Keys of config.json from which their config derives the fields that we read."""
     ties: bool = True
     """Whether it obeys `tie_word_embeddings`."""
+    imposed_split: str | None = None
+    """How `AutoTokenizer` splits text for this type, if it does so whatever the tokenizer's files say."""
 
     def fit(self, weights: Weights) -> Weights:
         return self.rewrite(self.select(weights))
