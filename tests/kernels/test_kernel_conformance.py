@@ -98,7 +98,7 @@ def test_any_decay(kernels, operation, decay):
     assert_matches_or_vanishes(kernels, call)
 
 
-@pytest.mark.parametrize("operation", MIXING)
+@pytest.mark.parametrize("operation", [*MIXING, "attention_windowed"])
 def test_documents_are_isolated(kernels, operation):
     """Replacing one document changes no bit of the next, which sends it no gradient and equals itself alone."""
     first, length = 37, 70
@@ -114,8 +114,9 @@ def test_documents_are_isolated(kernels, operation):
             if token:
                 x[:, :first] = replacement[:, :first]
         assert torch.equal(call.run(kernels)[:, first:], out)
-        alone = [x[:, first:] if token else x for x, token in zip(call.arguments[:-1], by_token, strict=False)]
-        alone = Call(call.method, (*alone, Documents.whole_rows(1, length - first, CPU))).run(kernels)
+        alone = [x[:, first:] if token else x for x, token in zip(call.arguments, by_token, strict=True)]
+        whole = Documents.whole_rows(1, length - first, CPU)
+        alone = Call(call.method, tuple(whole if x is documents else x for x in alone)).run(kernels)
     assert relative_error(out.detach(), alone) < 1e-5
 
 

@@ -128,13 +128,14 @@ def expert_linears_beside_an_engine():
     from unittest import mock
 
     from primus_hybrid.layers import feed_forward
+    from primus_hybrid.shapes.feed_forward import MLPShape
 
     found = []
     for hip, fp8, unfused in [(None, None, []), ("7.0", None, []), ("7.0", "hybrid", []), ("7.0", None, ["experts"])]:
         context = mock.MagicMock(megatron=mock.Mock(fp8=fp8, params_dtype=torch.bfloat16))
         context.kernels = SimpleNamespace(fuses=lambda name, off=unfused: name not in off)
         with mock.patch.object(torch.version, "hip", hip):
-            experts = feed_forward.Experts(2, SimpleNamespace(hidden=8, width=8, limit=None), context)
+            experts = feed_forward.Experts(2, MLPShape(8, 8), context)
         found.append(isinstance(experts.in_proj, feed_forward.GroupedLinear))
     return found
 

@@ -77,7 +77,7 @@ def muon_cases():
     # The last three lie within TPxCP, DPxTP and DPxPP-interleaved.
     for name in LAYOUTS.keys() - {"TP", "DP-plain", "recompute", "TP-SP", "PP-interleaved"}:
         yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
-    yield pytest.param(OPTIONS, "TPxCP", id="options-TPxCP")
+    yield pytest.param(OPTIONS, "TPxCP", marks=pytest.mark.slow, id="options-TPxCP")
     yield pytest.param(OPTIONS, "PPxEP", marks=pytest.mark.slow, id="options-PPxEP")
     for family in ("hylo_llama_kda_tiny", "llama_tiny"):
         yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")

@@ -21,14 +21,9 @@ def across(ranks, mode="auto"):
     return [f"context_parallel_size={ranks}", f"linear_cp_mode={mode}"]
 
 
-@pytest.mark.parametrize(
-    ("family", "ranks"),
-    [
-        pytest.param(family, ranks, marks=[slow] * ((family, ranks) != ("gdn", 3)))
-        for family in ONE_HEAD
-        for ranks in (2, 3, 4)
-    ],
-)
+@slow
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("family", ONE_HEAD)
 def test_one_head_among_several_ranks(family, ranks):
     assert_same(ranks, [*ONE_HEAD[family], *RAGGED], across(ranks, "chunkwise" if family == "mamba" else "auto"))
 
