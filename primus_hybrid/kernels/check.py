@@ -11,7 +11,15 @@ from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.full_size import NOT_BY_TOKEN, FullSize
 from primus_hybrid.kernels.interface import Kernels
 from primus_hybrid.kernels.reference import ReferenceKernels
-from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents, with_cast_error
+from primus_hybrid.kernels.samples import (
+    OPERATIONS,
+    Call,
+    HeadSizes,
+    Samples,
+    binding_window,
+    packed_documents,
+    with_cast_error,
+)
 from primus_hybrid.kernels.uses import Use
 
 ROWS, LENGTH = 2, 150
@@ -104,7 +112,7 @@ def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> Ker
     (heads, key_dim), (groups, value_dim) = use.input.shape[2:], given["v"].shape[2:]
     documents.starts[0, 3 * LENGTH // 4] = True
     samples = Samples(documents, use.input.dtype, HeadSizes(heads, groups, key_dim, value_dim))
-    q, *others = samples.attention(min(given["window"], LENGTH // 8)).arguments
+    q, *others = samples.attention(binding_window(given["window"], LENGTH)).arguments
     call = Call("attention", (q.detach()[:, LENGTH // 3 :].requires_grad_(), *others))
     return check_call(f"{use}, with earlier keys", call, kernels, tolerance_for(device, use.input.dtype))
 

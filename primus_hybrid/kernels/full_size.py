@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
-from primus_hybrid.kernels.samples import Call, decay_levels, packed_documents
+from primus_hybrid.kernels.samples import Call, binding_window, decay_levels, packed_documents
 from primus_hybrid.kernels.shared_gradient import with_place
 from primus_hybrid.kernels.uses import DocumentLayout, TensorLayout, Use
 
@@ -92,8 +92,8 @@ class FullSize:
     def _argument(self, name: str, layout: Any) -> Any:
         if isinstance(layout, DocumentLayout):
             return self._documents(layout)
-        if name == "window":  # It must bind among the tokens that are compared.
-            return min(layout, len(self.chosen) // 8 + 1)
+        if name == "window":
+            return binding_window(layout, len(self.chosen))
         if not isinstance(layout, TensorLayout):
             return layout
         if name == "counts":

@@ -71,6 +71,14 @@ def packed_documents(
     return documents
 
 
+def binding_window(window: int, tokens: int) -> int:
+    """A window that hides some of `tokens` keys; 0 stays 0.
+
+    It is never 1: with one key, the gradients of q and k are exactly 0, and their rounding would look like a fault.
+    """
+    return window and max(2, min(window, tokens // 8))
+
+
 def decay_levels(*shape: int) -> Tensor:
     """From 0.001 to 1.6 a token, as at initialisation: some heads or channels remember across many chunks."""
     return torch.logspace(-3, 0.2, math.prod(shape)).view(shape)

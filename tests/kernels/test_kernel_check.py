@@ -5,9 +5,10 @@ import torch
 
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
-from primus_hybrid.kernels.check import check_kernels
+from primus_hybrid.kernels.check import check_kernels, check_use
 from primus_hybrid.kernels.chunked import ChunkedKernels
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples
+from primus_hybrid.kernels.uses import Use
 
 CPU = torch.device("cpu")
 
@@ -47,6 +48,18 @@ def test_every_kernel_can_be_checked_at_the_size_of_a_micro_batch(length):
     operations = dict.fromkeys(OPERATIONS, HeadSizes(2, 1, 8, 8))
     checks = check_kernels(load_kernels("chunked"), CPU, torch.float32, operations, (True,), (3, length))
     assert [check.ok for check in checks] == [True] * len(OPERATIONS)
+
+
+@pytest.mark.parametrize(("window", "length", "earlier"), [(1, 420, 0), (1, 420, 100), (11, 7, 0)])
+def test_any_window_passes_when_it_is_applied_and_fails_when_it_is_not(window, length, earlier):
+    class Unbounded(ChunkedKernels):
+        def attention(self, q, k, v, scale, documents, window=0):
+            return super().attention(q, k, v, scale, documents)
+
+    samples = Samples(Documents.whole_rows(1, length, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
+    q, *others = samples.attention(window).arguments
+    use = Use.of("attention", q[:, earlier:], *others)
+    assert [check_use(use, kernels(), CPU).ok for kernels in (ChunkedKernels, Unbounded)] == [True, False]
 
 
 def test_a_fault_that_only_a_large_batch_meets_is_caught():
