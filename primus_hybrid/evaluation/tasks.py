@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import random
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -84,7 +85,9 @@ class Tasks:
         except UserError:
             raise
         except Exception as error:
-            raise UserError(f"lm-eval cannot run {', '.join(names)}: {type(error).__name__}: {error}") from error
+            # A missing key such as doc_to_text raises an error with no text, in the method that bears the key's name.
+            why = str(error) or f"check the task's {traceback.extract_tb(error.__traceback__)[-1].name}"
+            raise UserError(f"lm-eval cannot run {', '.join(names)}: {type(error).__name__}: {why}") from error
 
     def _set_shots(self, name: str, task: Any, shots: int | None) -> None:
         own = task.get_config("num_fewshot")

@@ -54,6 +54,13 @@ def test_an_exported_folder_scores_as_its_run_does(run, tmp_path):
     cli("eval", tmp_path / "hf", "--recall").refused("tokenizer")
 
 
+@needs_lm_eval
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["doc_to_text", "doc_to_target"])
+def test_an_empty_key_of_a_task_is_named(run, tmp_path, key):
+    cli("eval", run, "--tasks", write_task(tmp_path, "choice", **{key: None})).refused(key)
+
+
 def both_back_ends(folder, tasks, start):
     """With random weights, since a briefly trained model writes little but spaces."""
     sys.path.append(str(ROOT / "tests/convert"))
