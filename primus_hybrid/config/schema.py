@@ -44,6 +44,12 @@ class DataConfig(Section):
     data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
     reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
     eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")
+    long_conversations: str = key(
+        "cut", "What happens to a conversation that is longer than a sample.", choices=("cut", "drop")
+    )
+    repeat_share: float = key(
+        0.0, "Share of the training samples that are generated repeats, which teach copying.", least=0, below=1
+    )
 
 
 @dataclass

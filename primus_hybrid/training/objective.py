@@ -1,7 +1,7 @@
 """What a run minimises. Importing this is light, so that a program may subclass it before torch starts."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from primus_hybrid.config import Config
 from primus_hybrid.model.targets import targets
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
     from primus_hybrid.model.batch import MicroBatch
     from primus_hybrid.model.head import Head
+    from primus_hybrid.model.model import ParallelModel
 
 
 def _mean(total: float, count: float) -> float:
@@ -73,3 +74,10 @@ def final_loss(objective: Objective, head: "Head", batch: "MicroBatch") -> tuple
     """The objective's loss, for a caller that will differentiate its sum as it is."""
     head.unscaled = getattr(objective.loss, "__func__", None) is Objective.loss
     return objective.loss(head, batch)
+
+
+def run_stage(
+    objective: Objective, model: "ParallelModel", chunk: "nn.Module", batch: "MicroBatch", train: bool
+) -> Any:
+    """The last stage gives the objective's loss and sums, and every other stage the residual stream."""
+    return model.run_stage(chunk, batch, lambda head: tuple(final_loss(objective, head, batch)), train)

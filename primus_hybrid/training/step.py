@@ -20,7 +20,7 @@ from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.model.qk_clip import QKClip
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
-from primus_hybrid.training.objective import Objective, final_loss
+from primus_hybrid.training.objective import Objective, run_stage
 
 Rows = tuple[np.ndarray, np.ndarray]
 """Tokens, and whether each begins a document."""
@@ -84,9 +84,7 @@ class Stepper:
 
         def forward(source: Iterator[tuple[int, MicroBatch]], chunk: nn.Module) -> tuple[Any, Any]:
             number, batch = next(source)
-            output = self.model.run_stage(
-                chunk, batch, lambda head: tuple(final_loss(self.objective, head, batch)), train
-            )
+            output = run_stage(self.objective, self.model, chunk, batch, train)
             if isinstance(output, Tensor):
                 return output, None
             (total, sums), count = output, batch.weights[0].ne(0).sum()
