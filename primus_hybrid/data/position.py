@@ -35,7 +35,7 @@ class Share:
 @dataclass(frozen=True)
 class Stage:
     first: int
-    """The run's sample with which this blend begins."""
+    """The run's sample with which this blend begins. Generated repeats are not counted."""
     shares: list[Share]
 
     @classmethod

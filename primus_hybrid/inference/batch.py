@@ -9,7 +9,7 @@ from primus_hybrid.data.samples import BlendedSamples, Samples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.training.corpus import last_manifest, open_corpus
+from primus_hybrid.training.corpus import last_manifest, open_corpus, used_up
 
 
 def _sample(samples: Samples, tokenizer: Tokenizer | None, index: int) -> dict[str, Any]:
@@ -45,14 +45,15 @@ def step_samples(reference: str) -> dict[str, Any]:
         if found[0].is_same(run) and found[1].fingerprints.get("data") != corpus.train.fingerprint:
             raise UserError(f"The data at {' '.join(config.data.train_data_path)} is not what {run} was trained on.")
         corpus.go_on_from(config, *found)
-    samples = corpus.train
-    if isinstance(samples, BlendedSamples) and indices[0] < samples.first:
-        stage = next(stage for stage in reversed(corpus.history.stages) if stage.first <= indices[0])
+    first = used_up(config, step - 1)
+    if isinstance(corpus.train, BlendedSamples) and first < corpus.train.first:
+        stage = next(stage for stage in reversed(corpus.history.stages) if stage.first <= first)
         config.data = read_run_config(run, step).data
         earlier = open_corpus(config, [share.released_path for share in stage.shares]).train
         assert isinstance(earlier, BlendedSamples)
         if [source.stream.identity for source in earlier.sources] != [share.identity for share in stage.shares]:
             raise UserError(f"The data of step {step} is not what {run} was trained on.")
         sources = [source.source for source in earlier.sources]
-        samples = stage.blend(sources, config.training.seq_length, config.training.seed)
+        corpus.train = stage.blend(sources, config.training.seq_length, config.training.seed)
+    samples = corpus.samples(config)
     return {"run": str(run), "step": step, "samples": [_sample(samples, corpus.tokenizer, index) for index in indices]}

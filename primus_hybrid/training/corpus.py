@@ -4,12 +4,15 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.overlap import cut_twice, read_by_both
 from primus_hybrid.data.position import History, Stage
+from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
 from primus_hybrid.data.sources import Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
@@ -28,6 +31,7 @@ class Corpus:
     tokenizer: Tokenizer | None
     tokenizer_name: str
     train: Samples
+    """Without the generated repeats, which `samples` adds."""
     vocab_size: int
     """The model's."""
     valid: list[tuple[PackedSamples, int]] = field(default_factory=list)
@@ -54,6 +58,14 @@ class Corpus:
             "the tokenizer": self.fingerprints["tokenizer"] or "none",
         }
 
+    def samples(self, config: Config) -> Samples:
+        """What the run trains on."""
+        if not (share := config.data.repeat_share):
+            return self.train
+        tokenizer = self.tokenizer
+        ids, start = (tokenizer.ordinary_ids, tokenizer.start) if tokenizer else (np.arange(self.vocab_size), [])
+        return WithRepeats(self.train, share, config.training.seed, ids, start)
+
     def go_on_from(self, config: Config, run: RunFolder, manifest: Manifest) -> None:
         """Puts each source where that checkpoint left it."""
         if not isinstance(self.train, BlendedSamples):
@@ -64,10 +76,15 @@ class Corpus:
             return
         earlier = History.read(manifest.data) if manifest.data else _released_history(run, manifest)
         if not is_same:
-            earlier = earlier.then(self.history.stages[0], config.timeline.samples(manifest.step))
+            earlier = earlier.then(self.history.stages[0], used_up(config, manifest.step))
         self.train = (last := earlier.stages[-1]).blend(sources, training.seq_length, training.seed)
         stage = Stage.of(self.train, [share.number for share in last.shares])
         self.history = replace(self.history, stages=[*earlier.stages[:-1], stage])
+
+
+def used_up(config: Config, step: int) -> int:
+    """How many samples the corpus has given after this step. Generated repeats take none of them."""
+    return from_the_corpus(config.timeline.samples(step), config.data.repeat_share)
 
 
 def _released_history(run: RunFolder, manifest: Manifest) -> History:

@@ -1,8 +1,9 @@
 """What a run says about its data before step 1."""
 
 from primus_hybrid.config import Config
+from primus_hybrid.data.repeats import REPEATS
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples
-from primus_hybrid.training.corpus import Corpus
+from primus_hybrid.training.corpus import Corpus, used_up
 from primus_hybrid.units import some
 
 MOST_ROWS = 24
@@ -14,9 +15,10 @@ def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, 
     """Each training source, its share, and its passes by the run's last step."""
     if not isinstance(blend := corpus.train, BlendedSamples):
         return []
-    ends = corpus.history.stages[-1].positions(config.timeline.samples(config.training.train_iters or 0))
+    ends = corpus.history.stages[-1].positions(used_up(config, config.training.train_iters or 0))
+    each = (1 - config.data.repeat_share) / blend.cumulative_weights[-1]
     return [
-        (source, weight / blend.cumulative_weights[-1], end * source.seq_length / source.stream.num_tokens)
+        (source, weight * each, end * source.seq_length / source.stream.num_tokens)
         for source, weight, end in zip(blend.sources, blend.weights, ends, strict=True)
     ]
 
@@ -34,6 +36,8 @@ def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> 
     rows, unshown = [["source", "use", "files", "documents", "tokens", "share", "epochs"]], 0
     for role, sources in (("training", _epochs(config, corpus)), ("validation", valid)):
         rows += [_row(role, *source) for source in sources[:most_rows]]
+        if role == "training" and config.data.repeat_share:
+            rows.append([REPEATS, role, "-", "-", "-", f"{config.data.repeat_share:.1%}", "-"])
         unshown += len(sources[most_rows:]) if most_rows else 0
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
@@ -53,7 +57,7 @@ def repeats(config: Config, corpus: Corpus) -> list[str]:
 
 def positions(config: Config, corpus: Corpus, done: int) -> list[str]:
     """Where the sources stand, for a branch that has just changed the blend."""
-    if len(corpus.history.stages) < 2 or (stage := corpus.history.stages[-1]).first != config.timeline.samples(done):
+    if len(corpus.history.stages) < 2 or (stage := corpus.history.stages[-1]).first != used_up(config, done):
         return []
     where = [
         f"{it.name} goes on after {it.offset:,} samples" if it.offset else f"{it.name} begins" for it in stage.shares

@@ -126,7 +126,7 @@ def _stepper(job: Job, corpus: Corpus, start: Start, console: Console) -> Steppe
         optimizer.load(start.checkpoint, start.takes_state(config))
     else:
         optimizer.fill(model.initial_values)
-    return Stepper(model, optimizer, corpus.train, job.objective)
+    return Stepper(model, optimizer, corpus.samples(config), job.objective)
 
 
 def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:

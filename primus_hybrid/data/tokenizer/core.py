@@ -82,6 +82,12 @@ class Tokenizer:
         ids = stated if isinstance(stated, list) else [stated] * (stated in self.backend.get_added_tokens_decoder())
         return list(dict.fromkeys(token for token in (*ids, self.eod) if token in range(self.vocab_size)))
 
+    @cached_property
+    def ordinary_ids(self) -> np.ndarray:
+        """Those of the vocabulary proper: no special or added token is among them."""
+        added = {*self.backend.get_added_tokens_decoder(), self.eod, *self.start}
+        return np.array(sorted(set(self.backend.get_vocab().values()) - added), np.int64)
+
     @property
     def generation_settings(self) -> Settings:
         pad = next(token for token in (self.special_id("pad"), self.eod) if token is not None)
