@@ -66,6 +66,16 @@ def gather_gradients(model, optimizer):
     return model.whole_tensors(lambda holder: getattr(holder, "main_grad", None))
 
 
+def objective_of(model):
+    from primus_hybrid.checkpoint import open_checkpoint
+    from primus_hybrid.training.teacher import Teacher
+
+    if not model.config.training.teacher:
+        return None
+    checkpoint = open_checkpoint(model.config.training.teacher)
+    return Teacher(checkpoint.config.model, checkpoint.read, "").objective(model.config, model.runtime)
+
+
 def trajectory(overrides, steps=5):
     from primus_hybrid import build_model
     from primus_hybrid.compat.megatron import await_weights
@@ -76,7 +86,7 @@ def trajectory(overrides, steps=5):
     config = load_config("quickstart", [*COMMON, *overrides])
     model = build_model(config)
     optimizer = Optimizer(model)
-    stepper = Stepper(model, optimizer, PackedSamples(config))
+    stepper = Stepper(model, optimizer, PackedSamples(config), objective_of(model))
     gradients = {}
 
     def keep_first_gradients():

@@ -57,7 +57,7 @@ class Manifest:
     optimizer_steps: int | None = None
     """Updates that the optimizer has made; None when the checkpoint holds weights only."""
     fingerprints: dict[str, str] = field(default_factory=dict)
-    """Of the training data and the tokenizer."""
+    """Of the training data, the tokenizer and any teacher."""
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
     simulated: bool = False
@@ -72,6 +72,8 @@ class Manifest:
     """Where each source stands, as `data.position.History` saves it. Format 1 had one blend from start to end."""
     origins: list[str] | None = None
     """Sentences on where the weights came from, before this run's own steps. Format 1 does not say."""
+    late_starts: dict[str, int] = field(default_factory=dict)
+    """For a tensor that was frozen once, the updates that came before its state began. Left out when it is empty."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -88,8 +90,9 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = dataclasses.asdict(self)
-        if not self.simulated:
-            del values["simulated"]
+        for name in ("simulated", "late_starts"):
+            if not values[name]:
+                del values[name]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")
 
     @property

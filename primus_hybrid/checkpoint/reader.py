@@ -93,6 +93,10 @@ class Checkpoint:
         """Whether the optimizer's state of this tensor is there. A frozen tensor has none."""
         return any(runs[0].has_state for runs in self._index.get(name, {}).values())
 
+    def state_began(self, name: str) -> int:
+        """The updates that this tensor's state has missed: all of them, if it has none."""
+        return self.manifest.late_starts.get(name, 0) if self.has_state(name) else self.manifest.optimizer_steps or 0
+
     def read(self, name: str, kind: str = WEIGHT, region: Region | None = None) -> Tensor:
         """The fp32 values of a tensor or of a part of its optimizer's state, whole or in `region`."""
         region = region or Region.whole(self.specs[name].shape)

@@ -34,7 +34,7 @@ class Shard:
 
 def write_file(run: RunFolder, step: int, number: int, shards: list[Shard]) -> dict[str, dict[str, Any]]:
     """Writes shards on the host into the step's unfinished folder, and gives the file's entry for the manifest."""
-    tensors = {f"{kind}/{shard.name}": values for shard in shards for kind, values in shard.values.items()}
+    tensors = {f"{kind}/{shard.name}": values.float() for shard in shards for kind, values in shard.values.items()}
     for name, values in tensors.items():
         if not all(extreme.isfinite() for extreme in values.aminmax()):
             raise RunError(f"{name} is not finite, so step {step} was not saved. Earlier checkpoints are untouched.")

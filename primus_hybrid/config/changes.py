@@ -19,7 +19,8 @@ _LABELS = dotted("preset max_position_embeddings init_method")
 _WEIGHTS_OF_LOSSES = dotted("moe_router_bias_update_rate moe_aux_loss_coeff mtp_loss_scaling_factor")
 _SAMPLES = dotted("seed seq_length split mock_data reset_at_documents eod_mask_loss long_conversations repeat_share")
 _UPDATES = dotted("precision iterations_to_skip spike_sigma spike_window z_loss_coeff no_load_optim")
-ONLY_IN_A_BRANCH = dotted("global_batch_size objective")
+TEACHING = dotted("teacher distill_ce_weight")
+ONLY_IN_A_BRANCH = dotted("global_batch_size objective freeze relative_lr")
 _UNREPORTED = dotted("run_dir earlier_batches detected environment")
 
 
@@ -30,7 +31,7 @@ def is_fixed(name: str) -> bool:
 
 
 def decides_losses(name: str) -> bool:
-    others = _WEIGHTS_OF_LOSSES | _UPDATES | ONLY_IN_A_BRANCH
+    others = _WEIGHTS_OF_LOSSES | _UPDATES | TEACHING | ONLY_IN_A_BRANCH
     return is_fixed(name) or name.startswith("optimizer.") or name in others
 
 

@@ -2,7 +2,7 @@
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.schema import Config
+from primus_hybrid.config.schema import ALIGN, DISTILL, TAUGHT, Config
 from primus_hybrid.errors import UserError
 
 
@@ -113,8 +113,34 @@ def _check_recompute(config: Config) -> None:
         _require(name in present, f"recompute_modules names {name}, but this model has {', '.join(present)}.")
 
 
+def _check_teacher(config: Config) -> None:
+    training, objective = config.training, config.training.objective
+    _require(
+        objective not in TAUGHT or bool(training.teacher),
+        f"objective={objective} needs teacher=SOURCE: a run, a transformers folder or a Hub name.",
+    )
+    _require(
+        objective in TAUGHT or not training.teacher,
+        f"objective={objective} reads no teacher. Give objective=align or objective=distill, or teacher=null.",
+    )
+    _require(training.distill_ce_weight <= 1, f"distill_ce_weight is {training.distill_ce_weight}, and 1 is the most.")
+    _require(
+        objective == DISTILL or not training.distill_ce_weight,
+        f"objective={objective} does not read distill_ce_weight. Give objective=distill, or distill_ce_weight=0.",
+    )
+    _require(
+        objective not in TAUGHT or not training.z_loss_coeff,
+        f"objective={objective} has no z-loss. Give z_loss_coeff=0.",
+    )
+    _require(
+        objective != ALIGN or not config.model.pattern.mtp_depth,
+        "objective=align trains no multi-token prediction. Leave the blocks after / out of hybrid_layer_pattern.",
+    )
+
+
 def check(config: Config) -> None:
     check_model(config.model)
+    _check_teacher(config)
     _check_recompute(config)
     optimizer, parallel, logging = config.optimizer, config.parallel, config.logging
     _require(

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+from primus_hybrid.config.changes import dotted
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.inheritance import earlier_run, kept_values, loaded_values
 from primus_hybrid.config.interpolation import Reference
@@ -10,12 +11,12 @@ from primus_hybrid.config.keys import Section
 from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.origin import Origin, Provenance, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
-from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Config, default_value
+from primus_hybrid.config.schema import ALIGN, BARE_NAMES, SECTIONS, SETTINGS, Config, default_value
 from primus_hybrid.config.values import setting_name, setting_value
 from primus_hybrid.errors import UserError
 
 PROGRAM = "the program's config"
-_FOUND_AND_KEPT = {"model.vocab_size", "data.tokenizer_model", "checkpoint.branch", "training.objective"}
+_FOUND_AND_KEPT = dotted("vocab_size tokenizer_model branch objective teacher")
 """These stay as they are when a saved config is read again. All else that is found counts as derived."""
 
 
@@ -81,6 +82,8 @@ def _idle_settings(origin: Origin, config: Config) -> list[str]:
     unused = unused_options(config.model.hybrid_layer_pattern)
     if idle := sorted(option for option in unused if f"model.{option}" in origin.typed):
         notes.append(f"No layer of this model reads {', '.join(idle)}.")
+    if config.training.objective == ALIGN and config.training.recompute_granularity:
+        notes.append("objective=align holds one layer's activations at a time, so nothing is recomputed.")
     if late := [step for step in config.training.iterations_to_skip if step > (config.training.train_iters or 0)]:
         notes.append(f"iterations_to_skip names step {late[0]}, which lies after the run's last.")
     return notes
@@ -115,10 +118,10 @@ def finish(config: Config, found: Values | None = None, *, resume: bool = True) 
     check(result)
     derived = (resolver.derived | {name for name in found if found[name] != origin.values.get(name)}) - _FOUND_AND_KEPT
     recorded = _as_recorded(origin, result, earlier)
-    result.provenance = Provenance(recorded, copy.deepcopy(result.values()), frozenset(derived), found)
+    result.provenance = Provenance(recorded, copy.deepcopy(result.values()), frozenset(derived), found, before.teachers)
     result.notes = notes + _kept_decay(result, earlier) + _idle_settings(origin, result)
     for section in SECTIONS:
-        getattr(result, section).freeze()
+        getattr(result, section).lock()
     return result
 
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from primus_hybrid.config.changes import decides_losses, dotted, shown
+from primus_hybrid.config.changes import TEACHING, decides_losses, dotted, shown
 from primus_hybrid.config.origin import SUPERSEDES, Origin, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
 from primus_hybrid.config.saved import read_run_config
-from primus_hybrid.config.schema import BARE_NAMES, Config, default_value
+from primus_hybrid.config.schema import BARE_NAMES, TAUGHT, Config, default_value
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
@@ -21,7 +21,7 @@ _FOR_ONE_GPU = dotted(
 )
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
-_TOKENIZER = "data.tokenizer_model"
+_TOKENIZER, _OBJECTIVE = "data.tokenizer_model", "training.objective"
 _YARN = dotted("rope_type rotary_scaling_factor")
 
 
@@ -49,6 +49,8 @@ def _candidates(origin: Origin, earlier: Earlier) -> set[str]:
         names |= {name for name in before.values if decides_losses(name) or name in _FOLLOW_A_BRANCH}
         names |= {name for name in before.values if name.startswith("model.")}
     names |= _BEGINNINGS
+    if _OBJECTIVE in origin.stated and (objective := origin.values[_OBJECTIVE]) != saved.training.objective:
+        names -= TEACHING - ({"training.teacher"} if objective in TAUGHT else set())
     if origin.values.get("hardware.profile") != saved.hardware.profile:
         names = {name for name in names - _FOR_ONE_GPU if not name.startswith("parallel.")}
     elif _OVERLAP in saved.derived:

@@ -48,7 +48,7 @@ class Section:
     def assigned(self) -> frozenset[str]:
         return getattr(self, "_assigned", frozenset())
 
-    def freeze(self) -> None:
+    def lock(self) -> None:
         object.__setattr__(self, "_frozen", True)
 
     def __getstate__(self) -> tuple[dict[str, Any], frozenset[str]]:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from primus_hybrid.config.model import ModelConfig
+
 Values = dict[str, Any]
 """Settings by dotted name."""
 
@@ -85,3 +87,5 @@ class Provenance:
     derived: frozenset[str]
     found: Values = field(default_factory=dict)
     """What the tokenizer, the planner and the ranks have decided."""
+    teachers: dict[str, ModelConfig] = field(default_factory=dict)
+    """The model of the teacher by its name, once a launch has opened it."""

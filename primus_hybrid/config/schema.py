@@ -25,6 +25,8 @@ FUSIONS = (
     "routing",
     "aiter",
 )
+ALIGN, DISTILL = TAUGHT = ("align", "distill")
+"""The objectives that have a teacher."""
 
 
 @dataclass
@@ -110,7 +112,15 @@ class TrainingConfig(Section):
     spike_window: int = key(100, "Applied steps over which the spike guard measures that level.", least=10)
     max_spikes_in_a_row: int = key(5, "Spikes in a row that are skipped; one more ends the run.", least=0)
     z_loss_coeff: float = key(0.0, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0)
-    objective: str = key("next_token", "What the run minimises. Any other name is an `Objective` that a program gave.")
+    objective: str = key(
+        "next_token",
+        "What the run minimises: `next_token`, `align` or `distill`. Any other name is an `Objective` that a program "
+        "gave.",
+    )
+    teacher: str | None = key(
+        None, "For `align` and `distill`: `RUN`, `RUN@STEP`, a transformers folder or a Hub name."
+    )
+    distill_ce_weight: float = key(0.0, "Share of the ordinary loss in `distill`, at most 1. The rest is KL.", least=0)
     earlier_batches: list[int] = key(
         [], "Set by `branch`: the last step and the size of each global batch that the run had before.", least=1
     )
@@ -145,6 +155,9 @@ class OptimizerConfig(Section):
     qk_clip: bool | None = key(None, "Shrink the attention heads whose logits pass the threshold. Default: with Muon.")
     qk_clip_threshold: float = key(100.0, "The largest logit that QK-clip allows.", above=0)
     qk_clip_interval: int = key(10, "Applied steps between its measurements.", least=1)
+    freeze: list[str] = key([], "Patterns of the tensors that stay as they are, such as `layers.*.up_proj` or `mlp.*`.")
+    lr_multipliers: list[str] = key([], "Factors on the rates of tensors, as `PATTERN=FACTOR`. The last match wins.")
+    relative_lr: bool = key(False, "Multiply each tensor's rate by its root mean square, or by 1e-3 if that is more.")
 
     @property
     def clips_logits(self) -> bool:

@@ -22,6 +22,7 @@ from primus_hybrid.errors import UserError
 
 HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir", "tokenizer_model"))}
 """Settings in which `~` is the home folder."""
+_PATTERN_LISTS = ("optimizer.freeze", "optimizer.lr_multipliers")
 _MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -72,7 +73,19 @@ def split_paths(text: str) -> list[str]:
     return [text]
 
 
+def _patterns(value: Any) -> list[str]:
+    """These are no paths, and YAML would take a `*` at the start of one for an alias."""
+    if isinstance(value, str):
+        inner = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+        return [word.strip("'\"") for word in inner.replace(",", " ").split()]
+    if isinstance(value, dict):
+        return [f"{pattern}={factor}" for pattern, factor in value.items()]
+    return [_scalar(str, item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
 def _list(kind: type, value: Any, name: str) -> list[Any]:
+    if name in _PATTERN_LISTS:
+        return _patterns(value)
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         value = parse_yaml(value, name)
     elif isinstance(value, str):

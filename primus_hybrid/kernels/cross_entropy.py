@@ -65,6 +65,35 @@ def _over_ranks(log_sum: Tensor, label_logit: Tensor, group: ProcessGroup) -> tu
     return log_sums.logsumexp(0), label_logits.sum(0)
 
 
+def gradients_to_fill(ctx: Any, hidden: Tensor, weight: Tensor, unscaled: bool) -> tuple[Tensor | None, Tensor | None]:
+    """Where a forward pass puts the gradients of its first two inputs, if they need any. It adds to the second."""
+    d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
+    ctx.main_grad, ctx.dtype = main_grad_of(weight), hidden.dtype
+    d_weight = ctx.main_grad if unscaled else None
+    ctx.added = d_weight is not None
+    if ctx.needs_input_grad[1] and not ctx.added:
+        d_weight = weight.new_zeros(weight.shape, dtype=torch.promote_types(hidden.dtype, torch.float32))
+    return d_hidden, d_weight
+
+
+def scaled_gradients(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+    """The backward pass of a function that has filled and saved those gradients."""
+    (d_hidden, d_weight), others = ctx.saved_tensors, [None] * (len(ctx.needs_input_grad) - 2)
+    if ctx.added:
+        torch._assert_async(d_total == 1, "The loss was scaled after its gradient had been added to main_grad.")
+        return d_hidden, None, *others
+    # One dimension keeps the factor in fp32; a GPU would round a factor with none to the gradient's type.
+    factor = d_total.reshape(1)
+    if ctx.main_grad is not None:
+        ctx.main_grad.addcmul_(d_weight, factor)
+        d_weight = None
+    d_hidden, d_weight = (
+        None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
+        for x in (d_hidden, d_weight)
+    )
+    return d_hidden, d_weight, *others
+
+
 class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -88,12 +117,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         wide = torch.promote_types(hidden.dtype, torch.float32)
         losses = hidden.new_empty(len(hidden), dtype=wide)
         penalties = torch.zeros_like(losses) if z_loss else None
-        d_hidden = hidden.new_empty(hidden.shape) if ctx.needs_input_grad[0] else None
-        ctx.main_grad = main_grad_of(weight)
-        d_weight = ctx.main_grad if unscaled else None
-        ctx.added = d_weight is not None
-        if ctx.needs_input_grad[1] and not ctx.added:
-            d_weight = weight.new_zeros(weight.shape, dtype=wide)
+        d_hidden, d_weight = gradients_to_fill(ctx, hidden, weight, unscaled)
         alone = group is None or group.size() == 1
         size = slice_tokens(columns, hidden.is_cpu)
         buffer = hidden.new_empty(min(size, len(hidden)), columns)
@@ -124,27 +148,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_weight is not None:
                 add_product(d_weight, d_logits.T, hidden[tokens])
         ctx.save_for_backward(d_hidden, None if ctx.added else d_weight)
-        ctx.dtype = hidden.dtype
         ctx.mark_non_differentiable(losses)
         return ((losses if penalties is None else losses + penalties) * token_weights).sum(), losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        d_hidden, d_weight = ctx.saved_tensors
-        if ctx.added:
-            torch._assert_async(d_total == 1, "The loss was scaled after its gradient had been added to main_grad.")
-            return d_hidden, *[None] * 8
-        # One dimension keeps the factor in fp32; a GPU would round a factor with none to the gradient's type.
-        factor = d_total.reshape(1)
-        if ctx.main_grad is not None:
-            ctx.main_grad.addcmul_(d_weight, factor)
-            d_weight = None
-        d_hidden, d_weight = (
-            None if x is None else torch.mul(x, factor, out=torch.empty_like(x, dtype=ctx.dtype))
-            for x in (d_hidden, d_weight)
-        )
-        return d_hidden, d_weight, *[None] * 7
+        return scaled_gradients(ctx, d_total)
 
 
 def linear_cross_entropy(

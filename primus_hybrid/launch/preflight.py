@@ -6,7 +6,10 @@ from pathlib import Path
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.finish import finish
+from primus_hybrid.config.schema import TAUGHT
 from primus_hybrid.errors import UserError
+from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
+from primus_hybrid.planning.frozen import idle_multipliers
 from primus_hybrid.planning.layout import GPUS_PER_NODE, fewest_ranks, micro_batch_sizes
 from primus_hybrid.planning.machine import profile_budget, requested_topology, runs_on_gpu
 from primus_hybrid.planning.plan import make_plan
@@ -19,10 +22,10 @@ def launchable(config: Config, objective: Objective | None = None) -> Config:
     """The config with what a saved run keeps, unless it asks for something that a launch would pass over."""
     config = finish(config, {"training.objective": objective.name} if objective else None)
     refuse_an_idle_source(config)
-    if not objective and (name := config.training.objective) != Objective().name:
+    if not objective and (name := config.training.objective) not in (Objective().name, *TAUGHT):
         raise UserError(
             f"The objective {name} is not one of ours. Pass it to train() in the program that defines it, or give "
-            f"objective={Objective().name}."
+            f"objective={Objective().name}, {' or '.join(TAUGHT)}."
         )
     if (shapes := config.logging.record_kernel_shapes) and Path(shapes).exists():
         with open(shapes, "rb") as file:
@@ -30,7 +33,7 @@ def launchable(config: Config, objective: Objective | None = None) -> Config:
                 raise UserError(
                     f"record_kernel_shapes would replace {shapes}, which is no such record. Name another file."
                 )
-    return config
+    return with_teacher(config)
 
 
 def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:
@@ -40,6 +43,7 @@ def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:
     """
     config, notes = anticipated(config)
     refuse_an_idle_source(config)
+    config, said = with_teacher_if_here(config)
     ranks, gpu = requested_topology(config, nproc).ranks, config.hardware.profile != "cpu"
     is_auto = config.training.micro_batch_size == "auto"
     if not nproc and not os.environ.keys() & {"NNODES", "GPUS_PER_NODE", "WORLD_SIZE"}:
@@ -48,6 +52,7 @@ def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:
         if gpu and not runs_on_gpu(config) and is_auto and micro_batch_sizes(config, whole_nodes):
             ranks = whole_nodes
     size = make_plan(config, ranks, profile_budget(config, ranks), gpu).micro_batch_size
+    notes += said + idle_multipliers(config)
     if is_auto:
         notes.append(f"micro_batch_size=auto gives {size} on {ranks} x {config.hardware.profile}.")
     if config.data.mock_data:

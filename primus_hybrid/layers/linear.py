@@ -45,12 +45,13 @@ class _Linear(torch.autograd.Function):
         (x, weight), group, summing = ctx.saved_tensors, ctx.group, None
         whole, gathering = _gather(x, group) if group and ctx.shared_out else (x, None)
         d_out = d_out.reshape(-1, len(weight))
-        d_x = d_whole = (d_out @ weight).view(whole.shape)
+        d_x = d_whole = (d_out @ weight).view(whole.shape) if ctx.needs_input_grad[0] else None
         if gathering:
             gathering.wait()
+        if gathering and d_x is not None:
             d_x = x.new_empty(x.shape)
             summing = dist.reduce_scatter_tensor(d_x, d_whole, group=group, async_op=True)
-        elif group:
+        elif group and d_x is not None:
             summing = dist.all_reduce(d_x, group=group, async_op=True)
         add_product(ctx.main_grad, d_out.T, whole.reshape(len(d_out), -1))
         if summing:

@@ -98,18 +98,24 @@ class Sublayer(MegatronModule):
         update = self.norm(self.layer(x, documents)) if self.post_norm else self.layer(x, documents)
         return update if self.multiplier == 1 else update * self.multiplier
 
+    def update(self, hidden_states: Tensor, documents: Documents | None) -> Tensor:
+        """What it adds to this stream."""
+        return self._update(hidden_states if self.post_norm else self.norm(hidden_states), documents)
+
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
         step = partial(self._step, documents=packed_seq_params.documents)
-        if self.recomputed and torch.is_grad_enabled():
+        if self.recomputed and torch.is_grad_enabled() and self._has_backward(hidden_states):
             # After frozen weights the stream has no gradient, and the checkpoint would then give this layer none.
             stream = hidden_states if hidden_states.requires_grad else hidden_states.detach().requires_grad_()
             return precision_aware_checkpoint(step, self.config, self.tp_group, stream)
         return step(hidden_states)
 
+    def _has_backward(self, hidden_states: Tensor) -> bool:
+        return hidden_states.requires_grad or any(weight.requires_grad for weight in self.parameters())
+
     def _step(self, hidden_states: Tensor, documents: Documents | None) -> Tensor:
         if not self.fused:
-            normed = hidden_states if self.post_norm else self.norm(hidden_states)
-            return hidden_states + self._update(normed, documents)
+            return hidden_states + self.update(hidden_states, documents)
         # Megatron passes one tensor from sublayer to sublayer, so its norm rides on it. A hook may have changed it.
         normed, version = vars(hidden_states).pop("normed", (None, None))
         if self.post_norm:

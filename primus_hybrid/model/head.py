@@ -9,6 +9,7 @@ from megatron.core.tensor_parallel import (
 from torch import Tensor
 
 from primus_hybrid.config import Config
+from primus_hybrid.kernels.divergence import Projection, linear_divergence
 from primus_hybrid.model.runtime import Runtime
 
 
@@ -54,3 +55,14 @@ class Head:
         group, state = self._tp if self._tp.size() > 1 else None, self._for_own_vocabulary(depth)
         settings = self.config.model.vocab_size, group, z_loss, self.unscaled and depth == 0
         return self._kernels.linear_cross_entropy(state, self._weight, labels, weights, *settings)
+
+    def projection(self, vocab_size: int) -> Projection:
+        """What this rank's share of the main head's logits is made of. Only the first `vocab_size` ids count."""
+        return Projection(self._for_own_vocabulary(0), self._weight, vocab_size)
+
+    def divergence(
+        self, teacher: Projection, labels: Tensor, weights: Tensor, ce_weight: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted sum of the mixed losses, and each token's KL and plain loss [T] without a gradient."""
+        own, group = self.projection(self.config.model.vocab_size), self._tp if self._tp.size() > 1 else None
+        return linear_divergence(own, teacher, labels, weights, ce_weight, group, self.unscaled)

@@ -1,6 +1,6 @@
 """The model as one rank holds it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import pairwise
@@ -32,6 +32,13 @@ from primus_hybrid.shapes import ModelShape, padded_vocab_size
 
 Values = Callable[[Piece], Tensor]
 """Gives a piece's fp32 values."""
+
+
+def _tables(chunk: HybridModel) -> Iterator[tuple[str, Tensor]]:
+    if hasattr(chunk, "embedding"):
+        yield "embedding", chunk.embedding.word_embeddings.weight
+    if chunk.post_process and (weight := chunk.output_layer.weight) is not None:
+        yield "embedding" if chunk.share_embeddings_and_output_weights else "output", weight
 
 
 class ParallelModel:
@@ -94,6 +101,17 @@ class ParallelModel:
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    def freeze(self, names: frozenset[str]) -> None:
+        """A parameter that also holds other tensors keeps its gradient, and the optimizer passes over these."""
+        moving = {piece.holder for piece in self.pieces if piece.name not in names}
+        # A rank's share of the vocabulary may be all padding, which is no piece.
+        tables = {weight: name for chunk in self.chunks for name, weight in _tables(chunk)}
+        still = {piece.holder for piece in self.pieces} - moving | {it for it in tables if tables[it] in names}
+        for holder in still:
+            holder.requires_grad_(False)
+        for router in self.routers:
+            router.frozen_expert_bias |= router.expert_bias in still
 
     def initial_values(self, piece: Piece) -> Tensor:
         return initial_tensor(piece.name, self.specs[piece.name], self.config)[piece.region.slices]

@@ -18,25 +18,24 @@ from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, drop_w
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
+from primus_hybrid.model.rates import Rates, norms_of_parts
 from primus_hybrid.optim.adamw import AdamW
 from primus_hybrid.optim.fused_adamw import FusedAdamW
 from primus_hybrid.optim.muon import Muon
 from primus_hybrid.optim.stretch import Place, Stretch
-from primus_hybrid.shapes.optimizer import ADAMW, MUON, OptimizerShape
+from primus_hybrid.planning.frozen import frozen_tensors
+from primus_hybrid.shapes.optimizer import ADAMW, FROZEN, MUON, OptimizerShape
 
 
 def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        # A CPU adds up a long fp32 vector too inexactly for layouts to agree, so it goes in parts.
-        tensors = [part for tensor in tensors for part in tensor.view(-1).split(1 << 16)]
-    if not tensors:
-        return torch.zeros((), dtype=torch.float64, device=device)
-    return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+    return norms_of_parts(tensors)[1].sum() if tensors else torch.zeros((), dtype=torch.float64, device=device)
 
 
 class Optimizer:
     def __init__(self, model: ParallelModel) -> None:
         self.model, self.settings = model, model.config.optimizer
+        self.frozen, self._rates = frozen_tensors(model.config), Rates(model)
+        model.freeze(self.frozen)
         parallel, groups, megatron = model.config.parallel, model.runtime.groups, model.megatron
         # With one replica there is nothing to share out or to overlap. Under TP the experts have several.
         replicated = groups.dp_cp.size() > 1 or (bool(megatron.num_moe_experts) and groups.expt_dp.size() > 1)
@@ -72,31 +71,46 @@ class Optimizer:
             )
         self.steps_taken = 0
         self.one_pass = model.runtime.kernels.fuses("optimizer")
-        self._masters: list[Tensor] = []
+        self.late_starts: dict[str, int] = {}
+        """For a tensor that was frozen once, the updates that came before its state began."""
+        self._found = list(self._find_masters())
+        self._masters = [master for master, *_ in self._found]
+        self._unrounded: dict[str, Tensor] = {}
+        self._passengers = [it for it in model.pieces if it.name in self.frozen and it.holder.requires_grad]
+        """Frozen tensors that share a parameter with others."""
         self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
         self._make_rules()
 
-    def _make_rules(self) -> None:
-        model = self.model
+    def _find_masters(self) -> Iterator[tuple[Tensor, float, int, list[Piece]]]:
+        """Each master, its weight decay, where it begins in its parameter, and the pieces that it reaches into."""
         pieces: dict[Tensor, dict[int, Piece]] = defaultdict(dict)
-        for piece in model.pieces:
+        for piece in self.model.pieces:
             pieces[piece.holder][piece.start] = piece
-        elementwise, matrices = [], {}
         for optimizer in (it for it in self.chain.chained_optimizers if not it.is_stub_optimizer):
             shares = drop_update_rule(optimizer)
             if self.one_pass:
                 drop_weight_copy(optimizer)
-            for parameter, start, master in master_shards(optimizer, model.parameters()):
-                self._masters.append(master)
-                decay = self.settings.weight_decay * shares[master]
+            for parameter, start, master in master_shards(optimizer, self.model.parameters()):
                 own = [it for it in pieces[parameter].values() if start < it.stop and it.start < start + master.numel()]
-                for rule, neighbours in groupby(own, lambda it: OptimizerShape.of(model.config, model.specs[it.name])):
-                    if rule is ADAMW:
-                        elementwise.append(self._stretch(list(neighbours), start, master, decay, rule))
-                        continue
-                    for piece in neighbours:
-                        stretch = self._stretch([piece], start, master, decay, rule)
-                        matrices[stretch] = Place(piece.region, self._owned_run(piece)[0], len(stretch.weight))
+                yield master, self.settings.weight_decay * shares[master], start, own
+
+    def _treatment(self, piece: Piece) -> tuple[OptimizerShape, object, int]:
+        """Neighbouring pieces for which this is equal are updated as one."""
+        name = piece.name
+        rule = FROZEN if name in self.frozen else OptimizerShape.of(self.model.config, self.model.specs[name])
+        return rule, name if self.settings.relative_lr else self._rates.multiplier(name), self.late_starts.get(name, 0)
+
+    def _make_rules(self) -> None:
+        model, elementwise, matrices = self.model, [], {}
+        for master, decay, start, own in self._found:
+            for (rule, *_), neighbours in groupby(own, self._treatment):
+                for pieces in [[piece] for piece in neighbours] if rule is MUON else [list(neighbours)]:
+                    stretch = self._stretch(pieces, start, master, decay, rule)
+                    if rule is MUON:
+                        matrices[stretch] = Place(pieces[0].region, self._owned_run(pieces[0])[0], len(stretch.weight))
+                    elif rule is ADAMW:
+                        elementwise.append(stretch)
+        self._stretches = [*elementwise, *matrices]
         self._adam = (FusedAdamW if self.one_pass else AdamW)(self.settings, elementwise)
         self._muon: Muon | None = None
         if self.settings.optimizer == MUON.name:
@@ -111,7 +125,8 @@ class Optimizer:
         for piece in pieces:
             run = slice(max(piece.start - first, 0), piece.stop - first)
             self._runs[piece.holder, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
-        return Stretch(pieces[0].name, master, span, decay, values, pieces[0].holder, first)
+        name = pieces[0].name
+        return Stretch(name, master, span, decay, values, pieces[0].holder, first, self._rates.multiplier(name))
 
     def defer_scaling(self, wanted: bool) -> None:
         """Saves a pass, but leaves `main_grad` a sum over tokens, not their mean. For steps where no one reads it."""
@@ -126,6 +141,8 @@ class Optimizer:
     @torch.no_grad()
     def grad_norm(self) -> Tensor:
         """Each optimizer names the gradients that this rank alone counts, and the group that holds the rest."""
+        for piece in self._passengers:
+            piece.view(piece.holder.main_grad).zero_()  # type: ignore[attr-defined]
         self.chain.prepare_grads()
         total = squared_norm([], self.model.runtime.device)
         for optimizer in self.chain.chained_optimizers:
@@ -139,6 +156,9 @@ class Optimizer:
     def update(self, lr: float, norm: float) -> None:
         """Clips and applies the gradients, whose `grad_norm` is `norm`."""
         clip = self.settings.clip_grad / norm if 0 < self.settings.clip_grad < norm else 1.0
+        if self.settings.relative_lr:
+            moving = ((piece.name, runs[WEIGHT]) for piece, _, runs in self.own_runs() if len(runs) > 1)
+            self._rates.follow_the_weights(self._stretches, moving)
         if isinstance(self._adam, FusedAdamW):
             self._adam.step(lr, self.chunks[0].pending_scale, clip, beside=self._muon)
         else:
@@ -159,17 +179,25 @@ class Optimizer:
         """Multiplies the rows of the named tensors. The model sees that after the next `update`."""
         for piece in self.model.pieces:
             first, runs = self._owned_run(piece)
-            if runs and piece.name in factors:
+            if runs and piece.name in factors and piece.name not in self.frozen:
                 by_value = factors[piece.name][piece.region.slices[0]].repeat_interleave(
                     math.prod(piece.region.shape[1:])
                 )
                 runs[WEIGHT].mul_(by_value[first : first + len(runs[WEIGHT])])
+
+    def _keep_unrounded(self, piece: Piece, tensor: Tensor) -> None:
+        """A frozen weight has no master. Where its type rounds it, the host keeps the values that will be saved."""
+        dtype, is_saved_here = piece.holder.dtype, piece.first_in_replica and piece.first_replica
+        if is_saved_here and dtype != tensor.dtype and not torch.equal(tensor.to(dtype).float(), tensor):
+            self._unrounded[piece.name] = tensor.flatten().clone()
 
     def fill(self, values: Values) -> None:
         """Sets the model's weights and their fp32 masters."""
 
         def set_master(piece: Piece, tensor: Tensor) -> None:
             first, runs = self._owned_run(piece)
+            if not piece.holder.requires_grad:
+                self._keep_unrounded(piece, tensor)
             if runs:
                 runs[WEIGHT].copy_(tensor.flatten()[first : first + len(runs[WEIGHT])])
 
@@ -179,13 +207,22 @@ class Optimizer:
 
     def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
         """A rank reads only the values that it updates, and gets the other weights from its replicas."""
+        self.steps_taken = (checkpoint.manifest.optimizer_steps or 0) if with_state else 0
+        moving = (name for name, spec in self.model.specs.items() if spec.trained and name not in self.frozen)
+        starts = {name: checkpoint.state_began(name) for name in moving} if with_state else {}
+        self.late_starts = {name: start for name, start in starts.items() if start}
+        if self.late_starts:
+            self._runs.clear()
+            del self._adam, self._muon, self._stretches  # Their state makes room first.
+            self._make_rules()
         for tensor in (*self.model.parameters(), *self._masters):
             tensor.detach().zero_()  # The vocabulary's padding is no piece.
 
         def load_one(piece: Piece) -> None:
             first, runs = self._owned_run(piece)
             if not piece.holder.requires_grad:
-                piece.view(piece.holder).copy_(checkpoint.read(piece.name, region=piece.region))
+                piece.view(piece.holder).copy_(tensor := checkpoint.read(piece.name, region=piece.region))
+                self._keep_unrounded(piece, tensor)
             for kind, run in runs.items():
                 if kind == WEIGHT or (with_state and checkpoint.has_state(piece.name)):
                     run.copy_(checkpoint.read_run(piece.name, kind, piece.region, first, len(run)))
@@ -195,17 +232,19 @@ class Optimizer:
         self.model.for_each_piece(load_one)
         for chunk in self.chunks if self.distributed else ():
             chunk.start_param_sync(force_sync=True)
-        self.steps_taken = (checkpoint.manifest.optimizer_steps or 0) if with_state else 0
-        self._adam.set_steps(lambda name: self.steps_taken * checkpoint.has_state(name))
+        self._adam.set_steps(lambda name: self.steps_taken - self.late_starts.get(name, 0))
 
     def own_runs(self) -> Iterator[tuple[Piece, int, dict[str, Tensor]]]:
-        """Runs of each piece, and where they start in it. Over all ranks, each value comes exactly once."""
+        """Runs of each piece, and where they start in it. Over all ranks, each value comes exactly once.
+
+        A weight that has no master comes in the model's type.
+        """
         for piece in self.model.pieces:
             if not piece.first_in_replica:
                 continue
             if not piece.holder.requires_grad:
                 if piece.first_replica:
-                    yield piece, 0, {WEIGHT: piece.view(piece.holder).flatten().float()}
+                    yield piece, 0, {WEIGHT: piece.view(piece.holder).flatten()}
             elif self.distributed or piece.first_replica:
                 first, runs = self._owned_run(piece)
                 if runs:
@@ -213,4 +252,6 @@ class Optimizer:
 
     def shards(self) -> Iterator[Shard]:
         """This rank's part of a checkpoint."""
-        return (Shard(piece.name, piece.region, first, runs) for piece, first, runs in self.own_runs())
+        for piece, first, runs in self.own_runs():
+            unrounded = self._unrounded.get(piece.name)
+            yield Shard(piece.name, piece.region, first, runs if unrounded is None else {WEIGHT: unrounded})

@@ -58,10 +58,10 @@ class QKClip:
         if self.logits is not None:
             threshold = self.settings.qk_clip_threshold
             factors = threshold / self.logits.clamp(min=threshold)
-            optimizer.scale_rows(
-                {
-                    f"{label}.{name}": rows
-                    for (label, layer), of_heads in zip(self.layers.items(), factors, strict=True)
-                    for name, rows in layer.row_factors(of_heads).items()
-                }
-            )
+            scaled: dict[str, Tensor] = {}
+            for (label, layer), of_heads in zip(self.layers.items(), factors, strict=True):
+                own = {f"{label}.{name}": rows for name, rows in layer.row_factors(of_heads).items()}
+                # The queries come first. Without them, the keys could shrink to nothing and the logit stay too large.
+                if next(iter(own), None) not in optimizer.frozen:
+                    scaled |= own
+            optimizer.scale_rows(scaled)

@@ -115,8 +115,13 @@ def start_runtime(config: Config) -> Runtime:
     route_with_engine(engine is not None)
     if interprets_kernels(config):
         triton_offline.interpret()
+    kernels = kernels_for(config, device, engine)
+    return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)
+
+
+def kernels_for(config: Config, device: torch.device, engine: Any) -> Kernels:
     hardware = config.hardware
-    kernels = load_kernels(
+    return load_kernels(
         kernel_backend(config),
         max_triton_stages=hardware.max_triton_stages,
         hopper_workaround=hardware.hopper_workaround,
@@ -124,4 +129,3 @@ def start_runtime(config: Config) -> Runtime:
         keep_scan_states=config.training.keep_scan_states,
         fp8=fp8_format(device) if config.training.precision == "fp8" and engine is None else None,
     )
-    return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)

@@ -1,5 +1,6 @@
 """AdamW, by torch's fused kernel."""
 
+from collections import defaultdict
 from collections.abc import Callable
 
 import torch
@@ -12,12 +13,15 @@ from primus_hybrid.shapes.optimizer import ADAMW
 class AdamW:
     def __init__(self, settings: OptimizerConfig, stretches: list[Stretch]) -> None:
         self.stretches = stretches
-        groups = [
-            {"params": [it.weight for it in stretches if it.weight_decay == decay], "weight_decay": decay}
-            for decay in sorted({0.0, settings.weight_decay})
+        alike = defaultdict(list)
+        for it in stretches:
+            alike[it.weight_decay, it.name if settings.relative_lr else it.factor].append(it)
+        self._groups = list(alike.values())
+        groups: list[dict] = [
+            {"params": [it.weight for it in group], "weight_decay": group[0].weight_decay} for group in self._groups
         ]
         betas = settings.adam_beta1, settings.adam_beta2
-        self._adam = torch.optim.AdamW(groups, betas=betas, eps=settings.adam_eps, fused=True)
+        self._adam = torch.optim.AdamW(groups or [{"params": []}], betas=betas, eps=settings.adam_eps, fused=True)
         for stretch in stretches:
             moments = {kind: stretch.values[kind] for kind in ADAMW.states}
             self._adam.state[stretch.weight] = {"step": stretch.weight.new_zeros(())} | moments
@@ -30,6 +34,6 @@ class AdamW:
     def step(self, lr: float) -> None:
         for stretch in self.stretches:
             stretch.weight.grad = stretch.grad
-        for group in self._adam.param_groups:
-            group["lr"] = lr
+        for group, stretches in zip(self._adam.param_groups, self._groups, strict=False):
+            group["lr"] = lr * stretches[0].factor
         self._adam.step()

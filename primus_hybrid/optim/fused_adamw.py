@@ -52,6 +52,7 @@ class FusedAdamW:
             )
             for it in self.stretches
         ]
-        self._kernel.step(slots, self._steps, [it.weight_decay for it in self.stretches], lr, scale, clip)
+        decays, rates = [it.weight_decay for it in self.stretches], [lr * it.factor for it in self.stretches]
+        self._kernel.step(slots, self._steps, decays, rates, scale, clip)
         if beside:
             _step_muon(beside, lr, scale, clip)

@@ -56,7 +56,7 @@ class Muon:
         if own := list(self.stretches.values()):
             momenta = [stretch.values["momentum"] for stretch in own]
             torch._foreach_lerp_(momenta, [stretch.grad for stretch in own], 1 - self.settings.muon_momentum)
-            torch._foreach_mul_([it.weight for it in own], [1 - lr * it.weight_decay for it in own])
+            torch._foreach_mul_([it.weight for it in own], [1 - lr * it.factor * it.weight_decay for it in own])
         for round_ in self.exchange.rounds:
             self._apply(round_, lr)
 
@@ -78,7 +78,8 @@ class Muon:
             self._orthogonalise(views)
         updates = self.exchange.scatter(round_, matrices, self.empty)
         for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
-            self.stretches[name].weight.add_(update, alpha=-lr)
+            stretch = self.stretches[name]
+            stretch.weight.add_(update, alpha=-lr * stretch.factor)
 
     def _orthogonalise(self, views: list[Tensor]) -> None:
         """In place. Scaled by the root of the longer side, an orthogonal matrix has a root mean square of 1."""

@@ -41,6 +41,8 @@ class Stretch:
     parameter: Tensor
     first: int
     """Where these values begin in the model's flattened `parameter`."""
+    factor: float = 1.0
+    """On the learning rate. Under `relative_lr` it changes from step to step."""
 
     @property
     def weight(self) -> Tensor:

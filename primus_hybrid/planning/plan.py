@@ -11,7 +11,8 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB
-from primus_hybrid.planning.layout import GPUS_PER_NODE, check_layout, divisors, micro_batch_sizes
+from primus_hybrid.planning.checks import check_run
+from primus_hybrid.planning.layout import GPUS_PER_NODE, divisors, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget
 from primus_hybrid.planning.memory import Memory, MemoryModel, ObjectiveMemory
 from primus_hybrid.planning.speed import SpeedModel
@@ -46,7 +47,7 @@ class Plan:
 
 
 def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: ObjectiveMemory | None = None) -> Plan:
-    check_layout(config, ranks)
+    check_run(config, ranks)
     training, model = config.training, MemoryModel(config, ranks, gpu, objective)
     speed = SpeedModel(config, ranks, gpu)
     usable = USABLE_SHARE * budget.bytes
@@ -120,7 +121,7 @@ def search_layouts(
     for candidate in _layouts(config, ranks):
         try:
             check(candidate)
-            check_layout(candidate, ranks)
+            check_run(candidate, ranks)
         except UserError as error:
             refusals.append((candidate, re.split(r"(?<=\.) (?=[A-Z])", str(error))[0]))
             continue

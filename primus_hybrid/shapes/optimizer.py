@@ -27,6 +27,7 @@ class OptimizerShape:
 
 ADAMW = OptimizerShape("adam", ("exp_avg", "exp_avg_sq"))
 MUON = OptimizerShape("muon", ("momentum",))
+FROZEN = OptimizerShape("frozen", ())
 
 
 def newton_schulz_flops(spec: TensorSpec) -> float:

@@ -14,7 +14,7 @@ from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.run import RunFolder
 
 _OWN_TO_A_NODE = dotted(
-    "train_data_path valid_data_path tokenizer_model data_cache_path load branch max_micro_batch_size"
+    "train_data_path valid_data_path tokenizer_model data_cache_path load branch teacher max_micro_batch_size"
 )
 """Nodes may mount things in different places, so what a path holds is compared instead."""
 SIGHT_SECONDS = 5

@@ -6,11 +6,14 @@ import time
 from tqdm import tqdm
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.kernels.check import KernelCheck
+from primus_hybrid.planning.frozen import frozen_tensors, idle_multipliers, trained_parameters
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
+from primus_hybrid.planning.teacher import new_mixers, teacher_model
 from primus_hybrid.run import Record
 from primus_hybrid.run.metrics import RECALL, TASK
 from primus_hybrid.shapes import ModelShape
@@ -26,14 +29,26 @@ MOST_SOURCES = 8
 
 
 def _optimizer(config: Config, shape: ModelShape) -> str:
-    settings, text = config.optimizer, "AdamW"
+    settings, text, frozen = config.optimizer, "AdamW", frozen_tensors(config)
     if settings.optimizer == MUON.name:
         rest = {name: spec for name, spec in shape.specs().items() if spec.trained and not spec.is_linear_map}
         kinds = dict.fromkeys(name.rpartition(".")[2] for name, spec in rest.items() if len(spec.shape) > 1)
         matrices = shape.parameters() - sum(spec.size for spec in rest.values())
         text = f"Muon for {matrices:,} parameters, and AdamW for {', '.join(kinds)} and all vectors"
     is_clipped = settings.clips_logits and config.model.pattern.has_attention
-    return text + f"; QK-clip at {settings.qk_clip_threshold:g}" * is_clipped
+    text += f"; QK-clip at {settings.qk_clip_threshold:g}" * is_clipped
+    text += "; rates relative to each tensor's scale" * settings.relative_lr
+    return text + f"; {trained_parameters(config):,} parameters are trained and the rest frozen" * bool(frozen)
+
+
+def _objective(config: Config) -> str:
+    training = config.training
+    teacher = f"{training.teacher} ({ModelShape.from_model(teacher_model(config)).parameters():,} parameters)"
+    if training.objective == ALIGN:
+        return f"align layers {', '.join(map(str, new_mixers(config)))} to {teacher}"
+    text = f"distill from {teacher}"
+    text += f", with {training.distill_ce_weight:g} of the ordinary loss" * bool(training.distill_ce_weight)
+    return text + "; MTP keeps its ordinary loss" * bool(config.model.pattern.mtp_depth)
 
 
 def summary(plan: Plan, corpus: Corpus, start: str) -> str:
@@ -64,10 +79,11 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "data": data,
         "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
+        **({"objective": _objective(config)} if training.teacher else {}),
         "optimizer": _optimizer(config, shape),
         "run": f"{config.checkpoint.run_dir}, {start}",
     }
-    notes = config.notes + corpus.notes
+    notes = config.notes + corpus.notes + idle_multipliers(config)
     if training.precision == "fp8" and not uses_transformer_engine(config):
         if kernel_backend(config) != "fla":
             notes.append("FP8 is emulated: it rounds as on a GPU, and saves no time.")

@@ -1,6 +1,7 @@
 """What a run minimises. Importing this is light, so that a program may subclass it before torch starts."""
 
 import math
+from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
 
 def _mean(total: float, count: float) -> float:
     return total / count if count else math.nan
+
+
+def with_mtp_losses(
+    total: "Tensor", sums: dict[str, "Tensor"], head: "Head", batch: "MicroBatch"
+) -> tuple["Tensor", dict[str, "Tensor"]]:
+    for depth in range(1, head.depths):
+        ahead, _ = head.cross_entropy(batch.labels[depth], batch.weights[depth], depth)
+        total = total + ahead * (head.config.model.mtp_loss_scaling_factor / (head.depths - 1))
+        sums |= {f"mtp_loss/{depth}": ahead, f"mtp_tokens/{depth}": batch.weights[depth].count_nonzero()}
+    return total, sums
 
 
 class Objective:
@@ -46,11 +57,7 @@ class Objective:
         sums = {"loss": (losses * batch.weights[0]).sum()}
         if coefficient:
             sums["z_loss"] = (total.detach() - sums["loss"]) / coefficient
-        for depth in range(1, head.depths):
-            ahead, _ = head.cross_entropy(batch.labels[depth], batch.weights[depth], depth)
-            total = total + ahead * (head.config.model.mtp_loss_scaling_factor / (head.depths - 1))
-            sums |= {f"mtp_loss/{depth}": ahead, f"mtp_tokens/{depth}": batch.weights[depth].count_nonzero()}
-        return total, sums
+        return with_mtp_losses(total, sums, head, batch)
 
     def memory(self, config: Config, tokens: int) -> float:
         """Bytes that `loss` needs beyond the fused cross-entropy, for so many tokens. The planner adds them."""
@@ -70,6 +77,14 @@ class Objective:
         return means
 
 
+class TaughtObjective(Objective, ABC):
+    """Its training step runs a teacher beside the model. Validation gives the model's ordinary loss."""
+
+    @abstractmethod
+    def train_stage(self, model: "ParallelModel", chunk: "nn.Module", batch: "MicroBatch") -> Any:
+        """Gives what `run_stage` does."""
+
+
 def final_loss(objective: Objective, head: "Head", batch: "MicroBatch") -> tuple["Tensor", dict[str, "Tensor"]]:
     """The objective's loss, for a caller that will differentiate its sum as it is."""
     head.unscaled = getattr(objective.loss, "__func__", None) is Objective.loss
@@ -80,4 +95,6 @@ def run_stage(
     objective: Objective, model: "ParallelModel", chunk: "nn.Module", batch: "MicroBatch", train: bool
 ) -> Any:
     """The last stage gives the objective's loss and sums, and every other stage the residual stream."""
+    if train and isinstance(objective, TaughtObjective):
+        return objective.train_stage(model, chunk, batch)
     return model.run_stage(chunk, batch, lambda head: tuple(final_loss(objective, head, batch)), train)

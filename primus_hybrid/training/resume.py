@@ -5,6 +5,7 @@ import shlex
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, Changes, changes_between, decides_losses, described, is_fixed
 from primus_hybrid.config.finish import finish
+from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
@@ -136,6 +137,16 @@ def nothing_left(config: Config, run: RunFolder, done: int, changes: Changes) ->
     return f"{run} has already done {done} steps. A larger train_iters goes on.{idle}"
 
 
+def unsuited_state(source: Config, config: Config) -> tuple[str, str] | None:
+    """The setting then and its value now, if they make the optimizer's state useless."""
+    if (then := source.optimizer.optimizer) != (now := config.optimizer.optimizer):
+        return f"optimizer={then}", now
+    # The gradients of alignment have another scale than those of a loss at the head.
+    if ((then := source.training.objective) == ALIGN) != ((now := config.training.objective) == ALIGN):
+        return f"objective={then}", now
+    return None
+
+
 def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
     """Refuses weights of other shapes. Gives notes."""
     ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
@@ -148,10 +159,9 @@ def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
             )
     unused = [name for name in theirs if name not in ours]
     notes = [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
-    then, now = source.optimizer.optimizer, config.optimizer.optimizer
-    if has_state and then != now and not config.checkpoint.no_load_optim:
+    if has_state and (pair := unsuited_state(source, config)) and not config.checkpoint.no_load_optim:
         notes.append(
-            f"The loaded run was trained with optimizer={then}, so this one, with {now}, takes its weights alone."
+            f"The loaded run was trained with {pair[0]}, so this one, with {pair[1]}, takes its weights alone."
         )
     return notes
 

@@ -26,7 +26,7 @@ from primus_hybrid.training.agreement import from_all_ranks
 
 
 def _bytes(shard: Shard) -> int:
-    return sum(values.nbytes for values in shard.values.values())
+    return sum(4 * values.numel() for values in shard.values.values())
 
 
 def _in_files_of(limit: float, shards: Iterable[Shard]) -> list[list[Shard]]:
@@ -76,7 +76,7 @@ class Saver:
         files = _in_files_of(room, self.optimizer.shards())
         manifest = Manifest(record["step"], self.optimizer.steps_taken, simulated=is_simulated(), **self.facts)
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
-        manifest.settings = self._decisive
+        manifest.settings, manifest.late_starts = self._decisive, self.optimizer.late_starts
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
         else:

@@ -13,6 +13,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.training.agreement import from_all_ranks, raise_together, require_the_same
 from primus_hybrid.training.guard import steps_remembered
+from primus_hybrid.training.resume import unsuited_state
 
 SAME_FILES = "All nodes must see the same checkpoint."
 
@@ -49,8 +50,8 @@ class Start:
         """Whether the optimizer's state comes along with the weights."""
         if self.checkpoint is None or self.checkpoint.manifest.optimizer_steps is None:
             return False
-        is_same_rule = self.trained.optimizer.optimizer == config.optimizer.optimizer
-        return is_same_rule and not (self.kind == "load" and config.checkpoint.no_load_optim)
+        is_declined = self.kind == "load" and config.checkpoint.no_load_optim
+        return not (is_declined or unsuited_state(self.trained, config))
 
     def described(self, config: Config) -> str:
         state = "weights and optimizer" if self.takes_state(config) else "weights"
@@ -80,7 +81,7 @@ def _verified(run: RunFolder, step: int, hosts: dist.ProcessGroup) -> Checkpoint
     return checkpoint
 
 
-def _newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool) -> Checkpoint:
+def newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool) -> Checkpoint:
     """Damaged checkpoints of an `owned` run make way for new ones."""
     try:
         (run, steps), mistake = RunFolder.locate(reference), None
@@ -103,9 +104,9 @@ def _newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str],
 def find_start(config: Config, hosts: dist.ProcessGroup, say: Callable[[str], None]) -> Start:
     settings = config.checkpoint
     if config.run.saved_steps():
-        return Start("resume", _newest_whole(settings.run_dir, hosts, say, owned=True))
+        return Start("resume", newest_whole(settings.run_dir, hosts, say, owned=True))
     if source := settings.branch or settings.load:
-        return Start("branch" if settings.branch else "load", _newest_whole(source, hosts, say, owned=False))
+        return Start("branch" if settings.branch else "load", newest_whole(source, hosts, say, owned=False))
     return Start("new")
 
 

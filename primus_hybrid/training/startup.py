@@ -36,6 +36,7 @@ from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.start import Start, find_start, recall_records
 from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
+from primus_hybrid.training.teacher import Teacher, open_teacher
 from primus_hybrid.training.trainer import Trainer
 
 
@@ -100,6 +101,8 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
         if not start.unlogged or done > (config.training.train_iters or 0):
             console.say("\n".join([message, *(f"note: {note}" for note in config.notes)]))
             return False
+    if pair := resume.unsuited_state(start.trained, config):
+        config.notes.append(f"The parent was trained with {pair[0]}, so the optimizer's state starts afresh.")
     if changes:
         config.notes.append(f"Changed after step {done}: {described(changes)}.")
     return True
@@ -113,11 +116,14 @@ def _own_callbacks(config: Config, corpus: Corpus) -> list[Callback]:
     return callbacks + ([KernelRecording(Path(logging.record_kernel_shapes))] if logging.record_kernel_shapes else [])
 
 
-def _stepper(job: Job, corpus: Corpus, start: Start, console: Console) -> Stepper:
+def _stepper(job: Job, corpus: Corpus, start: Start, teacher: Teacher | None, console: Console) -> Stepper:
     config = job.config
     runtime = start_runtime(config)
     if runtime.device.type == "cuda":
-        console.say(kernel_summary(require_right_kernels(config, runtime, job.objective.loss)))
+        checks = require_right_kernels(config, runtime, job.objective.loss)
+        checks += require_right_kernels(*teacher.setting(config, runtime)) if teacher else []
+        console.say(kernel_summary(checks))
+    objective = teacher.objective(config, runtime) if teacher else job.objective
     model = ParallelModel(config, runtime)
     for callback in job.callbacks:
         callback.on_model(model)
@@ -126,7 +132,7 @@ def _stepper(job: Job, corpus: Corpus, start: Start, console: Console) -> Steppe
         optimizer.load(start.checkpoint, start.takes_state(config))
     else:
         optimizer.fill(model.initial_values)
-    return Stepper(model, optimizer, corpus.samples(config), job.objective)
+    return Stepper(model, optimizer, corpus.samples(config), objective)
 
 
 def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:
@@ -144,10 +150,11 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         _settle(job, corpus, start, hosts)
         if not _has_work(config := job.config, corpus, start, hosts, console):
             return
+        teacher = open_teacher(config, corpus.tokenizer, start, hosts, console.say)
         evaluation = Evaluation.if_asked(config, corpus.tokenizer, hosts)
         console.say(summary(job.plan(), corpus, start.described(config)))
         tuning = stack.enter_context(tuned_products(config, console.say))
-        stepper = _stepper(job, corpus, start, console)
+        stepper = _stepper(job, corpus, start, teacher, console)
         # Every rank has read the folder as it was.
         dist.barrier(hosts)
         if leads:
@@ -157,7 +164,8 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         run.path.mkdir(parents=True, exist_ok=True)
         with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
             training = Training(stepper, start.done, folder, hosts, console, watchdog)
-            facts = {"fingerprints": corpus.fingerprints, "data": corpus.history.saved(), "origins": start.origins}
+            fingerprints = corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {})
+            facts = {"fingerprints": fingerprints, "data": corpus.history.saved(), "origins": start.origins}
             Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus), *evaluation]).run(
                 on_training
             )

@@ -81,6 +81,10 @@ def a_rank_without_tokens_and_tensors_of_different_ages():
     assert_alike([EP, "overlap_param_gather=true", "ddp_bucket_size=3000"], prepare=prepare)
 
 
+def rates_of_their_own_beside_frozen_tensors():
+    assert_alike(["relative_lr=true", "lr_multipliers=[moe.*=50,*.o_proj=20]", "freeze=[*.1.up_proj,moe.router]"])
+
+
 def shared_out_experts_in_bf16():
     """The other fusions round differently in bf16, so they stay on in both runs."""
     assert_alike(["precision=bf16", "optimizer=muon", "muon_num_ns_steps=1"], off="unfused=[optimizer]")
@@ -109,6 +113,7 @@ def each_fault_stops_the_run_and_names_its_switch():
 CASES = [
     expert_parallelism_with_muon_and_qk_clip,
     a_rank_without_tokens_and_tensors_of_different_ages,
+    rates_of_their_own_beside_frozen_tensors,
     shared_out_experts_in_bf16,
     each_fault_stops_the_run_and_names_its_switch,
 ]

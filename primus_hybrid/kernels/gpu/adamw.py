@@ -87,7 +87,13 @@ class OnePassAdamW:
         return [*addresses, length, first_block, not any(address % 16 for address in addresses)]
 
     def step(
-        self, slots: Sequence[Slot], steps: list[int], decays: list[float], lr: float, scale: Tensor | None, clip: float
+        self,
+        slots: Sequence[Slot],
+        steps: list[int],
+        decays: list[float],
+        lr: float | list[float],
+        scale: Tensor | None,
+        clip: float,
     ) -> None:
         """`steps` count this one. Gradients are read times `clip` and the fp32 scalar `scale`, and not written."""
         if not len(self.owners):
@@ -95,8 +101,8 @@ class OnePassAdamW:
         beta1, beta2 = map(float, self.betas)
         rows = [self._row(*row) for row in zip(slots, self.lengths, self.first_blocks, strict=True)]
         rates = [
-            (lr * decay, lr / (1 - beta1**step), (1 - beta2**step) ** -0.5)
-            for _, step, decay in zip(slots, steps, decays, strict=True)
+            (rate * decay, rate / (1 - beta1**step), (1 - beta2**step) ** -0.5)
+            for rate, step, decay in zip(lr if isinstance(lr, list) else [lr] * len(slots), steps, decays, strict=True)
         ]
         tables = torch.tensor(rows, dtype=torch.long), torch.tensor(rates, dtype=torch.float32)
         numbers = self.one if scale is None else scale, float(clip), beta1, 1 - beta1, beta2, 1 - beta2, self.eps

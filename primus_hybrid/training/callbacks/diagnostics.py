@@ -110,6 +110,11 @@ class _WatchedKernels:
         return self._kernels.state_space(x, dt, a, b, c, d, documents)
 
 
+def _summable(weight: Tensor) -> Tensor:
+    """Values in fp32 with the same norm. A frozen weight may be in bf16."""
+    return weight if weight.dtype == torch.float32 else torch.linalg.vector_norm(weight, dtype=torch.float32)[None]
+
+
 def _figure(name: str, total: float, count: int) -> float:
     kind = name.partition("/")[0]
     mean = total if kind.endswith("_norm") else total / count
@@ -147,8 +152,8 @@ class Diagnostics(Callback):
         for piece, first, values in stepper.optimizer.own_runs():
             owner, weight = next(_OWNER.finditer(piece.name))[0], values[WEIGHT]
             if training.model.specs[piece.name].trained:
-                runs[f"weight_norm/{owner}"].append(weight)
-            if piece.holder.requires_grad:
+                runs[f"weight_norm/{owner}"].append(_summable(weight))
+            if piece.holder.requires_grad and piece.name not in stepper.optimizer.frozen:
                 gradient = piece.view(piece.holder.main_grad).view(-1)  # type: ignore[attr-defined]
                 runs[f"grad_norm/{owner}"].append(gradient[first : first + len(weight)])
         for name, tensors in runs.items():

@@ -1,0 +1,67 @@
+"""Finding a run's teacher before any rank starts, so that the planner knows its model."""
+
+import dataclasses
+
+from primus_hybrid.config import Config, ModelConfig, read_run_config
+from primus_hybrid.config.finish import finish
+from primus_hybrid.config.inheritance import earlier_run
+from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.errors import UserError
+from primus_hybrid.planning.machine import apply_environment
+from primus_hybrid.planning.teacher import ASSUMED
+from primus_hybrid.run import RunFolder
+
+
+def _with_step(config: Config, name: str) -> str:
+    """A run goes on with the step that it began with, although its teacher may have saved later ones since."""
+    run, step = RunFolder.parse(name)
+    earlier = earlier_run(Resolver(config.values()), resume=True)
+    if step is None and earlier and (before := earlier.config.training.teacher):
+        other, pinned = RunFolder.parse(before)
+        name = f"{run}@{pinned}" if other.is_same(run) and pinned is not None else name
+    return f"{run}@{RunFolder.locate(name)[1][0]}"
+
+
+def _imported_model(config: Config, name: str) -> ModelConfig:
+    apply_environment(config)
+    import torch
+
+    from primus_hybrid.training.imported_teacher import open_imported
+
+    # CPU ranks are forked from this process, and would hang in a pool of threads that it had started.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return open_imported(name).weights.model
+    finally:
+        torch.set_num_threads(threads)
+
+
+def with_teacher(config: Config) -> Config:
+    """The finished config with its teacher's model, and with the step of a teacher that is a run."""
+    if not (name := config.training.teacher):
+        return config
+    run, step = RunFolder.parse(name)
+    if run.is_same(config.run):
+        raise UserError(f"teacher={name} is the run's own folder. Give another run_dir.")
+    try:
+        if step is not None or run.saved_steps():
+            name = _with_step(config, name)
+            model = read_run_config(*RunFolder.parse(name)).model
+        else:
+            model = _imported_model(config, name)
+    except UserError as error:
+        raise UserError(f"teacher={name}: {error}") from None
+    config = finish(config, {"training.teacher": name})
+    assert config.provenance
+    config.provenance = dataclasses.replace(config.provenance, teachers={name: model})
+    return config
+
+
+def with_teacher_if_here(config: Config) -> tuple[Config, list[str]]:
+    """For a plan, which may be for another machine. Gives notes."""
+    try:
+        return with_teacher(config), []
+    except UserError as error:
+        cause = str(error).splitlines()[0]
+        return config, [f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}."]

@@ -1,0 +1,50 @@
+"""The factor on each named tensor's learning rate."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from primus_hybrid.compat.pinned import send
+from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.optim.stretch import Stretch
+from primus_hybrid.planning.frozen import rate_multipliers
+
+SMALLEST_SCALE = 1e-3
+"""Under `relative_lr`, a smaller tensor moves as if it had this root mean square, so that zeros can learn."""
+
+
+def norms_of_parts(tensors: list[Tensor]) -> tuple[list[int], Tensor]:
+    """The squared norms in fp64 of parts of the tensors, and to which tensor each part belongs."""
+    # A CPU adds up a long fp32 vector too inexactly for layouts to agree, so it goes in parts.
+    parts = [
+        (index, part)
+        for index, tensor in enumerate(tensors)
+        for part in (tensor.view(-1).split(1 << 16) if tensor.is_cpu else [tensor])
+    ]
+    norms = torch._foreach_norm([part for _, part in parts])
+    return [index for index, _ in parts], torch.stack(norms).double().square()
+
+
+class Rates:
+    def __init__(self, model: ParallelModel) -> None:
+        self._multipliers, self._device = rate_multipliers(model.config), model.runtime.device
+        self._specs, self._places = model.specs, {name: place for place, name in enumerate(model.specs)}
+
+    def multiplier(self, name: str) -> float:
+        return self._multipliers.get(name, 1.0)
+
+    def follow_the_weights(self, stretches: list[Stretch], runs: Iterable[tuple[str, Tensor]]) -> None:
+        """Sets the factors of `relative_lr`. All ranks call it, and their `runs` hold each trained value once."""
+        squares = torch.zeros(len(self._places), dtype=torch.float64, device=self._device)
+        if own := list(runs):
+            owners, parts = norms_of_parts([weight for _, weight in own])
+            places = torch.tensor([self._places[own[owner][0]] for owner in owners])
+            squares.index_add_(0, send(places, self._device), parts)
+        dist.all_reduce(squares)
+        sums = squares.tolist()
+        for stretch in stretches:
+            scale = math.sqrt(sums[self._places[stretch.name]] / math.prod(self._specs[stretch.name].shape))
+            stretch.factor = self.multiplier(stretch.name) * max(scale, SMALLEST_SCALE)
