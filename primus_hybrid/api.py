@@ -168,12 +168,17 @@ def generate(
     top_p: float = 0.95,
     seed: int = 0,
     stream: bool = False,
+    chat: bool = False,
+    system: str | None = None,
 ) -> dict[str, Any]:
-    """What `primus-cli generate --json` prints: the `prompt`, and the new `text` and `token_ids`."""
+    """What `primus-cli generate --json` prints: the `prompt`, and the new `text` and `token_ids`.
+
+    With `chat`, the prompt is a user's message, after the `system` message if there is one, and the text is the reply.
+    """
     from primus_hybrid.inference.generate import generate as sample
 
     options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed, "stream": stream}
-    return sample(str(run), prompt, max_new_tokens=max_new_tokens, **options)
+    return sample(str(run), prompt, max_new_tokens=max_new_tokens, chat=chat, system=system, **options)
 
 
 def export(

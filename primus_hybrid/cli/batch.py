@@ -35,4 +35,10 @@ def run(args: argparse.Namespace) -> None:
             document = f", document {part['document']}" if part["document"] else ""
             if part["file"] and part["file"].removesuffix(".bin") != sample["source"].removesuffix(".bin"):
                 document += f" (number {part['document_in_file']} in {part['file']})"
-            print(f"{heading}{document}, {part['tokens']} tokens\n{_printable(part['text'])}")
+            size, text = f"{part['tokens']} tokens", part["text"]
+            if "stretches" in part:
+                size += f", of which the {part['tokens_with_loss']} in [[ ]] carry loss"
+                text = "".join(f"[[{it}]]" if at % 2 else it for at, it in enumerate(part["stretches"]))
+            print(f"{heading}{document}, {size}\n{_printable(text)}")
+        if sample.get("padding"):
+            print(f"{heading}, {sample['padding']} tokens of padding")

@@ -1,4 +1,4 @@
-"""Continue a prompt with a run's model."""
+"""Continue a prompt with a run's model, or answer it through the chat template."""
 
 import argparse
 import json
@@ -7,6 +7,8 @@ import json
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="RUN, RUN@STEP, or an exported transformers folder")
     parser.add_argument("--prompt", required=True, metavar="TEXT")
+    parser.add_argument("--chat", action="store_true", help="take the prompt as a user's message, and give the reply")
+    parser.add_argument("--system", metavar="TEXT", help="a system message for --chat")
     parser.add_argument("--max-new-tokens", type=int, default=200, metavar="N", help="default: 200")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token (default: 0.8)")
     parser.add_argument("--top-p", type=float, default=0.95, help="sample from this much of the mass (default: 0.95)")
@@ -25,6 +27,8 @@ def run(args: argparse.Namespace) -> None:
         top_p=args.top_p,
         seed=args.seed,
         stream=not args.json,
+        chat=args.chat,
+        system=args.system,
     )
     if args.json:
         print(json.dumps(result))

@@ -1,4 +1,4 @@
-"""Tokenize text, JSON Lines, Parquet or Arrow into Megatron's .bin/.idx files.
+"""Tokenize text or conversations, in plain files, JSON Lines, Parquet or Arrow, into Megatron's .bin/.idx files.
 
 primus-cli prepare corpus.jsonl --out data/corpus --tokenizer openai-community/gpt2
 primus-cli prepare 'crawl/*.jsonl.zst' --out data/crawl --tokenizer NAME --shard $SLURM_ARRAY_TASK_ID/64
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pathlib import Path
 
+    from primus_hybrid.data.chat.account import endless_turns
     from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
     from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
@@ -49,6 +50,8 @@ def run(args: argparse.Namespace) -> None:
         written = f"{(out := as_prefix(args.out))}.bin and .idx"
     for note in summary["notes"]:
         print(f"note: {note}", file=sys.stderr if args.json else sys.stdout)
+    for warning in endless_turns(tokenizer) if "conversations" in summary else ():
+        print(f"warning: {warning}", file=sys.stderr)
     if logs := [log for name in summary.get("prefixes", [out]) if (log := Path(f"{name}{SKIPPED_SUFFIX}")).exists()]:
         with logs[0].open(encoding="utf-8") as file:
             print(
@@ -60,9 +63,15 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(summary))
         return
     blank = f"; blank documents left out: {summary['blank_records']:,}" * bool(summary["blank_records"])
+    chat = (
+        f"Conversations: {summary['conversations']:,}; tokens with loss in them: {summary['reply_tokens']:,}; tokens "
+        f"in the longest: {summary['longest_conversation']:,}.\n"
+        if "conversations" in summary
+        else ""
+    )
     print(
         f"Wrote {written} in {time.perf_counter() - start:.1f} s. "
         f"Files: {summary['files']:,}; documents: {summary['documents']:,}; tokens: {summary['tokens']:,}{blank}.\n"
-        f"{'When all jobs are done, train' if job and job[1] > 1 else 'Train'} on it with: "
+        f"{chat}{'When all jobs are done, train' if job and job[1] > 1 else 'Train'} on it with: "
         f"{shlex.quote(f'train_data_path={out}')}"
     )

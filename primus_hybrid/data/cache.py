@@ -11,7 +11,7 @@ from filelock import FileLock
 from primus_hybrid.data.blend import PYDOC
 from primus_hybrid.data.corpus import Stretch
 from primus_hybrid.data.files import Entry
-from primus_hybrid.data.indexed import with_suffix
+from primus_hybrid.data.indexed import read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest, remembered, stamp
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
@@ -28,10 +28,14 @@ def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache
         digests = remembered(cache, questions, lambda at: _file_digest(files[at]))
         contents, facts = [(kind, own) for (_, kind), own in zip(entries, digests, strict=True)], reading.facts
         key = [facts["format_version"], contents, facts["tokenizer_fingerprint"], reading.text_field]
-        prefix = cache / digest(key + ["skipping"] * reading.skip_bad_records)
-        with FileLock(with_suffix(prefix, ".lock")):
-            if not all(with_suffix(prefix, suffix).exists() for suffix in (".bin", ".idx")):
-                write_shard(prefix, [Stretch.whole(path) for path in files], reading, {}, name)
+        plain = cache / digest(key + ["skipping"] * reading.skip_bad_records)
+        # Whether the chat template matters shows only once the files have been read.
+        for prefix in (plain, cache / digest([plain.name, reading.chat_facts])):
+            with FileLock(with_suffix(prefix, ".lock")):
+                if not all(with_suffix(prefix, suffix).exists() for suffix in (".bin", ".idx")):
+                    write_shard(prefix, [Stretch.whole(path) for path in files], reading, {}, name)
+            if reading.has_the_template_of(read_sidecar(prefix) or {}):
+                break
     except OSError as error:
         raise UserError(
             f"Cannot prepare {name} in {cache}: {error}. Check the permissions, or move the cache with XDG_CACHE_HOME."

@@ -5,21 +5,24 @@ import json
 import lzma
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from primus_hybrid.data import tables
+from primus_hybrid.data.chat import replies
+from primus_hybrid.data.chat.records import FIELDS, form_in, read_conversation
+from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.files import list_files
-from primus_hybrid.data.formats import compression, decompressed, file_format
+from primus_hybrid.data.formats import BadRecord, compression, decompressed, file_format
 from primus_hybrid.errors import UserError
 
 MAX_DOCUMENT_CHARS = 32 * 2**20
 PIECE_CHARS = 2**16
-BATCH_ROWS = 256
 
 
 class Piece(NamedTuple):
@@ -27,6 +30,7 @@ class Piece(NamedTuple):
 
     text: str
     ends_document: bool = True
+    conversation: replies.Rendered | None = None
 
 
 class Stretch(NamedTuple):
@@ -61,19 +65,23 @@ def _cut_in(line: str, force: bool) -> int:
     return len(line.rstrip()) - 1 if force and line.strip() else 0
 
 
-class _BadRecord(Exception):
-    pass
+def _no_template() -> ChatTemplate:
+    raise UserError("Only plain text can be read here.")
 
 
 def _checked(text: str) -> str:
     if len(text) > MAX_DOCUMENT_CHARS:
-        raise _BadRecord(f"longer than the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it")
+        raise BadRecord(f"longer than the limit of {MAX_DOCUMENT_CHARS:,} characters. Split it")
     if not text.isascii():
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise _BadRecord(f"character {error.start + 1} is not valid UTF-8. Save the file as UTF-8") from None
+            raise BadRecord(f"character {error.start + 1} is not valid UTF-8. Save the file as UTF-8") from None
     return text
+
+
+class _NoTemplate(Exception):
+    """No fault of one record, so it is never skipped."""
 
 
 class _Limited(io.RawIOBase):
@@ -99,6 +107,7 @@ class Reader:
         text_field: str,
         advance: Callable[[int], object],
         skip: Callable[[str], object] | None = None,
+        template: Callable[[], ChatTemplate] = _no_template,
     ) -> None:
         """`advance` is told how many more bytes are done. `skip` is told of each bad record, which then is no error."""
         self.stretch, self.path, self.field, self._advance, self._skip = (
@@ -108,7 +117,8 @@ class Reader:
             advance,
             skip,
         )
-        self.documents = self.blank = self.skipped = 0
+        self.documents = self.blank = self.skipped = self.beside_text = 0
+        self.fields_left_out, self._template = Counter[str](), template
         self._first_fault, self._first_byte = "", 0
 
     def pieces(self) -> Iterator[Piece]:
@@ -127,7 +137,9 @@ class Reader:
         if self.skipped > 1 and not self.documents and self.stretch == Stretch.whole(self.path):
             raise UserError(f"{self._first_fault} No record of that file is good, so it is not skipped.")
 
-    def _bad(self, place: str, cause: _BadRecord) -> None:
+    def _bad(self, place: str, cause: BadRecord | _NoTemplate) -> None:
+        if isinstance(cause, _NoTemplate):
+            raise UserError(f"{self.path}, {place} is a conversation. {cause}") from None
         fault = f"{self.path}, {place}: {cause}."
         if not self._skip:
             raise UserError(
@@ -152,7 +164,7 @@ class Reader:
                 pass
             return file.tell()
 
-    def _lines(self, parse: Callable[[str], str]) -> Iterator[str]:
+    def _lines[Parsed](self, parse: Callable[[str], Parsed]) -> Iterator[Parsed]:
         self._first_byte, stop = self._line_start(self.stretch.start), self._line_start(self.stretch.stop)
         with self.path.open("rb", buffering=0) as file:
             file.seek(self._first_byte)
@@ -163,7 +175,7 @@ class Reader:
             for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS + 1), ""), start=1):
                 try:
                     yield parse(_checked(line))
-                except _BadRecord as cause:
+                except (BadRecord, _NoTemplate) as cause:
                     self._bad(f"line {self._lines_before + number}", cause)
                     while line and not line.endswith("\n"):
                         line = text.readline(2**20)
@@ -173,7 +185,7 @@ class Reader:
 
         def plain(line: str) -> str:
             if "\0" in line:
-                raise _BadRecord("a NUL byte, so this is not UTF-8 text. Save the file as UTF-8")
+                raise BadRecord("a NUL byte, so this is not UTF-8 text. Save the file as UTF-8")
             return line
 
         lines: list[str] = []
@@ -195,73 +207,70 @@ class Reader:
     def _no_field(self, fields: list[str]) -> str:
         return (
             f"no field '{self.field}' (found: {', '.join(fields[:20]) or 'none'}). "
-            "Name the right one with --text-field, or text_field= when training"
+            "Name the right one with --text-field, or text_field= when training. A conversation needs messages, "
+            "conversations, or prompt and completion"
         )
 
-    def _document(self, value: object) -> str:
-        """Empty for a blank one."""
+    def _conversation(self, record: dict, form: tuple[str, ...]) -> Piece:
+        try:
+            rendered = replies.render(read_conversation(record, form), self._template())
+        except UserError as error:
+            raise _NoTemplate(error) from None
+        piece = Piece(_checked(rendered.text), conversation=rendered)
+        self.fields_left_out.update(rendered.left_out)
+        return piece
+
+    def _document(self, record: dict) -> Piece | None:
+        """None for a blank one. Text in the text field beats a conversation beside it."""
+        value, form = record.get(self.field), form_in([name for name in FIELDS if record.get(name) is not None])
+        if isinstance(value, list) and value and isinstance(value[0], dict) and self.field not in form:
+            form = (self.field,)
+        if form and not isinstance(value, str):
+            return self._conversation(record, form)
+        if self.field not in record:
+            raise BadRecord(self._no_field(list(record)))
+        self.beside_text += bool(form)
         if not isinstance(value, str):
             found = "null" if value is None else type(value).__name__
-            raise _BadRecord(f"field '{self.field}' holds {found}, not text. Mend or remove that record")
+            raise BadRecord(f"field '{self.field}' holds {found}, not text. Mend or remove that record")
         if _checked(value) and not value.isspace():
-            return value
+            return Piece(value)
         self.blank += 1
-        return ""
+        return None
 
-    def _record(self, line: str) -> str:
+    def _record(self, line: str) -> Piece | None:
         if line.isspace():
-            return ""
+            return None
         try:
             # Files joined with `cat` keep their byte-order marks, at the start of any line.
             record = json.loads(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            raise _BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line") from None
+            raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line") from None
         if not isinstance(record, dict):
-            raise _BadRecord(f'not a JSON object. Each line must look like {{"{self.field}": "..."}}')
-        if self.field not in record:
-            raise _BadRecord(self._no_field(list(record)))
-        return self._document(record[self.field])
+            raise BadRecord(f'not a JSON object. Each line must look like {{"{self.field}": "..."}}')
+        return self._document(record)
 
     def _records(self) -> Iterator[Piece]:
-        return (Piece(text) for text in self._lines(self._record) if text)
+        return filter(None, self._lines(self._record))
 
-    def _own_rows(self, rows: int, names: list[str]) -> range:
-        if self.field not in names:
-            raise UserError(f"{self.path}: {self._no_field(names)}.")
-        return range(*(rows * byte // self.path.stat().st_size for byte in self.stretch[1:]))
-
-    def _parquet(self) -> Iterator[tuple[int, range, pa.Array]]:
-        """Batches: the first row of each, this stretch's rows, and the values."""
-        with pq.ParquetFile(self.path, buffer_size=2**20, pre_buffer=False) as file:
-            own, row = self._own_rows(file.metadata.num_rows, file.schema_arrow.names), 0
-            for group in range(file.num_row_groups):
-                first, row = row, row + file.metadata.row_group(group).num_rows
-                if first < own.stop and own.start < row:
-                    for batch in file.iter_batches(BATCH_ROWS, [group], [self.field]):
-                        yield first, own, batch.column(0)
-                        first += len(batch)
-
-    def _arrow(self) -> Iterator[tuple[int, range, pa.Array]]:
-        with pa.memory_map(str(self.path)) as file:
-            # `datasets` writes Arrow's stream format, and most other programs its file format.
-            table = (pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(file).read_all()
-            own = self._own_rows(len(table), table.column_names)
-            for first in own[::BATCH_ROWS]:
-                yield first, own, table.column(self.field).slice(first, BATCH_ROWS)
+    def _choose(self, schema: pa.Schema, rows: int) -> tuple[list[str], range]:
+        """This stretch's columns and rows. Of plain text, no other column is read."""
+        if not (self.field in schema.names or form_in(schema.names)):
+            raise UserError(f"{self.path}: {self._no_field(schema.names)}.")
+        may_converse = form_in(schema.names) or pa.types.is_nested(schema.field(self.field).type)
+        own = range(*(rows * byte // self.path.stat().st_size for byte in self.stretch[1:]))
+        return schema.names if may_converse else [self.field], own
 
     def _rows(self) -> Iterator[Piece]:
-        for first, own, values in self._parquet() if file_format(self.path) == "parquet" else self._arrow():
-            rows = range(max(first, own.start), min(first + len(values), own.stop))
-            values = values.slice(rows.start - first, len(rows))
-            if "string" in str(values.type) and not pa.types.is_nested(values.type):
-                # Arrow does not check that text is UTF-8, and Python's error would not say in which row it is not.
-                values = values.cast(pa.large_binary())
-            for row, value in zip(rows, values.to_pylist(), strict=True):
+        batches = tables.parquet_batches if file_format(self.path) == "parquet" else tables.arrow_batches
+        for first, own, batch in batches(str(self.path), self._choose):
+            rows = range(max(first, own.start), min(first + len(batch), own.stop))
+            batch = batch.slice(rows.start - first, len(rows))
+            for at, text in enumerate(tables.texts_of(batch, self.field)):
                 try:
-                    decoded = value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
-                    if text := self._document(decoded):
-                        yield Piece(text)
-                except _BadRecord as cause:
-                    self._bad(f"row {row + 1}", cause)
+                    if piece := self._document(tables.record_of(batch, at, self.field, text)):
+                        yield piece
+                except (BadRecord, _NoTemplate) as cause:
+                    self._bad(f"row {rows[at] + 1}", cause)
             self._advance((self.stretch.stop - self.stretch.start) * len(rows) // max(len(own), 1))

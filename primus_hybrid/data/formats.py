@@ -41,3 +41,7 @@ def decompressed(raw: Any, name: str) -> Any:
     from fsspec.compression import compr
 
     return compr[kind](raw, mode="rb")
+
+
+class BadRecord(Exception):
+    """What is wrong with a record, and the remedy. The reader adds the file and the line."""

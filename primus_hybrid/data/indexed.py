@@ -5,6 +5,7 @@ whole index in Python lists, and both need torch, whose import takes longer than
 """
 
 import contextlib
+import hashlib
 import json
 import mmap
 import os
@@ -141,6 +142,21 @@ class IndexedReader:
     def document_at(self, position: int) -> int:
         """Counted from 1."""
         return bisect_right(range(self.num_documents), position, key=self.document_start)
+
+    def stretches(self, document: int) -> np.ndarray | None:
+        """Of a conversation, the lengths of its first prompt, its first reply, and so on. None for plain text."""
+        lengths = self._lengths[self._boundaries[document] : self._boundaries[document + 1]]
+        return lengths[1:] if len(lengths) > 3 and not lengths[0] else None
+
+    def document_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each document's first token, its length, and its first prompt's length, or -1 for plain text."""
+        edges = np.append(self._pointers // self._dtype.itemsize, self.num_tokens)[self._boundaries]
+        lengths, firsts = np.append(self._lengths, [0, 0]), self._boundaries[:-1]
+        is_conversation = (np.diff(self._boundaries) > 3) & (lengths[firsts] == 0)
+        return edges[:-1], np.diff(edges), np.where(is_conversation, lengths[firsts + 1], -1)
+
+    def lengths_digest(self) -> str:
+        return hashlib.sha256(self._lengths.data).hexdigest()
 
 
 class IndexedWriter:

@@ -13,6 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from primus_hybrid.data.chat.account import left_out, summed
+from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.corpus import Stretch, is_divisible
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
@@ -98,6 +100,8 @@ def prepare_parts(
         stretches = _stretches(files, ends, ends[-1] * number // parts, ends[-1] * (number + 1) // parts)
         own: dict = {"corpus": corpus, "times": digest([path.stat().st_mtime_ns for path, *_ in stretches])}
         earlier = read_sidecar(prefix)
+        if earlier and earlier.get("conversations"):
+            own["chat_template"] = template_digest(reading.tokenizer)
         if earlier and _is_finished(prefix, earlier) and own.items() <= earlier.items():
             sidecars[prefix], kept = earlier, kept + 1
         else:
@@ -106,7 +110,8 @@ def prepare_parts(
             sidecars[prefix] = write_shard(prefix, stretches, reading, own)
         read |= {path for path, *_ in stretches}
     sums = {name: sum(sidecar[name] for sidecar in sidecars.values()) for name in _SUMMED}
-    notes = reading.tokenizer.notes + listing.notes()
+    sums |= summed(list(sidecars.values()))
+    notes = reading.tokenizer.notes + listing.notes() + left_out(sums)
     notes += [f"{kept} of this job's {each} parts were finished already."] * bool(kept)
     notes += ["This job had nothing to do: a compressed or text file is read by one job alone."] * (not read)
     prefixes = {"prefixes": [str(prefix) for prefix in sidecars], "left_out": listing.left_out}

@@ -65,11 +65,13 @@ class History:
     stages: list[Stage] = field(default_factory=list)
     released_validation: list[str] = field(default_factory=list)
     """The paths of validation that are read as format 1 read them."""
+    day: str | None = None
+    """The date that the run's chat template takes for today's, if it asks."""
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "History":
         stages = [Stage(stage["first"], [Share(**share) for share in stage["shares"]]) for stage in saved["stages"]]
-        return cls(stages, saved["released_validation"])
+        return cls(stages, saved["released_validation"], saved.get("day"))
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)

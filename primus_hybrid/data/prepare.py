@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from primus_hybrid.data.chat.account import left_out
 from primus_hybrid.data.corpus import Stretch
 from primus_hybrid.data.files import Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
@@ -77,4 +78,4 @@ def prepare(
     stretches = [Stretch.whole(path) for path, _ in listing.entries]
     facts = {"inputs": names, "input_bytes": sum(stretch.stop for stretch in stretches), "left_out": listing.left_out}
     sidecar = write_shard(prefix, stretches, reading, facts, some(inputs))
-    return sidecar | {"notes": tokenizer.notes + listing.notes() + notes}
+    return sidecar | {"notes": tokenizer.notes + listing.notes() + notes + left_out(sidecar)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from primus_hybrid.data.chat.account import check_template
 from primus_hybrid.data.indexed import recorded_tokenizer
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -23,7 +24,9 @@ def _reading_of(shard: Shard, tokenizer: Tokenizer) -> Tokenizer | None:
 
 
 def _lacking_the_start(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[Shard]:
-    return [shard for shard in shards if tokenizer.start and tokenizer.start[0] not in shard.first_tokens]
+    """How a conversation begins is up to the chat template."""
+    texts = (shard for shard in shards if not shard.sidecar.get("conversations"))
+    return [shard for shard in texts if tokenizer.start and tokenizer.start[0] not in shard.first_tokens]
 
 
 def fitted_to(shards: Sequence[Shard], tokenizer: Tokenizer) -> tuple[Tokenizer, list[str]]:
@@ -54,6 +57,7 @@ def check_tokenizer(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[str]:
             )
         if then.start == tokenizer.start and (change := difference(tokenizer, then)):
             warnings.append(f"{shard.prefix} is of format 1, and keeps its ids. {tokenizer.name} would {change}.")
+    check_template(shards, tokenizer)
     if lacking := _lacking_the_start(shards, tokenizer):
         warnings.append(
             f"The documents of {some([shard.prefix for shard in lacking], 3)} do not begin with "

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from primus_hybrid.data.order import hash_integers
-from primus_hybrid.data.samples import Place, Samples
+from primus_hybrid.data.samples import Place, Rows, Samples
 
 REPEATS = "generated repeats"
 SHORTEST, LONGEST = 32, 192
@@ -56,10 +56,13 @@ class WithRepeats(Samples):
         return before if from_the_corpus(index + 1, self._share) > before else None
 
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.row(index)[:2]
+
+    def row(self, index: int) -> Rows:
         if (own := self._in_corpus(index)) is not None:
-            return self.corpus.sample(own)
+            return self.corpus.row(own)
         rng = np.random.default_rng(hash_integers(self._seed, REPEATS, index))
-        return repeat_sample(rng, self.seq_length + 1, self._ids, self._start)
+        return Rows.of_text(*repeat_sample(rng, self.seq_length + 1, self._ids, self._start))
 
     def place(self, index: int) -> Place:
         return Place(REPEATS, []) if (own := self._in_corpus(index)) is None else self.corpus.place(own)

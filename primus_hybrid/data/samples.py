@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from primus_hybrid.data.chat.packing import TEXT, UNSCORED, Packing
 from primus_hybrid.data.order import hash_integers, interleave, permute
 from primus_hybrid.data.sources import Document, OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, TokenStream
 from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,41 @@ class Place:
     source: str
     documents: list[Document]
     """Empty for synthetic tokens."""
+    is_padded: bool = False
+    """Whether padding follows the documents."""
+
+
+class Rows(NamedTuple):
+    """Each is [rows, seq_length + 1], or one such row."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    """Whether a token is its document's first."""
+    kinds: np.ndarray
+    """`UNSCORED`, `TEXT` or `TURN_END`. A row of plain text is all `TEXT`, and one of conversations begins unscored."""
+
+    @classmethod
+    def of_text(cls, tokens: np.ndarray, starts: np.ndarray) -> "Rows":
+        return cls(tokens, starts, np.full(tokens.shape, TEXT, np.int8))
+
+    @classmethod
+    def read(cls, samples: "Samples", first: int, count: int) -> "Rows":
+        """Anything that has the method `read` will do for plain text."""
+        if not isinstance(samples, Samples):
+            return cls.of_text(*samples.read(first, count))
+        return cls(*map(np.stack, zip(*(samples.row(int(first) + at) for at in range(count)), strict=True)))
+
+    @property
+    def scored(self) -> np.ndarray:
+        return self.kinds != UNSCORED
+
+    @property
+    def targets_are_text(self) -> np.ndarray:
+        """[rows, seq_length]: the targets whose bytes count in bits per byte."""
+        return self.kinds[:, 1:] == TEXT
+
+    def part(self, index: slice | tuple[slice, slice]) -> "Rows":
+        return Rows(*(array[index] for array in self))
 
 
 class Samples(ABC):
@@ -44,6 +82,10 @@ class Samples(ABC):
     @abstractmethod
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         """One row of `read`."""
+
+    def row(self, index: int) -> Rows:
+        """The sample with the kinds of its tokens."""
+        return Rows.of_text(*self.sample(index))
 
     def place(self, index: int) -> Place:
         return Place("synthetic tokens", [])
@@ -80,6 +122,49 @@ class PackedSamples(Samples):
         touched = (found for span in self._spans(index) for found in self.stream.documents(*span))
         return Place(str(self.source.stated), [self.source.document(*found) for found in touched])
 
+    def epochs(self, samples: int) -> float:
+        return samples * self.seq_length / self.stream.num_tokens
+
+    def account(self, role: str = "") -> tuple[list[str], list[str]]:
+        """Notes and warnings."""
+        return [], []
+
+
+class ConversationSamples(PackedSamples):
+    """Whole conversations, packed once. Each pass visits the samples in a new order."""
+
+    def __init__(self, source: OpenSource, stream: TokenStream, seq_length: int, seed: int, shuffle: bool) -> None:
+        super().__init__(source, stream, seq_length, seed, shuffle)
+        self._packing = packing = Packing(stream, seq_length + 1, source.drops_long, seed if shuffle else None)
+        self.samples_per_pass = packing.samples
+        if not packing.samples:
+            raise UserError(
+                f"All {packing.dropped:,} conversations of {source.stated} are dropped, as too long for a seq_length "
+                f"of {seq_length:,}. One of {packing.longest - 1:,} holds them all."
+            )
+
+    def _packed(self, index: int) -> int:
+        pass_number, sample = divmod(index, self.samples_per_pass)
+        key = hash_integers(self._seed, pass_number)
+        return permute(sample, self.samples_per_pass, key) if self._shuffle else sample
+
+    def row(self, index: int) -> Rows:
+        return Rows(*self._packing.read(self._packed(index)))
+
+    def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self.row(index)[:2]
+
+    def place(self, index: int) -> Place:
+        items = self._packing.items(self._packed(index))
+        documents = [self.source.document(item.span, item.document + 1) for item in items]
+        return Place(str(self.source.stated), documents, sum(item.tokens for item in items) <= self.seq_length)
+
+    def epochs(self, samples: int) -> float:
+        return samples / self.samples_per_pass
+
+    def account(self, role: str = "") -> tuple[list[str], list[str]]:
+        return self._packing.account(f"{self.source.stated}{role}")
+
 
 class BlendedSamples(Samples):
     """Sources interleaved by weight. Each goes through its own passes at its own pace."""
@@ -108,6 +193,10 @@ class BlendedSamples(Samples):
         source, position = self._source_of(index)
         return source.sample(position)
 
+    def row(self, index: int) -> Rows:
+        source, position = self._source_of(index)
+        return source.row(position)
+
     def place(self, index: int) -> Place:
         source, position = self._source_of(index)
         return source.place(position)
@@ -123,10 +212,11 @@ def packed(
     numbers: Sequence[int] = (),
 ) -> list[PackedSamples]:
     """A source's number decides its order. It is its place in the blend, unless `numbers` gives another."""
-    return [
-        PackedSamples(source, source.streams[share], seq_length, hash_integers(seed, number), shuffle)
-        for source, number in zip(sources, numbers or range(len(sources)), strict=True)
-    ]
+    samples = []
+    for source, number in zip(sources, numbers or range(len(sources)), strict=True):
+        kind = ConversationSamples if source.streams[share].has_conversations else PackedSamples
+        samples.append(kind(source, source.streams[share], seq_length, hash_integers(seed, number), shuffle))
+    return samples
 
 
 class SyntheticSamples(Samples):

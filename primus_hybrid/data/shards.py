@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, IndexedReader, read_sidecar
-from primus_hybrid.data.memo import Stamp, remembered, stamp
+from primus_hybrid.data.memo import Stamp, digest, remembered, stamp
 from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
@@ -20,6 +20,7 @@ TOKENS_AT_ONCE = 2**17
 _OF_THE_SIDECAR = (
     *("format_version", "tokenizer", "tokenizer_fingerprint", "tokenizer_copy", "vocab_size", "skipped_records"),
     *("blank_records", "inputs", "corpus", "part", "parts", "jobs"),
+    *("conversations", "chat_template", "beside_text", "fields_left_out"),
 )
 
 
@@ -52,16 +53,16 @@ def split_points(split: Sequence[float], documents: int) -> list[int]:
 def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
     """A hash, and the place of the id that is likeliest to lie outside a vocabulary."""
     total, worst = reader.num_tokens, (0, 0)
-    digest = hashlib.sha256(f"{total} {reader.num_documents}".encode())
+    content = hashlib.sha256(f"{total} {reader.num_documents}".encode())
     firsts = range(0, total, max(probe.tokens, total // probe.blocks))
     # Small blocks are handled together: over many small steps, the survey's threads mostly wait for each other.
     for group in batched(firsts, max(1, TOKENS_AT_ONCE // probe.tokens)):
-        digest.update((tokens := reader.blocks(group, probe.tokens)).data)
+        content.update((tokens := reader.blocks(group, probe.tokens)).data)
         at = int((unsigned := tokens.view(np.uint64)).argmax())
         worst = max(worst, (int(unsigned[at]), group[at // probe.tokens] + at % probe.tokens))
     for document in range(0, reader.num_documents, max(1, reader.num_documents // probe.documents)):
-        digest.update(reader.document_start(document).to_bytes(8, "little"))
-    return digest.hexdigest()[:16], worst[1]
+        content.update(reader.document_start(document).to_bytes(8, "little"))
+    return content.hexdigest()[:16], worst[1]
 
 
 def _survey(request: Request) -> dict:
@@ -69,6 +70,13 @@ def _survey(request: Request) -> dict:
     reader = IndexedReader(request.prefix)
     identity, worst = quick = _probe(reader, QUICK)
     fingerprint, worst = _probe(reader, THOROUGH) if request.is_thorough else quick
+    if sidecar.get("conversations"):
+        # The index alone says which tokens carry loss.
+        identity, fingerprint = (digest([it, reader.lengths_digest()])[:16] for it in (identity, fingerprint))
+    elif not sidecar and reader.num_documents and reader.stretches(0) is not None:
+        raise UserError(
+            f"{reader.path} holds conversations, and needs {request.prefix}{SIDECAR_SUFFIX}. Copy that too."
+        )
     starts = {reader.document_start(reader.num_documents * eighth // 8) for eighth in range(8)} - {reader.num_tokens}
     cuts, before = [], 0
     for documents in request.segments or [reader.num_documents]:
@@ -110,7 +118,7 @@ class Shard:
     @functools.lru_cache(MOST_OPEN)  # noqa: B019 (the cache is what bounds the open files)
     def open(self) -> IndexedReader:
         reader = IndexedReader(self.prefix)
-        if _stamps(self.prefix) != self.stamps and _probe(reader, QUICK)[0] != self.identity:
+        if _stamps(self.prefix) != self.stamps and _survey(Request(self.prefix, False))["identity"] != self.identity:
             raise UserError(f"{reader.path} has changed since the run began. Restore it.")
         return reader
 

@@ -14,6 +14,8 @@ import numpy as np
 
 from primus_hybrid.data.blend import PYDOC, Source, parse_blend
 from primus_hybrid.data.cache import prepared_prefix
+from primus_hybrid.data.chat.account import endless_turns, left_out, summed
+from primus_hybrid.data.chat.template import today
 from primus_hybrid.data.corpus import PIECE_CHARS
 from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, real_path
 from primus_hybrid.data.formats import INDEXED
@@ -46,6 +48,8 @@ class OpenSource:
     stated: Source
     listing: Listing
     is_released: bool
+    drops_long: bool = False
+    """Whether a conversation that is longer than a sample is dropped, and not cut."""
     shards: list[Shard] = field(default_factory=list)
     texts: dict[Shard, tuple[list[Entry], list[int]]] = field(default_factory=dict)
     """For a shard in the cache: the files that it was made from, and at which document each ends, if that is known."""
@@ -90,6 +94,7 @@ class Sources:
         split: Sequence[float] = (),
         validated: Collection[str] = (),
         is_released: Callable[[int, Source], bool] = lambda place, source: False,
+        long_conversations: str = "cut",
     ) -> None:
         self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
         stated = parse_blend(words)
@@ -103,7 +108,7 @@ class Sources:
                     self.notes.append(f"{source} keeps the files that the run began with. A new run would {otherwise}.")
             else:
                 listing = list_files(source.paths, purpose, validated)
-            self.sources.append(OpenSource(source, listing, released))
+            self.sources.append(OpenSource(source, listing, released, long_conversations == "drop"))
         if purpose == "train":
             self.warnings += beside_training([path for source in self.sources for path in source.stated.paths])
         self._is_small = sum(len(source.groups) for source in self.sources) <= FEW_SHARDS
@@ -163,17 +168,25 @@ class Sources:
             )
         if blank := sum(shard.sidecar.get("blank_records", 0) for shard in source.shards):
             self.notes.append(f"{source.stated}: blank documents that were left out: {blank:,}.")
+        self.notes += [f"{source.stated}: {it}" for it in left_out(summed([shard.sidecar for shard in source.shards]))]
         if twice := [path for path, count in Counter(path for path, _ in source.listing.entries).items() if count > 1]:
             self.warnings.append(f"{source.stated} names {some(twice, 3)} more than once, and each time counts.")
 
-    def open(self, tokenizer: Tokenizer, text_field: str = "text", skip_bad_records: bool = False) -> list[OpenSource]:
+    @property
+    def has_conversations(self) -> bool:
+        return any(stream.has_conversations for source in self.sources for stream in source.streams.values())
+
+    def open(
+        self, tokenizer: Tokenizer, text_field: str = "text", skip_bad_records: bool = False, day: str | None = None
+    ) -> list[OpenSource]:
+        """`day` is the date that a chat template takes for today's."""
         self.warnings += check_tokenizer(self.prepared, tokenizer)
         for shard in self.prepared:
             if not 0 <= shard.worst[1] < tokenizer.vocab_size:
                 check_ids(shard, shard.worst[0], np.array(shard.worst[1:]), tokenizer)
         prepared = iter(self.prepared)
         for source in self.sources:
-            reading = Reading(tokenizer, text_field, skip_bad_records, source.is_released)
+            reading = Reading(tokenizer, text_field, skip_bad_records, source.is_released, day or today())
             source.shards = [
                 next(prepared) if entries[0].kind == INDEXED else self._prepare(source, entries, reading)
                 for entries in source.groups
@@ -183,4 +196,5 @@ class Sources:
                 self._check_split(source)
             self.notes += source.listing.notes()
             self._note_records(source)
+        self.warnings += endless_turns(tokenizer) if self.has_conversations else []
         return self.sources

@@ -37,7 +37,7 @@ class TokenStream:
     """One share of a source. A shard is opened when it is first read."""
 
     def __init__(self, shards: Sequence[Shard], share: int, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.spans, before = tokenizer, list[Span](), 0
+        self.tokenizer, self.spans, before = tokenizer, list[Span](), 0
         for shard in shards:
             for (document, token), (last_document, last_token) in (cuts[share : share + 2] for cuts in shard.cuts):
                 if last_token > token:
@@ -46,6 +46,7 @@ class TokenStream:
         self._starts = [0, *accumulate(len(span.tokens) for span in self.spans)]
         self.num_tokens = self._starts[-1]
         self.num_documents = sum(span.documents for span in self.spans)
+        self.has_conversations = any(span.shard.sidecar.get("conversations") for span in self.spans)
         self.fingerprint, self.identity = self._joined("fingerprint"), self._joined("identity")
 
     def _joined(self, kind: str) -> str:
@@ -65,7 +66,7 @@ class TokenStream:
         """Tokens `first` to `first + count`, and for each whether it starts a document, a shard at a time."""
         for span, position, length in self._within_shards(first, count):
             reader, starts = span.shard.open(), np.zeros(length, dtype=bool)
-            check_ids(span.shard, position, tokens := reader.tokens(position, length), self._tokenizer)
+            check_ids(span.shard, position, tokens := reader.tokens(position, length), self.tokenizer)
             starts[[start - position for start in reader.document_starts(position, length)]] = True
             yield tokens, starts
 

@@ -6,7 +6,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from primus_hybrid.data.chat import replies
+from primus_hybrid.data.chat.account import summed
+from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.corpus import Piece, Reader, Stretch
 from primus_hybrid.data.indexed import FORMAT_VERSION, indexed_writer
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
@@ -37,6 +40,22 @@ class Reading:
     skip_bad_records: bool = False
     is_released: bool = False
     """Gives the ids of format 1, which parted a long text without asking the tokenizer."""
+    day: str = field(default_factory=today)
+    """The date that a chat template takes for today's."""
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.day)
+
+    @property
+    def chat_facts(self) -> dict:
+        """What decides the tokens of conversations too."""
+        day = {"day": self.day} if tells_the_date(self.tokenizer) else {}
+        return {"chat_template": template_digest(self.tokenizer)} | day
+
+    def has_the_template_of(self, sidecar: dict) -> bool:
+        """Whether it would write that shard's conversations, if there are any, as they are."""
+        return not sidecar.get("conversations") or self.chat_facts.items() <= sidecar.items()
 
     @property
     def facts(self) -> dict:
@@ -72,6 +91,7 @@ class Reading:
 class _Part(NamedTuple):
     text: str
     ends_document: bool
+    conversation: replies.Rendered | None = None
     repeated: int | None = None
     """How many of its first tokens the part before has given. None at a document's start."""
 
@@ -87,9 +107,9 @@ def _seamless(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
             before, across = tokenizer.encode_batch([lead, lead + piece.text[:SEAM_CHARS]])
             if np.array_equal(across[: len(before)], before):
                 yield held
-                part = _Part(lead + piece.text, piece.ends_document, len(before))
+                part = _Part(lead + piece.text, piece.ends_document, repeated=len(before))
             else:
-                part = _Part(held.text + piece.text, piece.ends_document, held.repeated)
+                part = _Part(held.text + piece.text, piece.ends_document, repeated=held.repeated)
         held = None if part.ends_document else part
         if not held:
             yield part
@@ -108,22 +128,47 @@ def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
         yield batch
 
 
-def _tokenize(batch: list[_Part], tokenizer: Tokenizer) -> tuple[np.ndarray, ...]:
-    """The batch's tokens with those around each document, each part's length, and which parts end a document."""
+class _Tokens(NamedTuple):
+    tokens: np.ndarray
+    lengths: np.ndarray
+    """Of each sequence."""
+    ends_document: np.ndarray
+    counts: dict
+    """What a sidecar says of its conversations."""
+
+
+def _tokenize(batch: list[_Part], reading: Reading) -> _Tokens:
+    """A part of a text is one sequence, with the tokens around its document. A conversation is several."""
+    tokenizer = reading.tokenizer
     start, end = np.array(tokenizer.start, np.int32), np.array([tokenizer.eod], np.int32)
-    arrays, lengths = [], []
-    for part, ids in zip(batch, tokenizer.encode_batch([part.text for part in batch]), strict=True):
-        own = [start, ids] if part.repeated is None else [ids[part.repeated :]]
-        arrays += own + [end] * part.ends_document
-        lengths.append(sum(map(len, own)) + part.ends_document)
-    return np.concatenate(arrays, dtype=np.int32), np.array(lengths), np.array([part.ends_document for part in batch])
+    texts = iter(tokenizer.encode_batch([part.text for part in batch if not part.conversation]))
+    rendered = [part.conversation for part in batch if part.conversation]
+    conversations = replies.encode(rendered, reading.template) if rendered else []
+    arrays, lengths, ends, upcoming = [], [], [], iter(conversations)
+    for part in batch:
+        if part.conversation:
+            ids, stretches = next(upcoming)
+            arrays.append(ids)
+            lengths += [0, *stretches]
+            ends += [False] * len(stretches)
+        else:
+            own = [start, next(texts)] if part.repeated is None else [next(texts)[part.repeated :]]
+            arrays += own + [end] * part.ends_document
+            lengths.append(sum(map(len, own)) + part.ends_document)
+        ends.append(part.ends_document)
+    counts = {
+        "conversations": len(conversations),
+        "reply_tokens": sum(int(stretches[1::2].sum()) for _, stretches in conversations),
+        "longest_conversation": max((len(ids) for ids, _ in conversations), default=0),
+    }
+    return _Tokens(np.concatenate(arrays, dtype=np.int32), np.array(lengths), np.array(ends), counts)
 
 
-def _tokenized(batches: Iterable[list[_Part]], tokenizer: Tokenizer) -> Iterator[tuple[np.ndarray, ...]]:
+def _tokenized(batches: Iterable[list[_Part]], reading: Reading) -> Iterator[_Tokens]:
     with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
         pending: deque[Future] = deque()
         for batch in batches:
-            pending.append(pool.submit(_tokenize, batch, tokenizer))
+            pending.append(pool.submit(_tokenize, batch, reading))
             if len(pending) > BATCHES_IN_FLIGHT:
                 yield pending.popleft().result()
         yield from (future.result() for future in pending)
@@ -138,11 +183,17 @@ def write_shard(prefix: Path, stretches: Sequence[Stretch], reading: Reading, si
             tqdm(total=size, unit="B", unit_scale=True, desc="Tokenizing", disable=None, leave=False) as bar,
         ):
             skip = (lambda fault: print(fault, file=writer.skipped)) if reading.skip_bad_records else None
-            readers = [Reader(stretch, reading.text_field, bar.update, skip) for stretch in stretches]
+            readers = [
+                Reader(stretch, reading.text_field, bar.update, skip, lambda: reading.template) for stretch in stretches
+            ]
             pieces = (piece for reader in readers for piece in reader.pieces())
             parts = (_Part(*piece) for piece in pieces) if reading.is_released else _seamless(pieces, tokenizer)
-            for arrays in _tokenized(_batches(parts), tokenizer):
-                writer.add(*arrays)
+            chat: dict = {}
+            for tokens, lengths, ends_document, own in _tokenized(_batches(parts), reading):
+                writer.add(tokens, lengths, ends_document)
+                chat = summed([chat, own])
+            left_out = [{"beside_text": it.beside_text, "fields_left_out": it.fields_left_out} for it in readers]
+            chat = summed([chat, *left_out]) | (reading.chat_facts if chat else {})
             if corpus and not writer.num_documents:
                 raise UserError(f"The corpus {corpus} is empty: it has no document with text.")
             counts = {
@@ -154,7 +205,7 @@ def write_shard(prefix: Path, stretches: Sequence[Stretch], reading: Reading, si
                 "skipped_records": sum(reader.skipped for reader in readers),
                 "documents_by_file": [reader.documents for reader in readers],
             }
-            writer.commit(prefix, sidecar := reading.facts | sidecar | counts)
+            writer.commit(prefix, sidecar := reading.facts | sidecar | counts | chat)
     except OSError as error:
         raise RunError(
             f"Cannot write {prefix}.bin: {error.strerror}. Free some space or choose another place."

@@ -19,16 +19,23 @@ def _sample(samples: Samples, tokenizer: Tokenizer | None, index: int) -> dict[s
     ]
     described = {"sample": index, "source": place.source, "document": places[0]["document"] if places else None}
     try:
-        tokens, starts = samples.sample(index)
+        tokens, starts, _ = row = samples.row(index)
     except UserError as error:
         return described | {"documents": [], "text": None, "token_ids": [], "error": str(error)}
 
     def text(ids: np.ndarray) -> str:
         return tokenizer.decode(ids.tolist()) if tokenizer else " ".join(map(str, ids))
 
-    parts = np.split(tokens, np.flatnonzero(starts[1:]) + 1)
+    cuts, scored = np.flatnonzero(starts[1:]) + 1, row.scored
+    parts = np.split(tokens, cuts)
+    padding = len(parts.pop()) if place.is_padded else 0
     places = places or [dict.fromkeys(("document", "file", "document_in_file")) for _ in parts]
     documents = [own | {"tokens": len(ids), "text": text(ids)} for own, ids in zip(places, parts, strict=True)]
+    if not scored.all():
+        described |= {"padding": padding, "loss_mask": scored.astype(int).tolist()}
+        for document, ids, own in zip(documents, parts, np.split(scored, cuts), strict=False):
+            stretches = np.split(ids, np.flatnonzero(np.diff(own)) + 1)
+            document |= {"tokens_with_loss": int(own.sum()), "stretches": [text(it) for it in stretches]}
     return described | {"documents": documents, "text": text(tokens), "token_ids": tokens.tolist()}
 
 

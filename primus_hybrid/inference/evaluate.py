@@ -7,19 +7,21 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from primus_hybrid.data.samples import Samples
+from primus_hybrid.data.samples import Rows, Samples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.sizes import TextSizes
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import micro_batch
 from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.targets import isolated
 from primus_hybrid.planning.plan import AUTO_TOKENS
 
 
 @torch.no_grad()
-def _token_losses(model: ParallelModel, tokens: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _token_losses(model: ParallelModel, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     """Losses and their weights, [rows, length], for samples [rows, length + 1]."""
-    batch = micro_batch(tokens, starts, model.config, model.runtime)
+    tokens = rows.tokens
+    batch = micro_batch(tokens, rows.starts, model.config, model.runtime, scored=rows.scored)
     _, losses = model.losses(model.chunks[0], batch, mtp=False)
     return losses.view(len(tokens), -1).double().cpu().numpy(), batch.weights[0].view(len(tokens), -1).cpu().numpy()
 
@@ -32,7 +34,7 @@ def score_text(model: ParallelModel, tokenizer: Tokenizer, text: str) -> dict[st
     if len(token_ids := tokenizer.encode_prompt(text)) < 2:
         raise UserError("--text needs at least two tokens: the first is only given, never predicted.")
     tokens = np.array([token_ids])
-    losses = _token_losses(model, tokens, np.zeros(tokens.shape, bool))[0][0]
+    losses = _token_losses(model, Rows.of_text(tokens, np.zeros(tokens.shape, bool)))[0][0]
     size = TextSizes(tokenizer).of_targets(tokens, np.arange(len(token_ids))[None] == 0).sum()
     means = {"loss": float(losses.mean()), "bits_per_byte": _bits_per_byte(losses.sum(), size)}
     return means | {"token_ids": token_ids, "logprobs": (-losses).tolist()}
@@ -49,11 +51,11 @@ def score_samples(
     rows = max(AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4) // length, 1)
     sums, counts = np.zeros(length), np.zeros(length)
     for first in tqdm(range(0, count, rows), unit="batch", disable=None, leave=False):
-        tokens, starts = (array[:, : scored + 1] for array in samples.read(first, min(rows, count - first)))
-        losses, weights = _token_losses(model, tokens, starts)
-        size += (sizes.of_targets(tokens, starts) * weights).sum()
+        read = Rows.read(samples, first, min(rows, count - first)).part(np.s_[:, : scored + 1])
+        losses, weights = _token_losses(model, read)
+        size += (sizes.of_targets(read.tokens, read.starts) * weights * read.targets_are_text).sum()
         index = np.arange(scored)
-        resets = starts[:, :-1] & model.config.data.reset_at_documents
+        resets = read.starts[:, :-1] & isolated(read.scored, model.config)
         positions = (index - np.maximum.accumulate(index * resets, axis=1)).ravel()
         sums += np.bincount(positions, (losses * weights).ravel(), length)
         counts += np.bincount(positions, weights.ravel(), length)

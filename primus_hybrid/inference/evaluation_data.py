@@ -12,9 +12,17 @@ from primus_hybrid.data.tokenizer import Tokenizer
 
 def open_for_scoring(data: str, tokenizer: Tokenizer, run: Config, length: int, text_field: str | None) -> Samples:
     """In file order. Of a Hub-style folder, it is the validation files."""
-    sources = Sources(setting_value("data.valid_data_path", data, "--data"), "validate")
+    sources = Sources(
+        setting_value("data.valid_data_path", data, "--data"),
+        "validate",
+        long_conversations=run.data.long_conversations,
+    )
     opened = sources.open(tokenizer, text_field or run.data.text_field, run.data.skip_bad_records)
+    samples = packed(opened, TRAINING, length, seed=0, shuffle=False)
+    for notes, warnings in (source.account() for source in samples):
+        sources.notes += notes
+        sources.warnings += warnings
     for kind, lines in (("note", sources.notes), ("warning", sources.warnings)):
         for line in lines:
             print(f"{kind}: {line}", file=sys.stderr)
-    return BlendedSamples(packed(opened, TRAINING, length, seed=0, shuffle=False))
+    return BlendedSamples(samples)

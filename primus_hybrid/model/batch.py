@@ -11,7 +11,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.kernels import Documents
 from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.runtime import Runtime
-from primus_hybrid.model.targets import targets
+from primus_hybrid.model.targets import isolated, masked, targets
 
 
 @dataclass
@@ -34,11 +34,17 @@ def micro_batch(
     runtime: Runtime,
     rows_that_count: int | None = None,
     make_targets: Callable[[np.ndarray, np.ndarray, Config], tuple[np.ndarray, np.ndarray]] = targets,
+    scored: np.ndarray | None = None,
 ) -> MicroBatch:
-    """From samples [rows, length + 1]. Rows from `rows_that_count` on only fill the batch."""
+    """From samples [rows, length + 1]. Rows from `rows_that_count` on only fill the batch.
+
+    `scored` says of each token whether it may carry loss, as only the replies of a conversation do.
+    """
+    scored = np.ones(tokens.shape, bool) if scored is None else scored
     labels, weights = make_targets(tokens, starts, config)
+    weights = masked(weights, starts, scored)
     weights[:, len(tokens) if rows_that_count is None else max(rows_that_count, 0) :] = 0
-    boundaries = starts[:, :-1] & config.data.reset_at_documents
+    boundaries = starts[:, :-1] & isolated(scored, config)
     boundaries[:, 0] = True
     cp, device = runtime.groups.cp, runtime.device
 

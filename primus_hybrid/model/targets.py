@@ -20,3 +20,21 @@ def targets(tokens: np.ndarray, starts: np.ndarray, config: Config) -> tuple[np.
             counts = document[:, head + 1 :] == document[:, :reach]
         weights[head, :, :reach] = counts
     return labels, weights
+
+
+def isolated(scored: np.ndarray, config: Config) -> np.ndarray:
+    """[rows, 1]: whether a row's documents are kept apart. Conversations always are, and their rows begin unscored."""
+    return ~scored[:, :1] | config.data.reset_at_documents
+
+
+def masked(weights: np.ndarray, starts: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """Weights [heads, rows, length] that are 0 where a conversation's token is not `scored`, [rows, length + 1]."""
+    if scored.all():
+        return weights
+    weights, document, length = weights.copy(), starts.cumsum(1), weights.shape[2]
+    for head in range(len(weights)):
+        reach = max(length - head, 0)
+        counts = np.zeros(weights.shape[1:], bool)
+        counts[:, :reach] = scored[:, head + 1 :] & (document[:, head + 1 :] == document[:, :reach])
+        weights[head] *= counts | scored[:, :1]
+    return weights

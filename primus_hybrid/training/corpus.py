@@ -9,6 +9,7 @@ import numpy as np
 from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
+from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, today
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.overlap import cut_twice, read_by_both
 from primus_hybrid.data.position import History, Stage
@@ -131,6 +132,11 @@ def _released_paths(config: Config) -> tuple[list[str | None], list[str]]:
     return [*train], valid
 
 
+def _first_day(config: Config) -> str | None:
+    """A chat template that writes the date keeps to the run's first day, so that the samples stay the same."""
+    return History.read(found[1].data).day if (found := last_manifest(config)) and found[1].data else None
+
+
 def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> list[tuple[PackedSamples, int]]:
     blend = BlendedSamples(sources)
     counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
@@ -162,6 +168,7 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
                 is_released=lambda _, source: (
                     len(source.paths) == 1 and os.path.realpath(source.paths[0]) in valid_paths
                 ),
+                long_conversations=data.long_conversations,
             )
         except UserError:
             if config.training.eval_samples:
@@ -174,6 +181,7 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
         split=data.split,
         validated=validated,
         is_released=is_released,
+        long_conversations=data.long_conversations,
     )
     return train, valid if config.training.eval_samples else None
 
@@ -204,16 +212,27 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         train.warnings.append(
             f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the model's {vocab_size:,} ids."
         )
+    day = _first_day(config) or today()
     for sources in found:
-        sources.open(tokenizer, data.text_field, data.skip_bad_records)
+        sources.open(tokenizer, data.text_field, data.skip_bad_records, day)
+    if train.has_conversations:
+        tokenizer = ChatTemplate(tokenizer).stopping_tokenizer()
+    if has_conversations := any(sources.has_conversations for sources in found):
+        notes += ["Conversations are isolated, whatever reset_at_documents says."] * (not data.reset_at_documents)
     blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
-    corpus = Corpus(tokenizer, name, blend, vocab_size, history=History([Stage.of(blend)], released_valid), notes=notes)
+    history = History(
+        [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else None
+    )
+    corpus = Corpus(tokenizer, name, blend, vocab_size, history=history, notes=notes)
     if valid or (any(data.split[1:2]) and training.eval_samples):
         held_out = packed(
             (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
         )
         corpus.warnings += read_by_both(train.sources, valid.sources) if valid else cut_twice(train.sources)
         corpus.valid = _validated(held_out, training.eval_samples or 0, corpus.notes)
+    accounts = [it.account() for it in blend.sources] + [it.account(", in validation") for it, _ in corpus.valid]
+    corpus.notes += [note for own, _ in accounts for note in own]
+    corpus.warnings += [warning for _, own in accounts for warning in own]
     corpus.notes += dict.fromkeys(note for sources in found for note in sources.notes)
     corpus.warnings += dict.fromkeys(warning for sources in found for warning in sources.warnings)
     return corpus

@@ -18,7 +18,7 @@ def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, 
     ends = corpus.history.stages[-1].positions(used_up(config, config.training.train_iters or 0))
     each = (1 - config.data.repeat_share) / blend.cumulative_weights[-1]
     return [
-        (source, weight * each, end * source.seq_length / source.stream.num_tokens)
+        (source, weight * each, source.epochs(end))
         for source, weight, end in zip(blend.sources, blend.weights, ends, strict=True)
     ]
 
@@ -32,7 +32,7 @@ def _row(role: str, source: PackedSamples, share: float, epochs: float) -> list[
 def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> list[str]:
     """A validation's epochs are how much of a source it covers."""
     samples = sum(count for _, count in corpus.valid)
-    valid = [(it, count / samples, count * it.seq_length / it.stream.num_tokens) for it, count in corpus.valid]
+    valid = [(it, count / samples, it.epochs(count)) for it, count in corpus.valid]
     rows, unshown = [["source", "use", "files", "documents", "tokens", "share", "epochs"]], 0
     for role, sources in (("training", _epochs(config, corpus)), ("validation", valid)):
         rows += [_row(role, *source) for source in sources[:most_rows]]

@@ -13,7 +13,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
-from primus_hybrid.data.samples import Samples
+from primus_hybrid.data.samples import Rows, Samples
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.model import ParallelModel
@@ -21,9 +21,6 @@ from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.model.qk_clip import QKClip
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
 from primus_hybrid.training.objective import Objective, run_stage
-
-Rows = tuple[np.ndarray, np.ndarray]
-"""Tokens, and whether each begins a document."""
 
 
 @dataclass
@@ -55,17 +52,16 @@ class Stepper:
     def read_ahead(self, step: int) -> Future[Rows]:
         if step not in self._ahead:
             first = self.config.timeline.samples(step - 1) + self.groups.dp.rank() * self.own_rows
-            self._ahead = {step: self._reader.submit(self.samples.read, first, self.own_rows)}
+            self._ahead = {step: self._reader.submit(Rows.read, self.samples, first, self.own_rows)}
         return self._ahead[step]
 
-    def _micro_batch(self, tokens: np.ndarray, starts: np.ndarray, rows_that_count: int | None = None) -> MicroBatch:
-        return micro_batch(tokens, starts, self.config, self.model.runtime, rows_that_count, self.objective.targets)
+    def _micro_batch(self, rows: Rows, rows_that_count: int | None = None) -> MicroBatch:
+        config, runtime, targets = self.config, self.model.runtime, self.objective.targets
+        return micro_batch(rows.tokens, rows.starts, config, runtime, rows_that_count, targets, rows.scored)
 
     def _split(self, rows: Rows) -> list[MicroBatch]:
         size = self.micro_batch_size
-        return [
-            self._micro_batch(rows[0][at : at + size], rows[1][at : at + size]) for at in range(0, self.own_rows, size)
-        ]
+        return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, self.own_rows, size)]
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
         if self.model.routers:
@@ -180,14 +176,15 @@ class Stepper:
             for start in range(dp.rank() * own, len(work), own * dp.size()):
                 share, fault = work[start : start + own], None
                 try:
-                    rows = [(*sources[at][0].read(first, size), counting) for at, first, counting in share]
+                    rows = [(Rows.read(sources[at][0], first, size), counting) for at, first, counting in share]
                 except UserError as error:
                     fault = error
                 if not may_go_on(fault):
                     return None
                 totals = self._run([self._micro_batch(*part) for part in rows], train=False)[:, columns].tolist()
-                for (at, _, _), (tokens, starts, counting), total in zip(share, rows, totals, strict=True):
-                    counted = self.objective.targets(tokens, starts, self.config)[1][0] != 0
+                for (at, _, _), (read, counting), total in zip(share, rows, totals, strict=True):
+                    tokens, starts, _ = read
+                    counted = (self.objective.targets(tokens, starts, self.config)[1][0] != 0) & read.targets_are_text
                     text = (text_bytes(tokens, starts) * counted)[:counting].sum()
                     sums[at] += [*total, text / self.config.parallel.ranks_per_replica]
         finally:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.provenance import fitted_to
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
@@ -53,7 +54,13 @@ def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokeniz
     change = difference(named, saved)
     if is_renamed and not (config.checkpoint.branch or holder.is_same(config.run)):
         return named, [f"Unlike the copy in {holder}, {name} will {change}."] * bool(change)
-    return saved, [f"The run keeps the ids of {holder}. The files of {name} would {change}."] * bool(change)
+    notes = [f"The run keeps the ids of {holder}. The files of {name} would {change}."] * bool(change)
+    if template_digest(named) in (None, template_digest(saved)):
+        return saved, notes
+    if holder.is_same(config.run) or template_digest(saved):
+        return saved, [*notes, f"The run keeps the tokenizer of {holder}, without the chat template of {name}."]
+    taken = saved.with_settings({"chat_template": named.settings["chat_template"]})
+    return taken, [*notes, f"The chat template is that of {name}."]
 
 
 def choose_tokenizer(

@@ -83,9 +83,16 @@ class Tokenizer:
         return list(dict.fromkeys(token for token in (*ids, self.eod) if token in range(self.vocab_size)))
 
     @cached_property
+    def _added(self) -> set[int]:
+        return set(self.backend.get_added_tokens_decoder())
+
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
+    @cached_property
     def ordinary_ids(self) -> np.ndarray:
         """Those of the vocabulary proper: no special or added token is among them."""
-        added = {*self.backend.get_added_tokens_decoder(), self.eod, *self.start}
+        added = {*self._added, self.eod, *self.start}
         return np.array(sorted(set(self.backend.get_vocab().values()) - added), np.int64)
 
     @property

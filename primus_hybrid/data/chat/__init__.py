@@ -1,0 +1,1 @@
+"""Conversations: their records, the chat template, the tokens that carry loss, and packing."""
