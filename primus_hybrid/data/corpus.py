@@ -241,14 +241,15 @@ class Reader:
     def _record(self, line: str) -> Piece | None:
         if line.isspace():
             return None
+        array = ". `jq -c '.[]'` does that to an array" * line.lstrip("\ufeff \t").startswith("[")
         try:
             # Files joined with `cat` keep their byte-order marks, at the start of any line.
             record = json.loads(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line") from None
+            raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line{array}") from None
         if not isinstance(record, dict):
-            raise BadRecord(f'not a JSON object. Each line must look like {{"{self.field}": "..."}}')
+            raise BadRecord(f'not a JSON object. Put one such as {{"{self.field}": "..."}} on each line{array}')
         return self._document(record)
 
     def _records(self) -> Iterator[Piece]:

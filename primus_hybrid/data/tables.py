@@ -11,7 +11,7 @@ from primus_hybrid.data.formats import BadRecord
 
 BATCH_ROWS = 256
 
-Batch = pa.RecordBatch | pa.Table
+type Batch = pa.RecordBatch | pa.Table
 Choice = Callable[[pa.Schema, int], tuple[list[str], range]]
 """The columns and the rows to read, given the schema and the number of rows."""
 

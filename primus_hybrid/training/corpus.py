@@ -212,7 +212,7 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         train.warnings.append(
             f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the model's {vocab_size:,} ids."
         )
-    day = _first_day(config) or today()
+    day = (kept_day := _first_day(config)) or today()
     for sources in found:
         sources.open(tokenizer, data.text_field, data.skip_bad_records, day)
     if train.has_conversations:
@@ -221,7 +221,7 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         notes += ["Conversations are isolated, whatever reset_at_documents says."] * (not data.reset_at_documents)
     blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
     history = History(
-        [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else None
+        [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else kept_day
     )
     corpus = Corpus(tokenizer, name, blend, vocab_size, history=history, notes=notes)
     if valid or (any(data.split[1:2]) and training.eval_samples):

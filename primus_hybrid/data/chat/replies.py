@@ -52,6 +52,7 @@ class _Variations:
 
     def __init__(self, conversation: Conversation, template: ChatTemplate) -> None:
         self.messages, self.variables, self.template = conversation.messages, conversation.variables, template
+        self.opening = template.turn.opening
         self.text, self.mark = template.render(self.messages, self.variables), MARK
         while self.mark in self.text:
             self.mark += "z"
@@ -74,7 +75,7 @@ class _Variations:
         # Results of tools may not follow a reply that called none.
         asked = next((it for it in range(at + 1, len(messages)) if messages[it]["role"] == "user"), len(messages))
         before, *_, after = self._around(at, plain, asked)
-        begin = _agreement(text, before.removesuffix(self.template.turn.opening))
+        begin = _agreement(text, before.removesuffix(self.opening))
         if calls := messages[at].get("tool_calls"):
             marked = [*calls[:-1], _with_marked_arguments(calls[-1], self.mark)]
             after = self._around(at, messages[at] | {"tool_calls": marked})[-1]

@@ -16,8 +16,8 @@ from primus_hybrid.errors import UserError
 MARK = "q7Zx0Kv9w"
 """Stands in for a message's text, to show where the template puts it."""
 HOW_TO_GET_ONE = (
-    "Use the tokenizer of a chat model, or copy the tokenizer's folder, put a chat_template.jinja into the copy, and "
-    "give that as tokenizer_model= or --tokenizer."
+    "Put a chat_template.jinja into a copy of its folder, and give that as tokenizer_model= or --tokenizer. Or take "
+    "the tokenizer of the model's chat version, with `primus-cli convert MODEL --to checkpoint --tokenizer NAME`."
 )
 _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
@@ -103,9 +103,10 @@ class ChatTemplate:
         agreed = takewhile(lambda pair: pair[0] == pair[1], zip(*tails, strict=False))
         shared = [token for token, _ in agreed if token in self.tokenizer.stops]
         firsts = [token for tail in tails for token in [token for token in tail if token in self.markup][:1]]
+        ends_in_text = after.strip() and not self.markup.keys() & tails[0]
         return Turn(
             before[len(prompt) :] if before.startswith(prompt) else "",
-            shared[:1] or list(dict.fromkeys(firsts)),
+            [] if ends_in_text else shared[:1] or list(dict.fromkeys(firsts)),
             after.rstrip() or after,
             between.rstrip(),
         )
