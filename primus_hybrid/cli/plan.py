@@ -29,7 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
+    from primus_hybrid.planning.frozen import trained_parameters
     from primus_hybrid.planning.layout import passes_state, staged_pattern
+    from primus_hybrid.planning.passes import step_flops
     from primus_hybrid.planning.plan import layout_overrides
     from primus_hybrid.planning.speed import assumption
     from primus_hybrid.shapes import ModelShape
@@ -49,9 +51,10 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
         "stages": list(staged_pattern(config).stages),
         "parameters": shape.parameters(),
         "active_parameters": shape.active_parameters(),
-        "flops_per_token": round(shape.flops_per_token(training.seq_length)),
+        "trained_parameters": trained_parameters(config),
+        "flops_per_token": round(step_flops(config)),
         "memory_bytes": plan.memory.total,
-        "memory": dataclasses.asdict(plan.memory),
+        "memory": {name: size for name, size in dataclasses.asdict(plan.memory).items() if size or name != "teacher"},
         "budget_bytes": plan.budget.bytes,
         "fits": plan.fits,
         "micro_batch_size": plan.micro_batch_size,
@@ -94,6 +97,10 @@ def _show(plan: "Plan", gpu: bool) -> None:
     f = _figures(plan, plan.config)
     parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in f["memory"].items())
     print(f"model: {f['model']}, {f['parameters']:,} parameters ({count(f['active_parameters'])} active)")
+    if f["trained_parameters"] < f["parameters"]:
+        print(f"frozen: all but {f['trained_parameters']:,} parameters")
+    if teacher := plan.config.training.teacher:
+        print(f"objective: {plan.config.training.objective}; the figures include the teacher, {teacher}")
     print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP per token at seq_length={plan.config.training.seq_length}")
     print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
@@ -115,6 +122,7 @@ def run(args: argparse.Namespace) -> None:
 
     from primus_hybrid.config import load_config
     from primus_hybrid.hardware.devices import GIB, visible_gpus
+    from primus_hybrid.launch.teacher import with_teacher_if_here
     from primus_hybrid.planning.layout import fewest_ranks
     from primus_hybrid.planning.machine import check_back_ends, profile_budget
     from primus_hybrid.planning.plan import make_plan, search_layouts
@@ -123,13 +131,14 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.units import duration
 
     config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
+    config, said = with_teacher_if_here(config)
     gpu = config.hardware.profile != "cpu"
     if not gpu:
         check_back_ends(config)
     here = len(visible_gpus()) if config.hardware.detected else 0
     ranks = args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
     budget = profile_budget(config, ranks)
-    for note in notes:
+    for note in notes + said:
         print(f"note: {note}", file=sys.stderr)
     if not args.search:
         plan = make_plan(config, ranks, budget, gpu)

@@ -24,11 +24,12 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config.finish import editable
     from primus_hybrid.errors import UserError
     from primus_hybrid.hardware.devices import GIB
+    from primus_hybrid.launch.teacher import with_teacher
     from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
     from primus_hybrid.planning.vocabulary import anticipated
 
     config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
-    check_back_ends(config := editable(config))
+    check_back_ends(config := editable(with_teacher(config)))
     for note in notes:
         print(f"note: {note}")
     source = catalog.find_experiment(args.config, config_dir=args.config_dir)[0]

@@ -22,7 +22,9 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import catalog, load_config
     from primus_hybrid.convert.targets import reachable_targets
     from primus_hybrid.errors import UserError
-    from primus_hybrid.planning.layout import check_layout, fewest_ranks
+    from primus_hybrid.launch.teacher import with_teacher_if_here
+    from primus_hybrid.planning.checks import check_run
+    from primus_hybrid.planning.layout import fewest_ranks
 
     overrides = [word for word in args.configs if "=" in word and not Path(word).exists()]
     named = [word for word in args.configs if word not in overrides] + args.config
@@ -39,7 +41,8 @@ def run(args: argparse.Namespace) -> None:
                 config = load_config(catalog.QUICKSTART, [f"model={name}", *overrides], args.config_dir)
             else:
                 config = load_config(name, overrides, args.config_dir)
-            check_layout(config, config.annotation.gpus or fewest_ranks(config))
+            config, said = with_teacher_if_here(config) if named else (config, [])
+            check_run(config, config.annotation.gpus or fewest_ranks(config))
         except UserError as error:
             if len(names) == 1:
                 raise
@@ -51,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
             f"ok  {name}  (exports to {', '.join(target for target, why in targets.items() if not why) or 'nothing'})"
         )
         if named:
-            for line in [*(f"no {target}: {why}" for target, why in targets.items() if why), *config.notes]:
+            for line in [*(f"no {target}: {why}" for target, why in targets.items() if why), *config.notes, *said]:
                 print(f"    {line}")
     if failures:
         raise UserError(f"{failures} of {len(names)} configs are not valid.")

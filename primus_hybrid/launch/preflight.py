@@ -8,7 +8,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.config.schema import TAUGHT
 from primus_hybrid.errors import UserError
-from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
+from primus_hybrid.launch.teacher import with_teacher_if_here
 from primus_hybrid.planning.frozen import idle_multipliers
 from primus_hybrid.planning.layout import GPUS_PER_NODE, fewest_ranks, micro_batch_sizes
 from primus_hybrid.planning.machine import profile_budget, requested_topology, runs_on_gpu
@@ -33,7 +33,7 @@ def launchable(config: Config, objective: Objective | None = None) -> Config:
                 raise UserError(
                     f"record_kernel_shapes would replace {shapes}, which is no such record. Name another file."
                 )
-    return with_teacher(config)
+    return config
 
 
 def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:

@@ -7,6 +7,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.hardware.network import refuse_unknown_interface
 from primus_hybrid.launch.rank import run_here
 from primus_hybrid.launch.ranks import run_ranks
+from primus_hybrid.launch.teacher import with_teacher
 from primus_hybrid.planning.machine import apply_environment, requested_topology
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.job import Job
@@ -21,7 +22,9 @@ def launch(
     objective: Objective | None = None,
 ) -> None:
     """`config` is what `launchable` gave."""
-    job = Job(config, requested_topology(config, nproc), force, tuple(callbacks), objective or Objective())
+    job = Job(
+        with_teacher(config), requested_topology(config, nproc), force, tuple(callbacks), objective or Objective()
+    )
     job.plan()
     apply_environment(config)
     refuse_unknown_interface()

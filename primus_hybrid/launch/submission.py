@@ -9,7 +9,8 @@ from primus_hybrid.config.presets import preset
 from primus_hybrid.data.blend import leads_to_data, parse_blend
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.preflight import launchable
-from primus_hybrid.planning.layout import check_layout
+from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
+from primus_hybrid.planning.checks import check_run
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.plan import make_plan, refuse_if_hopeless
 from primus_hybrid.planning.vocabulary import anticipated
@@ -53,10 +54,11 @@ def _refuse_what_cannot_fit(config: Config, ranks: int) -> list[str]:
 
 
 def checked_for_a_queue(config: Config, ranks: int, force: bool) -> tuple[Config, list[str]]:
-    """The config as the job will have it, and notes. `force` leaves out the checks of data and memory."""
+    """The config as the job will have it, and notes. `force` leaves out the checks of data, teacher and memory."""
     config, notes = anticipated(launchable(config))
-    check_layout(config, ranks)
-    notes = notes + refuse_by_settings(config)
+    config, said = with_teacher_if_here(config) if force else (with_teacher(config), [])
+    check_run(config, ranks)
+    notes = notes + said + refuse_by_settings(config)
     if not force:
         _refuse_missing_data(config)
         notes = notes + _refuse_what_cannot_fit(config, ranks)

@@ -11,7 +11,8 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.sweep import Combination
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.launch.preflight import launchable
-from primus_hybrid.planning.layout import check_layout
+from primus_hybrid.launch.teacher import with_teacher
+from primus_hybrid.planning.checks import check_run
 from primus_hybrid.planning.machine import requested_topology
 from primus_hybrid.training.signals import die_with_parent, on_stop_signal
 
@@ -57,7 +58,7 @@ def run_sweep(runs: list[Combination], nproc: int | None, train: Callable[[Confi
                 "-m runs on one node, with our own launcher. `primus-cli slurm -m` makes a job for each run."
             )
         try:
-            check_layout(launchable(run.config), topology.ranks)
+            check_run(with_teacher(launchable(run.config)), topology.ranks)
         except UserError as error:
             raise UserError(f"{run.name}: {error}") from None
     codes: dict[str, int | None] = {}

@@ -55,10 +55,14 @@ def frozen_tensors(config: Config) -> frozenset[str]:
     return _frozen(ModelShape.from_model(config.model), tuple(config.optimizer.freeze), tuple(only))
 
 
+@cache
+def _size(shape: ModelShape, names: frozenset[str]) -> int:
+    return sum(math.prod(spec.shape) for name, spec in shape.tensors().items() if spec.trained and name in names)
+
+
 def trained_parameters(config: Config) -> int:
     shape, frozen = ModelShape.from_model(config.model), frozen_tensors(config)
-    specs = shape.tensors() if frozen else {}
-    return shape.parameters() - sum(math.prod(specs[name].shape) for name in frozen if specs[name].trained)
+    return shape.parameters() - (_size(shape, frozen) if frozen else 0)
 
 
 def _pattern_and_factor(entry: str) -> tuple[str, float]:

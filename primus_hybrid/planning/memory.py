@@ -2,14 +2,19 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import accumulate
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.schema import ALIGN, DISTILL
+from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.planning.layout import data_parallel_size, passes_state, recomputed_layers, staged_pattern
 from primus_hybrid.planning.machine import plans_for_engine, uses_hopper_workaround
-from primus_hybrid.shapes import Activations, LayerShape, ModelShape, TensorSpec, Workload, padded_vocab_size
+from primus_hybrid.planning.passes import Passes, head_is_frozen, layer_passes
+from primus_hybrid.planning.teacher import teacher_config
+from primus_hybrid.shapes import Activations, LayerShape, MLPShape, ModelShape, TensorSpec, Workload, padded_vocab_size
 from primus_hybrid.shapes.optimizer import ADAMW, MUON, ROUND_VALUES, OptimizerShape
 
 GPU_WORKSPACES = 160 << 20
@@ -29,10 +34,12 @@ class Memory:
     optimizer: int
     activations: int
     loss: int
+    teacher: int = 0
+    """Its weights."""
 
     @property
     def total(self) -> int:
-        return self.weights + self.gradients + self.optimizer + self.activations + self.loss
+        return self.weights + self.gradients + self.optimizer + self.activations + self.loss + self.teacher
 
 
 class MemoryModel:
@@ -52,6 +59,10 @@ class MemoryModel:
         self.stages[-1] += [layer for block in self.shape.mtp_blocks for layer in block]
         recomputed = iter(recomputed_layers(config))
         self.recomputed = [[next(recomputed) for _ in stage] for stage in self.stages]
+        passes = iter(layer_passes(config))
+        self.passes = [[next(passes) for _ in stage] for stage in self.stages]
+        self.frozen = frozen_tensors(config)
+        self.teacher = MemoryModel(teacher_config(config), ranks, gpu) if config.training.teacher else None
         self.passes_state = passes_state(config)
         self._largest_matrix = {
             layer: max(self._local_size(spec) for spec in layer.specs.values()) for layer in set(self.shape.all_layers)
@@ -64,8 +75,14 @@ class MemoryModel:
             return spec.size / self.parallel.expert_model_parallel_size
         return spec.size if spec.split is None else spec.size / self.tp
 
+    def _layers(self, device: int) -> Iterator[tuple[LayerShape, Passes]]:
+        for stage, passes in zip(self.stages[device :: self.pp], self.passes[device :: self.pp], strict=True):
+            yield from zip(stage, passes, strict=True)
+
     def _specs(self, device: int) -> list[TensorSpec]:
-        return [spec for stage in self.stages[device :: self.pp] for layer in stage for spec in layer.specs.values()]
+        """Of the layers' tensors that have a gradient."""
+        layers = self._layers(device)
+        return [spec for layer, it in layers for name, spec in layer.specs.items() if name not in it.without_gradient]
 
     def _under_muon(self, device: int) -> list[TensorSpec]:
         if self.config.optimizer.optimizer != MUON.name:
@@ -92,12 +109,15 @@ class MemoryModel:
     def _state_bytes(self, device: int) -> tuple[int, int, int]:
         """Weights, fp32 gradients, and the optimizer's state with the fp32 master weights."""
         shape, first, last = self.shape, device == 0, device == self.pp - 1
-        specs = self._specs(device)
+        specs, table = self._specs(device), self.table_rows * shape.hidden
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
-        tables = (first or (last and (shape.tied or bool(shape.mtp_blocks)))) + (last and not shape.tied)
+        tables = {"embedding": first or (last and (shape.tied or bool(shape.mtp_blocks)))}
+        tables["output"] = last and not shape.tied
+        joining = last * len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
-        dense += tables * self.table_rows * shape.hidden + last * len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp
+        dense += sum(held * table for name, held in tables.items() if name not in self.frozen) + joining
         experts = sum(self._local_size(spec) for spec in specs if spec.experts)
+        in_layers = sum(self._local_size(spec) for layer, _ in self._layers(device) for spec in layer.specs.values())
         updated = dense + experts
         if self.parallel.use_distributed_optimizer:
             per_stage = self.ranks / self.pp
@@ -106,16 +126,20 @@ class MemoryModel:
         by_adam = min(updated, dense + experts - sum(map(self._local_size, self._under_muon(device))))
         state = by_adam * ADAMW.bytes_per_parameter(self.itemsize)
         state += (updated - by_adam) * MUON.bytes_per_parameter(self.itemsize)
-        weights = (dense + experts) * self.itemsize
+        weights = (in_layers + sum(tables.values()) * table + joining) * self.itemsize
         if self.fp8 and self.engine:  # It keeps each of the layers' matrices twice more, by rows and by columns.
-            weights += 2 * sum(map(self._local_size, specs))
+            weights += 2 * in_layers
         return int(weights), int((dense + experts) * 4), int(state)
 
-    def _sublayer(self, layer: LayerShape, work: Workload) -> Activations:
+    def _sublayer(self, layer: LayerShape, passes: Passes, work: Workload) -> Activations:
         stream = work.stream_tokens * self.shape.hidden * work.itemsize
         own = layer.activations(work)
         # The norm keeps its input and the first projection the norm's output.
         kept = own.kept + 2 * stream
+        if not passes.backward:
+            return Activations(0, kept + stream)
+        if len(passes.without_gradient) == len(layer.specs) and not self.fp8:  # A frozen product keeps no input.
+            kept -= stream + (work.bytes(layer.width) if isinstance(layer, MLPShape) else 0)
         if self.fp8:
             kept += self._fp8_input(layer, work) - stream - work.tokens * layer.fp8_saving() / self.tp
         # Two gradients of the stream are alive, and sequence parallelism gathers input and gradient whole.
@@ -154,21 +178,42 @@ class MemoryModel:
             most[chunk] = max(most[chunk], held)
         return most
 
+    def forward_bytes(self, work: Workload) -> float:
+        """What a forward pass that keeps nothing needs at most."""
+        work = replace(work, passes_state=self.passes_state)
+        return max(self._sublayer(layer, Passes(backward=False), work).scratch for layer in self._largest_matrix)
+
+    def _logits(self, work: Workload, objective: str) -> float:
+        """Bytes of one slice. The KL has three in fp32, and takes fewer tokens on a GPU."""
+        rows, is_kl = self.table_rows, objective == DISTILL
+        on_gpu = max(512, 2**27 // rows // 256 * 256) if is_kl else max(1024, 2**29 // rows // 256 * 256)
+        tokens = min(work.tokens, on_gpu if self.gpu else max(128, 2**22 // rows))
+        return tokens * rows * (12 if is_kl else self.itemsize if self.gpu else 4)
+
+    def _aligning(self, work: Workload) -> list[tuple[float, float]]:
+        """Activations and loss while the teacher runs, while one mixer learns, and in a validation."""
+        assert self.teacher
+        values = work.stream_tokens * self.shape.hidden
+        mixers = [self._sublayer(layer, it, work) for layer, it in set(self._layers(0)) if it.backward]
+        learning = max(it.kept + max(it.scratch, 12 * values) for it in mixers) + values * (self.itemsize + 12)
+        forward = max(self.teacher.forward_bytes(work), self.forward_bytes(work))
+        return [(forward, 0), (learning, 0), (values * self.itemsize * self.tp, self._logits(work, ALIGN))]
+
     def _loss(self, work: Workload) -> tuple[float, float]:
         """Bytes while the fused loss runs, and those of the head's gradient that stay through the backward pass."""
         rows, hidden, heads = self.table_rows, self.shape.hidden, 1 + len(self.shape.mtp_blocks)
-        slice_tokens = max(1024, 2**29 // rows // 256 * 256) if self.gpu else max(128, 2**22 // rows)
-        logits = min(work.tokens, slice_tokens) * rows * (self.itemsize if self.gpu else 4)
+        objective, learns = self.config.training.objective, not head_is_frozen(self.config)
         # With the shipped loss, the main head's gradient goes straight to the fp32 buffer.
-        apart = heads - (self.direct and self.config.training.objective == "next_token")
+        apart = learns * (heads - (self.direct and objective in ("next_token", DISTILL)))
         saved = apart * 4 * rows * hidden + heads * work.tokens * hidden * self.itemsize
-        handed_on = 0 if self.direct else rows * hidden * self.itemsize
+        saved += work.tokens * self.teacher.shape.hidden * self.itemsize if self.teacher else 0
+        handed_on = 0 if self.direct or not learns else rows * hidden * self.itemsize
         own = self.objective(self.config, int(work.tokens)) if self.objective else 0
-        return saved + max(logits, handed_on) + own, handed_on if self.shape.tied else 0
+        return saved + max(self._logits(work, objective), handed_on) + own, handed_on if self.shape.tied else 0
 
-    def _device(self, device: int, micro_batch_size: int) -> Memory:
+    def _workload(self, micro_batch_size: int) -> Workload:
         training, parallel = self.config.training, self.parallel
-        work = Workload(
+        return Workload(
             micro_batch_size,
             training.seq_length,
             self.itemsize,
@@ -181,15 +226,30 @@ class MemoryModel:
             training.keep_scan_states,
             self.passes_state,
         )
+
+    def _stages(self, device: int, work: Workload) -> list[list[Activations]]:
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
-        sublayers = {layer: self._sublayer(layer, work) for layer in self._largest_matrix}
-        again = {layer: Activations(stream, it.kept + it.scratch) for layer, it in sublayers.items()}
-        stages = [
-            [(again if recomputed else sublayers)[layer] for layer, recomputed in zip(stage, marks, strict=True)]
-            for stage, marks in zip(self.stages[device :: self.pp], self.recomputed[device :: self.pp], strict=True)
-        ]
-        kept = [sum(layer.kept for layer in stage) + stream for stage in stages]
-        micro_batches = max(training.global_batch_size // data_parallel_size(self.config, self.ranks) // work.rows, 1)
+
+        @cache
+        def needs(layer: LayerShape, passes: Passes, recomputed: bool) -> Activations:
+            own = self._sublayer(layer, passes, work)
+            return Activations(stream, own.kept + own.scratch) if recomputed and passes.backward else own
+
+        stages = []
+        for index in range(device, len(self.stages), self.pp):
+            # What a stage is sent always asks for a gradient.
+            passes = [replace(it, backward=True) if index and not it.backward else it for it in self.passes[index]]
+            stages.append(list(map(needs, self.stages[index], passes, self.recomputed[index])))
+        return stages
+
+    def _moments(self, device: int, work: Workload) -> list[tuple[float, float]]:
+        """Activations and loss at each time that may be the peak of a forward and backward pass."""
+        stream, stages = work.stream_tokens * self.shape.hidden * self.itemsize, self._stages(device, work)
+        # Between stages, the teacher's stream travels joined to the student's.
+        joined = stream * (1 + self.teacher.shape.hidden / self.shape.hidden) if self.teacher else 0
+        kept = [sum(layer.kept for layer in stage) + stream + joined * min(self.pp - 1, 2) for stage in stages]
+        rows = self.config.training.global_batch_size // data_parallel_size(self.config, self.ranks)
+        micro_batches = max(rows // work.rows, 1)
         waiting = self._waiting(device, micro_batches, kept)
         # Going backward, a layer's scratch comes on top of what it and the layers before it kept.
         peaks = (
@@ -207,11 +267,18 @@ class MemoryModel:
             if work.sequence_parallel and self.gpu:  # The head's gathered input, and Megatron's buffer for gathering.
                 heads += 2 * stream * self.tp
             moments = [(backward, tied_gradient), (waiting[-1] + kept[-1] + heads, running)]
-        if device == 0 and not self.direct:
+        if device == 0 and not self.direct and "embedding" not in self.frozen:
             moments.append((waiting[0] + stream, table + 2 * tied_gradient))
+        return moments + ([(max(waiting) + self.teacher.forward_bytes(work), 0.0)] if self.teacher else [])
+
+    def _device(self, device: int, micro_batch_size: int) -> Memory:
+        work = self._workload(micro_batch_size)
+        moments = self._aligning(work) if self.config.training.objective == ALIGN else self._moments(device, work)
         activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
         activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)
-        return Memory(*self._state[device], int(activations), int(loss))
+        return Memory(
+            *self._state[device], int(activations), int(loss), self.teacher._state[device][0] if self.teacher else 0
+        )
 
     def peak(self, micro_batch_size: int) -> Memory:
         return max((self._device(device, micro_batch_size) for device in range(self.pp)), key=lambda m: m.total)

@@ -56,8 +56,9 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
         bound *= 4
     largest = bisect.bisect_right(range(1, bound), usable, bound // 4, key=lambda size: model.peak(size).total)
     if gpu:
-        limits = (layer.most_tokens(model.tp, model.passes_state) for layer in set(model.shape.all_layers))
-        most = min((2**31 - 1) / model.shape.hidden, *limits)
+        models = [it for it in (model, model.teacher) if it]
+        limits = (layer.most_tokens(it.tp, it.passes_state) for it in models for layer in set(it.shape.all_layers))
+        most = min((2**31 - 1) / max(it.shape.hidden for it in models), *limits)
         largest = min(largest, int(most * config.parallel.context_parallel_size / training.seq_length))
     size = training.micro_batch_size
     if isinstance(size, str):
@@ -187,7 +188,8 @@ def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
     if plan.hopeless:
         memory = plan.memory
         state = memory.weights + memory.gradients + memory.optimizer
+        teacher = f", and {memory.teacher / GIB:.3g} for the teacher" * bool(memory.teacher)
         raise UserError(
             f"This run needs about {memory.total / GIB:.3g} GiB per device ({state / GIB:.3g} for weights, gradients "
-            f"and optimizer), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."
+            f"and optimizer{teacher}), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."
         )

@@ -4,6 +4,8 @@ import itertools
 from functools import cache
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.schema import ALIGN
+from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
 from primus_hybrid.planning.layout import (
     GPUS_PER_NODE,
     data_parallel_size,
@@ -12,6 +14,8 @@ from primus_hybrid.planning.layout import (
     staged_pattern,
 )
 from primus_hybrid.planning.machine import plans_for_engine
+from primus_hybrid.planning.passes import Passes, head_flops, layer_passes
+from primus_hybrid.planning.teacher import teacher_config
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape
 from primus_hybrid.shapes.attention import SoftmaxShape
 from primus_hybrid.shapes.optimizer import MUON, newton_schulz_flops
@@ -38,7 +42,7 @@ def assumption(config: Config) -> str:
 
 
 class SpeedModel:
-    def __init__(self, config: Config, ranks: int, gpu: bool) -> None:
+    def __init__(self, config: Config, ranks: int, gpu: bool, with_head: bool = True) -> None:
         parallel, training, self.hardware = config.parallel, config.training, config.hardware
         tp, cp = parallel.tensor_model_parallel_size, parallel.context_parallel_size
         pp, ep = parallel.pipeline_model_parallel_size, parallel.expert_model_parallel_size
@@ -52,9 +56,9 @@ class SpeedModel:
         stream = shape.hidden * (4 if training.precision == "fp32" else 2)
 
         @cache
-        def seconds_per_token(layer: LayerShape, recomputed: bool) -> tuple[float, float]:
-            passes, flops = 2 + recomputed, layer.flops(length)
-            exchanges = 2 * self._transfer(stream, tp, tp)
+        def seconds_per_token(layer: LayerShape, recomputed: bool, asked: Passes) -> tuple[float, float]:
+            again, flops = recomputed and asked.backward and training.objective != ALIGN, layer.flops(length)
+            passes, exchanges = asked.forward + asked.backward + again, 2 * self._transfer(stream, tp, tp)
             if isinstance(layer, MoEShape):
                 exchanges += 2 * self._transfer(stream / shape.hidden * layer.expert.hidden / tp * layer.top_k, ep, ep)
             elif by_state and layer.state_size():
@@ -69,25 +73,30 @@ class SpeedModel:
             if isinstance(layer, MoEShape) and not plans_for_engine(config):
                 in_fp8 = layer.shared.matrix_weights() if layer.shared else 0
             computing = flops / rate - 6 * in_fp8 * saved_a_flop
-            return computing * (passes + 1) / 3, passes * exchanges
+            return computing * (asked.share_of_flops(layer, length) + again / 3), passes * exchanges
 
-        stages, layers = staged_pattern(config).stages, zip(shape.layers, recomputed_layers(config), strict=False)
+        stages = staged_pattern(config).stages
+        layers = zip(shape.layers, recomputed_layers(config), layer_passes(config), strict=False)
         self.bubble = (pp - 1) * pp / len(stages)
-        self.devices = [[0.0, 0.0] for _ in range(pp)]
+        self.devices: list[list[float]] = [[0.0, 0.0] for _ in range(pp)]
         """Seconds a token that each pipeline device computes, and that it communicates."""
-        self.devices[-1][0] = shape.head_flops(length) / rate
+        if training.teacher:
+            self.devices = SpeedModel(teacher_config(config), ranks, gpu, with_head=False).devices
+        self.devices[-1][0] += with_head * head_flops(config) / rate
         for index, stage in enumerate(stages):
-            for layer, recomputed in itertools.islice(layers, len(stage)):
-                for kind, seconds in enumerate(seconds_per_token(layer, recomputed)):
+            for layer in itertools.islice(layers, len(stage)):
+                for kind, seconds in enumerate(seconds_per_token(*layer)):
                     self.devices[index % pp][kind] += seconds
         # Gradients go out in fp32 and weights come back in bf16.
         experts = sum(layer.expert_parameters for layer in shape.all_layers if isinstance(layer, MoEShape))
         per_stage = ranks // pp
         self.reduction = self._transfer(6 * (shape.parameters() - experts) / tp / pp, per_stage // tp, per_stage)
         self.reduction += self._transfer(6 * experts / ep / pp, per_stage // ep, per_stage)
+        self.reduction *= trained_parameters(config) / shape.parameters()
         self.update = 0.0
         if config.optimizer.optimizer == MUON.name:
-            matrices = [spec for spec in shape.specs().values() if spec.is_linear_map]
+            frozen = frozen_tensors(config)
+            matrices = [it for name, it in shape.specs().items() if it.is_linear_map and name.format(0) not in frozen]
             flops = config.optimizer.muon_num_ns_steps * sum(map(newton_schulz_flops, matrices))
             exchanged = 2 * stream / shape.hidden * sum(spec.size for spec in matrices) / ranks
             self.update = flops / ranks / (rate / tp) + self._transfer(exchanged, per_stage, per_stage)

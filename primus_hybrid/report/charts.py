@@ -42,6 +42,8 @@ CHARTS = (
     Chart("loss", "Training loss", "nats per token", falls=True),
     Chart("val_loss", "Validation loss", "nats per token"),
     Chart("val_bits_per_byte", "Validation loss by size of text", "bits per byte"),
+    Chart("kl", "KL from the teacher", "nats per token", falls=True),
+    Chart("ce_loss", "Ordinary loss under distillation", "nats per token", falls=True),
     Chart("lr", "Learning rate", "", from_zero=True),
     Chart("grad_norm", "Gradient norm", "before clipping", log=True),
     Chart("tokens_per_s", "Throughput", "tokens per second, all devices", from_zero=True),

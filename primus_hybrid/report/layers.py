@@ -12,6 +12,7 @@ from primus_hybrid.report.charts import MAX_POINTS, as_svg, short_number
 from primus_hybrid.report.runs import Run
 
 FIGURES = {
+    "align_error": "Relative error against the teacher",
     "grad_norm": "Gradient norm",
     "weight_norm": "Weight norm",
     "output_rms": "Output RMS",

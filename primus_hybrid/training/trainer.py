@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.run import Record
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.guard import ASKED, Guard, skip_reason, way_back
@@ -32,7 +33,7 @@ class Trainer:
         self.deadline = job.launched_at + 60 * (self.config.training.exit_duration_in_mins or float("inf"))
         self.guard = Guard(self.config.training, start.recent)
         self.saver = Saver(self.stepper.optimizer, facts, training.folder, training.say)
-        self.flops_per_token = training.model.shape.flops_per_token(self.config.training.seq_length)
+        self.flops_per_token = step_flops(self.config)
         self.metrics: Metrics | None = None
         self.stall = 0.0
 

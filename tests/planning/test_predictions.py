@@ -6,13 +6,16 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from layout_runs import objective_of
 from support import FAMILIES, PUBLIC_FAMILIES, on_ranks
+from teacher_cases import random_run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from primus_hybrid import build_model, load_config
 from primus_hybrid.planning.memory import MemoryModel
+from primus_hybrid.planning.passes import step_flops
 
 
 class LiveTensors(TorchDispatchMode):
@@ -45,7 +48,7 @@ def measured_peak(overrides):
     samples = synthetic_samples(config.model.vocab_size, config.training.seq_length, 0)
     with LiveTensors() as tensors:
         model = build_model(config)
-        stepper = Stepper(model, Optimizer(model), samples)
+        stepper = Stepper(model, Optimizer(model), samples, objective_of(model))
         tensors.peak = 0
         stepper.train(1, 1e-3)
     return tensors.peak
@@ -99,6 +102,24 @@ def predicted_over_measured(family, size, variant):
 @pytest.mark.parametrize(("family", "size", "variant"), list(cases()))
 def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(family, size, variant):
     assert predicted_over_measured(family, size, variant) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("size", "words"),
+    [
+        ("long", ["objective=align"]),
+        ("wide", ["objective=distill"]),
+        ("long", ["objective=distill", "freeze=[embedding,mlp.*,layers.0.*]"]),
+        ("wide", ["objective=distill", "freeze=[embedding,gdn.q_proj]", "pipeline_model_parallel_size=2"]),
+    ],
+)
+def test_so_is_that_with_a_teacher_and_frozen_tensors(tmp_path, size, words):
+    teacher = random_run(tmp_path, "model=llama_tiny", *SIZES[size])
+    overrides = ["model=hylo_llama_gdn_tiny", "mock_data=true", *SIZES[size], f"teacher={teacher}", *words]
+    ranks = (config := load_config("quickstart", overrides)).parallel.ranks_per_replica
+    predicted = MemoryModel(config, ranks, gpu=False).peak(config.training.micro_batch_size).total
+    assert predicted / max(on_ranks(ranks, measured_peak, overrides)) == pytest.approx(1, abs=0.1)
 
 
 def recurrence(q, k, v, decay, beta=None):
@@ -163,3 +184,35 @@ def test_flops_are_within_a_twentieth_of_an_operator_level_count():
     patterns += [["**", "attention_windows=[7]", "attention_output_gate=true"], ["-E", "squared_relu=true"]]
     ratios = on_ranks(1, counted_over_stated_flops, patterns)[0]
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.05)
+
+
+def counted_over_planned_step_flops(cases):
+    import numpy as np
+
+    from primus_hybrid.model.batch import micro_batch
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.objective import run_stage
+
+    ratios, tokens = [], np.arange(49)[None]
+    for overrides in cases:
+        model = build_model(load_config("quickstart", [*overrides, "kernel_backend=reference", "seq_length=48"]))
+        objective, chunk = objective_of(model), Optimizer(model).chunks[0]
+        for runtime in (model.runtime, objective.teacher.runtime):
+            as_matrix_products(runtime.kernels)
+        batch = micro_batch(tokens, np.zeros(tokens.shape, bool), model.config, model.runtime)
+        # torch does not count the product that adds to a weight's gradient in place.
+        adding = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+        with FlopCounterMode(display=False, custom_mapping=adding) as counter:
+            total, _ = run_stage(objective, model, chunk, batch, train=True)
+            total.backward() if total.requires_grad else None
+        ratios.append(counter.get_total_flops() / 48 / step_flops(model.config))
+    return ratios
+
+
+@pytest.mark.slow
+def test_so_are_those_of_a_step_with_a_teacher(tmp_path):
+    sizes = ["model=llama_tiny", "vocab_size=1024", "mock_data=true"]
+    student = [*sizes, "hybrid_layer_pattern=*-G-G-*-", f"teacher={random_run(tmp_path, *sizes)}"]
+    cases = [["objective=align"], ["objective=distill"], ["objective=distill", "freeze=[embedding,mlp.*,layers.0.*]"]]
+    ratios = on_ranks(1, counted_over_planned_step_flops, [student + case for case in cases])[0]
+    assert ratios == pytest.approx([1] * len(cases), abs=0.05)
