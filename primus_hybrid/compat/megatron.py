@@ -109,6 +109,25 @@ class DataParallel(DistributedDataParallel):
         return hook
 
 
+class _WiderInTraining:
+    """A chunk's config as the schedules see it. They size what passes between stages by its `hidden_size`."""
+
+    def __init__(self, chunk: Any, channels: int) -> None:
+        vars(self).update(_chunk=chunk, _config=chunk.config, _channels=channels)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._config, name)
+        return value + self._channels * self._chunk.training if name == "hidden_size" else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config, name, value)
+
+
+def widen_pipeline(chunk: DataParallel, channels: int) -> None:
+    """Lets so many further channels pass between stages in training. Megatron would have each send its shape first."""
+    chunk.config = _WiderInTraining(chunk, channels)
+
+
 class _NoRule(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         pass

@@ -22,22 +22,22 @@ def _with_step(config: Config, name: str) -> str:
     return f"{run}@{RunFolder.locate(name)[1][0]}"
 
 
-def _imported_model(config: Config, name: str) -> ModelConfig:
+def _imported_model(config: Config, name: str, may_download: bool) -> ModelConfig:
     apply_environment(config)
     import torch
 
-    from primus_hybrid.training.imported_teacher import open_imported
+    from primus_hybrid.training.imported_teacher import imported_model
 
     # CPU ranks are forked from this process, and would hang in a pool of threads that it had started.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        return open_imported(name).weights.model
+        return imported_model(name, may_download)
     finally:
         torch.set_num_threads(threads)
 
 
-def with_teacher(config: Config) -> Config:
+def with_teacher(config: Config, may_download: bool = True) -> Config:
     """The finished config with its teacher's model, and with the step of a teacher that is a run."""
     if not (name := config.training.teacher):
         return config
@@ -49,7 +49,7 @@ def with_teacher(config: Config) -> Config:
             name = _with_step(config, name)
             model = read_run_config(*RunFolder.parse(name)).model
         else:
-            model = _imported_model(config, name)
+            model = _imported_model(config, name, may_download)
     except UserError as error:
         raise UserError(f"teacher={name}: {error}") from None
     config = finish(config, {"training.teacher": name})
@@ -59,9 +59,9 @@ def with_teacher(config: Config) -> Config:
 
 
 def with_teacher_if_here(config: Config) -> tuple[Config, list[str]]:
-    """For a plan, which may be for another machine. Gives notes."""
+    """For a plan, which may be for another machine, so no weights are downloaded. Gives notes."""
     try:
-        return with_teacher(config), []
+        return with_teacher(config, may_download=False), []
     except UserError as error:
         cause = str(error).splitlines()[0]
         return config, [f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}."]

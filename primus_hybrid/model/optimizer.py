@@ -14,7 +14,14 @@ from torch import Tensor
 
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
 from primus_hybrid.compat.cpu import passing_for_cuda
-from primus_hybrid.compat.megatron import DataParallel, drop_update_rule, drop_weight_copy, master_shards
+from primus_hybrid.compat.megatron import (
+    DataParallel,
+    drop_update_rule,
+    drop_weight_copy,
+    master_shards,
+    widen_pipeline,
+)
+from primus_hybrid.config.schema import DISTILL
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
 from primus_hybrid.model.pieces import Piece
@@ -24,6 +31,7 @@ from primus_hybrid.optim.fused_adamw import FusedAdamW
 from primus_hybrid.optim.muon import Muon
 from primus_hybrid.optim.stretch import Place, Stretch
 from primus_hybrid.planning.frozen import frozen_tensors
+from primus_hybrid.planning.teacher import teacher_model
 from primus_hybrid.shapes.optimizer import ADAMW, FROZEN, MUON, OptimizerShape
 
 
@@ -51,6 +59,9 @@ class Optimizer:
             DataParallel(megatron, ddp, chunk, disable_bucketing=index > 0, pg_collection=groups)
             for index, chunk in enumerate(model.chunks)
         ]
+        if model.config.training.objective == DISTILL and groups.pp.size() > 1:
+            for chunk in self.chunks:  # The teacher's stream travels beside the student's.
+                widen_pipeline(chunk, teacher_model(model.config).hidden_size)
         if "weight_gradients" not in model.config.training.unfused:
             for parameter in (it for it in model.parameters() if it.requires_grad):
                 offer_main_grad(parameter)

@@ -12,7 +12,6 @@ from megatron.core.transformer import multi_token_prediction as mtp
 from megatron.core.transformer.spec_utils import ModuleSpec
 
 from primus_hybrid.config import Config, ModelConfig
-from primus_hybrid.config.schema import DISTILL
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.layers.sublayer import StreamNorm, Sublayer
 from primus_hybrid.planning.layout import recomputed_layers, staged_pattern, virtual_stages
@@ -36,6 +35,7 @@ def _moe_settings(model: ModelConfig) -> dict[str, Any]:
         "moe_router_bias_update_rate": model.moe_router_bias_update_rate,
         "moe_router_load_balancing_type": "seq_aux_loss" if model.moe_aux_loss_coeff else "none",
         "moe_aux_loss_coeff": model.moe_aux_loss_coeff,
+        "moe_token_dispatcher_type": "alltoall",
     }
 
 
@@ -82,14 +82,11 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
         virtual_pipeline_model_parallel_size=chunks if chunks > 1 else None,
         overlap_p2p_comm=chunks > 1,
         batch_p2p_comm=chunks == 1,
-        # The teacher's stream travels beside the student's, so the stages tell each other the shape.
-        variable_seq_lengths=training.objective == DISTILL and parallel.pipeline_model_parallel_size > 1,
         context_parallel_size=parallel.context_parallel_size,
         linear_cp_layout="contiguous",
         attention_cp_layout="contiguous",
         expert_model_parallel_size=parallel.expert_model_parallel_size,
         expert_tensor_parallel_size=1,
-        moe_token_dispatcher_type="alltoall",
         **settings,
     )
     result.num_layers = len(pattern.trunk)

@@ -195,9 +195,12 @@ class MemoryModel:
         assert self.teacher
         values = work.stream_tokens * self.shape.hidden
         mixers = [self._sublayer(layer, it, work) for layer, it in set(self._layers(0)) if it.backward]
-        learning = max(it.kept + max(it.scratch, 12 * values) for it in mixers) + values * (self.itemsize + 12)
+        # The error is taken in fp32, beside the teacher's next stream. No stream has a gradient.
+        error, stream = values * (16 if self.itemsize == 4 else 20), values * self.itemsize
+        learning = max(it.kept + max(it.scratch - 2 * stream, error) for it in mixers) + stream
         forward = max(self.teacher.forward_bytes(work), self.forward_bytes(work))
-        return [(forward, 0), (learning, 0), (values * self.itemsize * self.tp, self._logits(work, ALIGN))]
+        logits = 0 if self.config.data.mock_data else self._logits(work, ALIGN)
+        return [(forward, 0), (learning, 0), (stream * self.tp, logits)]
 
     def _loss(self, work: Workload) -> tuple[float, float]:
         """Bytes while the fused loss runs, and those of the head's gradient that stay through the backward pass."""

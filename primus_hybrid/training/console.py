@@ -114,6 +114,10 @@ def _evaluated(record: Record) -> list[str]:
     return [*lines.values()][: 2 * MOST_SOURCES]
 
 
+def _small(value: float) -> str:
+    return f"{value:.1e}" if 0 < value < 0.01 else f"{value:.3f}"
+
+
 class Console:
     """Silent on every rank but the first."""
 
@@ -149,7 +153,7 @@ class Console:
             self._bar.update(step - self._bar.n)
         elif step % self._every == 0 or step in (self._first, self._last):
             self.say(
-                f"step {step}/{self._last}  loss {record['loss']:.4f}  grad_norm {record['grad_norm']:.3f}  "
+                f"step {step}/{self._last}  loss {record['loss']:.4f}  grad_norm {_small(record['grad_norm'])}  "
                 f"lr {record['lr']:.2e}  {speed}"
             )
 

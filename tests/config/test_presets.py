@@ -9,6 +9,8 @@ from primus_hybrid import build_model, load_config
 from primus_hybrid.config import catalog
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.planning.layout import check_layout
+from primus_hybrid.planning.machine import profile_budget
+from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.shapes import ModelShape
 
 PARAMETERS = {
@@ -138,3 +140,16 @@ def test_the_ablation_set_matches_in_size_and_shares_a_schedule():
         (run.config.training, run.config.optimizer) == (runs[0].config.training, runs[0].config.optimizer)
         for run in runs
     )
+
+
+@pytest.mark.parametrize("size", ["1B", "3B"])
+@pytest.mark.parametrize(("context", "length"), [("8K", 8192), ("64K", 65536)])
+def test_the_upcycling_stages_have_hylos_tokens_and_fit_a_node(size, context, length):
+    words = ["train_data_path=corpus.jsonl", "hardware=h100"]
+    stages = [load_config(f"upcycle_llama_{size}-{stage}", words) for stage in ("align", f"distill-{context}")]
+    tokens = [config.tokens_after(config.training.train_iters) for config in stages]
+    assert (tokens[0], sum(tokens)) == pytest.approx((1.36e9, 10e9), rel=1e-3)
+    assert stages[1].training.seq_length == length
+    for config in stages:
+        plan = make_plan(config, 8, profile_budget(config), gpu=True)
+        assert plan.fits and plan.memory.teacher > 0.8 * plan.memory.weights

@@ -47,7 +47,7 @@ def test_an_overlay_adds_up_fits_and_states_todays_plan(path):
 
 
 def test_the_experiments_have_three_overlays_and_primus_keeps_its_batches():
-    without = ("quickstart", "ablation", "kimi", "ling", "128K")
+    without = ("quickstart", "ablation", "kimi", "ling", "128K", "upcycle")
     names = [name for name in catalog.experiment_names() if not any(word in name for word in without)]
     found = {(path.parent.name, path.stem) for path in catalog.overlay_paths()}
     assert found == {(gpu, name) for gpu in ("MI300X", "MI325X", "MI355X") for name in names}
