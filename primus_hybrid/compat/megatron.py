@@ -41,6 +41,15 @@ def drop_unused_head(chunk: Any) -> None:
         chunk.output_layer.weight = None
 
 
+def recompute_after_frozen_embedding(chunk: Any) -> None:
+    """Megatron's recompute gives a layer no gradients unless the layer's input asks for one."""
+
+    def ask(module: nn.Module, inputs: Any, stream: Tensor) -> Tensor:
+        return stream.detach().requires_grad_() if torch.is_grad_enabled() and not stream.requires_grad else stream
+
+    chunk.embedding.register_forward_hook(ask)
+
+
 def await_weights(module: nn.Module) -> None:
     """For a module whose weight is used without calling it. Megatron gathers updated weights in a hook on the call."""
     for hook in module._forward_pre_hooks.values():

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.compat.cpu import passing_for_cuda
-from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head
+from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head, recompute_after_frozen_embedding
 from primus_hybrid.config import Config
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.layers.linear import Embedding
@@ -72,6 +72,8 @@ class ParallelModel:
             ]
         for chunk in self.chunks:
             drop_unused_head(chunk)
+            if chunk.pre_process and self.megatron.recompute_granularity:
+                recompute_after_frozen_embedding(chunk)
         recomputed = recomputed_layers(config)
         for module in self.modules():
             if isinstance(module, VocabParallelEmbedding):

@@ -47,7 +47,7 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
     tp = parallel.tensor_model_parallel_size
     attention = AttentionShape.from_model(model) if "*" in pattern.symbols else AttentionShape(0, tp, tp, 2)
     settings = _moe_settings(model) if "E" in pattern.symbols else {}
-    # Megatron's own recompute gives no gradients at all after a frozen embedding. That of our sublayers does.
+    # Our sublayers' own recompute leaves out the frozen ones that come before any that is trained.
     if all(recomputed_layers(config)) and not config.optimizer.freeze:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     if training.precision == "fp8" and engine:

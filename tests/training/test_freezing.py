@@ -1,5 +1,8 @@
 """`freeze`, `lr_multipliers` and `relative_lr`."""
 
+import sys
+from functools import partial
+
 import pytest
 import torch
 from support import losses, on_ranks, train
@@ -102,3 +105,27 @@ def test_a_tensor_that_thaws_starts_its_moments_afresh_and_resumes_exactly(tmp_p
 def test_a_pattern_that_cannot_be_meant_is_refused(word, message):
     with pytest.raises(UserError, match=message):
         check_run(load_config("quickstart", [*MODEL, word]), 1)
+
+
+def gradients_after_a_callback_froze_the_embedding(*overrides, with_workaround=True):
+    from layout_runs import PackedSamples
+
+    from primus_hybrid import build_model
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    if not with_workaround:
+        sys.modules["primus_hybrid.model.model"].recompute_after_frozen_embedding = lambda chunk: None
+    model = build_model(config := load_config("quickstart", [*MODEL, "seq_length=32", *overrides]))
+    model.chunks[0].embedding.requires_grad_(False)
+    Stepper(model, Optimizer(model), PackedSamples(config)).accumulate_gradients(1)
+    return model.whole_tensors(lambda holder: getattr(holder, "main_grad", None))
+
+
+@pytest.mark.slow
+def test_recompute_loses_no_gradient_after_an_embedding_that_a_callback_froze():
+    plain = on_ranks(1, gradients_after_a_callback_froze_the_embedding)[0]
+    again = on_ranks(1, gradients_after_a_callback_froze_the_embedding, "recompute_granularity=full")[0]
+    torch.testing.assert_close(again, plain)
+    bare = partial(gradients_after_a_callback_froze_the_embedding, with_workaround=False)
+    assert not on_ranks(1, bare, "recompute_granularity=full")[0]["layers.0.o_proj"].any(), "no longer needed"
