@@ -63,7 +63,9 @@ class Checkpoint:
         """The same up to this step."""
         tokens = f"{self.config.tokens_after(self.step):,} {'synthetic ' * bool(self.config.data.mock_data)}tokens"
         own = "It was then trained on" if self.origins else "It was pretrained from random weights on"
-        return self.origins + [f"{own} {tokens} with primus-hybrid."] * bool(self.step)
+        training = self.config.training
+        taught = f", with the objective {training.objective} and the teacher {quoted_name(training.teacher or '')}"
+        return self.origins + [f"{own} {tokens} with primus-hybrid{taught * bool(training.teacher)}."] * bool(self.step)
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:

@@ -14,13 +14,16 @@ def objectives(tmp_path_factory):
     same = random_run(tmp_path_factory.mktemp("same"), *TEACHER)
     other = ["hybrid_layer_pattern=*-K*-", "hidden_size=64", "vocab_size=600", "logits_scaling=2"]
     other = random_run(tmp_path_factory.mktemp("other"), *TEACHER, *other)
-    experts = random_run(tmp_path_factory.mktemp("experts"), "model=ling_tiny", "hybrid_layer_pattern=+E/+E")
-    distill = [*STUDENT, "objective=distill", f"teacher={other}", "distill_ce_weight=0.25"]
+    experts = random_run(
+        tmp_path_factory.mktemp("experts"), "model=ling_tiny", "hybrid_layer_pattern=+E+/+E", "vocab_size=200"
+    )
+    distill = [*STUDENT, "objective=distill", f"teacher={other}", "distill_ce_weight=0.25", *RATES]
     return {
         "align": [*STUDENT, "objective=align", f"teacher={same}", "freeze=[gdn.k_proj,mamba2.norm]", *RATES],
         "distill": distill,
-        "frozen": [*distill, "freeze=[embedding,layers.[012].*,final_norm,layers.5.up_proj]", *MUON, *RATES[:2]],
+        "frozen": [*distill, "freeze=[embedding,layers.[012].*,final_norm,layers.5.up_proj]", *MUON],
         "experts": ["model=ling_tiny", "hybrid_layer_pattern=KE/+E", "objective=distill", f"teacher={experts}"],
+        "beside experts": ["model=ling_tiny", "hybrid_layer_pattern=+EK", "objective=align", f"teacher={experts}"],
     }
 
 
@@ -35,7 +38,8 @@ def objectives(tmp_path_factory):
         ("distill", 4, [PP, "micro_batch_size=2"]),
         ("distill", 2, [PP, "virtual_pipeline_model_parallel_size=2", "recompute_granularity=full"]),
         ("frozen", 4, [PP, "hybrid_layer_pattern=G-*|-M-", "recompute_granularity=full"]),
-        ("experts", 2, ["expert_model_parallel_size=2"]),
+        ("experts", 2, ["expert_model_parallel_size=2", TP]),
+        ("beside experts", 2, ["expert_model_parallel_size=2"]),
     ],
 )
 def test_a_layout_gives_the_numbers_of_one_process(objectives, objective, ranks, layout):

@@ -1,5 +1,6 @@
 """`objective=align` and `objective=distill` through the command."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,9 +8,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import cli, losses, records, train, training
-from teacher_cases import STUDENT, TEACHER, moved, random_run
+from teacher_cases import STUDENT, TEACHER, moved, random_run, weights
 
 from primus_hybrid import open_run
+from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.data.tokenizer import load_tokenizer
 
 TEXTS = ["Documents of several lengths,", "so that", "a sample holds more than one of them and cuts the last."]
@@ -125,6 +127,9 @@ def test_a_run_resumes_exactly_with_its_own_teacher_and_with_no_other(tmp_path, 
     cli("train", "--config", cut, f"teacher={elsewhere}@1", "exit_interval=null").ok
     assert losses(cut) == losses(whole)
     assert not moved(cut, whole)
+    cli("report", cut, "--out", page := tmp_path / "report.html").ok
+    assert {"align": "error against the teacher", "distill": "KL from the teacher"}[objective] in page.read_text()
+    assert f"{objective} and the teacher `moved@1`" in open_checkpoint(cut).history[-1]
     train(tmp_path / "branch", f"branch={cut}@2", "objective=next_token", "train_iters=3").ok
     assert records(tmp_path / "branch")[2].keys().isdisjoint({"kl", "align_error/layers.0"})
 
@@ -157,3 +162,25 @@ def test_a_teacher_with_other_token_ids_is_refused(tmp_path, teacher, student):
 )
 def test_what_cannot_work_is_refused_before_a_rank_starts(tmp_path, teacher, words, message):
     cli(*training(tmp_path / "run", *STUDENT, f"teacher={teacher}", *words), "--dry-run").refused(message)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", ["align", "distill"])
+def test_bf16_stays_near_fp32(tmp_path, teacher, student, objective):
+    words = [f"load={student}", f"objective={objective}", f"teacher={teacher}", "train_iters=2", "lr=1e-4"]
+    for precision in ("fp32", "bf16"):
+        train(tmp_path / precision, *words, f"precision={precision}", "diagnostics_interval=1").ok
+    for found, right in zip(records(tmp_path / "bf16"), records(tmp_path / "fp32"), strict=True):
+        for name in ("loss", "grad_norm", "grad_norm/layers.4", "weight_norm/layers.1"):
+            assert found[name] == pytest.approx(right[name], rel=0.02), name
+
+
+def test_the_plan_counts_the_teacher_and_the_frozen_tensors(teacher):
+    def planned(*words):
+        return json.loads(cli("plan", "--config", "quickstart", *STUDENT, *words, "--json").ok.out)
+
+    plain, aligning = planned(), planned("objective=align", f"teacher={teacher}")
+    assert "teacher" not in plain["memory"]
+    assert aligning["memory"]["teacher"] == pytest.approx(4 * sum(map(torch.numel, weights(teacher).values())), rel=0.2)
+    assert aligning["memory"]["optimizer"] == pytest.approx(8 * aligning["trained_parameters"], rel=0.01)
+    assert aligning["trained_parameters"] < plain["trained_parameters"] == plain["parameters"]
