@@ -16,6 +16,7 @@ _HOMES = {
     "lm_eval_model": "api",
     "generate": "api",
     "export": "api",
+    "make_hybrid": "upcycle",
     "Callback": "training.callbacks",
     "Objective": "training.objective",
     "register_mixer": "api",

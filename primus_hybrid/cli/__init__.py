@@ -18,7 +18,7 @@ from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
-    *("train", "prepare", "eval", "generate", "report", "batch", "average", "convert"),
+    *("train", "prepare", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
     *("presets", "validate", "plan", "tune", "slurm", "doctor", "bench"),
 )
 
@@ -94,7 +94,7 @@ def _dispatch(words: list[str]) -> None:
         raise UserError(
             f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."
         )
-    if args.command in ("eval", "generate", "convert", "average", "tune", "bench"):
+    if args.command in ("eval", "generate", "convert", "upcycle", "average", "tune", "bench"):
         refuse_simulation(f"`{args.command}`")
     args.run_command(args)
 

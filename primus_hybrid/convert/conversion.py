@@ -73,11 +73,16 @@ def _write(source: Source, to: str, result: Path, dtype: str, destination: Path)
         return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, source.history)
     if to == "gguf":
         return gguf_export.write_gguf(source.weights, source.tokenizer, result, dtype, source.history)
+    write_checkpoint(source, result, destination)
+    return "checkpoint"
+
+
+def write_checkpoint(source: Source, result: Path, destination: Path) -> None:
+    """Makes `result` a run folder, which will move to `destination`."""
     config = Config(model=source.weights.model)
-    result.mkdir()
+    result.mkdir(exist_ok=True)
     if source.tokenizer:
         source.tokenizer.save(result / "tokenizer")
         config.data.tokenizer_model = BYTES if source.tokenizer.fingerprint == BYTES else str(destination / "tokenizer")
     names = tqdm(ModelShape.from_model(config.model).tensors(), "Writing", unit="tensor", disable=None, leave=False)
     write_imported_run(result, config, ((name, source.weights.read(name)) for name in names), source.history)
-    return "checkpoint"

@@ -1,0 +1,110 @@
+"""The two passes through the teacher. Each holds one sublayer at a time, and keeps the new mixers on disk."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from primus_hybrid.convert.weights import Weights
+from primus_hybrid.upcycle.alone import Alone, Stream, read_sublayer, single
+from primus_hybrid.upcycle.design import Design, attention_places
+from primus_hybrid.upcycle.fit import fit
+from primus_hybrid.upcycle.latent import latent_start
+from primus_hybrid.upcycle.lesson import Lesson
+from primus_hybrid.upcycle.normed import normed_start
+from primus_hybrid.upcycle.probes import Probes, embedded, judged
+from primus_hybrid.upcycle.recurrent import recurrent_start
+from primus_hybrid.upcycle.result import Figures
+
+
+def sublayers(weights: Weights, label: str) -> Iterator[tuple[int, Alone]]:
+    for index in tqdm(range(len(weights.model.pattern.trunk)), label, unit="sublayer", disable=None, leave=False):
+        yield index, Alone(single(weights.model, index), read_sublayer(weights, index))
+
+
+def end_of(weights: Weights, probes: Probes, device: torch.device) -> tuple[Weights, Stream]:
+    stream = embedded(weights, probes.tokens, probes.starts, device)
+    for _, layer in sublayers(weights, "Measuring"):
+        stream = layer(stream)
+    return weights, stream
+
+
+@dataclass(frozen=True)
+class Workshop:
+    teacher: Weights
+    design: Design
+    tokens: np.ndarray
+    starts: np.ndarray
+    """The calibration samples, [rows, length + 1]."""
+    probes: Probes
+    folder: Path
+    device: torch.device
+
+    def _file(self, index: int) -> Path:
+        return self.folder / f"{index}.safetensors"
+
+    def _store(self, index: int, mixer: Alone) -> None:
+        save_file({name: tensor.cpu().clone() for name, tensor in mixer.tensors.items()}, self._file(index))
+
+    def _streams(self) -> tuple[Stream, Stream]:
+        own = embedded(self.teacher, self.tokens, self.starts, self.device)
+        return own, embedded(self.teacher, self.probes.tokens, self.probes.starts, self.device)
+
+    def try_each_layer(self) -> tuple[list[float], list[Figures]]:
+        """Makes a recurrent mixer for every layer. Gives their errors, and the figures of the teacher and then of
+        the teacher with each one alone in place. Those models share the layers, so they all go through together."""
+        recurrent, (stream, probed) = self.design.student([]), self._streams()
+        errors, branches = [], list[Stream]()
+        for index, layer in sublayers(self.teacher, "Calibrating"):
+            branches = [layer(branch) for branch in branches]
+            if layer.model.hybrid_layer_pattern != "*":
+                stream, probed = layer(stream), layer(probed)
+                continue
+            lesson, stream = Lesson.of(layer, stream)
+            mixer = recurrent_start(lesson, single(recurrent, index))
+            fit(mixer, lesson)
+            self._store(index, mixer)
+            branches.append(mixer(probed))
+            held_out, probed = Lesson.of(layer, probed)
+            errors.append(held_out.error(mixer).item())
+        return errors, judged([(self.teacher, end) for end in (probed, *branches)], self.probes)
+
+    def _reform_attention(self, kept: Collection[int], places: list[int]) -> None:
+        student, (stream, probed) = self.design.student(kept), self._streams()
+        start = latent_start if self.design.attention == "mla" else normed_start
+        for index, layer in sublayers(self.teacher, "Converting attention"):
+            if index not in places:
+                stream, probed = layer(stream), layer(probed)
+                continue
+            (lesson, stream), (held_out, probed) = Lesson.of(layer, stream), Lesson.of(layer, probed)
+            self._store(index, mixer := start(lesson, single(student, index)))
+            before = held_out.error(mixer)
+            fit(mixer, lesson)
+            if held_out.error(mixer) < before:
+                self._store(index, mixer)
+            if index == places[-1]:
+                break
+
+    def hybrid(self, kept: Collection[int]) -> Weights:
+        """After `try_each_layer`. Its tensors can be read for as long as the folder is there."""
+        student, old = self.design.student(kept), self.teacher.model
+        places = [index for layer, index in enumerate(attention_places(old)) if layer in kept]
+        for index in places:
+            self._file(index).unlink()
+        if places and self.design.changes_attention:
+            self._reform_attention(kept, places)
+
+        def read(name: str) -> Tensor:
+            _, index, leaf = name.split(".", 2) if name.startswith("layers.") else ("", "-1", "")
+            if not self._file(int(index)).exists():
+                return self.teacher.read(name)
+            with safe_open(self._file(int(index)), "pt") as file:
+                return file.get_tensor(leaf)
+
+        return Weights(student, read)
