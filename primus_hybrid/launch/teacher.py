@@ -63,5 +63,7 @@ def with_teacher_if_here(config: Config) -> tuple[Config, list[str]]:
     try:
         return with_teacher(config, may_download=False), []
     except UserError as error:
+        if RunFolder.parse(config.training.teacher or "")[0].path.exists():
+            raise
         cause = str(error).splitlines()[0]
         return config, [f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}."]

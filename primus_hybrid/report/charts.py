@@ -42,8 +42,6 @@ CHARTS = (
     Chart("loss", "Training loss", "nats per token", falls=True),
     Chart("val_loss", "Validation loss", "nats per token"),
     Chart("val_bits_per_byte", "Validation loss by size of text", "bits per byte"),
-    Chart("kl", "KL from the teacher", "nats per token", falls=True),
-    Chart("ce_loss", "Ordinary loss under distillation", "nats per token", falls=True),
     Chart("lr", "Learning rate", "", from_zero=True),
     Chart("grad_norm", "Gradient norm", "before clipping", log=True),
     Chart("tokens_per_s", "Throughput", "tokens per second, all devices", from_zero=True),
@@ -51,6 +49,8 @@ CHARTS = (
     Chart("expert_load", "Expert load", "busiest expert over the mean"),
     Chart("mtp_loss", "Multi-token prediction loss", "nats per token", falls=True),
     Chart("aux_loss", "Auxiliary loss", ""),
+    Chart("kl", "KL from the teacher", "nats per token", falls=True),
+    Chart("ce_loss", "Ordinary loss under distillation", "nats per token", falls=True),
     Chart("z_loss", "Z-loss", "squared logarithm of the softmax's sum"),
     Chart("max_attention_logit", "Largest attention logit", "before QK-clip", from_zero=True),
 )

@@ -145,6 +145,7 @@ def test_a_teacher_with_other_token_ids_is_refused(tmp_path, teacher, student):
     ("words", "message"),
     [
         (["objective=align", "teacher=null"], "objective=align needs teacher="),
+        (["objective=distill", "teacher={teacher}@7"], "has no checkpoint of step 7"),
         ([], "objective=next_token reads no teacher"),
         (["objective=align", "distill_ce_weight=0.5"], "does not read distill_ce_weight"),
         (["objective=distill", "distill_ce_weight=2"], "1 is the most"),
@@ -161,7 +162,14 @@ def test_a_teacher_with_other_token_ids_is_refused(tmp_path, teacher, student):
     ],
 )
 def test_what_cannot_work_is_refused_before_a_rank_starts(tmp_path, teacher, words, message):
-    cli(*training(tmp_path / "run", *STUDENT, f"teacher={teacher}", *words), "--dry-run").refused(message)
+    words = [word.format(teacher=teacher) for word in ("teacher={teacher}", *words)]
+    cli(*training(tmp_path / "run", *STUDENT, *words), "--dry-run").refused(message)
+
+
+def test_a_teacher_that_is_not_here_is_assumed_by_a_plan_and_refused_by_a_launch(tmp_path):
+    words = [*STUDENT, "objective=distill", f"teacher={tmp_path / 'elsewhere'}"]
+    assert "A launch here would be refused" in cli("plan", "--config", "quickstart", *words).ok.err
+    train(tmp_path / "run", *words).refused("elsewhere holds no checkpoint")
 
 
 @pytest.mark.slow
