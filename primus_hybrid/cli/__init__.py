@@ -8,7 +8,7 @@ import io
 import os
 import sys
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NoReturn
@@ -99,14 +99,15 @@ def _dispatch(words: list[str]) -> None:
     args.run_command(args)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def exit_status(work: Callable[[], None]) -> int:
+    """Does the work, and reports a mistake in a line and not by a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A batch job's locale may be ASCII, and a name that it cannot show must not end the run.
         sys.stdout.reconfigure(errors="backslashreplace")
     # With torch loaded, Python's last collection of garbage would take a second, and frees nothing that matters.
     atexit.register(gc.freeze)
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        work()
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -119,3 +120,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return exit_status(lambda: _dispatch(list(sys.argv[1:] if argv is None else argv)))

@@ -7,6 +7,7 @@ import argparse
 import dataclasses
 import json
 import shlex
+from typing import Any
 
 from primus_hybrid.cli.options import positive
 from primus_hybrid.config.values import setting_value
@@ -46,7 +47,7 @@ def add_design(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(**dataclasses.asdict(Request()))
 
 
-def design_options(args: argparse.Namespace) -> dict[str, object]:
+def design_options(args: argparse.Namespace) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(Request)}
 
 

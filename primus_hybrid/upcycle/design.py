@@ -58,6 +58,11 @@ class Design:
         settings = self._attention_settings(AttentionShape.from_model(self.teacher))
         return any(getattr(self.teacher, name) != value for name, value in settings.items())
 
+    @property
+    def new_symbols(self) -> str:
+        """Of the mixers that are not the teacher's."""
+        return MIXERS[self.mixer] + ATTENTION[self.attention] * self.changes_attention
+
     def _recurrent_settings(self, old: AttentionShape) -> dict[str, Any]:
         """A recurrent head for each head of the attention, and of its size."""
         if self.mixer == "mamba":

@@ -34,24 +34,24 @@ SCORED, REPORTED = (3, 1), (8, 4)
 """Rows of text and of repeats for each layer's score, and for the result's losses. More samples bring more."""
 
 
-def _open_teacher(name: str, request: Request) -> tuple[Source, Tokenizer]:
+def open_teacher(name: str, request: Request) -> tuple[Source, Tokenizer]:
     quiet_transformers()
     source = open_source(name, request.tokenizer, request.trust_remote_code)
     require_a_transformer(source.weights.model, name)
-    if source.tokenizer is None:
+    if (tokenizer := source.tokenizer) is None:
         raise UserError(f"{name} has no tokenizer, so it cannot read text. Name the model's own with --tokenizer.")
-    notes = (*source.notes, *source.tokenizer.notes)
+    notes = (*source.notes, *tokenizer.notes)
     if source.weights.model.pattern.mtp_depth:
         notes += ("The teacher's multi-token prediction blocks are left out.",)
         source = dataclasses.replace(source, weights=trunk_only(source.weights))
-    return dataclasses.replace(source, notes=notes), source.tokenizer
+    return dataclasses.replace(source, notes=notes), tokenizer
 
 
 def _checked_design(source: Source, request: Request) -> tuple[Design, int, list[str]]:
     """Refuses, before any work, what could not be built. Gives the number of layers that keep attention, and notes."""
     teacher = source.weights.model
     layers = len(attention_places(teacher))
-    design = Design(teacher, request.mixer, request.attention, request.kv_rank, request.stock)
+    design = request.design(teacher)
     count = how_many(request.keep, request.keep_layers, layers)
     # Until the layers are chosen, the windows of any of them may be kept.
     by_window = sorted(range(layers), key=lambda layer: -(teacher.attention_windows * layers or [0] * layers)[layer])
@@ -81,7 +81,7 @@ def upcycle(name: str, data: str, out: Path, request: Request, overwrite: bool =
     if request.seq_length < SHORTEST or request.samples < 1 or request.seed < 0:
         raise UserError(f"--seq-length is at least {SHORTEST}, --samples at least 1 and --seed at least 0.")
     check_destination(out, "checkpoint", overwrite)
-    source, tokenizer = _open_teacher(name, request)
+    source, tokenizer = open_teacher(name, request)
     if source.folder.resolve().is_relative_to(out.resolve()):
         raise UserError(f"--out {out} holds the source. Choose another place.")
     teacher, (design, count, notes) = source.weights, _checked_design(source, request)

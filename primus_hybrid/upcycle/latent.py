@@ -38,7 +38,7 @@ def _split_keys(lesson: Lesson, moment: Tensor) -> tuple[Tensor, ...]:
     not rotated, so its query is turned once and for all by the head's mean angle.
     """
     shape, (q, k, _), rope = lesson.shape, lesson.qkv, lesson.attention.module.layer.rope
-    rotated, copies, moment = shape.head_dim - shape.unrotated, shape.num_heads // shape.groups, moment.cfloat()
+    rotated, copies, moment = shape.head_dim - shape.unrotated, shape.num_heads // shape.groups, moment.to(torch.cfloat)
     queries, keys = _as_pairs(q, rotated), _as_pairs(k, rotated)
     energies = ((queries @ moment) * queries.conj()).sum(-1).real
     importance = energies.unflatten(0, (shape.groups, -1)).mean(1).clamp(min=1e-24).sqrt()
@@ -50,7 +50,7 @@ def _split_keys(lesson: Lesson, moment: Tensor) -> tuple[Tensor, ...]:
 
     frequencies = torch.tensor(rope.frequencies, device=q.device) * rope.enabled
     angles = torch.arange(lesson.lags.shape[1], device=q.device)[:, None] * frequencies
-    turn = lesson.lags.cfloat() @ (1j * angles).exp() * (rope.amplitude**2 if rope.enabled else 1)
+    turn = lesson.lags.to(torch.cfloat) @ (1j * angles).exp() * (rope.amplitude**2 if rope.enabled else 1)
     plain = ((queries * turn[..., None], q), (keys - shares[..., None] * shared, k))
     plain_q, plain_k = (torch.cat([_adjacent(pairs), whole[:, rotated:]], 1) for pairs, whole in plain)
     return (

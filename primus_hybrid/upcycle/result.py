@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from primus_hybrid.config import ModelConfig
 from primus_hybrid.upcycle.choice import LayerScore
-from primus_hybrid.upcycle.design import Memory
+from primus_hybrid.upcycle.design import Design, Memory
 
 RESULT_FILE = "upcycle.json"
 
@@ -24,6 +25,9 @@ class Request:
     text_field: str = "text"
     tokenizer: str | None = None
     trust_remote_code: bool = False
+
+    def design(self, teacher: ModelConfig) -> Design:
+        return Design(teacher, self.mixer, self.attention, self.kv_rank, self.stock)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+"""The training that follows calibration, for steps of one sample a device. Free of torch."""
+
+from dataclasses import dataclass
+
+from primus_hybrid.config import ModelConfig
+from primus_hybrid.config.kinds import KINDS
+from primus_hybrid.config.schema import ALIGN, DISTILL
+from primus_hybrid.upcycle.rates import BETAS, lr_multipliers
+
+
+@dataclass(frozen=True)
+class Budget:
+    long_length: int = 1024
+    align_tokens: int = 128_000
+    long_tokens: int = 102_400
+    distill_tokens: int = 51_200
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    objective: str
+    seq_length: int
+    tokens: int
+    lr: float
+    """Relative to each tensor's size."""
+
+    def settings(self, model: ModelConfig, changed: str, devices: int) -> dict[str, object]:
+        """`changed` holds the symbols of the mixers that are not the teacher's. Nothing else is trained."""
+        others, steps = sorted(set(model.pattern.trunk) - set(changed)), self.tokens // (self.seq_length * devices)
+        frozen = ["embedding", "final_norm", *["output"] * model.untie_embeddings_and_output_weights]
+        return {
+            "objective": self.objective,
+            "seq_length": self.seq_length,
+            "global_batch_size": devices,
+            "micro_batch_size": 1,
+            "train_tokens": self.tokens,
+            "repeat_share": 0.2,
+            "freeze": [*frozen, *(f"{KINDS[symbol].name.lower()}.*" for symbol in others)],
+            "no_load_optim": True,
+            "relative_lr": True,
+            "lr": self.lr,
+            "lr_multipliers": lr_multipliers(model, changed),
+            "lr_warmup_iters": min(5, steps // 2),
+            "lr_decay_style": "linear",
+            "adam_beta1": BETAS[0],
+            "adam_beta2": BETAS[1],
+            # A mixer's error is a small share of the stream, and its gradients are far below the usual epsilon.
+            "adam_eps": 1e-12,
+            "weight_decay": 0,
+            "eval_iters": 0,
+            "save_interval": 100,
+            "keep_last": 1,
+        }
+
+
+def stages(budget: Budget, seq_length: int) -> list[Stage]:
+    """Short samples come first, because there the number of steps counts for more than that of tokens."""
+    planned = [
+        Stage("align", ALIGN, seq_length, budget.align_tokens, 0.007),
+        Stage("long", ALIGN, budget.long_length, budget.long_tokens, 0.005),
+        Stage("distill", DISTILL, budget.long_length, budget.distill_tokens, 0.002),
+    ]
+    return [stage for stage in planned if stage.tokens]
