@@ -8,7 +8,7 @@ from primus_hybrid.config import ModelConfig
 from primus_hybrid.upcycle.alone import Alone, Tensors
 from primus_hybrid.upcycle.lesson import Lesson
 
-CONSTANT_SIZES = (0.0, 1.0, 3.0)
+CONSTANT_SIZES = (0.0, 3.0, 10.0)
 """Of a head's constant channel, over the norm of the largest head. The best one is taken, and 0 is none."""
 
 

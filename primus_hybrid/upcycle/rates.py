@@ -13,14 +13,13 @@ _RECURRENT = {
     **dict.fromkeys(("g_proj", "z_proj"), 1.4),
     **dict.fromkeys(("b_proj", *(f"{name}_conv" for name in "qkvxBC")), 4.0),
     **dict.fromkeys(("a_proj", "f_proj", "dt_proj"), 10.0),
-    "norm": 0.1,
 }
-_ATTENTION = 0.1
+_ATTENTION = {"+": 0.3, "*": 0.1}
 """Attention starts close to the teacher's, and a recurrent mixer's rate would throw that away."""
 
 
 def multiplier(symbol: str, tensor: str) -> float:
-    return _ATTENTION if symbol in "*+" else _RECURRENT.get(tensor, 1.0)
+    return _ATTENTION.get(symbol) or _RECURRENT.get(tensor, 1.0)
 
 
 def lr_multipliers(model: ModelConfig, symbols: str) -> list[str]:
@@ -30,6 +29,6 @@ def lr_multipliers(model: ModelConfig, symbols: str) -> list[str]:
         f"{KINDS[symbol].name.lower()}.{tensor}={multiplier(symbol, tensor)}"
         for symbol in symbols
         if symbol in layers
-        for tensor in (["*"] if symbol in "*+" else ["norm", *layers[symbol].specs])
+        for tensor in (["*"] if symbol in _ATTENTION else layers[symbol].specs)
         if multiplier(symbol, tensor) != 1
     ]

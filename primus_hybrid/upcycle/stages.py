@@ -28,7 +28,8 @@ class Stage:
     def settings(self, model: ModelConfig, changed: str, devices: int) -> dict[str, object]:
         """`changed` holds the symbols of the mixers that are not the teacher's. Nothing else is trained."""
         others, steps = sorted(set(model.pattern.trunk) - set(changed)), self.tokens // (self.seq_length * devices)
-        frozen = ["embedding", "final_norm", *["output"] * model.untie_embeddings_and_output_weights]
+        # With their norms frozen, the new mixers need no gradient of their input in alignment.
+        frozen = ["embedding", "final_norm", "layers.*.norm", *["output"] * model.untie_embeddings_and_output_weights]
         return {
             "objective": self.objective,
             "seq_length": self.seq_length,

@@ -1,0 +1,139 @@
+"""`upcycle` and its recipe, on a tiny Transformer that is trained here."""
+
+import json
+import os
+import runpy
+import shutil
+import signal
+import sys
+from functools import partial
+
+import pytest
+from support import ROOT, Command, cli, losses, plant, train
+from teacher_cases import random_run, weights
+
+from primus_hybrid import evaluate
+from primus_hybrid.checkpoint import open_checkpoint, write_imported_run
+from primus_hybrid.config import Config
+
+TEACHER = ["model=llama_tiny", "hybrid_layer_pattern=*-*-*-", "hidden_size=64", "ffn_hidden_size=128"]
+TEACHER += ["num_attention_heads=4", "num_query_groups=2"]
+DATA = ["--data", "builtin:pydoc", "--seq-length", 64]
+STAGES = ["--samples", 16, "--align-tokens", 1280, "--long-length", 128, "--long-tokens", 640, "--distill-tokens", 640]
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    run = tmp_path_factory.mktemp("upcycling") / "teacher"
+    batch = ["seq_length=64", "global_batch_size=8", "micro_batch_size=8"]
+    train(run, *TEACHER, *batch, "optimizer=muon", "lr=1e-2", "lr_warmup_iters=20", "train_iters=200").ok
+    return run
+
+
+def loss_of(run):
+    return evaluate(run, data="builtin:pydoc", seq_length=64, max_samples=32)["loss"]
+
+
+def without_mixers(teacher, layers):
+    """The teacher, with these layers' attention adding nothing. A random mixer would start about there."""
+    silent, folder = [f"layers.{2 * layer}.o_proj" for layer in layers], teacher.with_name(f"without{layers}")
+    if not folder.exists():
+        tensors = ((name, tensor * (name not in silent)) for name, tensor in weights(teacher).items())
+        write_imported_run(folder, Config(model=open_checkpoint(teacher).config.model), tensors)
+        shutil.copytree(teacher / "tokenizer", folder / "tokenizer")
+    return folder
+
+
+@pytest.mark.slow
+def test_each_mixer_takes_the_place_of_attention(teacher, tmp_path):
+    whole, silent = loss_of(teacher), loss_of(without_mixers(teacher, [0, 2]))
+    for mixer, symbol in (("gdn", "G"), ("kda", "K"), ("mamba", "M")):
+        words = ["--mixer", mixer, "--keep-layers", 1, "--out", tmp_path / mixer, "--json"]
+        result = json.loads(cli("upcycle", teacher, *DATA, *words).ok.out)
+        assert result["pattern"] == f"{symbol}-*-{symbol}-"
+        assert loss_of(tmp_path / mixer) - whole < (silent - whole) / 3
+        old, new = weights(teacher), weights(tmp_path / mixer)
+        assert all(new[name].equal(old[name]) for name in old if not name.startswith(("layers.0.", "layers.4.")))
+
+
+def test_a_layer_that_does_nothing_is_the_first_to_go(tmp_path):
+    source = without_mixers(random_run(tmp_path / "teacher", *TEACHER), [1])
+    words = ["upcycle", source, *DATA, "--samples", 4, "--keep", 2, "--out", tmp_path / "run"]
+    out = cli(*words).ok.out
+    assert "Pattern: *-G-*-" in out and out.count("keeps attention") == 2 and "does not copy" in out
+    assert "Cache, values a token 192 128" in " ".join(out.split())
+    cli(*words).refused("--overwrite")
+    cli(*words[:-1], source, "--overwrite").refused("holds the source")
+
+
+def _as_the_recipe(words, then):
+    """Takes the place of `primus-cli` in a process that `Command` starts."""
+    if then:
+        then()
+    sys.argv = ["upcycle.py", *map(str, words)]
+    try:
+        runpy.run_path(str(ROOT / "recipes/upcycle.py"), run_name="__main__")
+    except SystemExit as end:
+        sys.stdout.flush()
+        os._exit(end.code)
+
+
+def recipe(*words, then=None):
+    return Command(prepare=partial(_as_the_recipe, words, then)).result()
+
+
+def stop_in_the_second_stage():
+    def is_due(stepper, step, *_):
+        return stepper.config.run.path.name == "long" and step == 2
+
+    plant("primus_hybrid.training.step.Stepper.train", is_due, lambda *_: os.kill(os.getpid(), signal.SIGINT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("design", "kind"),
+    [
+        (["--mixer", "gdn", "--stock"], "qwen3_5_text"),
+        (["--mixer", "kda", "--attention", "mla"], "bailing_hybrid"),
+        (["--mixer", "mamba", "--nproc", 2], "granitemoehybrid"),
+    ],
+)
+def test_the_recipe_ends_closer_to_the_teacher_than_it_began(design, kind, teacher, tmp_path):
+    up, longer = tmp_path / "it's up", ["--align-tokens", 6400, "--distill-tokens", 2560]
+    out = recipe(teacher, *DATA, *STAGES, *longer, *design, "--keep-layers", 1, "--out", up).ok.out
+    assert f"({kind}, fp32). Verified" in out and "Loss at 512 tokens" in out
+    assert (up / "model.gguf").exists() == ("--stock" in design)
+    assert json.loads((up / "comparison.json").read_text())["lines"][-2]["teacher"] == 192
+    whole = loss_of(teacher)
+    assert loss_of(up / "hf") - whole < (loss_of(up / "calibrated") - whole) * 0.75
+
+
+@pytest.mark.slow
+def test_the_recipe_goes_on_where_it_stopped(teacher, tmp_path):
+    words, out = [teacher, *DATA, *STAGES], tmp_path / "stopped"
+    recipe(*words, "--out", tmp_path / "whole").ok
+    recipe(*words, "--out", out, then=stop_in_the_second_stage).refused("The same command goes on", code=1)
+    assert len(losses(out / "long")) == 2 and not (out / "hf").exists()
+    recipe(*words, "--out", out, "--mixer", "kda").refused("mixer=gdn", "kda")
+    recipe(*words, "--out", out, "--align-tokens", 0).refused("align was made with tokens=1280")
+    assert "Calibrating" not in recipe(*words, "--out", out).ok.out
+    assert (out / "hf/model.safetensors").read_bytes() == (tmp_path / "whole/hf/model.safetensors").read_bytes()
+
+
+def test_the_recipe_refuses_before_it_calibrates(tmp_path):
+    words = [random_run(tmp_path / "teacher", *TEACHER), *DATA, "--out", tmp_path / "up"]
+    recipe(*words, "lrr=1").refused("lrr")
+    recipe(*words, "train_iters=5").refused("The recipe decides train_iters")
+    recipe(*words, "--held-out", tmp_path / "absent.jsonl").refused("absent.jsonl")
+    assert not (tmp_path / "up").exists()
+    (tmp_path / "up/align").mkdir(parents=True)
+    recipe(*words).refused("holds align, which this recipe did not write")
+
+
+@pytest.mark.slow
+def test_mla_survives_bf16_and_an_ordinary_rate(teacher, tmp_path):
+    cli("upcycle", teacher, *DATA, "--keep", 3, "--attention", "mla", "--out", tmp_path / "mla").ok
+    before = loss_of(tmp_path / "mla")
+    train(tmp_path / "on", f"load={tmp_path / 'mla'}", "precision=bf16", "seq_length=64", "lr=3e-4", "train_iters=5").ok
+    cli("convert", tmp_path / "on", "--to", "hf", "--out", tmp_path / "hf").ok
+    assert max(before, loss_of(tmp_path / "hf")) < loss_of(teacher) + 0.05
