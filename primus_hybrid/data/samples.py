@@ -59,6 +59,12 @@ class Rows(NamedTuple):
         """[rows, seq_length]: the targets whose bytes count in bits per byte."""
         return self.kinds[:, 1:] == TEXT
 
+    def with_prompts(self) -> "Rows":
+        """In which a conversation's prompts count like its replies, and padding still does not."""
+        before_a_reply = np.logical_or.accumulate(self.scored[:, ::-1], axis=1)[:, ::-1]
+        before_a_reply[:, 0] = False
+        return self._replace(kinds=np.where(before_a_reply & ~self.scored, TEXT, self.kinds))
+
     def part(self, index: slice | tuple[slice, slice]) -> "Rows":
         return Rows(*(array[index] for array in self))
 

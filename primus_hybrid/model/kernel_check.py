@@ -37,10 +37,11 @@ SWITCHES = {
 
 
 @torch.no_grad()
-def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[Use]:
+def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, packs: bool = False) -> list[Use]:
     """What this rank's layers ask of the kernels, found by running a micro-batch forward through a spare model.
 
-    A run that packs documents still meets micro-batches of whole rows, which take other kernels.
+    A run that packs documents still meets micro-batches of whole rows, which take other kernels. `packs` says that
+    it does so whatever `reset_at_documents` is, as with conversations.
     """
     recorder, device, groups = UseRecorder(runtime.kernels), runtime.device, runtime.groups
     model = ParallelModel(config, dataclasses.replace(runtime, kernels=cast(Kernels, recorder)))
@@ -50,10 +51,12 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None) -> l
     size = int(config.training.micro_batch_size), config.training.seq_length + 1
     tokens = np.random.default_rng(0).integers(model.shape.vocab_size, size=size)
     evaluates = config.training.eval_recall or bool(config.training.eval_tasks)  # That always packs its requests.
-    for packed in {False, config.data.reset_at_documents or evaluates}:
+    for packed in {False, config.data.reset_at_documents or evaluates or packs}:
         starts = np.zeros(size, bool)
         starts[:, 1] = packed
-        batch = micro_batch(tokens, starts, config, runtime)
+        scored = np.ones(size, bool)
+        scored[:, 0] = not packed  # Such a row's documents are isolated under any setting.
+        batch = micro_batch(tokens, starts, config, runtime, scored=scored)
         own_tokens = batch.tokens.numel() // (groups.tp.size() if config.parallel.sequence_parallel else 1)
         for chunk in model.chunks:
             if not chunk.pre_process:
@@ -97,11 +100,13 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
     return found
 
 
-def check_model_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
+def check_model_kernels(
+    config: Config, runtime: Runtime, loss: Loss | None = None, packs: bool = False
+) -> list[KernelCheck]:
     """All ranks call this together. It leaves the random state alone."""
     on_gpu = runtime.device.type == "cuda"
     with torch.random.fork_rng([runtime.device] if on_gpu else []):
-        uses = kernel_uses(config, runtime, loss)
+        uses = kernel_uses(config, runtime, loss, packs)
     gc.collect()  # The spare model's modules refer to each other.
     checks = [check_use(use, runtime.kernels, runtime.device) for use in uses]
     checks += check_fusions(config, runtime, uses)
@@ -120,8 +125,10 @@ def _way_round(checks: list[KernelCheck], runtime: Runtime) -> str:
     return f"Try 'unfused=[{','.join(sorted(wanted | runtime.kernels.unfused))}]'. " if wanted else ""
 
 
-def require_right_kernels(config: Config, runtime: Runtime, loss: Loss | None = None) -> list[KernelCheck]:
-    checks = check_model_kernels(config, runtime, loss)
+def require_right_kernels(
+    config: Config, runtime: Runtime, loss: Loss | None = None, packs: bool = False
+) -> list[KernelCheck]:
+    checks = check_model_kernels(config, runtime, loss, packs)
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"

@@ -26,6 +26,7 @@ def alignment_error(update: Tensor, wanted: Tensor, after: Tensor, is_first: Ten
 
 class Align(TaughtObjective):
     name = ALIGN
+    learns_prompts = True  # A reply is only as good as the states that its prompt has left.
 
     def __init__(self, config: Config, teacher: ParallelModel) -> None:
         self.teacher, self.mixers = teacher, new_mixers(config)

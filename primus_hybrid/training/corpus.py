@@ -40,6 +40,7 @@ class Corpus:
     history: History = field(default_factory=History)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    has_conversations: bool = False
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -223,7 +224,9 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
     history = History(
         [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else kept_day
     )
-    corpus = Corpus(tokenizer, name, blend, vocab_size, history=history, notes=notes)
+    corpus = Corpus(
+        tokenizer, name, blend, vocab_size, history=history, notes=notes, has_conversations=has_conversations
+    )
     if valid or (any(data.split[1:2]) and training.eval_samples):
         held_out = packed(
             (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED

@@ -40,6 +40,8 @@ class Objective:
 
     figures: tuple[str, ...] = ()
     """Further sums that `loss` gives. Each is logged under its name, as a mean over the tokens."""
+    learns_prompts = False
+    """Whether all of a conversation counts in training, and not its replies alone."""
 
     @property
     def name(self) -> str:

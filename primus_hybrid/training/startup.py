@@ -120,8 +120,10 @@ def _stepper(job: Job, corpus: Corpus, start: Start, teacher: Teacher | None, co
     config = job.config
     runtime = start_runtime(config)
     if runtime.device.type == "cuda":
-        checks = require_right_kernels(config, runtime, job.objective.loss)
-        checks += require_right_kernels(*teacher.setting(config, runtime)) if teacher else []
+        checks = require_right_kernels(config, runtime, job.objective.loss, corpus.has_conversations)
+        checks += (
+            require_right_kernels(*teacher.setting(config, runtime), None, corpus.has_conversations) if teacher else []
+        )
         console.say(kernel_summary(checks))
     objective = teacher.objective(config, runtime) if teacher else job.objective
     model = ParallelModel(config, runtime)

@@ -60,7 +60,7 @@ class Stepper:
         return micro_batch(rows.tokens, rows.starts, config, runtime, rows_that_count, targets, rows.scored)
 
     def _split(self, rows: Rows) -> list[MicroBatch]:
-        size = self.micro_batch_size
+        size, rows = self.micro_batch_size, rows.with_prompts() if self.objective.learns_prompts else rows
         return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, self.own_rows, size)]
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:

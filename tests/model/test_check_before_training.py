@@ -34,6 +34,19 @@ def complaint(words, method=None, when=None):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def packed_uses(words, packs):
+    from primus_hybrid.model.kernel_check import kernel_uses
+
+    model = build_model(load_config("quickstart", ["seq_length=40", "reset_at_documents=false", *words]))
+    return len(set(map(repr, kernel_uses(model.config, model.runtime, None, packs))))
+
+
+def test_packed_rows_are_checked_wherever_a_run_meets_them():
+    cases = (([], False), ([], True), (["eval_recall=true"], False))
+    plain, conversations, evaluated = (on_ranks(1, packed_uses, *case)[0] for case in cases)
+    assert plain < conversations == evaluated
+
+
 @pytest.mark.parametrize(
     ("ranks", "words"),
     [

@@ -14,6 +14,7 @@ from tokenizer_cases import SMOLLM2, write_jsonl
 
 from primus_hybrid import evaluate, export, generate, load_config
 from primus_hybrid.config.finish import finish
+from primus_hybrid.data.samples import Rows
 from primus_hybrid.errors import UserError
 from primus_hybrid.inference.batch import step_samples
 from primus_hybrid.model.targets import masked, targets
@@ -111,6 +112,14 @@ def test_a_base_model_gets_a_template_and_its_run_resumes_on_another_day(tmp_pat
     samples = step_samples("parts@4")["samples"]
     assert sorted(it["source"] for it in samples) == ["generated repeats", "talk.jsonl", "talk.jsonl", "web.jsonl"]
     assert all(("03 Feb 2001" in it["text"]) == ("loss_mask" in it) == (it["source"] == "talk.jsonl") for it in samples)
+
+
+def test_alignment_counts_the_prompts_and_not_the_padding():
+    kinds = np.array([[0, 0, 1, 2, 0, 0, 1, 2, 0, 0], [1] * 10], np.int8)
+    starts = np.array([[1, 0, 0, 0, 1, 0, 0, 0, 1, 0]] * 2, bool)
+    rows = Rows(np.zeros(kinds.shape, int), starts, kinds).with_prompts()
+    weights = masked(np.ones((1, 2, 9), np.float32), rows.starts, rows.scored)
+    assert weights[0].tolist() == [[1, 1, 1, 0, 1, 1, 1, 0, 0], [1] * 9]
 
 
 def two_steps(words):
