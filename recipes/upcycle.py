@@ -2,7 +2,7 @@
 
     uv run recipes/upcycle.py HuggingFaceTB/SmolLM2-135M --data corpus.jsonl --out up
 
-It calibrates, aligns on short and on long samples, and distils. The defaults suit a small model on a laptop. Further
+It calibrates, aligns on short samples and distils on long ones. The defaults suit a small model on a laptop. Further
 words override the config of every training stage, as for `primus-cli train`. Run it again to resume.
 """
 
@@ -28,9 +28,9 @@ def main() -> None:
     add = parser.add_argument
     add("--out", required=True, type=Path, metavar="DIR", help="the folder for each stage's run, hf/ and the table")
     add("--held-out", metavar="FILE", help="text for the table; default: 5%% of the data's documents")
-    add("--long-length", type=positive, metavar="N", help="tokens of a long sample; default: %(default)s")
-    for stage in ("align", "long", "distill"):
-        add(f"--{stage}-tokens", type=int, metavar="N", help=f"for the stage {stage}, or 0; default: %(default)s")
+    add("--align-tokens", type=int, metavar="N", help="tokens of alignment, or 0; default: %(default)s")
+    add("--distill-tokens", type=int, metavar="N", help="tokens of distillation, or 0; default: %(default)s")
+    add("--distill-length", type=positive, metavar="N", help="tokens a sample of that; default: %(default)s")
     add("--nproc", type=positive, default=1, help="devices, each with one sample a step; default: %(default)s")
     parser.set_defaults(**dataclasses.asdict(Budget()))
     args, overrides = parser.parse_known_args()
@@ -38,7 +38,7 @@ def main() -> None:
     import_megatron(cpu=not visible_gpus())
     from primus_hybrid.upcycle.recipe import Recipe
 
-    budget = Budget(args.long_length, args.align_tokens, args.long_tokens, args.distill_tokens)
+    budget = Budget(args.align_tokens, args.distill_tokens, args.distill_length)
     request, out = Request(**design_options(args)), args.out.expanduser()
     Recipe(args.source, args.data, out, request, budget, args.held_out, args.nproc, overrides).run()
 

@@ -132,7 +132,7 @@ class Recipe:
             self._train(self._config(stage, number, start, teacher, request.design(source.weights.model), text))
         print()
         self._export(self.out / names[-1])
-        lengths = [request.seq_length, self.budget.long_length, 4 * self.budget.long_length]
+        lengths = [request.seq_length, self.budget.distill_length, 4 * self.budget.distill_length]
         longest = max(source.weights.model.max_position_embeddings, *lengths[:2])
         lines, said = compare(teacher, str(self.out / "hf"), judged, [min(it, longest) for it in lengths])
         table = {"lines": [dataclasses.asdict(line) for line in lines], "notes": (notes := notes + said)}

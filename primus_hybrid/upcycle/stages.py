@@ -10,16 +10,15 @@ from primus_hybrid.upcycle.rates import BETAS, lr_multipliers
 
 @dataclass(frozen=True)
 class Budget:
-    long_length: int = 1024
-    align_tokens: int = 128_000
-    long_tokens: int = 102_400
-    distill_tokens: int = 51_200
+    align_tokens: int = 102_400
+    distill_tokens: int = 92_160
+    distill_length: int = 1024
 
 
 @dataclass(frozen=True)
 class Stage:
     name: str
-    objective: str
+    """That of its objective."""
     seq_length: int
     tokens: int
     lr: float
@@ -31,7 +30,8 @@ class Stage:
         # With their norms frozen, the new mixers need no gradient of their input in alignment.
         frozen = ["embedding", "final_norm", "layers.*.norm", *["output"] * model.untie_embeddings_and_output_weights]
         return {
-            "objective": self.objective,
+            "objective": self.name,
+            **({"distill_ce_weight": 0.1} if self.name == DISTILL else {}),
             "seq_length": self.seq_length,
             "global_batch_size": devices,
             "micro_batch_size": 1,
@@ -50,16 +50,15 @@ class Stage:
             "adam_eps": 1e-12,
             "weight_decay": 0,
             "eval_iters": 0,
-            "save_interval": 100,
+            "save_interval": max(steps // 4, 1),
             "keep_last": 1,
         }
 
 
 def stages(budget: Budget, seq_length: int) -> list[Stage]:
-    """Short samples come first, because there the number of steps counts for more than that of tokens."""
+    """Alignment gains more from further steps than from further tokens, so its samples are short."""
     planned = [
-        Stage("align", ALIGN, seq_length, budget.align_tokens, 0.007),
-        Stage("long", ALIGN, budget.long_length, budget.long_tokens, 0.005),
-        Stage("distill", DISTILL, budget.long_length, budget.distill_tokens, 0.002),
+        Stage(ALIGN, seq_length, budget.align_tokens, 0.007),
+        Stage(DISTILL, budget.distill_length, budget.distill_tokens, 0.003),
     ]
     return [stage for stage in planned if stage.tokens]

@@ -19,7 +19,7 @@ from primus_hybrid.config import Config
 TEACHER = ["model=llama_tiny", "hybrid_layer_pattern=*-*-*-", "hidden_size=64", "ffn_hidden_size=128"]
 TEACHER += ["num_attention_heads=4", "num_query_groups=2"]
 DATA = ["--data", "builtin:pydoc", "--seq-length", 64]
-STAGES = ["--samples", 16, "--align-tokens", 1280, "--long-length", 128, "--long-tokens", 640, "--distill-tokens", 640]
+STAGES = ["--samples", 16, "--align-tokens", 1280, "--distill-length", 128, "--distill-tokens", 640]
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +84,7 @@ def recipe(*words, then=None):
 
 def stop_in_the_second_stage():
     def is_due(stepper, step, *_):
-        return stepper.config.run.path.name == "long" and step == 2
+        return stepper.config.run.path.name == "distill" and step == 2
 
     plant("primus_hybrid.training.step.Stepper.train", is_due, lambda *_: os.kill(os.getpid(), signal.SIGINT))
 
@@ -113,7 +113,7 @@ def test_the_recipe_goes_on_where_it_stopped(teacher, tmp_path):
     words, out = [teacher, *DATA, *STAGES], tmp_path / "stopped"
     recipe(*words, "--out", tmp_path / "whole").ok
     recipe(*words, "--out", out, then=stop_in_the_second_stage).refused("The same command goes on", code=1)
-    assert len(losses(out / "long")) == 2 and not (out / "hf").exists()
+    assert len(losses(out / "distill")) == 2 and not (out / "hf").exists()
     recipe(*words, "--out", out, "--mixer", "kda").refused("mixer=gdn", "kda")
     recipe(*words, "--out", out, "--align-tokens", 0).refused("align was made with tokens=1280")
     assert "Calibrating" not in recipe(*words, "--out", out).ok.out
