@@ -43,11 +43,11 @@ def highest(scores: Sequence[LayerScore], count: int) -> list[int]:
 
 
 def how_many(keep: int | None, named: Sequence[int] | None, layers: int) -> int:
-    """The default is a quarter."""
+    """The default is a quarter, rounded up."""
     if named is None:
         if keep is not None and not 0 <= keep <= layers:
             raise UserError(f"--keep is {keep}, but the model has {layers} attention layers. Give 0 to {layers}.")
-        return max(layers // 4, layers > 1) if keep is None else keep
+        return min(math.ceil(layers / 4), layers - 1) if keep is None else keep
     if keep is not None:
         raise UserError("--keep and --keep-layers both say which layers keep attention. Give one of them.")
     for layer in named:

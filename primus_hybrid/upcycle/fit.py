@@ -2,11 +2,10 @@
 
 import torch
 
+from primus_hybrid.model.rates import SMALLEST_SCALE
 from primus_hybrid.upcycle.alone import Alone
 from primus_hybrid.upcycle.lesson import Lesson, rms
 from primus_hybrid.upcycle.rates import BETAS, RATE, multiplier
-
-SMALLEST_SIZE = 1e-3
 
 
 def fit(student: Alone, lesson: Lesson) -> None:
@@ -19,6 +18,6 @@ def fit(student: Alone, lesson: Lesson) -> None:
             lesson[at : at + 1].error(student).backward()
         gradients = student.gradients()
         for (name, tensor), group in zip(tensors.items(), optimizer.param_groups, strict=True):
-            tensor.grad, size = gradients[name], max(rms(tensor).item(), SMALLEST_SIZE)
+            tensor.grad, size = gradients[name], max(rms(tensor).item(), SMALLEST_SCALE)
             group["lr"] = RATE * multiplier(student.model.hybrid_layer_pattern, name) * size * (1 - at / len(lesson.x))
         optimizer.step()

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.shapes import AttentionShape
+from primus_hybrid.training.align import FIRST_TOKEN_WEIGHT
 from primus_hybrid.upcycle.alone import Alone, Stream
 
-FIRST_TOKEN_WEIGHT = 4.0
-"""A document's first token is rare, and every later layer leans on it."""
 ROWS_FOR_LAGS = 4
 
 

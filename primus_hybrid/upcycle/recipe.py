@@ -80,6 +80,7 @@ class Recipe:
         words = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
         places = {"load": self.out / start, "run_dir": self.out / stage.name, "teacher": teacher}
         words += [f"{name}='{value}'" for name, value in places.items()]
+        words += [f"valid_data_path={self.held_out}"] * bool(self.held_out and not text.split)
         return load_config("quickstart", [*words, f"train_data_path={self.data}", *self.overrides])
 
     def _texts(self, tokenizer: Tokenizer) -> tuple[Text, Text, list[str]]:

@@ -49,7 +49,7 @@ class Stage:
             # A mixer's error is a small share of the stream, and its gradients are far below the usual epsilon.
             "adam_eps": 1e-12,
             "weight_decay": 0,
-            "eval_iters": 0,
+            "eval_samples": 4,
             "save_interval": max(steps // 4, 1),
             "keep_last": 1,
         }
