@@ -49,6 +49,12 @@ class Stream:
         """[tokens], on the values' device."""
         return self.starts.flatten().to(self.values.device)
 
+    @property
+    def prominence(self) -> float:
+        """The size of a typical first token over that of any other."""
+        sizes, first = self.flat.norm(dim=-1), self.is_first
+        return (sizes[first].median() / sizes[~first].median()).item()
+
     def parts(self) -> list[Self]:
         size = max(TOKENS_AT_ONCE // self.starts.shape[1], 1)
         return [self[at : at + size] for at in range(0, len(self), size)]

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from primus_hybrid.errors import UserError
 
 COPIES_BELOW = 0.75
 """A teacher copies if its loss on a repeat is below this share of that of a blind guess."""
+SINK_GROWTH = 2.5
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ def scored(errors: Sequence[float], text: Sequence[float], copy: Sequence[float]
 
 def highest(scores: Sequence[LayerScore], count: int) -> list[int]:
     return sorted(it.layer for it in sorted(scores, key=lambda it: -it.score)[:count])
+
+
+def sink_layers(prominences: Sequence[float]) -> list[int]:
+    """Those that make a document's first token stand out, so that later attention can park on it."""
+    return [layer for layer, (before, after) in enumerate(pairwise(prominences)) if after > SINK_GROWTH * before]
 
 
 def how_many(keep: int | None, named: Sequence[int] | None, layers: int) -> int:

@@ -22,7 +22,7 @@ from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.model.runtime import join_ranks
-from primus_hybrid.upcycle.choice import highest, how_many, scored, teacher_copies
+from primus_hybrid.upcycle.choice import highest, how_many, scored, sink_layers, teacher_copies
 from primus_hybrid.upcycle.design import Design, Memory, attention_places, require_a_transformer
 from primus_hybrid.upcycle.passes import Workshop, end_of
 from primus_hybrid.upcycle.probes import SHORTEST, Probes, judged
@@ -100,10 +100,11 @@ def upcycle(name: str, data: str, out: Path, request: Request, overwrite: bool =
         result.mkdir()
         with tempfile.TemporaryDirectory(dir=result) as folder:
             workshop = Workshop(teacher, design, *mixed.read(0, request.samples), scoring, Path(folder), device)
-            errors, (whole, *swapped) = workshop.try_each_layer()
+            trial = workshop.try_each_layer()
+            whole, swapped = trial.teacher, trial.swapped
             if not (copies := teacher_copies(whole.copy, len(tokenizer.ordinary_ids))):
                 notes.append("The teacher does not copy random tokens, so the scores are those on text alone.")
-            scores = scored(errors, [it.kl for it in swapped], [it.copy - whole.copy for it in swapped], copies)
+            scores = scored(trial.errors, [it.kl for it in swapped], [it.copy - whole.copy for it in swapped], copies)
             kept = highest(scores, count) if request.keep_layers is None else sorted(request.keep_layers)
             hybrid = workshop.hybrid(kept)
             before, after = judged([end_of(weights, reporting, device) for weights in (teacher, hybrid)], reporting)
@@ -115,8 +116,18 @@ def upcycle(name: str, data: str, out: Path, request: Request, overwrite: bool =
             changed = dataclasses.replace(source, weights=hybrid, history=[*source.history, sentence])
             write_checkpoint(changed, result, out.resolve())
         found = Upcycled(
-            *(name, str(out), teacher.model.pattern.trunk, hybrid.model.hybrid_layer_pattern, kept, scores),
-            *(Memory.of(teacher.model), Memory.of(hybrid.model), before, after, [*source.notes, *said, *notes]),
+            source=name,
+            out=str(out),
+            teacher_pattern=teacher.model.pattern.trunk,
+            pattern=hybrid.model.hybrid_layer_pattern,
+            kept=kept,
+            sinks=sink_layers(trial.prominences),
+            layers=scores,
+            teacher_memory=Memory.of(teacher.model),
+            memory=Memory.of(hybrid.model),
+            teacher=before,
+            hybrid=after,
+            notes=[*source.notes, *said, *notes],
         )
         (result / RESULT_FILE).write_text(json.dumps(dataclasses.asdict(found), indent=1) + "\n")
     return found

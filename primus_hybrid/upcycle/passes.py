@@ -36,6 +36,18 @@ def end_of(weights: Weights, probes: Probes, device: torch.device) -> tuple[Weig
 
 
 @dataclass(frozen=True)
+class Trial:
+    """Each list has an entry for each layer."""
+
+    teacher: Figures
+    swapped: list[Figures]
+    """Of the teacher with that layer alone replaced."""
+    errors: list[float]
+    prominences: list[float]
+    """Of the first tokens in the teacher's stream before the layer."""
+
+
+@dataclass(frozen=True)
 class Workshop:
     teacher: Weights
     design: Design
@@ -56,16 +68,16 @@ class Workshop:
         own = embedded(self.teacher, self.tokens, self.starts, self.device)
         return own, embedded(self.teacher, self.probes.tokens, self.probes.starts, self.device)
 
-    def try_each_layer(self) -> tuple[list[float], list[Figures]]:
-        """Makes a recurrent mixer for every layer. Gives their errors, and the figures of the teacher and then of
-        the teacher with each one alone in place. Those models share the layers, so they all go through together."""
+    def try_each_layer(self) -> Trial:
+        """Makes a recurrent mixer for every layer. The models that have one alone in place go through together."""
         recurrent, (stream, probed) = self.design.student([]), self._streams()
-        errors, branches = [], list[Stream]()
+        errors, prominences, branches = [], [], list[Stream]()
         for index, layer in sublayers(self.teacher, "Calibrating"):
             branches = [layer(branch) for branch in branches]
             if layer.model.hybrid_layer_pattern != "*":
                 stream, probed = layer(stream), layer(probed)
                 continue
+            prominences.append(stream.prominence)
             lesson, stream = Lesson.of(layer, stream)
             mixer = recurrent_start(lesson, single(recurrent, index))
             fit(mixer, lesson)
@@ -73,7 +85,8 @@ class Workshop:
             branches.append(mixer(probed))
             held_out, probed = Lesson.of(layer, probed)
             errors.append(held_out.error(mixer).item())
-        return errors, judged([(self.teacher, end) for end in (probed, *branches)], self.probes)
+        whole, *swapped = judged([(self.teacher, end) for end in (probed, *branches)], self.probes)
+        return Trial(whole, swapped, errors, prominences)
 
     def _reform_attention(self, kept: Collection[int], places: list[int]) -> None:
         student, (stream, probed) = self.design.student(kept), self._streams()

@@ -17,7 +17,7 @@ from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.files import write_atomically
 from primus_hybrid.upcycle.comparison import compare
-from primus_hybrid.upcycle.design import Design
+from primus_hybrid.upcycle.design import Design, attention_places
 from primus_hybrid.upcycle.hybrid import open_teacher, upcycle
 from primus_hybrid.upcycle.result import RESULT_FILE, Request, side_by_side
 from primus_hybrid.upcycle.stages import Budget, Stage, stages
@@ -75,11 +75,13 @@ class Recipe:
 
     def _config(self, stage: Stage, number: int, start: str, teacher: str, design: Design, text: Text) -> Config:
         model = open_run(self.out / start).config.model
-        settings = stage.settings(model, design.new_symbols, self.nproc)
+        sinks = json.loads((self.out / CALIBRATED / RESULT_FILE).read_bytes())["sinks"]
+        places = attention_places(design.teacher)
+        settings = stage.settings(model, design.new_symbols, [places[layer] for layer in sinks], self.nproc)
         settings |= {"split": list(text.split), "seed": self.request.seed + number, "text_field": text.text_field}
         words = [f"{name}={json.dumps(value)}" for name, value in settings.items()]
-        places = {"load": self.out / start, "run_dir": self.out / stage.name, "teacher": teacher}
-        words += [f"{name}='{value}'" for name, value in places.items()]
+        paths = {"load": self.out / start, "run_dir": self.out / stage.name, "teacher": teacher}
+        words += [f"{name}='{value}'" for name, value in paths.items()]
         words += [f"valid_data_path={self.held_out}"] * bool(self.held_out and not text.split)
         return load_config("quickstart", [*words, f"train_data_path={self.data}", *self.overrides])
 

@@ -69,6 +69,8 @@ class Upcycled:
     teacher_pattern: str
     pattern: str
     kept: list[int]
+    sinks: list[int]
+    """The layers that make a document's first token stand out."""
     layers: list[LayerScore]
     teacher_memory: Memory
     memory: Memory
@@ -81,6 +83,7 @@ class Upcycled:
         lines += [
             f"{it.layer:5}  {it.error:13.3f}  {it.text:10.4f}  {it.copy:+15.3f}  {it.score:5.3f}"
             + "  keeps attention" * (it.layer in self.kept)
+            + "  builds the sink" * (it.layer in self.sinks)
             for it in self.layers
         ]
         rows = [

@@ -1,5 +1,6 @@
 """The training that follows calibration, for steps of one sample a device. Free of torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from primus_hybrid.config import ModelConfig
@@ -24,11 +25,18 @@ class Stage:
     lr: float
     """Relative to each tensor's size."""
 
-    def settings(self, model: ModelConfig, changed: str, devices: int) -> dict[str, object]:
-        """`changed` holds the symbols of the mixers that are not the teacher's. Nothing else is trained."""
+    def settings(self, model: ModelConfig, changed: str, sinks: Sequence[int], devices: int) -> dict[str, object]:
+        """`changed` holds the symbols of the mixers that are not the teacher's. Nothing else is trained.
+
+        `sinks` are the places in the pattern of the mixers that make a first token stand out. The KL does not notice
+        them drift until that fails for some token, and then its whole document is lost. So only alignment trains them.
+        """
         others, steps = sorted(set(model.pattern.trunk) - set(changed)), self.tokens // (self.seq_length * devices)
         # With their norms frozen, the new mixers need no gradient of their input in alignment.
         frozen = ["embedding", "final_norm", "layers.*.norm", *["output"] * model.untie_embeddings_and_output_weights]
+        new = {index for index, symbol in enumerate(model.pattern.trunk) if symbol in changed}
+        if self.name == DISTILL and new - set(sinks):
+            frozen += [f"layers.{index}.*" for index in sinks if index in new]
         return {
             "objective": self.name,
             **({"distill_ce_weight": 0.1} if self.name == DISTILL else {}),

@@ -16,13 +16,14 @@ from primus_hybrid.data.samples import Rows
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.upcycle.alone import Alone, Stream, read_sublayer, single
-from primus_hybrid.upcycle.choice import highest, scored
+from primus_hybrid.upcycle.choice import highest, scored, sink_layers
 from primus_hybrid.upcycle.design import Design, Memory
 from primus_hybrid.upcycle.latent import latent_start
 from primus_hybrid.upcycle.lesson import Lesson
 from primus_hybrid.upcycle.normed import normed_start
 from primus_hybrid.upcycle.passes import Workshop
 from primus_hybrid.upcycle.probes import Probes
+from primus_hybrid.upcycle.stages import Budget, stages
 
 SMALL = {"data": "builtin:pydoc", "tokenizer": "bytes", "samples": 4, "seq_length": 32}
 TRANSFORMERS = ["llama", "qwen2 windows", "qwen3", "granite without Mamba2"]
@@ -51,18 +52,35 @@ def test_a_layers_figures_are_those_of_transformers_with_that_layer_replaced(cas
     starts, tokenizer = np.zeros(tokens.shape, bool), load_tokenizer("bytes")
     probes = Probes.of(Rows.of_text(tokens[4:], starts[4:]), 1, tokenizer, 0)
     workshop = Workshop(teacher, Design(teacher.model), tokens[:4], starts[:4], probes, tmp_path, torch.device("cpu"))
-    _, (whole, first, _) = workshop.try_each_layer()
+    trial = workshop.try_each_layer()
     write_hf(workshop.hybrid([1]), tokenizer, tmp_path / "hybrid", "fp32", [])
     hybrid = AutoModelForCausalLM.from_pretrained(tmp_path / "hybrid", trust_remote_code=True)
 
     ids = torch.from_numpy(probes.tokens)
     assert ids[2, :16].equal(ids[2, 16:32])
     taught, own = (model(ids[:, :-1]).logits.log_softmax(-1) for model in (theirs, hybrid))
-    for found, predicted in ((whole, taught), (first, own)):
+    for found, predicted in ((trial.teacher, taught), (trial.swapped[0], own)):
         losses = F.nll_loss(predicted.mT, ids[:, 1:], reduction="none")
         kl = F.kl_div(predicted[:2], taught[:2], reduction="sum", log_target=True) / 64
         expected = torch.stack([losses[:2].mean(), kl, losses[2, 16:].mean()]).tolist()
         assert dataclasses.astuple(found) == pytest.approx(expected, abs=1e-4)
+
+
+def test_the_layer_that_builds_a_sink_is_found_and_distillation_leaves_it(tmp_path):
+    """Its MLP answers to one token alone, and each document begins with that one."""
+    theirs = their_model(tmp_path, "llama", num_hidden_layers=4)
+    tokens = np.random.default_rng(0).integers(1, 256, size=(4, 33)) * (np.arange(33) > 0)
+    mlp, seen = theirs.model.layers[1].mlp, []
+    with mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0, 0])):
+        theirs(torch.from_numpy(tokens))
+    mlp.gate_proj.weight[0] = mlp.up_proj.weight[0] = 60 * seen[0] / seen[0].square().sum()
+    theirs.save_pretrained(tmp_path)
+    teacher, starts = open_source(tmp_path).weights, np.zeros(tokens.shape, bool)
+    probes, design = Probes.of(Rows.of_text(tokens, starts), 1, load_tokenizer("bytes"), 0), Design(teacher.model)
+    trial = Workshop(teacher, design, tokens, starts, probes, tmp_path, torch.device("cpu")).try_each_layer()
+    assert sink_layers(trial.prominences) == [1]
+    align, distill = (it.settings(design.student([3]), "G", [2], 1)["freeze"] for it in stages(Budget(), 32))
+    assert set(distill) - set(align) == {"layers.2.*"}
 
 
 def test_the_lags_are_those_of_transformers_attention(tmp_path):
