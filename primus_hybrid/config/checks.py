@@ -1,5 +1,7 @@
 """Combinations of settings that cannot work on any number of devices."""
 
+from collections.abc import Sequence
+
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.schema import ALIGN, DISTILL, TAUGHT, Config
@@ -138,6 +140,13 @@ def _check_teacher(config: Config) -> None:
     )
 
 
+def check_split(split: Sequence[float]) -> None:
+    _require(
+        not split or (len(split) <= 3 and split[0] > 0),
+        "split is up to three shares, for training, validation and holding out, as in 99,1,0. The first is above 0.",
+    )
+
+
 def check(config: Config) -> None:
     check_model(config.model)
     _check_teacher(config)
@@ -147,11 +156,7 @@ def check(config: Config) -> None:
         bool(config.data.mock_data or config.data.train_data_path),
         "mock_data is false, but there is no data. Give train_data_path=...",
     )
-    split = config.data.split
-    _require(
-        not split or (len(split) <= 3 and split[0] > 0),
-        "split is up to three shares, for training, validation and holding out, as in 99,1,0. The first is above 0.",
-    )
+    check_split(split := config.data.split)
     _require(
         not (split and config.data.valid_data_path),
         "split and valid_data_path both say what to validate on. Give one of them.",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from primus_hybrid.config.checks import check_split
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.data.samples import BlendedSamples, Samples, packed
 from primus_hybrid.data.sources import Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
-from primus_hybrid.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,7 @@ class Text:
 
     def open(self, tokenizer: Tokenizer, length: int, seed: int = 0) -> tuple[Samples, list[str]]:
         """Samples from all over the text, and notes on it."""
-        if self.split and not (len(self.split) <= 3 and self.split[0] > 0):
-            raise UserError("--split is up to three shares, as in 95,5, and the first is above 0.")
+        check_split(self.split)
         words = setting_value("data.train_data_path", self.data, "--data")
         sources = Sources(words, "validate" if self.held_out and not self.split else "train", split=self.split)
         share = VALIDATION if self.held_out and self.split else TRAINING
