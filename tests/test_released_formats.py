@@ -9,6 +9,9 @@ validates, a run loaded from it, and one from a Primus file. `went_on.json` is w
 `text_format_1` holds another such run, on a Hub-style folder and on data prepared from it, whose tokenizer has a start
 token and a class that rebuilds it. That release read the test file and the licence, missed the `.xz`, and
 added no start token.
+
+`data/format_2` holds the runs of `FORMAT_2_RUNS` as version 0.1.0 left them, with prepared text and prepared
+conversations. The branch was stopped at step 5 and the others at step 3. `went_on.json` is what it logged on resuming.
 """
 
 import json
@@ -20,6 +23,22 @@ from support import ROOT, cli, losses, records
 from primus_hybrid.config import config_yaml, load_config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.data.tokenizer import load_tokenizer
+
+FORMAT_2_RUNS = {
+    "first": "",
+    "branch": "branch=first@3 global_batch_size=2 train_data_path=[0.2,sums,0.8,words.jsonl]",
+    "loaded": "load=first@3 seed=7 seq_length=32 train_iters=6",
+    "taught": "load=first@3 objective=distill teacher=first@3 distill_ce_weight=0.25 freeze=[embedding] seed=8 "
+    "optimizer=muon",
+    "tuned": "load=first@3 train_data_path=chat valid_data_path=[] tokenizer_model=./chat_tokenizer seq_length=32 "
+    "train_iters=6",
+}
+"""What each run added to `--config mine.yaml`."""
+
+
+def assert_logged(run, expected):
+    for metric, values in expected.items():
+        assert [record.get(metric) for record in records(run)] == pytest.approx(values, abs=1e-5), metric
 
 
 @pytest.fixture
@@ -76,9 +95,7 @@ def test_a_released_run_goes_on_to_the_losses_that_its_release_logged(tmp_path, 
     """The Primus file is silent on its rate, warm-up, weight decay and batch, whose defaults have changed since."""
     folder = shutil.copytree(ROOT / "tests/fixtures/runs_format_1", tmp_path / "runs")
     cli("train", *words.split(), cwd=folder).ok
-    expected = json.loads((folder / "went_on.json").read_text())[name.replace("branch", "blend")]
-    for metric, values in expected.items():
-        assert [record.get(metric) for record in records(folder / name)] == pytest.approx(values, abs=1e-5), metric
+    assert_logged(folder / name, json.loads((folder / "went_on.json").read_text())[name.replace("branch", "blend")])
 
 
 def test_primuss_start_is_that_of_a_released_run_which_keeps_saying_so(tmp_path):
@@ -109,8 +126,7 @@ def test_a_released_run_keeps_its_files_and_ids_and_says_so(text, start):
     assert "leave out corpus/LICENSE.txt, corpus/test-0.jsonl and read corpus/train-1.jsonl.xz" in said
     assert "would begin each document with <s>" in said
     cli(*words, cwd=text).ok
-    for metric, values in json.loads((text / "went_on.json").read_text()).items():
-        assert [record.get(metric) for record in records(text / run)] == pytest.approx(values, abs=1e-5), metric
+    assert_logged(text / run, json.loads((text / "went_on.json").read_text()))
 
 
 def test_a_branch_of_a_released_run_changes_its_blend_and_goes_on_in_each_source(text):
@@ -155,3 +171,21 @@ def test_naming_a_released_runs_tokenizer_does_not_change_the_ids_of_its_export(
     exported, own = (load_tokenizer(str(text / name)) for name in ("hf", "run/tokenizer"))
     assert "keeps the run's ids" in said and exported.encode_prompt("has   16") == own.encode_prompt("has   16")
     cli("convert", "run", "--to", "hf", "--out", "other", "--tokenizer", "bytes", cwd=text).refused("other ids")
+
+
+@pytest.fixture
+def format_2(tmp_path):
+    return shutil.copytree(ROOT / "tests/data/format_2", tmp_path / "moved")
+
+
+@pytest.mark.parametrize("name", FORMAT_2_RUNS)
+def test_a_run_of_format_2_goes_on_to_the_losses_that_its_release_logged(format_2, name):
+    words = ["--config", "mine.yaml", f"run_dir={name}", *FORMAT_2_RUNS[name].split()]
+    assert "resuming after step" in cli("train", *words, cwd=format_2).ok.out
+    assert_logged(format_2 / name, json.loads((format_2 / "went_on.json").read_text())[name])
+
+
+@pytest.mark.parametrize("name", ["branch", "taught"])
+def test_a_new_run_from_a_checkpoint_of_format_2_logs_what_its_release_did(format_2, name):
+    cli("train", "--config", "mine.yaml", "run_dir=new", *FORMAT_2_RUNS[name].split(), cwd=format_2).ok
+    assert_logged(format_2 / "new", json.loads((format_2 / "went_on.json").read_text())[name])
