@@ -37,7 +37,7 @@ def _explained(error: Exception, config: Config) -> RunError | None:
             f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
             "recompute_granularity=full; `primus-cli tune` measures what fits."
         )
-    if isinstance(error, RuntimeError) and "connectFullMesh" in text:
+    if isinstance(error, RuntimeError) and re.search("connectFullMesh|timed out connecting", text):
         return RunError(
             f"The ranks could not connect over {GLOO}={os.environ.get(GLOO, '')}. Set it to an interface that joins "
             "the nodes; `primus-cli doctor` on every node tests it."
@@ -49,6 +49,11 @@ def _explained(error: Exception, config: Config) -> RunError | None:
     return None
 
 
+def connect_gloo_on_demand() -> None:
+    """A gloo group otherwise holds a socket to every other rank, although its collectives reach only a few."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+
+
 def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None] = lambda: None) -> None:
     config = job.config
     import_megatron(cpu=not runs_on_gpu(config))
@@ -56,6 +61,9 @@ def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable
 
     from primus_hybrid.training.startup import run_rank
 
+    if runs_on_gpu(config):
+        # On a CPU gloo also carries a pipeline's sends, which must not wait for a connection.
+        connect_gloo_on_demand()
     try:
         if dist.group.WORLD is not None:
             # The caller has joined the ranks, but the run still forms a gloo group of its own.

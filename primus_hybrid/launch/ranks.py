@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import resource
 import signal
 import sys
 import tempfile
@@ -98,9 +99,16 @@ def _on_another_thread(work: Callable[[], object]) -> None:
     outcome.result()
 
 
+def _raise_open_files_limit() -> None:
+    """The first node's launcher holds a socket for every rank of the job, and the usual soft limit is 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
 def run_ranks(job: Job) -> None:
     topology, parallel, gpu = job.topology, job.config.parallel, runs_on_gpu(job.config)
     endpoint = topology.master if topology.nodes > 1 else "127.0.0.1:0"
+    _raise_open_files_limit()
     if not gpu:
         # CPU ranks are forked, and so share this one import.
         import_megatron(cpu=True)

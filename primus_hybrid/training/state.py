@@ -42,6 +42,8 @@ class Training:
         self.fault: str | None = None
         """A mistake in the data, which ends the run once its good steps are saved."""
         self.peak_memory = 0
+        self.longest_data_stall = 0.0
+        """The largest `data_stall` that a rank brought to the last `confer`."""
         self._signal, self._signalled_at, self._asked = 0, 0.0, False
 
     @property
@@ -66,17 +68,26 @@ class Training:
             return torch.cuda.max_memory_allocated()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
-    def confer(self, fault: UserError | None = None, out_of_time: bool = False) -> None:
+    def _max_over_ranks(self, values: list[float]) -> list[float]:
+        """This runs at every step while the devices idle, so it takes their own back end. gloo's all-reduce is a ring
+        over TCP, whose time grows with the number of ranks."""
+        if self.hosts.size() == 1:
+            return values
+        largest = torch.tensor(values, dtype=torch.float64, device=self.stepper.device)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.tolist()
+
+    def confer(self, fault: UserError | None = None, out_of_time: bool = False, data_stall: float = 0.0) -> None:
         """All ranks call this together, and then have the same reason to stop, or none."""
-        news = torch.tensor([self._signal, fault is not None, self._asked, out_of_time, self._own_peak_memory()])
-        dist.all_reduce(news, dist.ReduceOp.MAX, group=self.hosts)
-        number, has_fault, asked, out_of_time, self.peak_memory = news.tolist()
+        own = [self._signal, fault is not None, self._asked, out_of_time, self._own_peak_memory(), data_stall]
+        number, has_fault, asked, is_late, peak_memory, self.longest_data_stall = self._max_over_ranks(own)
+        self.peak_memory = int(peak_memory)
         if has_fault:
             self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.hosts)))
         self.is_urgent |= bool(number)
         if number:
-            self.stop_reason = signal.Signals(number).name
+            self.stop_reason = signal.Signals(int(number)).name
         elif asked or has_fault:
             self.stop_reason = "a callback" if asked else "a fault in the data"
-        elif out_of_time:
+        elif is_late:
             self.stop_reason = self.stop_reason or "exit_duration_in_mins"

@@ -1,6 +1,7 @@
 """The training loop of one rank."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.run import Record
 from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.clock import StepClock
 from primus_hybrid.training.guard import ASKED, Guard, skip_reason, way_back
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.metrics import Metrics
@@ -35,14 +37,18 @@ class Trainer:
         self.saver = Saver(self.stepper.optimizer, facts, training.folder, training.say)
         self.flops_per_token = step_flops(self.config)
         self.metrics: Metrics | None = None
-        self.stall = 0.0
+        self.clock = StepClock()
+        self.save_stall = 0.0
+        self.data_stall = 0.0
+        """The longest that any rank waited for the data of the coming step."""
 
     def run(self, on_training: Callable[[], None]) -> None:
         training = self.training
         with on_stop_signal(training.note_signal):
             on_training()
             with self._open():
-                training.confer(self._fault_ahead())
+                self.clock.lap()
+                self._await_data()
                 while training.step < self.last and not training.stop_reason:
                     training.step += 1
                     record = self._step()
@@ -93,17 +99,17 @@ class Trainer:
         }
         if step in self.config.training.iterations_to_skip:
             record |= {"skipped": True, "skip_reason": ASKED}
+            self.clock.lap()
         else:
             self.stepper.optimizer.defer_scaling(not self._may_read_gradients(step))
-            began = time.perf_counter()
             result = self.stepper.train(step, lr, self.guard.objection, lambda: self._call("after_backward"))
             if self.stepper.device.type == "cuda":
                 torch.cuda.synchronize()
             record |= {"loss": result.loss, "grad_norm": result.grad_norm, **result.extras}
             record |= {"skipped": True, "skip_reason": result.objection} if result.objection else {}
-            record |= self._speeds(time.perf_counter() - began)
-        record |= {"save_stall_s": self.stall} if self.stall else {}
-        self.stall = 0.0
+            record |= self._speeds(self.clock.lap()) | {"data_stall_s": self.data_stall}
+        record |= {"save_stall_s": self.save_stall} if self.save_stall else {}
+        self.save_stall = 0.0
         self._call("after_update", record)
         return record
 
@@ -132,9 +138,16 @@ class Trainer:
             f"{error}\nThat is in the data of step {step}. Add 'iterations_to_skip=[{listed}]' to pass it."
         )
 
+    def _await_data(self, deadline: float = math.inf) -> None:
+        """Waits until every rank has read the next step's data, and agrees with them on whether to take that step."""
+        began = time.perf_counter()
+        fault = self._fault_ahead()
+        self.training.confer(fault, time.time() >= deadline, time.perf_counter() - began)
+        self.data_stall = self.training.longest_data_stall
+
     def _confer(self, record: Record) -> None:
         training, interval = self.training, self.config.training.exit_interval
-        training.confer(self._fault_ahead(), time.time() >= self.deadline)
+        self._await_data(self.deadline)
         record["memory_bytes"] = training.peak_memory
         if interval and training.step % interval == 0:
             training.stop_reason = training.stop_reason or "exit_interval"
@@ -162,13 +175,18 @@ class Trainer:
             return
         began = time.perf_counter()
         training.watchdog.beat(f"the checkpoint of step {training.step}")
-        if self.metrics:
-            self.metrics.flush()
-        self.saver.save(record, last=bool(training.stop_reason) or training.step == self.last)
-        training.saved_step, self.stall = training.step, time.perf_counter() - began
+        with self.clock.paused():
+            if self.metrics:
+                self.metrics.flush()
+            self.saver.save(record, last=bool(training.stop_reason) or training.step == self.last)
+        training.saved_step, self.save_stall = training.step, time.perf_counter() - began
 
     def _after_step(self, record: Record) -> None:
-        self._call("after_step", record)
+        with self.clock.paused():  # These are validation and evaluation.
+            for callback in self.own_callbacks:
+                callback.after_step(self.training, record)
+        for callback in self.job.callbacks:
+            callback.after_step(self.training, record)
         self._log(record)
         if self.job.callbacks:
             self.training.confer()

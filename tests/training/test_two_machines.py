@@ -103,7 +103,9 @@ def test_doctor_finds_the_network_that_joins_them(on_both):
         assert [choice["value"] for choice in report["interfaces"].values()][:2] == ["fabric", "fabric"]
 
 
-def test_the_users_interface_is_used_and_named_when_it_leads_nowhere(on_both, tmp_path):
+@pytest.mark.parametrize("on_demand", "01", ids=["as on a CPU", "as on a GPU"])
+def test_the_users_interface_is_used_and_named_when_it_leads_nowhere(on_both, tmp_path, on_demand):
     """gloo fails at once on the node that connects, and goes on waiting on the one that listens."""
-    (result,) = on_both(lambda node: [*CLI, *training(tmp_path, *STEPS)], wait_for=1, GLOO_SOCKET_IFNAME="docker0")
+    variables = {"GLOO_SOCKET_IFNAME": "docker0", "TORCH_GLOO_LAZY_INIT": on_demand}
+    (result,) = on_both(lambda node: [*CLI, *training(tmp_path, *STEPS)], wait_for=1, **variables)
     result.refused("could not connect over GLOO_SOCKET_IFNAME=docker0", code=1)

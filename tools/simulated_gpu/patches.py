@@ -73,6 +73,17 @@ def _tokens_count(step: Any) -> None:
     step.Stepper._by_name = lambda stepper, sums: by_name(stepper, sums) | {"tokens": 1}
 
 
+def _stop_flags_arrive(state: Any) -> None:
+    """They would come back from the device as zeros, so they also go over gloo."""
+    on_device = state.Training._max_over_ranks
+
+    def max_over_ranks(training: Any, values: list[float]) -> list[float]:
+        on_device(training, values)
+        return [max(column) for column in zip(*state.from_all_ranks(values, training.hosts), strict=True)]
+
+    state.Training._max_over_ranks = max_over_ranks
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch.distributed": _without_peers,
     "triton.runtime.jit": probes.watch_launches,
@@ -84,6 +95,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "primus_hybrid.kernels.main_grad": _widening_product_works,
     "primus_hybrid.model.init": _no_initial_values,
     "primus_hybrid.model.kernel_check": functools.partial(probes.watch_check, name="check_fusions"),
+    "primus_hybrid.training.state": _stop_flags_arrive,
     "primus_hybrid.training.step": _tokens_count,
     "primus_hybrid.training.trainer": probes.watch_steps,
 }
