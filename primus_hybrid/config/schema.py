@@ -16,6 +16,8 @@ from primus_hybrid.run import RunFolder
 FUSIONS = (
     "convolution",
     "gates",
+    "decay",
+    "mamba",
     "residual",
     "rope",
     "loss",
