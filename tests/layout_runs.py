@@ -1,4 +1,4 @@
-"""A few steps in some layout, held against one process from the same seed."""
+"""A few steps in some layout, held against one process from the same seed. The ranks talk as NCCL may at worst."""
 
 from functools import cache
 from types import SimpleNamespace
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from nccl_ordering import worst_nccl_ordering
 from support import on_ranks
 
 from primus_hybrid import load_config
@@ -76,6 +77,7 @@ def objective_of(model):
     return Teacher(checkpoint.config.model, checkpoint.read, "").objective(model.config, model.runtime)
 
 
+@worst_nccl_ordering()
 def trajectory(overrides, steps=5):
     from primus_hybrid import build_model
     from primus_hybrid.compat.megatron import await_weights
