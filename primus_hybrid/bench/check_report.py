@@ -1,6 +1,7 @@
 """The GPU check's result file, which gathers the stages that one machine has run."""
 
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from primus_hybrid.bench.runner import Result, compared
 from primus_hybrid.bench.suite import Say
 from primus_hybrid.errors import UserError
 
-SECTIONS = ("kernels", "untuned", "families", "cases", "peers")
+SECTIONS = ("kernels", "sanitizer", "untuned", "families", "cases", "peers")
 """`cases` holds tuned runs only, in the form that `primus-cli bench --show` and `--compare` read."""
 
 
@@ -37,40 +38,46 @@ def _comparable(now: dict[str, Any], earlier: dict[str, Any]) -> bool:
     machines = now["machine"], earlier["machine"]
     unknown = any("reason" in machine for machine in machines)
     same_machine = unknown or all(machines[0].get(key) == machines[1].get(key) for key in ("device", "versions"))
-    return same_machine and all(now[key] == earlier.get(key) for key in ("tiny", "simulated"))
+    return same_machine and all(now[key] == earlier.get(key, False) for key in ("tiny", "simulated", "amd_kernels"))
 
 
 class CheckReport:
     """Every change is saved at once, so a check that is killed loses only what was still running."""
 
-    def __init__(self, path: Path, machine: dict[str, Any], tiny: bool, say: Say) -> None:
+    def __init__(self, path: Path, machine: dict[str, Any], tiny: bool, say: Say, amd_kernels: bool = False) -> None:
         self.path, self.machine = path, machine
-        self.data: dict[str, Any] = results.new_report(machine) | {"tiny": tiny, "stages": {}}
+        self.data: dict[str, Any] = results.new_report(machine) | {"tiny": tiny, "amd_kernels": amd_kernels}
+        self.data |= {"calls": 0, "stages": {}}
         self.data |= {name: [] for name in SECTIONS}
         earlier = read_earlier(path)
         if earlier and _comparable(self.data, earlier):
-            self.data = earlier | ({} if "reason" in machine else {"machine": machine})
+            self.data |= earlier | ({} if "reason" in machine else {"machine": machine})
         elif earlier:
             with tempfile.NamedTemporaryFile(
                 dir=path.parent, prefix=f"{path.stem}-earlier-", suffix=path.suffix, delete=False
             ) as aside:
                 path.replace(aside.name)
             say(f"{path} held results of another device, other versions or another mode. It is now {aside.name}.")
+        self.data["calls"] += 1
         self._stage = ""
 
     def entries(self, stage: str) -> Iterator[Result]:
         return (entry for section in SECTIONS for entry in self.data[section] if entry["stage"] == stage)
 
-    def begin(self, stage: str) -> None:
+    def begin(self, stage: str, log: Path) -> None:
         """Forgets what this stage found the last time."""
         self._stage = stage
         for section in SECTIONS:
             self.data[section] = [entry for entry in self.data[section] if entry["stage"] != stage]
-        self.data["stages"][stage] = {"status": "unfinished", "seconds": 0}
+        self.data["stages"][stage] = {
+            "status": "unfinished",
+            "seconds": 0,
+            "log": os.path.relpath(log, self.path.parent),
+        }
         self._save()
 
     def add(self, section: str, entry: Result) -> None:
-        self.data[section].append(entry | {"stage": self._stage})
+        self.data[section].append(entry | {"stage": self._stage, "call": self.data["calls"]})
         self._save()
 
     def finish(self, seconds: float, binaries: int) -> str:
@@ -78,7 +85,7 @@ class CheckReport:
         statuses = {entry["status"] for entry in self.entries(self._stage)}
         failed = statuses - {"ok", "simulated"} or "reason" in self.machine
         status = "failed" if failed else "simulated" if self.data["simulated"] else "ok"
-        self.data["stages"][self._stage] = {"status": status, "seconds": seconds, "compiled_binaries": binaries}
+        self.data["stages"][self._stage] |= {"status": status, "seconds": seconds, "compiled_binaries": binaries}
         self._save()
         return status
 
@@ -95,7 +102,10 @@ class CheckReport:
             case.pop("peer", None)
         for peer in self.data["peers"]:
             for case in self.beside_the_peer_of(peer["case"]):
-                case["peer"] = compared(case, peer) if peer["status"] == "ok" else {"reason": peer["reason"]}
+                if peer["status"] == "ok":
+                    case["peer"] = compared(case, peer) | {"same_call": case.get("call") == peer.get("call")}
+                else:
+                    case["peer"] = {"reason": peer["reason"]}
         stages = self.data["stages"].values()
         self.data["seconds"] = sum(stage["seconds"] for stage in stages)
         self.data["ok"] = all(stage["status"] == "ok" for stage in stages)

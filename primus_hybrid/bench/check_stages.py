@@ -1,6 +1,5 @@
 """The stages of the GPU check. Each needs no other, but is quicker for what they left in Triton's cache."""
 
-import dataclasses
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from functools import partial
 from primus_hybrid.bench import results
 from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
 from primus_hybrid.bench.check_report import CheckReport
+from primus_hybrid.bench.check_sanitizer import SANITIZER, sanitized
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.runner import Result, run_case, run_peer, without_figures
@@ -59,8 +59,8 @@ def _train_family(case: Case, children: Children) -> list[Result]:
     return [result | {"name": case.settings["model"]}]
 
 
-def _with(children: Children, **variables: str) -> Children:
-    return dataclasses.replace(children, environment={**children.environment, **variables})
+def _sanitize_kernels(operations: list[str], children: Children) -> list[Result]:
+    return _check_kernels(operations, sanitized(children))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Stage:
     def _side_by_side(self, section: str, jobs: Sequence[Callable[[Children], list[Result]]], share: float) -> None:
         """None of this is timed, so it shares the GPU and skips autotuning: its cost is compiling, on the CPU."""
         children = self.children.within(share * (self.children.deadline - time.monotonic()))
-        children = _with(children, PRIMUS_AUTOTUNE="0", OMP_NUM_THREADS="1")
+        children = children.with_variables(PRIMUS_AUTOTUNE="0", OMP_NUM_THREADS="1")
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_PROCESSES)) as pool:
             for job in as_completed([pool.submit(job, children) for job in jobs]):
                 for entry in job.result():
@@ -84,7 +84,7 @@ class Stage:
                     self._show(entry)
 
     def _train(self, model: str, tuned: bool, fp8: bool = False) -> None:
-        case, children = self.cases.large(model, fp8), _with(self.children, PRIMUS_AUTOTUNE=str(int(tuned)))
+        case, children = self.cases.large(model, fp8), self.children.with_variables(PRIMUS_AUTOTUNE=str(int(tuned)))
         try:
             corpus = children.call("corpus", experiment=case.experiment, overrides=case.overrides())
             if "refusal" in corpus:
@@ -114,6 +114,10 @@ class Stage:
         self._side_by_side("kernels", [partial(_check_kernels, group) for group in groups], KERNELS_SHARE)
         self._train(MAIN, tuned=False)
 
+    def sanitizer(self) -> None:
+        groups = _kernel_groups(self.cases.tiny)
+        self._side_by_side("sanitizer", [partial(_sanitize_kernels, group) for group in groups], 1)
+
     def families(self) -> None:
         cases = self.cases.families()
         for case in cases:
@@ -127,7 +131,7 @@ class Stage:
         case = self.cases.large(model)
         config = case.config()
         rows = make_plan(config, 1, machine_budget(config, 1), runs_on_gpu(config)).micro_batch_size
-        children = _with(self.children, PRIMUS_AUTOTUNE="1")
+        children = self.children.with_variables(PRIMUS_AUTOTUNE="1")
         try:
             peer = run_peer(case, rows, config.training.global_batch_size, children)
             if peer is None:
@@ -145,9 +149,15 @@ class Stage:
 STAGES: dict[str, Callable[[Stage], None]] = {
     "first": Stage.first,
     "families": Stage.families,
+    SANITIZER: Stage.sanitizer,
     MAIN: partial(Stage.tuned, model=MAIN),
 }
 for _model in WITH_PEERS:
     STAGES[_model] = partial(Stage.tuned, model=_model)
     STAGES[f"{_model}-fp8"] = partial(Stage.tuned, model=_model, fp8=True)
     STAGES[f"{_model}-peer"] = partial(Stage.peer, model=_model)
+
+COMPARISONS = {model.removesuffix("_1B"): [model, f"{model}-peer", f"{model}-fp8"] for model in WITH_PEERS}
+"""Stages that share one time limit. The peer comes before FP8, so that a call which is cut off still has a ratio."""
+DEFAULT_PATH = ("first", "gdn", "kda")
+"""One call each. None needs anything that an earlier one left on the machine."""

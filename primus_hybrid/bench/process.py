@@ -4,14 +4,15 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import psutil
 
@@ -44,6 +45,12 @@ def _cause(output: str) -> str:
     return " ".join(lines[errors[-1] if errors else -1 :])[:400]
 
 
+def _append(log: Path, text: str) -> None:
+    """In one write, so that children which run side by side do not mix their lines."""
+    with log.open("ab", buffering=0) as file:
+        file.write(text.encode(errors="replace"))
+
+
 @dataclass(frozen=True)
 class Children:
     """How child processes are run."""
@@ -53,16 +60,38 @@ class Children:
     deadline: float = float("inf")
     """On `time.monotonic`'s clock."""
     environment: Mapping[str, str] = field(default_factory=dict)
+    log_name: str | None = None
+    """A file in `logs` that gathers the output of every child instead, whether it fails or not."""
+    launcher: Sequence[str] = ()
+    """The words before each command, such as a debugger's."""
 
     def within(self, seconds: float) -> "Children":
-        return Children(self.logs, min(self.deadline, time.monotonic() + seconds), self.environment)
+        return replace(self, deadline=min(self.deadline, time.monotonic() + seconds))
+
+    def with_variables(self, **variables: str) -> "Children":
+        return replace(self, environment={**self.environment, **variables})
+
+    def _output_file(self) -> IO[str]:
+        """With a log, it lies beside that, so that a running child's output is there even if we are killed."""
+        if not self.log_name:
+            return tempfile.TemporaryFile("w+", errors="replace")
+        self.logs.mkdir(parents=True, exist_ok=True)
+        return tempfile.NamedTemporaryFile("w+", errors="replace", dir=self.logs, prefix="running-", suffix=".log")
+
+    def _keep_failure(self, text: str) -> str:
+        self.logs.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=self.logs, prefix="failed-", suffix=".log", delete=False) as log:
+            log.write(text)
+        return log.name
 
     def run(self, command: Sequence[str]) -> None:
-        seconds = min(self.deadline - time.monotonic(), 1e6)
+        began, command = time.monotonic(), [*self.launcher, *command]
+        seconds = min(self.deadline - began, 1e6)
         if seconds <= 0:
             raise Failure("no time was left to start")
-        with tempfile.TemporaryFile("w+", errors="replace") as output:
-            environment = {**os.environ, **self.environment}
+        log = self.logs / self.log_name if self.log_name else None
+        with self._output_file() as output:
+            environment = {**os.environ, "PYTHONUNBUFFERED": "1", **self.environment}
             process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
             try:
                 status = process.wait(seconds)
@@ -71,17 +100,17 @@ class Children:
             finally:
                 if process.poll() is None:
                     _kill_with_children(process)
-            if status == 0:
-                return
-            output.seek(0)
-            text = output.read()
-        self.logs.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=self.logs, prefix="failed-", suffix=".log", delete=False) as log:
-            log.write(text)
+                output.seek(0)
+                text = output.read()
+                if log:
+                    ending = f"exit status {process.returncode} after {time.monotonic() - began:.0f} s"
+                    _append(log, f"$ {shlex.join(command)}\n{text}[{ending}]\n\n")
+        if status == 0:
+            return
         cause = _cause(text) or f"exit status {status}"
         if status is None or status < 0:
             cause = f"stopped after {seconds:.0f} s" if status is None else f"killed by signal {-status}"
-        raise (Refused if status == 2 else Failure)(f"{cause} (output in {log.name})")
+        raise (Refused if status == 2 else Failure)(f"{cause} (output in {log or self._keep_failure(text)})")
 
     def call(self, task: str, **arguments: Any) -> Any:
         """The result of one of `worker.TASKS`. Arguments and result travel as JSON."""

@@ -63,7 +63,9 @@ def _train(case: Case, children: Children, profile: bool) -> Result:
     # A profiled step is slower, so it is an extra one.
     last = case.steps + 1
     extra = [f"train_iters={last}", f"profile_step_start={last}"] if profile else []
-    with trial(children, ["--config", case.experiment, *case.overrides(), *extra], case.devices, case.nodes) as run:
+    # Every step is printed, so that the output of a run that is cut off still has its speed.
+    words = ["--config", case.experiment, "log_interval=1", *case.overrides(), *extra]
+    with trial(children, words, case.devices, case.nodes) as run:
         rows, trained = list(run.metrics_file.read(until=case.steps)), read_run_config(run)
         kernels = {"profile": busiest_kernels(run.path / "trace_rank0.json")} if profile else {}
     if len(rows) < case.steps:

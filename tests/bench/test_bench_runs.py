@@ -71,6 +71,7 @@ def test_the_tiny_gpu_check(tmp_path):
     assert "aten::mm" in [kernel["name"] for kernel in case["profile"]]
     assert "megatron-core" in report["machine"]["versions"]
     assert f"{case['tokens_per_s']:,.0f}" in run.stdout
+    assert "step 3/7" in (tmp_path / report["stages"]["gdn_1B"]["log"]).read_text()
 
 
 def test_the_gpu_check_keeps_going_when_everything_fails(tmp_path):

@@ -1,7 +1,11 @@
 """The GPU check's stages, its result file and its exit status. `test_bench_runs.py` runs it on the CPU."""
 
 import json
+import os
 import sys
+import threading
+import time
+from pathlib import Path
 
 import pytest
 from simulated_runs import simulate
@@ -30,7 +34,7 @@ def answer_with(monkeypatch, peer):
 
 
 def read(path):
-    return json.loads(path.read_text())
+    return json.loads(Path(path).read_text())
 
 
 @pytest.mark.parametrize(
@@ -46,6 +50,8 @@ def read(path):
         ("gdn_1B --data text.jsonl --tokenizer bytes", "Only the main job"),
         ("--steps 1", "at least 2"),
         ("--minutes nan", "--minutes"),
+        ("compute-sanitizer", "needs an NVIDIA GPU"),
+        ("--amd-kernels", "no GPU was found"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(check, tmp_path, words, said):
@@ -88,32 +94,91 @@ def test_a_peer_without_a_fair_speed_fails_the_check(check, monkeypatch, peer):
 def test_stages_of_separate_calls_meet_unless_the_machine_differs(tmp_path):
     def record(machine, section, entry):
         report = CheckReport(tmp_path / "out.json", machine, False, print)
-        report.begin(section)
+        report.begin(section, tmp_path / "log")
         report.add(section, entry | {"status": "ok"})
         report.finish(1, 0)
         return results.load(tmp_path / "out.json")
 
     record(MACHINE, "peers", PEER | {"case": "ours"})
     both = record(MACHINE, "cases", {"name": "ours", "tokens_per_s": 600.0})
-    assert both["cases"][0]["peer"]["speedup"] == 1.5
+    assert (both["cases"][0]["peer"]["speedup"], both["cases"][0]["peer"]["same_call"]) == (1.5, False)
     other = record(MACHINE | {"device": "another"}, "cases", {"name": "ours", "tokens_per_s": 900.0})
     assert "peer" not in other["cases"][0]
     assert [read(path) for path in tmp_path.glob("out-earlier-*.json")] == [both]
 
 
-def test_an_fp8_run_is_compared_with_the_bf16_peer_of_its_model(tmp_path, monkeypatch):
-    def run_case(case, *_, **__):
+@pytest.fixture
+def measurements(monkeypatch):
+    """A GPU on which we train 500 tokens/s in bf16 and 600 in FP8. Gives how each run and peer was to be started."""
+
+    def run_case(case, children, *_, **__):
+        started.append(children)
         speed = {"fp8": 600.0, None: 500.0}[case.settings.get("precision")]
         figures = dict.fromkeys(("tflops", "mfu", "matmul_share", "peak_memory_bytes", "predicted_memory_bytes"), 1)
         return {"name": case.name, "status": "ok", "tokens_per_s": speed, "losses": [5.0, 4.0], **figures}
 
-    answers = {"machine": MACHINE, "corpus": {"data": "tokens", "documents_per_row": 1}, "peer": PEER}
-    monkeypatch.setattr(Children, "call", lambda _, task, **__: dict(answers[task]))
+    def call(children, task, **_):
+        started.extend([children] * (task == "peer"))
+        return {"machine": MACHINE, "corpus": {"data": "tokens", "documents_per_row": 1}, "peer": PEER}[task].copy()
+
+    started = []
+    monkeypatch.setattr(Children, "call", call)
     monkeypatch.setattr(check_stages, "run_case", run_case)
-    stages = ["gdn_1B-fp8", "kda_1B-fp8", "gdn_1B-peer", "gdn_1B"]
-    assert gpu_check.run_stages(stages, Cases(tiny=True), tmp_path / "out.json", None)
-    ratios = {case["stage"]: case.get("peer", {}).get("speedup") for case in read(tmp_path / "out.json")["cases"]}
-    assert ratios == {"gdn_1B-fp8": 1.5, "kda_1B-fp8": None, "gdn_1B": 1.25}
+    monkeypatch.setattr(gpu_check, "visible_gpus", lambda: ["a GPU"])
+    return started
+
+
+def test_one_call_gives_both_ratios_of_a_model_within_one_time_limit(check, tmp_path, measurements):
+    assert "goes on with: gpu_check kda" in check("kda_1B-fp8", "gdn").ok.out
+    peers = {case["stage"]: case.get("peer", {}) for case in read(tmp_path / "gpu_check.json")["cases"]}
+    ratios = {stage: (peer.get("speedup"), peer.get("same_call")) for stage, peer in peers.items()}
+    assert ratios == {"kda_1B-fp8": (None, None), "gdn_1B": (1.25, True), "gdn_1B-fp8": (1.5, True)}
+    other, *deadlines = (children.deadline for children in measurements)
+    assert deadlines == [deadlines[0]] * 3 and other < deadlines[0] <= time.monotonic() + 25 * 60 / 3
+
+
+def test_amds_kernels_reach_the_children_and_their_results_are_kept_apart(check, tmp_path, measurements):
+    check("gdn_1B").ok
+    check("gdn_1B-fp8", "--amd-kernels").ok
+    assert [children.environment.get("PRIMUS_AMD_KERNELS") for children in measurements] == [None, "1"]
+    (earlier,) = tmp_path.glob("gpu_check-earlier-*.json")
+    kept = [(report["amd_kernels"], list(report["stages"])) for report in map(read, [earlier, "gpu_check.json"])]
+    assert kept == [(False, ["gdn_1B"]), (True, ["gdn_1B-fp8"])]
+
+
+SANITIZER = """#!/bin/sh
+echo "========= Invalid __global__ read; caching off: $PYTORCH_NO_CUDA_MEMORY_CACHING"
+echo "========= ERROR SUMMARY: 1 error"
+case "$*" in *--error-exitcode=1*) exit 1;; esac
+"""
+
+
+def test_what_the_sanitizer_finds_fails_its_stage_and_is_in_the_log(check, tmp_path, monkeypatch):
+    (program := tmp_path / "cuda/bin/compute-sanitizer").parent.mkdir(parents=True)
+    program.write_text(SANITIZER)
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+    monkeypatch.setattr(gpu_check, "visible_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(gpu_check, "describe_machine", lambda *_: MACHINE)
+    assert check("compute-sanitizer", "--out=results/check.json").code == 1
+    report = read(tmp_path / "results/check.json")
+    assert {entry["reason"].split(" (")[0] for entry in report["sanitizer"]} == {"========= ERROR SUMMARY: 1 error"}
+    log = tmp_path / "results" / report["stages"]["compute-sanitizer"]["log"]
+    assert "Invalid __global__ read; caching off: 1" in log.read_text()
+
+
+def test_a_childs_output_is_in_the_folder_while_it_runs_and_in_the_log_afterwards(tmp_path):
+    logs, go_on = tmp_path / "logs", tmp_path / "go_on"
+    script = f"import os, time\nprint('step', 1)\nwhile not os.path.exists({str(go_on)!r}): time.sleep(0.01)"
+    children = Children(logs, log_name="stage.log").within(60)
+    (thread := threading.Thread(target=children.run, args=([sys.executable, "-c", script],))).start()
+    while not any("step 1" in path.read_text() for path in logs.glob("running-*.log")):
+        assert thread.is_alive()
+        time.sleep(0.01)
+    go_on.touch()
+    thread.join()
+    assert [path.name for path in logs.iterdir()] == ["stage.log"]
+    assert "step 1\n[exit status 0 after" in (logs / "stage.log").read_text()
 
 
 def test_the_main_job_has_several_documents_in_a_row_at_full_size():
