@@ -14,7 +14,9 @@ from packaging.utils import canonicalize_name
 from support import ROOT
 
 IMAGES = {
-    "rocm/primus": {
+    "rocm/primus:v26.9": {"torch": "2.16.0a0"},
+    "rocm/primus:v26.8": {"torch": "2.14.0"},
+    "rocm/primus:v26.5": {
         "torch": "2.12.0+rocm7.15.0a20260720",
         "triton": "3.7.1",
         "transformer_engine": "2.15.0.dev0+rocm7.15.0a20260716.a07e607",
@@ -44,11 +46,11 @@ def requirements_of_vendor_builds():
                     waiting.append(needed)
 
 
-@pytest.mark.parametrize("image", IMAGES)
-def test_no_dependency_asks_for_a_build_that_the_image_lacks(image):
+def test_no_dependency_asks_for_a_build_that_an_image_lacks():
     requirements = list(requirements_of_vendor_builds())
     assert {requirement.name for requirement in requirements} == {"torch"}
-    assert [r for r in requirements if not r.specifier.contains(IMAGES[image]["torch"], prereleases=True)] == []
+    for image, builds in IMAGES.items():
+        assert [r for r in requirements if not r.specifier.contains(builds["torch"], prereleases=True)] == [], image
 
 
 @pytest.mark.slow
@@ -59,7 +61,7 @@ def test_the_documented_commands_keep_the_images_builds(tmp_path):
     # It has the common packages too, so that pip fetches little.
     packages = {canonicalize_name(found.name): found.version for found in metadata.distributions()}
     common = {name: version for name, version in packages.items() if not VENDORS.search(name) and name not in FETCHED}
-    for name, version in (common | IMAGES["rocm/primus"]).items():
+    for name, version in (common | IMAGES["rocm/primus:v26.5"]).items():
         folder = tmp_path / f"image/lib/python3.12/site-packages/{name.replace('-', '_')}-{version}.dist-info"
         folder.mkdir(exist_ok=True)
         (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
