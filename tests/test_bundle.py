@@ -8,9 +8,9 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -39,7 +39,7 @@ def test_a_bare_checkout_runs(tmp_path):
         return run(sys.executable, "-S", *words, cwd=cwd, PYTHONPATH=str(others))
 
     assert "No module named" in bare("-c", "import primus_hybrid").err
-    version = metadata.version("primus-hybrid")
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
     assert bare("-m", "primus_hybrid", "--version", cwd=ROOT).ok.out == f"primus-hybrid {version}\n"
     assert "--tiny" in bare(ROOT / "tools/gpu_check", "--help").ok.out
     child = "import checkout, os, sys; os.execl(sys.executable, sys.executable, '-S', '-c', 'import primus_hybrid')"
