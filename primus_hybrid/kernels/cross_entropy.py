@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
+from primus_hybrid.kernels.cache_blocks import blocks, spread_width
 from primus_hybrid.kernels.main_grad import add_product, main_grad_of
 from primus_hybrid.kernels.reference import widen
 
@@ -37,16 +38,24 @@ SoftmaxFactory = Callable[[Tensor, int, Targets | None], Softmax]
 
 class TorchSoftmax:
     def __init__(self, logits: Tensor, real: int, targets: Targets | None) -> None:
-        self.dtype, self.real = logits.dtype, real
-        logits = widen(logits)
+        self.dtype, self.real, self.weighted = logits.dtype, real, targets is not None
+        self.probabilities = logits = widen(logits)
+        """Already times the tokens' weights, if the targets are known."""
         logits[:, real:] = torch.finfo(logits.dtype).min  # Finite, because a share may be all padding.
-        peak = logits.amax(-1)
-        self.probabilities = torch.softmax(logits, -1, out=logits)
+        peaks, largest = logits.new_empty(2, len(logits))
+        weights = targets[1] if targets else torch.ones_like(peaks)
+        for rows, peak, probability, weight in blocks(logits, peaks, largest, weights[:, None]):
+            torch.amax(rows, -1, out=peak)
+            torch.amax(torch.softmax(rows, -1, out=rows), -1, out=probability)
+            if targets:
+                rows.mul_(weight)
         # The largest probability is exp(peak) over the sum, and is never small enough to lose digits.
-        self.log_sum = peak - self.probabilities.amax(-1).log_()
+        self.log_sum = peaks - largest.log_()
 
     def gradient(self, log_sum: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
-        gradient = self.probabilities.mul_(((self.log_sum - log_sum).exp_() * weights)[:, None])
+        gradient = self.probabilities
+        if not self.weighted:
+            gradient.mul_(((self.log_sum - log_sum).exp_() * weights)[:, None])
         own = (labels >= 0) & (labels < self.real)
         gradient.scatter_add_(1, (labels * own)[:, None], (-weights * own)[:, None].to(gradient.dtype))
         return gradient.to(self.dtype)
@@ -120,10 +129,12 @@ class _LinearCrossEntropy(torch.autograd.Function):
         d_hidden, d_weight = gradients_to_fill(ctx, hidden, weight, unscaled)
         alone = group is None or group.size() == 1
         size = slice_tokens(columns, hidden.is_cpu)
-        buffer = hidden.new_empty(min(size, len(hidden)), columns)
+        # To the softmax, any further columns are more padding.
+        buffer = hidden.new_empty(min(size, len(hidden)), spread_width(hidden, columns))
         for start in range(0, len(hidden), size):
             tokens = slice(start, start + size)
-            logits = torch.mm(hidden[tokens], weight.T, out=buffer[: len(hidden) - start])
+            logits = buffer[: len(hidden) - start]
+            torch.mm(hidden[tokens], weight.T, out=logits[:, :columns])
             label_logit = logits.gather(1, label_columns[tokens])[:, 0].to(wide) * own[tokens]
             softmax = make_softmax(
                 logits, real, (labels[tokens], token_weights[tokens]) if alone and not z_loss else None
@@ -143,6 +154,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
                 d_logits.scatter_add_(1, label_columns[tokens], (more * own[tokens])[:, None].to(d_logits.dtype))
             else:
                 d_logits = softmax.gradient(log_sum, labels[tokens], token_weights[tokens])
+            d_logits = d_logits[:, :columns]
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:

@@ -7,9 +7,9 @@ import torch.multiprocessing as mp
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels import Documents, cache_blocks, load_kernels
 from primus_hybrid.kernels.check import expectation, output_and_gradients, relative_error
-from primus_hybrid.kernels.chunked import recurrences
+from primus_hybrid.kernels.chunked import channel_decay
 from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
 
 CPU = torch.device("cpu")
@@ -48,13 +48,35 @@ def traffic(call):
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_hand_written_gradients_are_exact_in_fp64(operation, monkeypatch):
-    monkeypatch.setattr(recurrences, "CPU_SEGMENT_ELEMENTS", 2 * 64 * 64)  # The state crosses three segments.
+    monkeypatch.setattr(channel_decay, "CPU_SEGMENT_ELEMENTS", 2 * 64 * 64)  # Three segments.
+    monkeypatch.setattr(cache_blocks, "BLOCK_VALUES", 2**12)
     assert worst_error(sample(operation, packed_documents(2, 150, CPU, (3, 140, 200))).to(torch.float64)) < 1e-12
 
 
 @pytest.mark.parametrize("operation", SCANS)
 def test_fp32_is_accurate_to_its_rounding(operation):
     assert worst_error(sample(operation, packed_documents(1, 300, CPU, (31, 1, 260)))) < 1e-6
+
+
+@pytest.mark.parametrize("operation", ["causal_conv", "causal_conv_bias"])
+def test_onednns_convolution_keeps_documents_apart(operation):
+    """Only fp32 takes that path. Some documents are shorter than the filter."""
+    assert worst_error(sample(operation, packed_documents(2, 50, CPU, (1, 2, 40, 7)))) < 1e-6
+
+
+@pytest.mark.parametrize("operation", SCANS)
+def test_a_scan_without_gradients_gives_the_same_bits(operation):
+    """It then overwrites one state, where training keeps that of every chunk."""
+    call = sample(operation, packed_documents(2, 100, CPU))
+    constants = (x.detach() if torch.is_tensor(x) else x for x in call.arguments)
+    assert torch.equal(Call(call.method, tuple(constants)).run(KERNELS), call.run(KERNELS))
+
+
+def test_rows_that_fill_whole_pages_are_spread_without_a_trace():
+    samples = Samples(Documents.whole_rows(1, 300, CPU), torch.float32, HeadSizes())
+    gates = torch.randn(300, 1, 1024, generator=torch.Generator().manual_seed(0)).requires_grad_()
+    for call in (samples.linear_cross_entropy(1024, 1024, width=8), Call("swiglu", (gates,))):
+        assert worst_error(call) < 1e-6
 
 
 @pytest.mark.parametrize("decay", [-5.0, -30.0])

@@ -5,8 +5,7 @@ A document's first token has a decay of exactly 0, which is all that isolates do
 """
 
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -14,44 +13,35 @@ from torch import Tensor
 
 from primus_hybrid.kernels.chunked.channel_decay import ChannelDecay
 from primus_hybrid.kernels.chunked.pointwise import l2_normalise
-from primus_hybrid.kernels.chunked.scans import DeltaScan, LinearScan
+from primus_hybrid.kernels.chunked.scans import Scan, by_chunk
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.reference import widen
 
-CPU_SEGMENT_ELEMENTS = 2**19
-"""A CPU works through long inputs in segments of about this many values, which stay in its cache."""
 FORGET = -1e4
 """A log-decay whose exponential is 0 even in fp64, and which is finite so that masks can multiply it."""
 
-Segment = Callable[..., tuple[Tensor, Tensor]]
+
+def _padded(x: Tensor, chunk: int) -> Tensor:
+    """[B, S, H, D] with zeros up to the end of the last chunk."""
+    padding = -x.shape[1] % chunk
+    return F.pad(x, (0, 0, 0, 0, 0, padding)) if padding else x
 
 
-def _to_chunks(x: Tensor, groups: int, chunk: int, dtype: torch.dtype) -> Tensor:
-    """[B, S, H, D] to contiguous [N, B, groups, H / groups, C, D], padded with zeros."""
-    if padding := -x.shape[1] % chunk:
-        x = F.pad(x, (0, 0, 0, 0, 0, padding))
-    x = x.unflatten(2, (groups, -1)).unflatten(1, (-1, chunk)).permute(1, 0, 3, 4, 2, 5)
-    return x.to(dtype, memory_format=torch.contiguous_format).contiguous()
+def _to_chunks(x: Tensor, groups: int, chunk: int) -> Tensor:
+    """[B, S, H, D] as [N, B, G, R, C, D] in at least fp32. Where it can be, it is a view."""
+    return by_chunk(_padded(widen(x), chunk), groups, chunk)
 
 
-def _run_segments(segment: Segment, inputs: Sequence[Tensor], documents: Documents, chunk: int) -> Tensor:
-    """Feeds `segment(state, continues, q, k, v, ...)` the chunks of inputs [B, S, heads, D]; returns [B, S, H, V]."""
-    _, k, v = inputs[:3]
-    rows, length, heads, value_dim = v.shape
-    groups, key_dim = k.shape[2:]
-    dtype = torch.promote_types(v.dtype, torch.float32)
-    size = length
-    if v.is_cpu:
-        size = chunk * math.ceil(CPU_SEGMENT_ELEMENTS / (rows * chunk * heads * max(key_dim, value_dim)))
-    starts = (documents.positions == 0)[..., None, None]
-    state = v.new_zeros(rows * heads, key_dim, value_dim, dtype=dtype)
-    outputs = []
-    pieces = [x.split(size, dim=1) if size < length else (x,) for x in (starts, *inputs)]
-    for starts, *parts in zip(*pieces, strict=True):
-        continues = ~_to_chunks(starts, 1, chunk, torch.bool)
-        out, state = segment(state, continues, *(_to_chunks(x, groups, chunk, dtype) for x in parts))
-        outputs.append(out.unflatten(1, (rows, heads)).permute(1, 0, 3, 2, 4).to(v.dtype))
-    out = (torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]).contiguous().flatten(1, 2)
-    return out[:, :length] if out.shape[1] > length else out
+def _continues(documents: Documents, chunk: int) -> Tensor:
+    """[N, B, 1, 1, C, 1]: false at a document's first token."""
+    return ~by_chunk(_padded((documents.positions == 0)[..., None, None], chunk), 1, chunk).contiguous()
+
+
+def _scan(*operands: Tensor, v: Tensor, chunk: int) -> Tensor:
+    if not torch.is_grad_enabled():  # A Function cannot see this for itself.
+        operands, v = tuple(x.detach() for x in operands), v.detach()
+    out = Scan.apply(*operands, _padded(widen(v), chunk)).to(v.dtype)
+    return out[:, : v.shape[1]] if out.shape[1] > v.shape[1] else out
 
 
 @cache
@@ -80,43 +70,49 @@ def _head_decays(log_decay: Tensor, continues: Tensor) -> tuple[Tensor, Tensor, 
     return between, from_start.mT, to_end.mT
 
 
-def _merge_heads(*operands: Tensor) -> list[Tensor]:
-    return [x.flatten(1, 3) for x in operands]
-
-
-def _delta_segment(
-    unit: bool, state: Tensor, continues: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
-) -> tuple[Tensor, Tensor]:
-    scale = q.shape[-1] ** -0.5
-    q, k = (q * scale, k) if unit else (l2_normalise(q, scale), l2_normalise(k, 1.0))
-    if log_decay.shape[-1] > 1:
-        operands = ChannelDecay.apply(q, k, log_decay, continues)
-    else:
-        between, from_start, to_end = _head_decays(log_decay, continues)
-        scores = (q @ k.mT) * between, (k @ k.mT) * between
-        operands = *scores, q * from_start, k * from_start, k * to_end, from_start[..., -1:, :]
-    return DeltaScan.apply(*_merge_heads(*operands, v, beta), state)
+def _scan_with_head_decay(
+    readers: Tensor,
+    writers: Tensor,
+    log_decay: Tensor,
+    step: Tensor,
+    v: Tensor,
+    documents: Documents,
+    skip: Tensor | None = None,
+) -> Tensor:
+    """`step` [N, B, G, R, C, 1] scales what each token writes, and `skip` is added to the scores."""
+    chunk, reads = readers.shape[3:5]
+    between, from_start, to_end = _head_decays(log_decay, _continues(documents, chunk))
+    products = (readers.flatten(3, 4) @ writers.mT).unflatten(3, (1, chunk, reads))
+    weights = (between * step.mT)[..., None, :]
+    scores = products * weights if skip is None else torch.addcmul(skip, products, weights)
+    total = from_start[:, :, :, None, :, -1]
+    return _scan(readers, writers, scores, from_start, to_end * step, total, v=v, chunk=chunk)
 
 
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, chunk: int, unit: bool
 ) -> Tensor:
-    log_decay = log_decay if log_decay.dim() == 4 else log_decay[..., None]
-    return _run_segments(partial(_delta_segment, unit), (q, k, v, log_decay, beta[..., None]), documents, chunk)
+    """The scan solves for each token's error. What a token writes is beta times that, so beta scales the scores."""
+    groups, scale = k.shape[2], k.shape[3] ** -0.5
+    q, k = _to_chunks(q, groups, chunk), _to_chunks(k, groups, chunk)
+    q, k = (q.contiguous() * scale, k.contiguous()) if unit else (l2_normalise(q, scale), l2_normalise(k, 1.0))
+    beta = _to_chunks(beta[..., None], groups, chunk).contiguous()
+    if log_decay.dim() == 3:
+        q, k, log_decay = q.squeeze(3), k.squeeze(3), _to_chunks(log_decay[..., None], groups, chunk).contiguous()
+        return _scan_with_head_decay(torch.stack([q, k], dim=-2), k, log_decay, beta, v, documents)
+    operands = ChannelDecay.apply(q, k, _to_chunks(log_decay, groups, chunk), _continues(documents, chunk))
+    # Each head has decayed q and k in its own way, and so is a group of its own.
+    readers, writers, scores, total, beta = (x.flatten(2, 3) for x in (*operands, beta))
+    scores, beta = (scores * beta.mT[..., None, :]).unsqueeze(3), beta.unsqueeze(3)
+    return _scan(readers, writers, scores, torch.ones_like(beta), beta, total[..., None], v=v, chunk=chunk)
 
 
 def state_space(
     x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents, chunk: int
 ) -> Tensor:
+    """The step size and the skip connection go into the scores, so x takes no pass for either."""
     groups = b.shape[2]
-    rate = a.view(groups, -1, 1, 1)
-    skip = d.view(groups, -1, 1, 1) * torch.eye(chunk, dtype=d.dtype, device=d.device)
-
-    def segment(state: Tensor, continues: Tensor, c: Tensor, b: Tensor, x: Tensor, dt: Tensor) -> tuple[Tensor, Tensor]:
-        # The step size and the skip connection go into the small operands, so x is only ever multiplied by matrices.
-        between, from_start, to_end = _head_decays(dt * rate, continues)
-        scores = torch.addcmul(skip, c @ b.mT, between * dt.mT)
-        operands = scores, c * from_start, b * (to_end * dt), from_start[..., -1:, :], x
-        return LinearScan.apply(*_merge_heads(*operands), state)
-
-    return _run_segments(segment, (c, b, x, dt[..., None]), documents, chunk)
+    b, c, dt = (_to_chunks(tensor, groups, chunk).contiguous() for tensor in (b, c, dt[..., None]))
+    skip = d.view(groups, -1, 1, 1, 1) * torch.eye(chunk, dtype=d.dtype, device=d.device)[:, None]
+    log_decay = dt * a.view(groups, -1, 1, 1)
+    return _scan_with_head_decay(c.squeeze(3).unsqueeze(-2), b.squeeze(3), log_decay, dt, x, documents, skip)
