@@ -3,9 +3,19 @@
 from functools import lru_cache
 from typing import Any
 
+import torch
 from fla import utils
 from fla.ops.utils import cumsum, index
 from torch import Tensor
+
+CHUNK = 64
+"""Tokens, in all of FLA's scans."""
+WARP_SIZE = 64 if utils.IS_AMD else 32
+
+
+def processors(device: torch.device) -> int:
+    """The GPU's streaming multiprocessors or compute units; 1 in the interpreter."""
+    return utils.get_multiprocessor_count(device.index or 0)
 
 
 def scalar_decay_is_miscompiled() -> bool:

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.compat.pinned import send
+from primus_hybrid.compat.vendor import takes_amd_kernels
 
 
 def has_grouped_mm(x: Tensor, weight: Tensor) -> bool:
     """Whether there is a true grouped kernel. Elsewhere torch would loop too, after waiting for the device."""
     return (
         x.is_cuda
-        and torch.version.hip is None
+        and not takes_amd_kernels()
         and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
         and x.dtype == torch.bfloat16
         and len(x) > 0

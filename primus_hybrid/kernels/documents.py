@@ -55,10 +55,26 @@ class Documents:
         return int(self.host_offsets.diff().max())
 
     @cached_property
-    def positions(self) -> Tensor:
-        """[rows, length] int64 on the device: each token's position inside its document."""
+    def host_positions(self) -> Tensor:
+        """[rows, length] int64: each token's position inside its document."""
         index = torch.arange(self.length)
-        return send(index - (index * self.starts).cummax(1).values, self.device)
+        return index - (index * self.starts).cummax(1).values
+
+    @cached_property
+    def positions(self) -> Tensor:
+        """`host_positions` on the device."""
+        return send(self.host_positions, self.device)
+
+    @cached_property
+    def _chunk_edges(self) -> dict[int, Tensor]:
+        return {}
+
+    def chunk_edges(self, size: int) -> Tensor:
+        """[chunks + 1] int64 on the device: `host_offsets`, with each document cut after every `size` tokens."""
+        if size not in self._chunk_edges:
+            begins = (self.host_positions.flatten() % size == 0).nonzero()[:, 0]
+            self._chunk_edges[size] = send(torch.cat([begins, self.host_offsets[-1:]]), self.device)
+        return self._chunk_edges[size]
 
     def positions_in_share(self, rank: int, ranks: int) -> "Documents":
         """One rank's tokens for RoPE, which needs their positions in the whole documents."""

@@ -65,14 +65,30 @@ class Kernels(ABC):
         (0, 2); log_decay <= 0 in fp32, [B, S, H, K] for KDA or [B, S, H] for Gated DeltaNet.
         """
 
+    def kda(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        x: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        lower_bound: float | None,
+        beta: Tensor,
+        documents: Documents,
+        unit: bool = False,
+    ) -> Tensor:
+        """`delta_rule` under the `log_decay` of x."""
+        return self.delta_rule(q, k, v, self.log_decay(x, a_log, dt_bias, lower_bound), beta, documents, unit)
+
     @abstractmethod
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         """Mamba2's scan, `S = exp(dt a) S + dt x b^T` and `y = S c + d x`; returns [B, S, H, V].
 
         x [B, S, H, V]; dt [B, S, H] > 0, a [H] < 0 and d [H] in fp32; b and c [B, S, groups, state], each group
-        shared by consecutive heads.
+        shared by consecutive heads. Without d, the caller adds `d x`.
         """
 
     @abstractmethod
@@ -105,6 +121,13 @@ class Kernels(ABC):
     @abstractmethod
     def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
         """`x * silu(gate)`, RMS-normalised within each of `groups` runs of channels. x, gate [..., C], weight [C]."""
+
+    def skip_gate_norm(
+        self, y: Tensor, x: Tensor, d: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int
+    ) -> Tensor:
+        """`gate_then_norm` of Mamba2's `y + d x`. y and x [..., C]; d [H] in fp32, each for C / H channels."""
+        skipped = (x.unflatten(-1, (len(d), -1)) * d[:, None]).flatten(-2)
+        return self.gate_then_norm(y + skipped, gate, weight, eps, groups).to(y.dtype)
 
     @abstractmethod
     def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
@@ -139,3 +162,8 @@ class Kernels(ABC):
         `z_loss` times the squared logarithm of the softmax's sum is added to each loss in the sum, and not in [N].
         `unscaled` promises that the sum's own gradient will be 1, so the weight's can go to `main_grad` at once.
         """
+
+
+METHODS = Kernels.__abstractmethods__ | {"kda", "skip_gate_norm"}
+"""All that may launch a kernel."""
+SCANS = ("delta_rule", "kda", "state_space")

@@ -75,8 +75,12 @@ class RecordingKernels(Kernels):
         self._record_scan("kda" if log_decay.dim() == 4 else "gdn", k, v, documents)
         return self.inner.delta_rule(q, k, v, log_decay, beta, documents, unit)
 
+    def kda(self, q: Tensor, k: Tensor, v: Tensor, *others: Any, **settings: Any) -> Tensor:
+        self._record_scan("kda", k, v, next(it for it in others if isinstance(it, Documents)))
+        return self.inner.kda(q, k, v, *others, **settings)
+
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         self._record_scan("state_space", b, x, documents)
         return self.inner.state_space(x, dt, a, b, c, d, documents)
@@ -99,6 +103,7 @@ class RecordingKernels(Kernels):
     rms_norm = _forwarded("rms_norm")
     norm_then_gate = _forwarded("norm_then_gate")
     gate_then_norm = _forwarded("gate_then_norm")
+    skip_gate_norm = _forwarded("skip_gate_norm")
     swiglu = _forwarded("swiglu")
     linear_cross_entropy = _forwarded("linear_cross_entropy")
 

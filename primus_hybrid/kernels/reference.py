@@ -5,12 +5,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed import ProcessGroup
+from torch.utils.checkpoint import checkpoint
 
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.fp8 import EmulatedFp8, Fp8Linear
 from primus_hybrid.kernels.interface import GateActivation, Kernels
 
 L2_NORM_EPS = 1e-6
+SCORES_AT_ONCE, FEWEST_QUERIES = 1 << 26, 64
+"""Attention takes long rows a block of queries at a time, and makes their scores again going backward."""
 
 
 def widen(x: Tensor) -> Tensor:
@@ -92,7 +95,7 @@ class ReferenceKernels(Kernels):
         return torch.stack(outputs, dim=1).to(v.dtype)
 
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         rows, _, heads, value_dim = x.shape
         b, c = _share_heads(widen(b), heads), _share_heads(widen(c), heads)
@@ -103,16 +106,28 @@ class ReferenceKernels(Kernels):
         for x_t, b_t, c_t, decay_t in zip(*tokens, strict=True):
             state = decay_t[..., None, None] * state + x_t[..., None] * b_t[..., None, :]
             outputs.append((state * c_t[..., None, :]).sum(-1))
-        return (torch.stack(outputs, dim=1) + d[:, None] * widen(x)).to(x.dtype)
+        y = torch.stack(outputs, dim=1)
+        return (y if d is None else y + d[:, None] * widen(x)).to(x.dtype)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
-        heads, earlier = q.shape[2], k.shape[1] - q.shape[1]
-        scores = torch.einsum("bihk,bjhk->bhij", widen(q), _share_heads(widen(k), heads)) * scale
-        index = torch.arange(k.shape[1], device=q.device)
-        lag = index[earlier:, None] - index
-        visible = (lag >= 0) & (lag <= documents.positions[:, earlier:, None]) & (lag < (window or len(index)))
-        weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
-        return torch.einsum("bhij,bjhv->bihv", weights, _share_heads(widen(v), heads)).to(v.dtype)
+        (rows, queries, heads, _), keys = q.shape, k.shape[1]
+        wide_k, wide_v = (_share_heads(widen(x), heads) for x in (k, v))
+
+        def attend(q: Tensor, first: int) -> Tensor:
+            """For the queries of the tokens from `first` on."""
+            stop = first + q.shape[1]
+            scores = torch.einsum("bihk,bjhk->bhij", q, wide_k[:, :stop]) * scale
+            index = torch.arange(stop, device=q.device)
+            lag = index[first:, None] - index
+            visible = (lag >= 0) & (lag <= documents.positions[:, first:stop, None]) & (lag < (window or keys))
+            weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
+            return torch.einsum("bhij,bjhv->bihv", weights, wide_v[:, :stop])
+
+        block = max(SCORES_AT_ONCE // (rows * heads * keys), FEWEST_QUERIES)
+        if queries <= block:
+            return attend(widen(q), keys - queries).to(v.dtype)
+        blocks = zip(widen(q).split(block, 1), range(keys - queries, keys, block), strict=True)
+        return torch.cat([checkpoint(attend, *it, use_reentrant=False) for it in blocks], 1).to(v.dtype)
 
     def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:
         if plain := x.shape[-1] - 2 * table.shape[-1]:

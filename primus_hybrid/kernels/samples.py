@@ -136,6 +136,10 @@ class Samples:
         beta = self.uniform(0.05, 0.95, *self.values[:3])
         return Call("delta_rule", (q, k, v, self._leaf(-rates, fp32=True), beta, self.documents))
 
+    def gated_kda(self, lower_bound: float | None = None) -> Call:
+        q, k, v, _, beta, _ = self.delta_rule(per_channel=False).arguments
+        return Call("kda", (q, k, v, *self.log_decay(lower_bound).arguments, beta, self.documents))
+
     def state_space(self) -> Call:
         heads = self.sizes.heads
         dt, a = self._leaf(self._rates(heads), fp32=True), self.uniform(-2, -1, heads, fp32=True)
@@ -169,6 +173,11 @@ class Samples:
         x, gate = self.normal(*self.tokens, self.channels), self._slice(self.channels)
         return Call("gate_then_norm", (x, gate, self.uniform(0.5, 1.5, self.channels), 1e-5, self.sizes.key_heads))
 
+    def skip_gate_norm(self) -> Call:
+        y, d = self.normal(*self.tokens, self.channels), self.normal(self.sizes.heads, fp32=True)
+        x, *others = self.gate_then_norm().arguments
+        return Call("skip_gate_norm", (y, x, d, *others))
+
     def swiglu(self, limit: float | None = None) -> Call:
         return Call("swiglu", (self.normal(*self.tokens, 2 * self.channels), limit))
 
@@ -197,6 +206,8 @@ OPERATIONS: dict[str, Callable[[Samples], Call]] = {
     "log_decay": Samples.log_decay,
     "log_decay_bounded": lambda samples: samples.log_decay(lower_bound=-5.0),
     "kda": lambda samples: samples.delta_rule(per_channel=True),
+    "kda_gated": Samples.gated_kda,
+    "kda_gated_bounded": lambda samples: samples.gated_kda(lower_bound=-5.0),
     "gdn": lambda samples: samples.delta_rule(per_channel=False),
     "state_space": Samples.state_space,
     "attention": Samples.attention,
@@ -208,6 +219,7 @@ OPERATIONS: dict[str, Callable[[Samples], Call]] = {
     "norm_then_sigmoid_gate": lambda samples: samples.norm_then_gate("sigmoid"),
     "norm_then_silu_gate": lambda samples: samples.norm_then_gate("silu"),
     "gate_then_norm": Samples.gate_then_norm,
+    "skip_gate_norm": Samples.skip_gate_norm,
     "swiglu": Samples.swiglu,
     "swiglu_limited": lambda samples: samples.swiglu(limit=1.0),
     "grouped_linear": Samples.grouped_linear,

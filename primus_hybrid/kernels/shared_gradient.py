@@ -74,10 +74,10 @@ class _Split(torch.autograd.Function):
 
 
 def split_projection(x: Tensor, widths: Sequence[int]) -> tuple[Tensor, ...]:
-    """`x.split(widths, -1)` for a contiguous x. A kernel that reads a part may ask for its `gradient_place`."""
+    """`x.split(widths, -1)` for a new x. A kernel that reads a part may ask for its `gradient_place`."""
     if len(widths) == 1:
         return (x,)
-    buffer = _Buffer(int(x.storage_offset()) + x.numel())
+    buffer = _Buffer(x.untyped_storage().nbytes() // x.itemsize)
     parts = _Split.apply(x, list(widths), buffer)
     for part in parts:
         vars(part)["gradient_buffer"] = buffer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.documents import Documents
-from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.interface import METHODS, Kernels
 from primus_hybrid.kernels.shared_gradient import has_place
 
 ALIGNMENT = 128
@@ -90,7 +90,7 @@ class UseRecorder:
 
     def __getattr__(self, name: str) -> Any:
         attribute = getattr(self._kernels, name)
-        if name not in Kernels.__abstractmethods__:
+        if name not in METHODS:
             return attribute
 
         def record(*args: Any, **kwargs: Any) -> Any:

@@ -136,8 +136,10 @@ class Layer(MegatronModule):
         """The result of a linear that `column` made, in parts of these widths."""
         if isinstance(linear, Fp8ColumnLinear):
             return linear(x, widths)[0]
-        whole = linear(x)[0]
-        return split_projection(whole, widths) if self.kernels.fuses("convolution") else whole.split(list(widths), -1)
+        if not self.kernels.fuses("convolution"):
+            return linear(x)[0].split(list(widths), -1)
+        whole, _ = linear(x, aligned_rows=True) if isinstance(linear, ColumnLinear) else linear(x)
+        return split_projection(whole, widths)
 
     def convolve(
         self,

@@ -26,8 +26,14 @@ class DeltaMixer(RecurrentMixer):
         self.o_norm = self.parameter("o_norm")
         self.o_proj = self.row("o_proj")
 
-    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+        """The delta rule, under the decay that comes of that part of the projection."""
         raise NotImplementedError
+
+    @property
+    def unit(self) -> bool:
+        """Whether `convolve` has normalised q and k."""
+        return self.kernels.fuses("convolution")
 
     def gate(self, projected: Tensor) -> Tensor:
         return projected
@@ -39,16 +45,14 @@ class DeltaMixer(RecurrentMixer):
             # The convolution will keep a copy of its part. Views would keep the whole projection beside it.
             gate, decay = gate.contiguous(), decay.contiguous()
         q, k, v = self.convolve(qkv, self.conv, None, documents, self.key_dim, self.key_copies)
-        unit = {"unit": True} if self.kernels.fuses("convolution") else {}
         beta = self.to_heads(beta, documents).float().sigmoid()
-        out = self.kernels.delta_rule(
+        out = self.scan(
             q.unflatten(-1, (-1, self.key_dim)),
             k.unflatten(-1, (-1, self.key_dim)),
             v.unflatten(-1, (-1, self.value_dim)),
-            self.log_decay(decay, documents),
+            decay,
             2 * beta if self.context.model.linear_allow_neg_eigval else beta,
             documents,
-            **unit,
         )
         out = self.kernels.norm_then_gate(
             self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),
@@ -70,12 +74,15 @@ class KDA(DeltaMixer):
         self.g_b_proj = self.column("g_b_proj", from_latent=True) if shape.low_rank else None
         self.g_bias = self.parameter("g_bias") if shape.gate_bias else None
 
-    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
         if self.f_b_proj is not None:
-            projected = self.f_b_proj(self.whole_latent(projected))[0]
-        projected = self.to_heads(projected, documents).unflatten(-1, (-1, self.key_dim))
+            decay = self.f_b_proj(self.whole_latent(decay))[0]
+        decay = self.to_heads(decay, documents).unflatten(-1, (-1, self.key_dim))
         a_log, dt_bias = self.for_own_heads(self.A_log), self.for_own_heads(self.dt_bias)
-        return self.kernels.log_decay(projected, a_log, dt_bias, self.lower_bound)
+        if self.kernels.fuses("decay"):
+            return self.kernels.kda(q, k, v, decay, a_log, dt_bias, self.lower_bound, beta, documents, self.unit)
+        log_decay = self.kernels.log_decay(decay, a_log, dt_bias, self.lower_bound)
+        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.unit)
 
     def gate(self, projected: Tensor) -> Tensor:
         if self.g_b_proj is not None:
@@ -86,9 +93,11 @@ class KDA(DeltaMixer):
 class GDN(DeltaMixer):
     gate_activation = "silu"
 
-    def log_decay(self, projected: Tensor, documents: Documents) -> Tensor:
-        projected = self.to_heads(projected, documents)
+    def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+        decay = self.to_heads(decay, documents)
         a_log, dt_bias = self.for_own_heads(self.A_log), self.for_own_heads(self.dt_bias)
         if self.kernels.fuses("gates"):
-            return self.kernels.log_decay(projected[..., None], a_log, dt_bias, None).squeeze(-1)
-        return -a_log.exp() * F.softplus(projected.float() + dt_bias)
+            log_decay = self.kernels.log_decay(decay[..., None], a_log, dt_bias, None).squeeze(-1)
+        else:
+            log_decay = -a_log.exp() * F.softplus(decay.float() + dt_bias)
+        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.unit)

@@ -17,6 +17,9 @@ from primus_hybrid.kernels import Kernels
 from primus_hybrid.kernels.main_grad import add_product, main_grad_of
 from primus_hybrid.kernels.shared_gradient import split_projection
 
+ROW_ALIGNMENT = 16
+"""Elements. Triton reads 16 bytes at a time only from rows whose stride this divides, and otherwise 2."""
+
 
 def _gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Any]:
     """All ranks' tokens, in the buffer that Megatron keeps for this, once the second result has been waited for."""
@@ -27,17 +30,25 @@ def _gather(x: Tensor, group: ProcessGroup) -> tuple[Tensor, Any]:
 class _Linear(torch.autograd.Function):
     """`group` sums the input's gradient. With `shared_out`, its ranks each hold a share of the tokens.
 
-    Going backward, each exchange runs beside a product.
+    With `padded`, the result's rows begin at multiples of `ROW_ALIGNMENT`. Going backward, each exchange runs
+    beside a product.
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, group: ProcessGroup | None, shared_out: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, group: ProcessGroup | None, shared_out: bool, padded: bool
+    ) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.main_grad, ctx.group, ctx.shared_out = main_grad_of(weight), group, shared_out
         if group and shared_out:
             x, gathering = _gather(x, group)
             gathering.wait()
-        return x @ weight.T
+        if not padded:
+            return x @ weight.T
+        shape = (*x.shape[:-1], len(weight) + -len(weight) % ROW_ALIGNMENT)
+        out = x.new_empty(shape)[..., : len(weight)].detach()
+        torch.mm(x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
+        return out
 
     @staticmethod
     @once_differentiable
@@ -53,10 +64,14 @@ class _Linear(torch.autograd.Function):
             summing = dist.reduce_scatter_tensor(d_x, d_whole, group=group, async_op=True)
         elif group and d_x is not None:
             summing = dist.all_reduce(d_x, group=group, async_op=True)
-        add_product(ctx.main_grad, d_out.T, whole.reshape(len(d_out), -1))
+        d_weight, inputs = None, whole.reshape(len(d_out), -1)
+        if ctx.main_grad is not None:
+            add_product(ctx.main_grad, d_out.T, inputs)
+        elif ctx.needs_input_grad[1]:
+            d_weight = d_out.T @ inputs
         if summing:
             summing.wait()
-        return d_x, None, None, None
+        return d_x, d_weight, None, None, None
 
 
 def _summed(x: Tensor, group: ProcessGroup, shared_out: bool) -> Tensor:
@@ -70,18 +85,19 @@ def _summed(x: Tensor, group: ProcessGroup, shared_out: bool) -> Tensor:
 
 
 class ColumnLinear(tp.ColumnParallelLinear):
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        if main_grad_of(self.weight) is None:
+    def forward(self, x: Tensor, *args: Any, aligned_rows: bool = False, **kwargs: Any) -> tuple[Tensor, None]:
+        padded = aligned_rows and len(self.weight) % ROW_ALIGNMENT != 0
+        if main_grad_of(self.weight) is None and not padded:
             return super().forward(x, *args, **kwargs)
         group = self.tp_group if self.tp_group.size() > 1 else None
-        return _Linear.apply(x, self.weight, group, self.sequence_parallel), None
+        return _Linear.apply(x, self.weight, group, self.sequence_parallel, padded), None
 
 
 class RowLinear(tp.RowParallelLinear):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         if main_grad_of(self.weight) is None:
             return super().forward(x)
-        return _summed(_Linear.apply(x, self.weight, None, False), self.tp_group, self.sequence_parallel), None
+        return _summed(_Linear.apply(x, self.weight, None, False, False), self.tp_group, self.sequence_parallel), None
 
 
 class _InFp8:

@@ -63,6 +63,10 @@ class StatePassing:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._kernels, name)
 
+    def fuses(self, fusion: str) -> bool:
+        """`delta_rule` pads the log-decay, so that has to exist."""
+        return fusion != "decay" and self._kernels.fuses(fusion)
+
     def _with_earlier_tokens(self, x: Tensor, count: int, share: Part) -> tuple[Tensor, Documents]:
         """The first rank is given the last one's tokens, which its first document never sees."""
         ends = gather_from_sequence_parallel_region(x[:, -count:].contiguous(), group=self._group)
@@ -116,7 +120,9 @@ class StatePassing:
         from_zero, reach = own.transpose(0, 1).split([values, width], -1)
         return torch.baddbmm(from_zero, reach.contiguous(), state.to(out.dtype)).transpose(0, 1)[None]
 
-    def state_space(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, share: Part) -> Tensor:
+    def state_space(
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, share: Part
+    ) -> Tensor:
         """M is one number a head, so B and the entering state's part are one product each."""
         from_zero = self._kernels.state_space(x, dt, a, b, c, d, share)
         x, dt, b, c = (tensor.squeeze(0) for tensor in (x, dt, b, c))

@@ -70,7 +70,7 @@ def test_any_length(kernels, operation, length):
 
 
 @pytest.mark.parametrize("sizes", [HeadSizes(4, 2, 24, 12), HeadSizes(1, 1, 32, 32)], ids=["grouped", "single"])
-@pytest.mark.parametrize("operation", [*SCANS, *FUSED, "attention", "gate_then_norm", "log_decay"])
+@pytest.mark.parametrize("operation", [*SCANS, *FUSED, "attention", "gate_then_norm", "skip_gate_norm", "kda_gated"])
 def test_head_sizes(kernels, operation, sizes):
     assert_matches(kernels, sample(operation, packed_documents(2, 20, CPU, (7, 33)), sizes=sizes))
 
@@ -120,8 +120,10 @@ def test_documents_are_isolated(kernels, operation):
     assert relative_error(out.detach(), alone) < 1e-5
 
 
-@pytest.mark.parametrize("taps", [2, 7])
-def test_fused_convolution_over_many_tiles_and_other_widths(kernels, taps):
+@pytest.mark.parametrize("taps", [1, 2, 7])
+def test_fused_convolution_over_many_tiles_and_other_widths(kernels, taps, monkeypatch):
+    if kernels.name == "fla":
+        monkeypatch.setattr("primus_hybrid.kernels.gpu.convolution.RUN", 5)
     call = sample("conv_split", packed_documents(1, 270, CPU, (1, 28, 2, 200)), sizes=HeadSizes(1, 1, 128, 8))
     x, weight, *others = call.arguments
     weight = torch.rand(len(weight), taps, generator=torch.Generator().manual_seed(0)).requires_grad_()
@@ -130,8 +132,8 @@ def test_fused_convolution_over_many_tiles_and_other_widths(kernels, taps):
 
 def test_fused_norm_with_several_tiles_a_program(kernels, monkeypatch):
     if kernels.name == "fla":
-        monkeypatch.setattr("primus_hybrid.kernels.gpu.norms.PROGRAMS", 2)
-    for operation in ("add_rms_norm", "norm_then_sigmoid_gate"):
+        monkeypatch.setattr("primus_hybrid.kernels.gpu.tiles.processors", lambda device: 1)
+    for operation in ("add_rms_norm", "norm_then_sigmoid_gate", "skip_gate_norm"):
         assert_matches(kernels, sample(operation, Documents.whole_rows(1, 37, CPU), sizes=HeadSizes(3, 1, 8, 96)))
 
 
@@ -146,7 +148,20 @@ def test_fused_fp8_casts(kernels, monkeypatch, dtype):
         assert_matches(kernels, call)
 
 
-@pytest.mark.parametrize("operation", ["kda", "gdn"])
+@pytest.mark.parametrize(("bound", "shift"), [(None, 300), (-5.0, 300), (-5.0, -300), (-12.0, 300)])
+def test_fused_decay_at_its_extremes(kernels, bound, shift):
+    """Half of the channels are at an end of the range. Beyond -5, FLA's kernels for a bounded decay would overflow."""
+    call = Samples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(1, 1, 16, 16)).gated_kda(bound)
+    call.arguments[3].detach()[..., ::2] += shift
+    assert_matches_or_vanishes(kernels, call)
+
+
+def test_fused_mamba_scan_leaves_the_skip_to_its_caller(kernels):
+    call = sample("state_space", packed_documents(1, 20, CPU, (7, 33)), sizes=HeadSizes(6, 2, 24, 16))
+    assert_matches(kernels, Call(call.method, (*call.arguments[:5], None, call.arguments[6])))
+
+
+@pytest.mark.parametrize("operation", ["kda_gated", "gdn"])
 def test_kept_scan_states(kernels, monkeypatch, operation):
     monkeypatch.setattr(kernels, "keep_states", True, raising=False)
     assert_matches(kernels, sample(operation, packed_documents(1, 72, CPU, (5, 67)), sizes=HeadSizes(1, 1, 16, 16)))

@@ -32,9 +32,10 @@ class ChunkedKernels(ReferenceKernels):
         return recurrences.delta_rule(q, k, v, log_decay, beta, documents, self.chunk, unit)
 
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
-        return recurrences.state_space(x, dt, a, b, c, d, documents, self.chunk)
+        skip = torch.zeros_like(a) if d is None else d
+        return recurrences.state_space(x, dt, a, b, c, skip, documents, self.chunk)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         return attention(q, k, v, scale, documents, self.unfused, window)

@@ -3,35 +3,34 @@
 import torch
 from fla.modules.causal_conv1d import causal_conv1d
 from fla.modules.norm.fused_norm_gate import rms_norm_gated
+from fla.modules.norm.l2norm import l2norm
 from fla.modules.norm.layernorm import rms_norm
 from fla.modules.norm.layernorm_gated import rmsnorm_fn
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from fla.ops.gla import chunk_gla
-from fla.ops.kda import chunk_kda
 from fla.ops.simple_gla import chunk_simple_gla
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.compat import fla_quirks
+from primus_hybrid.compat.fla_kda import SAFE_GATE_BOUND, KdaScan
+from primus_hybrid.compat.fla_quirks import CHUNK
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.chunked import ChunkedKernels
 from primus_hybrid.kernels.cross_entropy import linear_cross_entropy
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.fp8 import Fp8Linear
 from primus_hybrid.kernels.gpu.convolution import ConvSplit
+from primus_hybrid.kernels.gpu.decay import STRONGEST_DECAY, LogDecay
 from primus_hybrid.kernels.gpu.experts import grouped_linear
 from primus_hybrid.kernels.gpu.fp8 import TritonFp8
-from primus_hybrid.kernels.gpu.gates import LogDecay, ScaleHeads
+from primus_hybrid.kernels.gpu.kda import GatedKda, Kda
+from primus_hybrid.kernels.gpu.mamba import ScaleHeads, SkipGateNorm, SpreadGroups
 from primus_hybrid.kernels.gpu.norms import AddNorm, NormThenGate
 from primus_hybrid.kernels.gpu.rope import Rotate
 from primus_hybrid.kernels.gpu.softmax import FusedSoftmax, TritonSoftmax
 from primus_hybrid.kernels.gpu.swiglu import SwiGLU
 from primus_hybrid.kernels.interface import GateActivation
-
-FLA_CHUNK = 64
-STRONGEST_DECAY = -18.0
-"""FLA subtracts running sums of the log-decay, so one huge term costs its neighbours their precision. The exponential
-of this floor is already below fp32's rounding."""
 
 
 def _require_32_bit_offsets(what: str, elements: int) -> None:
@@ -42,11 +41,23 @@ def _require_32_bit_offsets(what: str, elements: int) -> None:
         )
 
 
-def _require_small_scan(v: Tensor, key_dim: int, documents: Documents) -> None:
+def _require_small_scan(v: Tensor, key_dim: int) -> None:
+    """The states do not count, although many documents make them the largest tensor: their offsets have 64 bits."""
     rows, length, heads, value_dim = v.shape
-    chunks = rows * length // FLA_CHUNK + len(documents.host_offsets) - 1
-    per_head = max(rows * length * max(key_dim, value_dim, FLA_CHUNK), chunks * key_dim * value_dim)
-    _require_32_bit_offsets("a recurrent layer", heads * per_head)
+    _require_32_bit_offsets("a recurrent layer", rows * length * heads * max(key_dim, value_dim, CHUNK))
+
+
+def _rates(a_log: Tensor, x: Tensor) -> Tensor:
+    """Of each channel of x [B, S, H, K]."""
+    return a_log.exp()[:, None].expand(x.shape[-2:]).flatten().contiguous()
+
+
+def _unit_length(q: Tensor, k: Tensor, unit: bool) -> tuple[Tensor, Tensor]:
+    return (q, k) if unit else (l2norm(q.contiguous()), l2norm(k.contiguous()))
+
+
+def _for_each_head(x: Tensor, heads: int) -> Tensor:
+    return x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
 def _end_to_end(documents: Documents, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -90,34 +101,60 @@ class FlaKernels(ChunkedKernels):
         return ConvSplit.apply(x, weight, bias, widths, head_dim, copies, documents.positions)
 
     def log_decay(self, x: Tensor, a_log: Tensor, dt_bias: Tensor, lower_bound: float | None) -> Tensor:
-        # Never inside FLA's kernels: that mode has given NaN gradients on ROCm.
-        rates = a_log.exp()[:, None].expand(x.shape[-2:]).flatten()
-        return LogDecay.apply(x, rates.contiguous(), dt_bias.contiguous(), lower_bound)
+        return LogDecay.apply(x, _rates(a_log, x), dt_bias.contiguous(), lower_bound)
 
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
-        _require_small_scan(v, k.shape[-1], documents)
+        _require_small_scan(v, k.shape[-1])
         # A 16-bit KDA run skips the floor: it would copy the layer's largest tensor to gain less than it rounds away.
         if log_decay.dim() == 3 or v.dtype == torch.float32:
             log_decay = log_decay.clamp(min=STRONGEST_DECAY)
-        scan = chunk_kda if log_decay.dim() == 4 else chunk_gated_delta_rule
+        if log_decay.dim() == 4:
+            inputs = _end_to_end(documents, *_unit_length(q, k, unit), v, log_decay, beta)
+            scan = KdaScan.over(_boundaries(documents), safe_gate=False, keep_states=self.keep_states)
+            return Kda.apply(*inputs, scan).view(v.shape)
         inputs = _end_to_end(documents, q, k, v, log_decay, beta)
         settings = {"use_qk_l2norm_in_kernel": not unit, "disable_recompute": self.keep_states}
-        return scan(*inputs, **settings, **_boundaries(documents))[0].view(v.shape)
+        return chunk_gated_delta_rule(*inputs, **settings, **_boundaries(documents))[0].view(v.shape)
+
+    def kda(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        x: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        lower_bound: float | None,
+        beta: Tensor,
+        documents: Documents,
+        unit: bool = False,
+    ) -> Tensor:
+        # The decay is never FLA's own: that has given NaN gradients on ROCm.
+        _require_small_scan(v, k.shape[-1])
+        inputs = _end_to_end(documents, *_unit_length(q, k, unit), v, x, beta)
+        decay = _rates(a_log, x), dt_bias.contiguous(), documents.chunk_edges(CHUNK), lower_bound
+        safe_gate = lower_bound is not None and lower_bound >= SAFE_GATE_BOUND
+        scan = KdaScan.over(_boundaries(documents), safe_gate, self.keep_states)
+        return GatedKda.apply(*inputs, *decay, scan).view(v.shape)
 
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
-        _require_small_scan(x, b.shape[-1], documents)
-        x = x.contiguous()
-        b, c = (y[:, :, :, None].expand(-1, -1, -1, x.shape[2] // y.shape[2], -1).flatten(2, 3) for y in (b, c))
+        _require_small_scan(x, b.shape[-1])
+        values = x = x.contiguous()
+        if self.fuses("mamba"):
+            keys, queries = SpreadGroups.apply(b, c, dt)
+        else:
+            keys, queries = (_for_each_head(it, x.shape[2]) for it in (b, c))
+            values = ScaleHeads.apply(x, dt, None)
         log_decay, scan = (dt * a).clamp(min=STRONGEST_DECAY), chunk_simple_gla
         if self.broadcast_decay:
-            log_decay, scan = log_decay[..., None].expand_as(b), chunk_gla
-        inputs = _end_to_end(documents, c, b, ScaleHeads.apply(x, dt, None), log_decay)
-        out = scan(*inputs, scale=1.0, **_boundaries(documents))[0]
-        return ScaleHeads.apply(x, d.expand_as(dt), out.view(x.shape))
+            log_decay, scan = log_decay[..., None].expand_as(keys), chunk_gla
+        inputs = _end_to_end(documents, queries, keys, values, log_decay)
+        y = scan(*inputs, scale=1.0, **_boundaries(documents))[0].view(x.shape)
+        return y if d is None else ScaleHeads.apply(x, d.expand_as(dt), y)
 
     def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:
         if not self.fuses("rope"):
@@ -142,6 +179,12 @@ class FlaKernels(ChunkedKernels):
     def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
         _require_32_bit_offsets("a gated norm", x.numel())
         return rmsnorm_fn(x, weight, None, gate, eps, group_size=x.shape[-1] // groups, norm_before_gate=False)
+
+    def skip_gate_norm(
+        self, y: Tensor, x: Tensor, d: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int
+    ) -> Tensor:
+        factors = d[:, None].expand(-1, len(weight) // len(d)).flatten()
+        return SkipGateNorm.apply(y, x, factors, gate, weight, eps, groups)
 
     def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
         # The routed experts' tokens come as a matrix, and their products are not in FP8.

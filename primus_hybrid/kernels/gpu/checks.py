@@ -4,6 +4,7 @@ None of these kernels takes the number of tokens as a constant or is tuned by it
 Values are drawn on the host, and the random state is left alone.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, pairwise
@@ -39,20 +40,24 @@ def embedding_errors(width: int, dtype: torch.dtype, device: torch.device) -> Er
 
 
 def main_grad_errors(kernels: Kernels, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Errors:
-    """The experts' weight gradient, where it is added to a `main_grad` that already holds something."""
+    """The experts' weight gradient, added to a `main_grad` that holds something, aligned and unaligned."""
     normal, (experts, outputs, inputs) = _normal(device), shape
     counts = _uneven(experts)
     x, d_out = (normal(int(counts.sum()), width).to(dtype) for width in (inputs, outputs))
-    weight = torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
-    before = normal(outputs, inputs)
-    total = vars(weight)["main_grad"] = before.repeat(experts, 1, 1)
-    offer_main_grad(weight)
-    with torch.enable_grad():
-        kernels.grouped_linear(x, weight, counts).backward(d_out)
-    if weight.grad is not None:
-        total += weight.grad
-    parts = zip(total, d_out.split(counts.tolist()), x.split(counts.tolist()), strict=True)
-    return {"main_grad": max(relative_error(ours, before + d.float().T @ y.float()) for ours, d, y in parts)}
+    before, buffer = normal(outputs, inputs), torch.empty(math.prod(shape) + 1, device=device)
+
+    def error(total: Tensor) -> float:
+        weight = torch.zeros(shape, dtype=dtype, device=device, requires_grad=True)
+        vars(weight)["main_grad"] = total.copy_(before)
+        offer_main_grad(weight)
+        with torch.enable_grad():
+            kernels.grouped_linear(x, weight, counts).backward(d_out)
+        if weight.grad is not None:
+            total += weight.grad
+        parts = zip(total, d_out.split(counts.tolist()), x.split(counts.tolist()), strict=True)
+        return max(relative_error(ours, before + d.float().T @ y.float()) for ours, d, y in parts)
+
+    return {"main_grad": error(buffer[:-1].view(shape)), "unaligned main_grad": error(buffer[1:].view(shape))}
 
 
 def _carrying_errors(

@@ -1,4 +1,8 @@
-"""A recurrent mixer's convolution, SiLU, split and L2 norm, in one pass each way."""
+"""A recurrent mixer's convolution, SiLU, split and L2 norm, in one pass each way.
+
+Each row of a program's tile walks along a run of tokens. A thread keeps the taps, the last inputs, the unfinished
+gradients and the weights' sums of its channels in registers, so the loop reads nothing twice.
+"""
 
 from typing import Any
 
@@ -8,18 +12,21 @@ import triton.language as tl
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from primus_hybrid.kernels.gpu.tiles import TILE_ELEMENTS, as_rows
+from primus_hybrid.kernels.gpu.tiles import as_rows, sigmoid_of, walking_tile
 from primus_hybrid.kernels.reference import L2_NORM_EPS
 from primus_hybrid.kernels.shared_gradient import gradient_place
 
 EPSILON = tl.constexpr(L2_NORM_EPS)
-TILES_A_PROGRAM = 8
-"""Going backward. A program writes one sum for the weights, however many tiles it takes."""
+RUN = 64
+"""Tokens, at most. Going backward a run also visits the few tokens after it, whose gradients reach into it."""
 
 
 @triton.jit
-def _one_part(
+def _walk(
     common: tl.tuple,
+    bias: tl.tensor,
+    d_x: tl.tensor,
+    sums: tl.tensor,
     part: tl.tensor,
     index: tl.tensor,
     FIRST: tl.constexpr,
@@ -28,71 +35,82 @@ def _one_part(
     COPIES: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
-    STEPS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
-    x: tl.tensor,
-    bias: tl.tensor,
-    d_x: tl.tensor,
-    sums: tl.tensor,
 ) -> None:
-    """Works on the `index`th run of `SPAN` channels of the part, which begins at channel `FIRST`.
+    """Works on the `index`th `SPAN` channels of the part, which begins at channel `FIRST`.
 
-    Unless `COPIES` is 0, that run is a head to normalise, and the part holds so many copies of it.
+    Unless `COPIES` is 0, they are a head to normalise, and the part holds so many copies of it.
+    The tuples have an entry for each lag, from 0 on.
     """
-    weight, positions, rows, stride, d_stride = common
-    lane, step_in = tl.arange(0, WIDTH)[None, :], tl.arange(0, HEIGHT)[:, None]
-    column = index * SPAN + lane
+    x, weight, positions, rows, run, stride, d_stride = common
     TIMES: tl.constexpr = COPIES if COPIES > 0 else 1
-    channel, real = FIRST + column, (lane < SPAN) & (column < COLUMNS)
-    # A token's gradient comes from the tokens after it, so going backward the tiles overlap.
-    own: tl.constexpr = HEIGHT if d_x is None else HEIGHT - TAPS + 1
-    slot = tl.arange(0, triton.next_power_of_2(TAPS + 1))[:, None]
-    totals = tl.zeros([triton.next_power_of_2(TAPS + 1), WIDTH], tl.float32)
-    start = tl.program_id(0).to(tl.int64) * STEPS * own
-    for step in range(tl.minimum(tl.cdiv(rows - start, own), STEPS).to(tl.int32)):
-        row = start + step * own + step_in
-        position = tl.load(positions + row, row < rows, -1)
-        mixed = tl.zeros([HEIGHT, WIDTH], tl.float32)
-        if bias is not None:
-            mixed += tl.load(bias + channel, real, 0).to(tl.float32)
-        for lag in tl.static_range(TAPS):
-            earlier = tl.load(x + (row - lag) * stride + channel, real & (position >= lag), 0).to(tl.float32)
-            mixed += earlier * tl.load(weight + channel * TAPS + (TAPS - 1 - lag), real, 0).to(tl.float32)
-        sigmoid = tl.sigmoid(mixed)
-        out = mixed * sigmoid
-        at, inside = part + (row * COLUMNS + index * SPAN) * TIMES + lane, real & (row < rows)
+    lane = tl.arange(0, WIDTH)[None, :]
+    channel = FIRST + index * SPAN + lane
+    # Where it can, a load goes without a mask, which is a branch on gfx942. So rows are clamped, and masked later.
+    if SPAN == WIDTH and COLUMNS % SPAN == 0:
+        real = tl.full([1, WIDTH], True, tl.int1)
+    else:
+        real = (lane < SPAN) & (index * SPAN + lane < COLUMNS)
+    first = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]) * run
+    zeros = tl.zeros([HEIGHT, WIDTH], tl.float32)
+    offset = zeros if bias is None else zeros + tl.load(bias + channel, real, 0).to(tl.float32)
+
+    taps, inputs, d_inputs, d_taps, d_offset = (), (), (), (), zeros
+    for lag in tl.static_range(TAPS):
+        before = tl.minimum(tl.maximum(first - 1 - lag, 0), rows - 1)
+        earlier = tl.load(x + before * stride + channel, real, 0)
+        taps += (tl.load(weight + channel * TAPS + (TAPS - 1 - lag), real, 0).to(tl.float32),)
+        inputs += (earlier.to(tl.float32),)
+        d_inputs += (zeros,)
+        d_taps += (zeros,)
+
+    for step in range(run if d_x is None else run + TAPS - 1):
+        is_token, row = first + step < rows, tl.minimum(first + step, rows - 1)
+        at = part + (row * COLUMNS + index * SPAN) * TIMES + lane
+        position = tl.where(is_token, tl.load(positions + row).to(tl.int32), 0)
+        window = (tl.load(x + row * stride + channel, real, 0).to(tl.float32),)
+        mixed = offset + window[0] * taps[0]
+        for lag in tl.static_range(1, TAPS):
+            window += (tl.where(position >= lag, inputs[lag - 1], 0.0),)
+            mixed += window[lag] * taps[lag]
+        inputs = window
+        sigmoid = sigmoid_of(mixed)
+        opened = mixed * sigmoid
+        out = opened
         if COPIES > 0:
-            shrink = tl.rsqrt(tl.sum(out * out, 1) + EPSILON)[:, None]
-            out *= shrink
+            shrink = tl.rsqrt(tl.sum(opened * opened, 1) + EPSILON)[:, None]
+            out = opened * shrink
+
         if d_x is None:
             for copy in tl.static_range(TIMES):
-                tl.store(at + copy * SPAN, out, inside)
+                tl.store(at + copy * SPAN, out, real & is_token)
         else:
-            d_out = tl.zeros([HEIGHT, WIDTH], tl.float32)
-            for copy in tl.static_range(TIMES):
-                d_out += tl.load(at + copy * SPAN, inside, 0).to(tl.float32)
+            d_out = tl.load(at, real, 0).to(tl.float32)
+            for copy in tl.static_range(1, TIMES):
+                d_out += tl.load(at + copy * SPAN, real, 0).to(tl.float32)
             if COPIES > 0:
                 d_out = (d_out - out * tl.sum(d_out * out, 1)[:, None]) * shrink
-            d_mixed = d_out * sigmoid * (1 + mixed * (1 - sigmoid))
-            d_own = tl.where(step_in < own, d_mixed, 0.0)
-            totals += tl.where(slot == TAPS, tl.sum(d_own, 0)[None, :], 0.0)
-            d_input = tl.zeros([HEIGHT, WIDTH], tl.float32)
-            for lag in tl.static_range(TAPS):
-                earlier = tl.load(x + (row - lag) * stride + channel, real & (position >= lag), 0).to(tl.float32)
-                totals += tl.where(slot == TAPS - 1 - lag, tl.sum(d_own * earlier, 0)[None, :], 0.0)
-                tap = tl.load(weight + channel * TAPS + (TAPS - 1 - lag), real, 0).to(tl.float32)
-                sent = tl.where(position >= lag, d_mixed * tap, 0.0)
-                if lag > 0:
-                    sent = tl.gather(sent, tl.broadcast_to((step_in + lag) % HEIGHT, [HEIGHT, WIDTH]), 0)
-                d_input += sent
-            tl.store(d_x + row * d_stride + channel, d_input, inside & (step_in < own))
+            d_mixed = d_out * (sigmoid + opened * (1 - sigmoid))
+            d_own = tl.where(is_token & (step < run), d_mixed, 0.0)  # The next run adds the rest to its own sums.
+            d_offset += d_own
+            new_d_inputs, new_d_taps = (d_mixed * taps[0],), (d_taps[0] + d_own * window[0],)
+            for lag in tl.static_range(1, TAPS):
+                new_d_inputs += (d_inputs[lag - 1] + tl.where(position >= lag, d_mixed, 0.0) * taps[lag],)
+                new_d_taps += (d_taps[lag] + d_own * window[lag],)
+            d_inputs, d_taps = new_d_inputs, new_d_taps
+            done = first + step - (TAPS - 1)
+            tl.store(d_x + done * d_stride + channel, d_inputs[TAPS - 1], real & (step >= TAPS - 1) & (done < rows))
+
     if d_x is not None:
-        own_sums = sums + (tl.program_id(0).to(tl.int64) * (TAPS + 1) + slot) * CHANNELS
-        tl.store(own_sums + channel, totals, real & (slot <= TAPS))
+        own_sums = sums + tl.program_id(0).to(tl.int64) * (TAPS + 1) * CHANNELS + channel
+        for lag in tl.static_range(TAPS):
+            tl.store(own_sums + (TAPS - 1 - lag) * CHANNELS, tl.sum(d_taps[lag], 0)[None, :], real)
+        if bias is not None:
+            tl.store(own_sums + TAPS * CHANNELS, tl.sum(d_offset, 0)[None, :], real)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "run"])
 def conv_split_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -104,6 +122,7 @@ def conv_split_kernel(
     d_x: tl.tensor,
     sums: tl.tensor,
     rows: tl.tensor,
+    run: tl.tensor,
     stride: tl.tensor,
     d_stride: tl.tensor,
     A: tl.constexpr,
@@ -112,37 +131,35 @@ def conv_split_kernel(
     SPAN: tl.constexpr,
     COPIES: tl.constexpr,
     TAPS: tl.constexpr,
-    STEPS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Writes the three parts, of A, B and C channels. Given `d_x`, it reads their gradients from there instead."""
-    common = weight, positions, rows, stride, d_stride
+    common = x, weight, positions, rows, run, stride, d_stride
     in_first = tl.program_id(1)
     in_second = in_first - (A + SPAN - 1) // SPAN
     in_third = in_second - (B + SPAN - 1) // SPAN
     ALL: tl.constexpr = A + B + C
     if in_second < 0:
-        _one_part(common, first, in_first, 0, A, SPAN, COPIES, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _walk(common, bias, d_x, sums, first, in_first, 0, A, SPAN, COPIES, ALL, TAPS, HEIGHT, WIDTH)
     elif in_third < 0:
-        _one_part(common, second, in_second, A, B, SPAN, COPIES, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _walk(common, bias, d_x, sums, second, in_second, A, B, SPAN, COPIES, ALL, TAPS, HEIGHT, WIDTH)
     else:
-        _one_part(common, third, in_third, A + B, C, WIDTH, 0, ALL, TAPS, STEPS, HEIGHT, WIDTH, x, bias, d_x, sums)
+        _walk(common, bias, d_x, sums, third, in_third, A + B, C, WIDTH, 0, ALL, TAPS, HEIGHT, WIDTH)
 
 
 def _launch(ctx: Any, inputs: tuple[Any, ...], parts: list[Tensor], d_x: Tensor | None) -> Tensor | None:
     """Going backward it gives each program's sums [programs, taps + 1, channels], the last of which is the bias's."""
     x, weight = inputs[:2]
-    (rows, channels), taps, span = x.shape, weight.shape[1], ctx.head_dim or 64
-    width = triton.next_power_of_2(span)
-    height = max(TILE_ELEMENTS // width, triton.next_power_of_2(4 * taps))
-    steps, own = (1, height) if d_x is None else (TILES_A_PROGRAM, height - taps + 1)
-    across = sum(map(triton.cdiv, ctx.widths, (span, span, width)))
-    grid = triton.cdiv(rows, steps * own), across
+    (rows, channels), taps, span = x.shape, weight.shape[1], ctx.head_dim or 128
+    size = walking_tile(span)
+    height, width = size["HEIGHT"], size["WIDTH"]
+    run = min(RUN, triton.cdiv(rows, height))
+    grid = triton.cdiv(rows, height * run), sum(map(triton.cdiv, ctx.widths, (span, span, width)))
     sums = None if d_x is None else x.new_empty(grid[0], taps + 1, channels, dtype=torch.float32)
     strides = x.stride(0), 0 if d_x is None else d_x.stride(0)
-    sizes = *ctx.widths, span, ctx.copies if ctx.head_dim else 0, taps, steps, height, width
-    conv_split_kernel[grid](*inputs, *parts, d_x, sums, rows, *strides, *sizes, num_warps=8)
+    sizes = *ctx.widths, span, ctx.copies if ctx.head_dim else 0, taps
+    conv_split_kernel[grid](*inputs, *parts, d_x, sums, rows, run, *strides, *sizes, **size)
     return sums
 
 

@@ -13,6 +13,8 @@ from primus_hybrid.compat.pinned import send
 
 TILES = {2: {"SIDE": 128, "DEPTH": 64, "num_warps": 8}, 4: {"SIDE": 64, "DEPTH": 32, "num_warps": 4}}
 """By the bytes of a value. A program owns SIDE x SIDE of the result, and sums DEPTH terms at a time."""
+GRADIENT_DEPTH = 32
+"""For the weight's gradient, whose two factors both pass through shared memory."""
 STAGES = 2
 """More can hang an MI300X, and would not fit its shared memory."""
 
@@ -46,7 +48,7 @@ def grouped_product_kernel(
     tl.store(out + row * COLUMNS + column, result, is_row & is_column)
 
 
-# A `main_grad` lies wherever its neighbours in Megatron's buffer leave it.
+# A `main_grad` lies anywhere in a buffer of any size, so only ALIGNED may tell one binary from another.
 @triton.jit(do_not_specialize=["total", "bounds"])
 def grouped_weight_gradient_kernel(
     d_out: tl.tensor,
@@ -56,22 +58,35 @@ def grouped_weight_gradient_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     ADD: tl.constexpr,
+    ALIGNED: tl.constexpr,
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Writes or adds `d_out.T @ x` over each expert's tokens to total [E, OUTPUTS, INPUTS]."""
+    """Writes or adds `d_out.T @ x` over each expert's tokens to total [E, OUTPUTS, INPUTS].
+
+    ALIGNED says that 16 divides the address of every row of `total`.
+    """
     across: tl.constexpr = (INPUTS + SIDE - 1) // SIDE
     expert = tl.program_id(1).to(tl.int64)
     first, stop = tl.load(bounds + expert), tl.load(bounds + expert + 1)
-    row = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)[:, None]
+    row = tl.program_id(0) // across * SIDE + tl.arange(0, SIDE)
     column = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)[None, :]
+    # Within a step the offsets have 32 bits and never change. Only the two pointers move.
+    term, tokens = tl.arange(0, DEPTH)[:, None], (stop - first).to(tl.int32)
+    d_out += first * OUTPUTS
+    x += first * INPUTS
     result = tl.zeros((SIDE, SIDE), tl.float32)
-    for start in range(0, (stop - first).to(tl.int32), DEPTH):
-        token = first + start + tl.arange(0, DEPTH)
-        left = tl.load(d_out + token[None, :] * OUTPUTS + row, (token[None, :] < stop) & (row < OUTPUTS), 0)
-        right = tl.load(x + token[:, None] * INPUTS + column, (token[:, None] < stop) & (column < INPUTS), 0)
-        result = tl.dot(left, right, result, input_precision="ieee")
-    place, inside = total + (expert * OUTPUTS + row) * INPUTS + column, (row < OUTPUTS) & (column < INPUTS)
+    for start in range(0, tokens, DEPTH):
+        is_token = term < tokens - start
+        left = tl.load(d_out + (term * OUTPUTS + row[None, :]), is_token & (row[None, :] < OUTPUTS), 0)
+        right = tl.load(x + (term * INPUTS + column), is_token & (column < INPUTS), 0)
+        result = tl.dot(tl.trans(left), right, result, input_precision="ieee")
+        d_out += DEPTH * OUTPUTS
+        x += DEPTH * INPUTS
+    place = total + (expert * OUTPUTS + row[:, None]) * INPUTS + column
+    inside = (row[:, None] < OUTPUTS) & (column < INPUTS)
+    if ALIGNED:
+        place = tl.multiple_of(place, [1, 16])
     if ADD:
         inside &= first < stop
         result += tl.load(place, inside, 0)
@@ -99,10 +114,12 @@ def _multiply(x: Tensor, weight: Tensor, strips: Tensor, transposed: bool) -> Te
 
 
 def _weight_gradient(d_out: Tensor, x: Tensor, total: Tensor, bounds: Tensor, add: bool) -> None:
-    (experts, outputs, inputs), tile = total.shape, TILES[x.itemsize]
+    (experts, outputs, inputs), tile = total.shape, TILES[x.itemsize] | {"DEPTH": GRADIENT_DEPTH}
     if len(x):
         grid = (triton.cdiv(outputs, tile["SIDE"]) * triton.cdiv(inputs, tile["SIDE"]), experts)
-        grouped_weight_gradient_kernel[grid](d_out, x, total, bounds, outputs, inputs, add, **tile, num_stages=STAGES)
+        aligned = total.data_ptr() % 16 == 0 and inputs * total.itemsize % 16 == 0
+        settings = outputs, inputs, add, aligned
+        grouped_weight_gradient_kernel[grid](d_out, x, total, bounds, *settings, **tile, num_stages=STAGES)
     elif not add:
         total.zero_()
 

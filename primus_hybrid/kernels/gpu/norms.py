@@ -10,11 +10,8 @@ from torch.autograd.function import once_differentiable
 
 from primus_hybrid.kernels.fp8 import Cast, with_cast
 from primus_hybrid.kernels.gpu.fp8 import cast_arguments, inverse, scale_for
-from primus_hybrid.kernels.gpu.tiles import as_rows, whole_rows
+from primus_hybrid.kernels.gpu.tiles import as_rows, share_tiles, sigmoid_of, whole_rows
 from primus_hybrid.kernels.shared_gradient import gradient_place
-
-PROGRAMS = 1024
-"""At most, going backward. Each writes one sum for the weight."""
 
 
 @triton.jit(do_not_specialize=["rows", "steps"])
@@ -46,7 +43,7 @@ def norm_kernel(
     column = tl.arange(0, triton.next_power_of_2(COLUMNS))[None, None, :]
     channel = head * COLUMNS + column
     gain = tl.load(weight + column, column < COLUMNS, 0).to(tl.float32)
-    d_gain = tl.zeros([1, 1, triton.next_power_of_2(COLUMNS)], tl.float32)
+    d_gain = tl.zeros([HEIGHT, triton.next_power_of_2(HEADS), triton.next_power_of_2(COLUMNS)], tl.float32)
     for step in range(steps):
         row = (tl.program_id(0).to(tl.int64) * steps + step) * HEIGHT + tl.arange(0, HEIGHT)[:, None, None]
         at, inside = row * (HEADS * COLUMNS) + channel, (row < rows) & (head < HEADS) & (column < COLUMNS)
@@ -56,12 +53,12 @@ def norm_kernel(
             rounded = (values + tl.load(addend + at, inside, 0).to(tl.float32)).to(total.dtype.element_ty)
             tl.store(total + at, rounded, inside)
             values = rounded.to(tl.float32)
-        shrink = tl.rsqrt(tl.sum(values * values, 2, keep_dims=True) / COLUMNS + eps)
+        shrink = tl.rsqrt(tl.sum(values * values, 2, keep_dims=True) * (1 / COLUMNS) + eps)
         unit = values * shrink
         opening = 1.0
         if gate is not None:
             raw = tl.load(gate + row * gate_stride + channel, inside, 0).to(tl.float32)
-            sigmoid = tl.sigmoid(raw)
+            sigmoid = sigmoid_of(raw)
             opening = raw * sigmoid if SILU else sigmoid
         if d_out is None:
             out = unit * gain * opening
@@ -71,9 +68,9 @@ def norm_kernel(
                 slope = sigmoid + opening * (1 - sigmoid) if SILU else sigmoid * (1 - sigmoid)
                 tl.store(d_gate + row * d_gate_stride + channel, d_product * unit * gain * slope, inside)
             d_scaled = d_product * opening
-            d_gain += tl.sum(tl.sum(d_scaled * unit, 0, keep_dims=True), 1, keep_dims=True)
+            d_gain += d_scaled * unit
             d_unit = d_scaled * gain
-            out = (d_unit - unit * (tl.sum(d_unit * unit, 2, keep_dims=True) / COLUMNS)) * shrink
+            out = (d_unit - unit * (tl.sum(d_unit * unit, 2, keep_dims=True) * (1 / COLUMNS))) * shrink
             if addend is not None:
                 out += tl.load(addend + at, inside, 0).to(tl.float32)
         stored = out.to(result.dtype.element_ty)
@@ -84,7 +81,8 @@ def norm_kernel(
             tl.store(scales + row, scale, row < rows)
             tl.store(narrow + at, (wide * inverse(scale)).to(narrow.dtype.element_ty), inside)
     if d_out is not None:
-        tl.store(sums + tl.program_id(0).to(tl.int64) * COLUMNS + column, d_gain, column < COLUMNS)
+        own_sum = tl.sum(tl.sum(d_gain, 0, keep_dims=True), 1, keep_dims=True)
+        tl.store(sums + tl.program_id(0).to(tl.int64) * COLUMNS + column, own_sum, column < COLUMNS)
 
 
 def _launch(
@@ -105,8 +103,7 @@ def _launch(
     columns = len(weight)
     rows = x.numel() // (heads * columns)
     (tiles, _), size = whole_rows(rows, triton.next_power_of_2(heads) * triton.next_power_of_2(columns))
-    steps = 1 if d_out is None else triton.cdiv(tiles, PROGRAMS)
-    programs = triton.cdiv(tiles, steps)
+    programs, steps = (tiles, 1) if d_out is None else share_tiles(tiles, x.device)
     result, cast = x.new_empty(x.shape), Cast.empty(rows, heads * columns, fp8, x) if fp8 else None
     sums = None if d_out is None else x.new_empty(programs, columns, dtype=torch.float32)
     tensors = x, weight, addend, total, gate, d_gate, d_out, sums, result

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from primus_hybrid.kernels.fp8 import Cast, with_cast
 from primus_hybrid.kernels.gpu.fp8 import cast_arguments, inverse, scale_for
-from primus_hybrid.kernels.gpu.tiles import tile, tiling, whole_rows
+from primus_hybrid.kernels.gpu.tiles import sigmoid_of, tile, tiling, whole_rows
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -32,7 +32,7 @@ def swiglu_kernel(
     single, double = row * columns + column, row * 2 * columns + column
     gate = tl.load(x + double, inside, 0).to(tl.float32)
     up = tl.load(x + double + columns, inside, 0).to(tl.float32)
-    sigmoid = tl.sigmoid(gate)
+    sigmoid = sigmoid_of(gate)
     opening = gate * sigmoid
     opening_slope = sigmoid + opening * (1 - sigmoid)
     up_slope = 1.0

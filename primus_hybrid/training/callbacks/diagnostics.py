@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from primus_hybrid.checkpoint import WEIGHT
 from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.kernels.documents import Part
+from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.kernels.states import delta_rule_state, state_space_state
 from primus_hybrid.layers.sublayer import Sublayer
 from primus_hybrid.model.optimizer import squared_norm
@@ -90,17 +91,42 @@ class _WatchedKernels:
             found.append(own)
         return found
 
+    @torch.no_grad()
+    def _note_delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
+    ) -> None:
+        if self._note_decay(log_decay):
+            state = delta_rule_state(*self._measured(documents, q, k, v, log_decay, beta))
+            self._sums.add_squares(f"state_rms/{self._label}", state)
+
     def delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
-        with torch.no_grad():
-            if self._note_decay(log_decay):
-                state = delta_rule_state(*self._measured(documents, q, k, v, log_decay, beta))
-                self._sums.add_squares(f"state_rms/{self._label}", state)
+        self._note_delta_rule(q, k, v, log_decay, beta, documents)
         return self._kernels.delta_rule(q, k, v, log_decay, beta, documents, unit)
 
+    def kda(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        x: Tensor,
+        a_log: Tensor,
+        dt_bias: Tensor,
+        lower_bound: float | None,
+        beta: Tensor,
+        documents: Documents,
+        unit: bool = False,
+    ) -> Tensor:
+        """The fused kernel never makes the log-decay. The reference does, and launches nothing unchecked."""
+        with torch.no_grad():
+            for row in (slice(index, index + 1) for index in range(len(x))):
+                log_decay = ReferenceKernels().log_decay(x[row], a_log, dt_bias, lower_bound)
+                self._note_delta_rule(q[row], k[row], v[row], log_decay, beta[row], documents)
+        return self._kernels.kda(q, k, v, x, a_log, dt_bias, lower_bound, beta, documents, unit)
+
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         with torch.no_grad():
             if self._note_decay(dt * a):
