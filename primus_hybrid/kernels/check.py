@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.full_size import NOT_BY_TOKEN, FullSize
-from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.interface import SCANS, Kernels
+from primus_hybrid.kernels.layouts import layouts_of
 from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.kernels.samples import (
     OPERATIONS,
@@ -24,6 +26,10 @@ from primus_hybrid.kernels.uses import Use
 
 ROWS, LENGTH = 2, 150
 """More than two of any back end's chunks, and a multiple of none."""
+BLOCK_TOKENS = 256
+"""Each run of so many tokens is held to the tolerance, so that a fault in a few is not lost among the others."""
+ELEMENTS_AT_ONCE = 1 << 24
+"""A model's output matrix in fp64, or a micro-batch's activations in fp32, would take gigabytes."""
 
 
 @dataclass(frozen=True)
@@ -51,15 +57,31 @@ def _length(parts: Iterable[Tensor]) -> Tensor:
     return torch.stack([part.norm() for part in parts]).norm()
 
 
-def relative_error(actual: Tensor, expected: Tensor, stray: Tensor | float = 0) -> float:
-    """The length of the difference, and of `stray`, over the length of `expected`."""
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """The length of the difference over the length of `expected`."""
     if actual.shape != expected.shape:
         return torch.inf
-    # In parts, because a model's output matrix in fp64 would take gigabytes.
-    left, right = (x.flatten().split(1 << 24) for x in (actual, expected))
+    left, right = (x.flatten().split(ELEMENTS_AT_ONCE) for x in (actual, expected))
     difference = _length(a.double() - b.double() for a, b in zip(left, right, strict=True))
-    error = (difference + stray) / _length(part.double() for part in right).clamp(min=1e-30)
+    error = difference / _length(part.double() for part in right).clamp(min=1e-30)
     return float(error.nan_to_num(torch.inf, torch.inf))
+
+
+def _worst_block_error(actual: Tensor, sample: Tensor, source: Tensor) -> float:
+    """The largest relative error of a block of `actual` [tokens, ...], which should equal `sample[source]`.
+
+    A block whose values are small is measured against the average block.
+    """
+    if actual.shape[1:] != sample.shape[1:]:
+        return torch.inf
+    actual, sample = actual.reshape(len(actual), -1), sample.reshape(len(sample), -1)
+    step = max(ELEMENTS_AT_ONCE // max(sample.shape[1], 1), 1)
+    pairs = zip(actual.split(step), source.split(step), strict=True)
+    differences = torch.cat([(part - sample[index]).square().sum(1) for part, index in pairs])
+    by_token = torch.stack([differences, sample.square().sum(1)[source]])
+    wrong, right = F.pad(by_token, (0, -len(source) % BLOCK_TOKENS)).view(2, -1, BLOCK_TOKENS).sum(2)
+    errors = (wrong / torch.maximum(right, right.mean()).clamp(min=1e-30)).sqrt()
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 
 def output_and_gradients(call: Call, kernels: Kernels, d_out: Tensor) -> list[Tensor]:
@@ -69,19 +91,57 @@ def output_and_gradients(call: Call, kernels: Kernels, d_out: Tensor) -> list[Te
     return [out.detach(), *map(with_cast_error, torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype)))]
 
 
-def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor, list[Tensor]]:
-    """A gradient for the output that bf16 holds exactly, and the reference's `output_and_gradients` for it.
+def _output_gradient(out: Tensor) -> Tensor:
+    """One that bf16 holds exactly. It is noise plus the output itself.
 
-    It is noise plus the output itself. With noise alone, a gradient that is one sum over all tokens could come out
-    near 0 by chance, and its rounding would look like a fault.
+    With noise alone, a gradient that is one sum over all tokens could come out near 0 by chance, and its rounding would
+    look like a fault.
     """
-    call = call.to(dtype)
-    with torch.enable_grad():
-        out = call.run(ReferenceKernels())
     noise = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
-    d_out = (noise + out.detach() / out.detach().square().mean().sqrt().clamp(min=1e-30)).bfloat16().to(dtype)
-    gradients = torch.autograd.grad(out, call.leaves(), d_out.to(out.dtype))
-    return d_out, [out.detach(), *gradients]
+    return (noise + out.detach() / out.detach().square().mean().sqrt().clamp(min=1e-30)).bfloat16().to(out.dtype)
+
+
+@torch.enable_grad()
+def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor, list[Tensor]]:
+    """A gradient for the output, and the reference's `output_and_gradients` for it."""
+    call = call.to(dtype)
+    out = call.run(ReferenceKernels())
+    d_out = _output_gradient(out)
+    return d_out, [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out)]
+
+
+@torch.enable_grad()
+def _expectation_of_repeats(full: FullSize) -> tuple[Tensor, dict[str, Tensor]]:
+    """A gradient for the sample's output, and the reference's results by name.
+
+    Those that have a value for each token are the sample's. The others are sums over all the repeats.
+    """
+    call, counts = full.sample.to(torch.float32), full.repeats.counts
+    out, leaves = call.run(ReferenceKernels()), dict(zip(full.leaf_names, call.leaves(), strict=True))
+    d_out = _output_gradient(out)
+
+    def gradients(d_out: Tensor, names: list[str]) -> dict[str, Tensor]:
+        found = torch.autograd.grad(out, [leaves[name] for name in names], d_out, retain_graph=True)
+        return dict(zip(names, found, strict=True))
+
+    if out.dim() == 0:  # The loss, whose sample is weighted by the counts already.
+        right = gradients(d_out, full.leaf_names)
+        right["hidden"] /= counts.to(out)[:, None]
+        return d_out, {"output": out.detach(), **right}
+
+    periodic = full.sample_by_token(d_out)[full.repeats.phase.to(out.device)]
+    d_out = periodic.view(out.shape)
+    right = gradients(d_out, full.leaf_names)
+    if shared := [name for name in leaves if name in NOT_BY_TOKEN]:
+        # A gradient times a count would round otherwise in FP8, so there the tokens of each count take a pass.
+        in_fp8 = full.use.method == "fp8_linear"
+        passes = [(count, counts == count) for count in counts.unique().tolist()] if in_fp8 else [(1, counts)]
+        right |= dict.fromkeys(shared, torch.zeros(()))
+        for factor, weights in passes:
+            weighted = periodic * weights.to(out).view(-1, *[1] * (periodic.dim() - 1))
+            for name, gradient in gradients(weighted.view(out.shape), shared).items():
+                right[name] = right[name] + factor * gradient
+    return d_out, {"output": out.detach(), **right}
 
 
 def check_errors(name: str, tolerance: float, errors: Callable[[], dict[str, float]]) -> KernelCheck:
@@ -117,25 +177,41 @@ def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> Ker
     return check_call(f"{use}, with earlier keys", call, kernels, tolerance_for(device, use.input.dtype))
 
 
+def _errors_at_full_size(full: FullSize, kernels: Kernels) -> Callable[[], dict[str, float]]:
+    """The reference runs now, and the kernel when the result is called."""
+    d_sample, right = _expectation_of_repeats(full)
+
+    def error(name: str, actual: Tensor) -> float:
+        if name in NOT_BY_TOKEN or actual.dim() == 0:
+            return relative_error(actual, right[name])
+        return _worst_block_error(full.by_token(actual), full.sample_by_token(right[name]), full.source)
+
+    def errors() -> dict[str, float]:
+        d_out = full.repeated(d_sample.bfloat16()) if d_sample.dim() else d_sample
+        results = output_and_gradients(full.call, kernels, d_out)
+        labels = ["output", *(f"gradient of {name}" for name in full.leaf_names)]
+        found = {label: error(name, actual) for label, name, actual in zip(labels, right, results, strict=True)}
+        if full.use.method in SCANS:  # They sum in a fixed order, so only a race can change a bit.
+            again = output_and_gradients(full.call, kernels, d_out)
+            for label, first, second in zip(labels, results, again, strict=True):
+                if (first != second).any():
+                    found[f"{label} differs from run to run"] = torch.inf
+        return found
+
+    return errors
+
+
 def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
     """Checks the very kernels that this use launches, forward and backward."""
     if use.method == "attention" and use.input.shape[1] < dict(use.arguments)["k"].shape[1]:
         return _check_late_queries(use, kernels, device)
-    sample = FullSize(use, device)
-    d_out, (right_out, *right_gradients) = expectation(sample.part)
-    by_token = d_out.dim() > 0  # The loss is one sum, in which the other tokens weigh nothing.
 
-    def errors() -> dict[str, float]:
-        out, *gradients = output_and_gradients(sample.call, kernels, sample.spread(d_out) if by_token else d_out)
-        # Any output that is not finite makes this NaN.
-        found = {"output": relative_error(sample.take(out) if by_token else out, right_out, (out * 0).sum())}
-        for name, actual, right in zip(sample.leaf_names, gradients, right_gradients, strict=True):
-            part, stray = (actual, 0.0) if name in NOT_BY_TOKEN else (sample.take(actual), sample.elsewhere(actual))
-            found[f"gradient of {name}"] = relative_error(part, right, stray)
-        return found
+    def check(documents: Documents | None) -> KernelCheck:
+        full = FullSize(use, documents, device)
+        tolerance = max(tolerance_for(device, x.dtype) for x in full.call.leaves())
+        return check_errors(str(use), tolerance, _errors_at_full_size(full, kernels))
 
-    types = [x.dtype for x in sample.call.leaves()]
-    return check_errors(str(use), max(tolerance_for(device, dtype) for dtype in types), errors)
+    return max(map(check, layouts_of(use, device)), key=lambda it: it.error)
 
 
 def iter_checks(
@@ -175,7 +251,7 @@ def check_kernels(
 ) -> list[KernelCheck]:
     """Checks the named `OPERATIONS` (all by default), on whole rows and on packed documents.
 
-    The names may map to head sizes. With a `micro_batch` of (rows, length), the kernels run at that size and the
-    reference on a few of its tokens. The random state is left alone.
+    The names may map to head sizes. With a `micro_batch` of (rows, length), the kernels run at that size on
+    repeats of a sample, and the reference on the sample. The random state is left alone.
     """
     return list(iter_checks(kernels, device, dtype, operations, packed, micro_batch))

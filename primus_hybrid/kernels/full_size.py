@@ -1,24 +1,23 @@
-"""Repeats one use of a kernel at its full size on seeded values, for a comparison on a few of its tokens.
+"""Repeats one use of a kernel at its full size on seeded values, for a comparison of all its tokens.
 
 FLA chooses and tunes its kernels by the size of the input, and the reference is far too slow for that size. So the
-kernel gets a whole micro-batch, and only the chosen tokens' outputs get a gradient. Those tokens must then give what
-the reference gives on them alone, and no other token may get a gradient.
+kernel gets a whole micro-batch of `Repeats`, and the reference only the sample that they repeat.
 """
 
 import math
-from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
-from primus_hybrid.kernels.samples import Call, binding_window, decay_levels, packed_documents
+from primus_hybrid.kernels.interface import SCANS
+from primus_hybrid.kernels.repeats import LONE_TOKENS, PERIOD, Repeats
+from primus_hybrid.kernels.samples import Call, binding_window, decay_levels
 from primus_hybrid.kernels.shared_gradient import with_place
 from primus_hybrid.kernels.uses import DocumentLayout, TensorLayout, Use
 
-TOKENS = 300
-"""Several of any back end's chunks, and a multiple of none."""
 NOT_BY_TOKEN = ("weight", "bias", "a_log", "dt_bias", "a", "d", "counts", "table")
 RANGES = {
     "bias": (-0.5, 0.5),
@@ -31,39 +30,37 @@ RANGES = {
 }
 """Of uniform values, by the argument's name."""
 EXPERT_SHARES = (37, 0, 1, 90, 0)
+FORGETTING = range(46, 54)
+"""The tokens of each period at which a scan forgets its state, so that no token reaches as far as a period."""
+FORGETTING_VALUES = {("delta_rule", "log_decay"): -2.0, ("kda", "x"): 9.0, ("state_space", "dt"): 2.0}
+"""Each gives a log-decay of -2 or less, whatever is drawn from the `RANGES`."""
+STRONG_BOUND = -5.0
+"""It replaces a weaker bound on the log-decay, which would not let a scan forget. The kernels are the same."""
 
 
 class FullSize:
-    """`call` is the whole call, and `part` the same call on the tokens that are compared."""
+    """`call` is the whole call, and `sample` the same call on the tokens that it repeats."""
 
-    def __init__(self, use: Use, device: torch.device) -> None:
-        self.use = use = use.with_rows(max(use.input.shape[0], TOKENS)) if use.routed else use
-        self.device, self.layouts = device, dict(use.arguments)
+    def __init__(self, use: Use, documents: Documents | None, device: torch.device) -> None:
+        self.use = use = use.with_rows(max(use.input.shape[0], LONE_TOKENS)) if use.routed else use
+        self.documents, self.device, self.layouts = documents, device, dict(use.arguments)
         self.generator = torch.Generator(device).manual_seed(0)
-        self.axes = 2 if use.documents else len(use.input.shape) - (2 if use.method == "log_decay" else 1)
+        self.axes = 2 if documents else len(use.input.shape) - (2 if use.method == "log_decay" else 1)
         """The leading axes that count tokens."""
         self.tokens = math.prod(use.input.shape[: self.axes])
-        self.chosen = self._choose()
+        if documents:
+            self.repeats = Repeats.of_documents(documents, periodic=use.method in SCANS or "conv" in use.method)
+        else:
+            self.repeats = Repeats.of_groups(self._loads().tolist() if "counts" in self.layouts else [self.tokens])
+        self.source, self._originals = self.repeats.source.to(device), self.repeats.originals.to(device)
         whole = {name: self._argument(name, layout) for name, layout in use.arguments}
         self.call = Call(use.method, tuple(whole.values()))
-        self.part = Call(use.method, tuple(self._part(name, value) for name, value in whole.items()))
+        self.sample = Call(use.method, tuple(self._in_sample(name, value) for name, value in whole.items()))
         self.leaf_names = [name for name, value in whole.items() if isinstance(value, Tensor) and value.requires_grad]
 
-    def _choose(self) -> Tensor:
-        """Tokens from all over the micro-batch; or, where tokens mix, the last run of them that can stand alone."""
-        if (documents := self.use.documents) is None:
-            return torch.linspace(0, self.tokens - 1, min(TOKENS, self.tokens), dtype=torch.float64).round().long()
-        count = min(TOKENS, documents.length)
-        return torch.arange(count) + self.tokens - (count if documents.packed else documents.length)
-
-    def _documents(self, layout: DocumentLayout) -> Documents:
-        documents = Documents.whole_rows(layout.rows, layout.length, self.device)
-        if layout.packed:
-            documents.starts.view(-1)[self.chosen] = packed_documents(1, len(self.chosen), self.device).starts[0]
-        return documents
-
-    def _counts(self, experts: int) -> Tensor:
-        """An uneven load, with experts that get no token."""
+    def _loads(self) -> Tensor:
+        """Uneven, with experts that get no token."""
+        (experts,) = self.layouts["counts"].shape
         shares = torch.tensor(EXPERT_SHARES).repeat(experts)[:experts].cumsum(0)
         return (shares * self.tokens // shares[-1]).diff(prepend=torch.zeros(1, dtype=torch.long))
 
@@ -89,48 +86,57 @@ class FullSize:
         else:
             x.uniform_(*((-0.5, 0.5) if "conv" in method else (0.5, 1.5)), generator=generator)
 
-    def _argument(self, name: str, layout: Any) -> Any:
-        if isinstance(layout, DocumentLayout):
-            return self._documents(layout)
-        if name == "window":
-            return binding_window(layout, len(self.chosen))
-        if not isinstance(layout, TensorLayout):
-            return layout
-        if name == "counts":
-            return self._counts(layout.shape[0]).to(layout.dtype)
+    def _tensor(self, name: str, layout: TensorLayout) -> Tensor:
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
         storage = torch.zeros(layout.offset + span, dtype=layout.dtype, device=self.device)
         x = storage.as_strided(layout.shape, layout.strides, layout.offset)
         # An axis that is broadcast holds one value.
-        self._draw(name, x[tuple(slice(None if stride else 1) for stride in layout.strides)])
-        if name == "token_weights":
-            return x.copy_(self.spread(self.take(x)))
-        x = x.detach().requires_grad_(x.is_floating_point() and name != "table")
+        distinct = tuple(slice(None if stride else 1) for stride in layout.strides)
+        self._draw(name, x[distinct])
+        if self.documents and (value := FORGETTING_VALUES.get((self.use.method, name))):
+            forgets = torch.isin(self.documents.host_positions % PERIOD, torch.tensor(FORGETTING))
+            x[distinct].masked_fill_(forgets.view(*forgets.shape, *[1] * (x.dim() - 2)).to(self.device), value)
+        if name not in NOT_BY_TOKEN:
+            x[distinct] = self.repeated(self._take(x))[distinct]
+        x = x.detach().requires_grad_(x.is_floating_point() and name not in ("table", "token_weights"))
         return with_place(x) if layout.has_place else x
 
-    def _part(self, name: str, value: Any) -> Any:
-        if isinstance(value, Documents):
-            return replace(value, starts=value.starts.view(-1)[self.chosen][None])
+    def _argument(self, name: str, layout: Any) -> Any:
+        if isinstance(layout, DocumentLayout):
+            return self.documents
+        if name == "window" and self.documents:
+            return binding_window(layout, self.documents.longest)
+        if name == "lower_bound" and layout is not None:
+            return min(layout, STRONG_BOUND)
         if name == "counts":
-            return torch.searchsorted(self.chosen, value.cumsum(0)).diff(prepend=value.new_zeros(1))
+            return self._loads().to(layout.dtype)
+        return self._tensor(name, layout) if isinstance(layout, TensorLayout) else layout
+
+    def _in_sample(self, name: str, value: Any) -> Any:
+        if isinstance(value, Documents):
+            documents = Documents.whole_rows(1, sum(self.repeats.lengths), self.device)
+            documents.starts[0, list(accumulate(self.repeats.lengths[:-1]))] = True
+            return documents
+        if name == "counts":
+            return torch.tensor(self.repeats.lengths)
         if not isinstance(value, Tensor) or name in NOT_BY_TOKEN:
             return value
-        return self.take(value.detach()).requires_grad_(value.requires_grad)
+        if name == "token_weights":  # The loss is one sum, in which a token of the sample stands for its repeats.
+            return self._take(value) * self.repeats.counts.to(value)
+        return self._take(value.detach()).requires_grad_(value.requires_grad)
 
-    def _by_token(self, x: Tensor) -> Tensor:
+    def _take(self, x: Tensor) -> Tensor:
+        sample = self.by_token(x)[self._originals]
+        return sample[None] if self.documents else sample
+
+    def by_token(self, x: Tensor) -> Tensor:
+        """A tensor of the whole call as [tokens, ...]."""
         return x.reshape(self.tokens, *x.shape[self.axes :])
 
-    def take(self, x: Tensor) -> Tensor:
-        """The chosen tokens of a tensor that has a value for each token, shaped as `part` has them."""
-        part = self._by_token(x)[self.chosen.to(self.device)]
-        return part[None] if self.use.documents else part
+    def sample_by_token(self, x: Tensor) -> Tensor:
+        return x[0] if self.documents else x
 
-    def spread(self, part: Tensor) -> Tensor:
-        """The inverse of `take`, with zeros at all other tokens."""
-        part = part[0] if self.use.documents else part
-        whole = part.new_zeros(self.tokens, *part.shape[1:]).index_copy_(0, self.chosen.to(self.device), part)
-        return whole.view(*self.use.input.shape[: self.axes], *part.shape[1:])
-
-    def elsewhere(self, x: Tensor) -> Tensor:
-        """The length of all that `take` leaves."""
-        return self._by_token(x).index_fill(0, self.chosen.to(self.device), 0).norm()
+    def repeated(self, x: Tensor) -> Tensor:
+        """What a tensor of the sample stands for in the whole call."""
+        whole = self.sample_by_token(x)[self.source]
+        return whole.view(*self.use.input.shape[: self.axes], *whole.shape[1:])

@@ -14,6 +14,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
 from primus_hybrid.kernels.check import KernelCheck, check_errors, check_use, tolerance_for
+from primus_hybrid.kernels.layouts import packed_rows
 from primus_hybrid.kernels.uses import Use, UseRecorder
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
@@ -23,6 +24,9 @@ from primus_hybrid.model.runtime import Runtime
 Loss = Callable[[Head, MicroBatch], Any]
 SWITCHES = {
     "conv_split": "convolution",
+    "kda": "decay",
+    "state_space": "mamba",
+    "skip_gate_norm": "mamba",
     "norm_then_gate": "gates",
     "add_rms_norm": "residual",
     "rotate": "rope",
@@ -41,7 +45,8 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, pack
     """What this rank's layers ask of the kernels, found by running a micro-batch forward through a spare model.
 
     A run that packs documents still meets micro-batches of whole rows, which take other kernels. `packs` says that
-    it does so whatever `reset_at_documents` is, as with conversations.
+    it does so whatever `reset_at_documents` is, as with conversations. Packed rows come first, and are
+    like those of training, because a kernel is tuned on its first call.
     """
     recorder, device, groups = UseRecorder(runtime.kernels), runtime.device, runtime.groups
     model = ParallelModel(config, dataclasses.replace(runtime, kernels=cast(Kernels, recorder)))
@@ -51,9 +56,11 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, pack
     size = int(config.training.micro_batch_size), config.training.seq_length + 1
     tokens = np.random.default_rng(0).integers(model.shape.vocab_size, size=size)
     evaluates = config.training.eval_recall or bool(config.training.eval_tasks)  # That always packs its requests.
-    for packed in {False, config.data.reset_at_documents or evaluates or packs}:
+    meets_packed_rows = config.data.reset_at_documents or evaluates or packs
+    for packed in (True, False) if meets_packed_rows else (False,):
         starts = np.zeros(size, bool)
-        starts[:, 1] = packed
+        if packed:
+            starts[:, :-1] = packed_rows(size[0], size[1] - 1, device).starts.numpy()
         scored = np.ones(size, bool)
         scored[:, 0] = not packed  # Such a row's documents are isolated under any setting.
         batch = micro_batch(tokens, starts, config, runtime, scored=scored)
@@ -117,12 +124,18 @@ def check_model_kernels(
 
 
 def _way_round(checks: list[KernelCheck], runtime: Runtime) -> str:
-    """The switches for the failed kernels, as a sentence."""
+    """What avoids the failed kernels, as sentences."""
     switches = dict(SWITCHES) if runtime.kernels.name == "fla" else {}
     switches |= {"attention": "aiter"} if has_aiter(runtime.device) else {}
     failed = {check.name.split()[0] for check in checks if not check.ok}
     wanted = {switches[name] for name in failed & switches.keys()} - runtime.kernels.unfused
-    return f"Try 'unfused=[{','.join(sorted(wanted | runtime.kernels.unfused))}]'. " if wanted else ""
+    advice = [f"Try 'unfused=[{','.join(sorted(wanted | runtime.kernels.unfused))}]'."] if wanted else []
+    advice.append("`primus-cli doctor` looks for the cause.")
+    if "attention" in failed:
+        advice.append("Only kernel_backend=reference has an attention other than torch's.")
+    elif runtime.kernels.name == "fla":
+        advice.append("kernel_backend=chunked trains without these kernels, more slowly.")
+    return " ".join(advice)
 
 
 def require_right_kernels(
@@ -132,7 +145,6 @@ def require_right_kernels(
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"
-            f"{_way_round(checks, runtime)}`primus-cli doctor` looks for the cause; kernel_backend=chunked trains "
-            "without them, more slowly."
+            + _way_round(checks, runtime)
         )
     return checks

@@ -5,9 +5,10 @@ import torch
 
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
-from primus_hybrid.kernels.check import check_kernels, check_use
+from primus_hybrid.kernels.check import check_kernels, check_use, expectation
 from primus_hybrid.kernels.chunked import ChunkedKernels
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples
+from primus_hybrid.kernels.layouts import layouts_of
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
 from primus_hybrid.kernels.uses import Use
 
 CPU = torch.device("cpu")
@@ -43,11 +44,11 @@ def test_state_that_crosses_documents_is_caught():
     assert list(failures(Leaky())) == ["gdn, packed"]
 
 
-@pytest.mark.parametrize("length", [5, 420])
+@pytest.mark.parametrize("length", [5, 1330])
 def test_every_kernel_can_be_checked_at_the_size_of_a_micro_batch(length):
     operations = dict.fromkeys(OPERATIONS, HeadSizes(2, 1, 8, 8))
     checks = check_kernels(load_kernels("chunked"), CPU, torch.float32, operations, (True,), (3, length))
-    assert [check.ok for check in checks] == [True] * len(OPERATIONS)
+    assert len(checks) == len(OPERATIONS) and [check for check in checks if not check.ok] == []
 
 
 @pytest.mark.parametrize(("window", "length", "earlier"), [(1, 420, 0), (1, 420, 100), (11, 7, 0)])
@@ -77,6 +78,65 @@ def test_a_kernel_that_raises_is_reported():
             raise RuntimeError("out of resources")
 
     assert failures(Broken())["gdn, packed"] == "RuntimeError: out of resources"
+
+
+def with_wrong_tokens(method, place):
+    """Kernels whose `method` is twice what it should be at this place of its output, and right elsewhere."""
+
+    def wrong(self, *arguments):
+        out = getattr(ChunkedKernels, method)(self, *arguments)
+        error = torch.zeros_like(out)
+        error[place] = out.detach()[place]
+        return out + error
+
+    return type("Wrong", (ChunkedKernels,), {method: wrong})()
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("operation", ["kda_gated", "state_space", "causal_conv", "attention", "rms_norm"])
+def test_a_fault_in_a_few_tokens_anywhere_in_the_micro_batch_is_caught(operation, packed):
+    sizes = HeadSizes(2, 1, 8, 8)
+    method = OPERATIONS[operation](Samples(Documents.whole_rows(1, 1, CPU), torch.float32, sizes)).method
+    kernels = with_wrong_tokens(method, (1, slice(700, 704)))
+    (check,) = check_kernels(kernels, CPU, torch.bfloat16, {operation: sizes}, (packed,), (3, 1500))
+    assert (check.ok, check.detail) == (False, "output")
+
+
+def test_a_scan_whose_last_bit_varies_is_caught():
+    class Racing(ChunkedKernels):
+        calls = 0
+
+        def delta_rule(self, *arguments):
+            self.calls += 1
+            return super().delta_rule(*arguments) * (1 + self.calls * 2**-22)
+
+    (check,) = check_kernels(Racing(), CPU, torch.float32, ["gdn"], (False,), (1, 40))
+    assert (check.ok, check.detail) == (False, "output differs from run to run")
+
+
+def test_a_decay_that_is_lost_between_chunks_is_caught_although_the_scan_forgets():
+    class Undecayed(ChunkedKernels):
+        def delta_rule(self, q, k, v, log_decay, *rest):
+            late = torch.arange(q.shape[1])[:, None] >= 1024
+            return super().delta_rule(q, k, v, torch.where(late & (log_decay > -1.9), 0 * log_decay, log_decay), *rest)
+
+    assert not check_kernels(Undecayed(), CPU, torch.bfloat16, ["gdn"], (False,), (1, 1300))[0].ok
+
+
+def test_right_scans_pass_on_every_layout_of_rocm_and_under_a_weak_bound(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    samples = Samples(packed_documents(2, 520, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
+    for call in (samples.gated_kda(lower_bound=-0.01), samples.state_space()):
+        use = Use.of(call.method, *call.arguments)
+        assert len(layouts_of(use, CPU)) == 3
+        assert check_use(use, ChunkedKernels(), CPU).ok
+
+
+def test_the_references_attention_is_the_same_in_blocks(monkeypatch):
+    call = Samples(packed_documents(2, 150, CPU), torch.float32, HeadSizes()).attention(window=70)
+    _, at_once = expectation(call)
+    monkeypatch.setattr("primus_hybrid.kernels.reference.SCORES_AT_ONCE", 1)
+    torch.testing.assert_close(expectation(call)[1], at_once)
 
 
 def test_unknown_names_are_refused():
