@@ -17,6 +17,11 @@ def can_run_packed(q: Tensor) -> bool:
     return can_use_flash_attention(SDPAParams(q, q, q, None, 0.0, True, False))
 
 
+def can_run_late_queries(q: Tensor, window: int) -> bool:
+    """Whether there may be fewer queries than keys. ROCm's kernel counts a window from the first key, not the last."""
+    return can_run_packed(q) and not (window and torch.version.hip)
+
+
 def packed_flash_attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, longest: int, scale: float, window: int = 0
 ) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from primus_hybrid.compat.aiter_attention import aiter_attention, can_run_aiter
-from primus_hybrid.compat.flash_attention import can_run_packed, packed_flash_attention
+from primus_hybrid.compat.flash_attention import can_run_late_queries, can_run_packed, packed_flash_attention
 from primus_hybrid.kernels.documents import Documents
 
 ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
@@ -63,7 +63,7 @@ def attention(
     width = -(-max(key_dim, value_dim) // 8) * 8
     by_aiter = "aiter" not in unfused and not (window or earlier) and can_run_aiter(q, width)
     q, k, v = (_fit(x, x.shape[2] if by_aiter else heads, width) for x in (q, k, v))
-    if earlier and not can_run_packed(q):
+    if earlier and not can_run_late_queries(q, window):
         # The other kernels align their masks with the first key, so the earlier tokens get queries that nothing reads.
         out = attention(F.pad(q, (0, 0, 0, 0, earlier, 0)), k, v, scale, documents, unfused, window)[:, earlier:]
     elif by_aiter:

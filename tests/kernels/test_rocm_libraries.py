@@ -13,9 +13,10 @@ import torch.nn.functional as F
 
 from primus_hybrid import RunError, load_config
 from primus_hybrid.compat import aiter_attention
-from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels import Documents, load_kernels, widening_product
 from primus_hybrid.kernels.check import check_call, tolerance_for
-from primus_hybrid.kernels.samples import HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.main_grad import add_product
+from primus_hybrid.kernels.samples import Call, HeadSizes, Samples, packed_documents
 
 CPU = torch.device("cpu")
 
@@ -128,6 +129,7 @@ def rocm(monkeypatch, tmp_path):
     monkeypatch.setattr(product_tuning, "runs_on_gpu", lambda config: True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("PRIMUS_AUTOTUNE", raising=False)
+    monkeypatch.setattr(widening_product.CHOICES, "one_call", {})
     state.said = []
     state.run = lambda *words: product_tuning.tuned_products(
         load_config("quickstart", ["kernel_backend=fla", *words]), state.said.append
@@ -197,3 +199,76 @@ def test_other_gpus_are_left_alone(rocm, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     with rocm.run() as callbacks:
         assert (callbacks, rocm.on) == ([], False)
+
+
+@pytest.fixture
+def weight_gradient(rocm, monkeypatch):
+    """Adds one product to a `main_grad`, as on a GPU whose one-call form has this `speed` and `factor`."""
+    gpu = SimpleNamespace(clock=0.0, calls=[], speed=1.0, factor=1.0)
+
+    def form(name):
+        def add(total, left, right):
+            gpu.calls.append(name)
+            gpu.clock += 1 / gpu.speed if name == "one" else 1
+            total += (left.float() @ right.float()) * (gpu.factor if name == "one" else 1)
+
+        return add
+
+    def run():
+        left, right = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+        total, gpu.calls = torch.ones(8, 8), []
+        with monkeypatch.context() as inside:
+            inside.setattr(torch.Tensor, "is_cuda", True)
+            add_product(total, left, right)
+        torch.testing.assert_close(total, 1 + left.float() @ right.float())
+        return gpu.calls
+
+    monkeypatch.setattr(widening_product, "in_one_call", form("one"))
+    monkeypatch.setattr(widening_product, "in_two_calls", form("two"))
+    monkeypatch.setattr(widening_product, "has_one_call", lambda *_: True)
+    monkeypatch.setattr(widening_product, "time", SimpleNamespace(perf_counter=lambda: gpu.clock))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    gpu.run = run
+    return gpu
+
+
+@pytest.mark.parametrize(("speed", "factor", "winner"), [(1.1, 1, "one"), (0.9, 1, "two"), (1.1, 1.05, "two")])
+def test_the_quicker_right_form_of_a_weight_gradient_wins_and_is_remembered(
+    rocm, weight_gradient, speed, factor, winner
+):
+    weight_gradient.speed, weight_gradient.factor = speed, factor
+    with rocm.run() as (tuning,):
+        assert weight_gradient.run() == ["two"]
+        tuning.begin()
+        assert weight_gradient.run()[-1] == winner
+        tuning.end()
+    widening_product.CHOICES.one_call.clear()
+    with rocm.run() as (tuning,):
+        tuning.begin()
+        assert weight_gradient.run() == [winner]
+
+
+def test_nvidia_adds_a_weight_gradient_in_one_call_unless_it_poses_as_amd(weight_gradient, monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert weight_gradient.run() == ["one"]
+    monkeypatch.setenv("PRIMUS_AMD_KERNELS", "1")
+    assert weight_gradient.run() == ["two"]
+
+
+@pytest.mark.parametrize("hip", [None, "7.0"])
+def test_a_window_with_fewer_queries_than_keys_is_right_wherever_the_kernel_begins_it(monkeypatch, hip):
+    def flash(q, k, v, offsets, longest, scale, window):
+        """CUDA's kernel counts the window from the last key, and ROCm's from the first."""
+        lag = torch.arange(len(q))[:, None] + (0 if hip else len(k) - len(q)) - torch.arange(len(k))
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        visible = (lag >= 0) & (lag < window)
+        return torch.nn.functional.scaled_dot_product_attention(*heads_first, visible, scale=scale).transpose(0, 1)
+
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr("primus_hybrid.kernels.attention.packed_flash_attention", flash)
+    for module in ("kernels.attention", "compat.flash_attention"):
+        monkeypatch.setattr(f"primus_hybrid.{module}.can_run_packed", lambda q: True)
+    documents = Documents.whole_rows(1, 40, torch.device("cpu"))
+    q, *others = Samples(documents, torch.float32, HeadSizes()).attention(window=7).arguments
+    call = Call("attention", (q.detach()[:, 15:].requires_grad_(), *others))
+    assert check_call("attention", call, load_kernels("chunked"), 1e-5).ok

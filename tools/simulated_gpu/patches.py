@@ -52,10 +52,10 @@ def _even_load(module: Any) -> None:
     dispatcher._maybe_dtoh_and_synchronize = read_even
 
 
-def _widening_product_works(main_grad: Any) -> None:
+def _widening_product_works(module: Any) -> None:
     """The probe still runs, but it could not read the right answer."""
-    probe = main_grad._has_widening_product
-    main_grad._has_widening_product = lambda *arguments: probe(*arguments) or True
+    probe = module.has_one_call
+    module.has_one_call = lambda *arguments: probe(*arguments) or True
 
 
 def _no_cudnn(attention: Any) -> None:
@@ -92,7 +92,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "transformer_engine.common": engine.replace_extension,
     "primus_hybrid.kernels.attention": _no_cudnn,
     "primus_hybrid.kernels.check": probes.watch_check,
-    "primus_hybrid.kernels.main_grad": _widening_product_works,
+    "primus_hybrid.kernels.widening_product": _widening_product_works,
     "primus_hybrid.model.init": _no_initial_values,
     "primus_hybrid.model.kernel_check": functools.partial(probes.watch_check, name="check_fusions"),
     "primus_hybrid.training.state": _stop_flags_arrive,

@@ -1,7 +1,11 @@
-"""On ROCm, torch's TunableOp chooses a kernel for each shape of matrix product, and a file keeps its choices."""
+"""On ROCm, torch's TunableOp chooses a kernel for each shape of matrix product, and a file keeps its choices.
+
+A second file keeps the quicker form of each weight gradient, which is timed in the same step.
+"""
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import threading
@@ -13,8 +17,10 @@ from torch.cuda import tunable
 
 from primus_hybrid.config import Config
 from primus_hybrid.data.memo import default_cache_dir
+from primus_hybrid.kernels.widening_product import CHOICES
 from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu
 from primus_hybrid.run import Record
+from primus_hybrid.run.files import write_atomically
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.state import Training
 
@@ -29,6 +35,26 @@ def results_file() -> Path:
     versions = hashlib.sha256(repr(sorted(tunable.get_validators())).encode()).hexdigest()[:12]
     gpu = re.sub(r"\W+", "-", torch.cuda.get_device_name()).strip("-")
     return default_cache_dir() / "tunableop" / f"{gpu}-{versions}" / f"rank-{os.environ.get('RANK', '0')}.csv"
+
+
+def forms_file() -> Path:
+    return results_file().with_suffix(".weight-gradients.json")
+
+
+def _read_forms() -> None:
+    with contextlib.suppress(OSError, ValueError):  # They are then timed again.
+        CHOICES.one_call |= json.loads(forms_file().read_text())
+
+
+def _write_forms() -> None:
+    with contextlib.suppress(OSError):  # The start has said that the folder cannot be written.
+        forms_file().parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(forms_file(), json.dumps(CHOICES.one_call, indent=1))
+
+
+def _set_tuning(on: bool) -> None:
+    tunable.tuning_enable(on)
+    CHOICES.is_timing = on
 
 
 def _has_fixed_shapes(config: Config) -> bool:
@@ -47,8 +73,8 @@ class ProductTuning(Callback):
 
     def begin(self) -> None:
         if self.is_due and not self._timer:
-            tunable.tuning_enable(True)
-            self._timer = threading.Timer(self.seconds, tunable.tuning_enable, [False])
+            _set_tuning(True)
+            self._timer = threading.Timer(self.seconds, _set_tuning, [False])
             self._timer.start()
 
     def end(self) -> None:
@@ -56,7 +82,8 @@ class ProductTuning(Callback):
             self._timer.cancel()
             self._timer.join()
             self._timer, self.is_due = None, False
-            tunable.tuning_enable(False)
+            _set_tuning(False)
+            _write_forms()
             if hasattr(tunable, "write_file"):  # Older releases of torch write only on a clean exit.
                 tunable.write_file()
 
@@ -75,6 +102,7 @@ def tuned_products(config: Config, say: Callable[[str], None]) -> Iterator[list[
     if not (runs_on_gpu(config) and torch.version.hip and os.environ.get(ENABLED, "1") == "1"):
         yield []
         return
+    _read_forms()
     with contextlib.ExitStack() as undo:
         if FILENAME not in os.environ:
             path = results_file()
