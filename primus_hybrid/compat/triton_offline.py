@@ -28,17 +28,22 @@ TARGETS = {
 }
 
 
+LAUNCHES_EVERY_CANDIDATE = False
+"""For a tool that compiles them all."""
+
+
 def _skip_autotuning() -> None:
-    """Nothing can be timed, so each kernel takes its first admissible configuration."""
+    """Nothing can be timed, so each kernel takes the candidate of a run without tuning."""
     from triton.runtime.autotuner import Autotuner
 
     def run(autotuner: Any, *args: Any, **kwargs: Any) -> Any:
         autotuner.nargs = dict(zip(autotuner.arg_names, args, strict=False))
-        config = autotuner.prune_configs(kwargs)[0]
-        return autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        configs = autotuner.prune_configs(kwargs)
+        for config in configs if LAUNCHES_EVERY_CANDIDATE else configs[:1]:
+            autotuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     Autotuner.run = run
-    os.environ["PRIMUS_AUTOTUNE"] = "0"
+    os.environ["PRIMUS_AUTOTUNE"] = "1" if LAUNCHES_EVERY_CANDIDATE else "0"
 
 
 def pose_as(target: Target) -> None:

@@ -1,27 +1,46 @@
-"""Process-wide settings that keep Triton's autotuner quick and safe, and ranks from racing on its cache."""
+"""Which candidates Triton's autotuner tries, and which one it takes untried. The settings are process-wide."""
 
 import copy
 import inspect
+import math
 import os
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import triton
 from triton import Config
 from triton.runtime.autotuner import Autotuner
 
+from primus_hybrid.compat.vendor import takes_amd_kernels
+
+LARGER_TILES = {
+    "chunk_gated_delta_rule_fwd_kernel_h_blockdim64": [
+        Config({"BV": 64}, num_warps=4, num_stages=1),
+        Config({"BV": 64}, num_warps=4, num_stages=2),
+        Config({"BV": 128}, num_warps=4, num_stages=1),
+    ],
+    "chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64": [Config({"BV": 64}, num_warps=4, num_stages=1)],
+    "chunk_kda_bwd_kernel_wy_dqkg": [
+        Config({"BK": 64, "BV": 64}, num_warps=4, num_stages=1),
+        Config({"BK": 128, "BV": 64}, num_warps=8, num_stages=1),
+    ],
+    "chunk_fwd_kernel_h": [Config({"BK": size, "BV": 64}, num_warps=4, num_stages=2) for size in (16, 64)],
+    "chunk_bwd_kernel_dh": [Config({"BK": size, "BV": 64}, num_warps=4, num_stages=2) for size in (16, 64)],
+}
+"""FLA sizes its tiles by the shared memory, and so gives an Instinct GPU those of a small card. These fit there too."""
+
 _prune_configs = Autotuner.prune_configs
 
 
-def use_one_cache_a_rank() -> None:
-    """The global rank names the folder, because nodes often share a home directory."""
-    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-        return
-    own = f"rank-{os.environ.get('RANK', '0')}"
-    default = Path(os.environ.get("TRITON_HOME", "~")).expanduser() / ".triton" / "cache"
-    cache = Path(os.environ.get("TRITON_CACHE_DIR", default))
-    os.environ["TRITON_CACHE_DIR"] = str(cache if cache.name == own else cache / own)
+def _offer_larger_tiles(autotuner: Autotuner) -> None:
+    larger = LARGER_TILES.get(autotuner.base_fn.__name__, [])
+    autotuner.configs = list(dict.fromkeys([*autotuner.configs, *larger]))
+
+
+def _distance_from_usual(config: Config) -> tuple[float, ...]:
+    """Four warps come first, since Hopper's matrix instructions need them. Then come tiles of 64, and two stages."""
+    sides = [side for side in config.kwargs.values() if type(side) is int and side > 0]
+    return abs(math.log2(config.num_warps / 4)), sum(abs(side - 64) for side in sides), abs(config.num_stages - 2)
 
 
 def _with_stages(config: Config, stages: int) -> Config:
@@ -51,15 +70,18 @@ def _compile_together(autotuner: Autotuner, configs: list[Config], arguments: di
 def configure_autotuning(max_stages: int | None) -> None:
     """Tries no configuration with more than `max_stages` pipeline stages: on an MI300X three or more can hang.
 
-    With `PRIMUS_AUTOTUNE=0` in the environment each kernel takes its first candidate, for a quick start.
+    With `PRIMUS_AUTOTUNE=0` in the environment each kernel takes its most usual candidate, for a quick start.
     """
 
     def prune_configs(autotuner: Autotuner, arguments: dict[str, Any]) -> list[Config]:
+        tunes = os.environ.get("PRIMUS_AUTOTUNE") != "0"
+        if tunes and takes_amd_kernels():
+            _offer_larger_tiles(autotuner)
         configs = _prune_configs(autotuner, arguments)
         if max_stages is not None:
             configs = _within(configs, max_stages)
-        if os.environ.get("PRIMUS_AUTOTUNE") == "0":
-            return configs[:1]
+        if not tunes:
+            return [min(configs, key=_distance_from_usual)]
         _compile_together(autotuner, configs, arguments)
         return configs
 

@@ -39,9 +39,10 @@ def _back_end(name: str, max_triton_stages: int | None, hopper_workaround: bool 
 
         return ChunkedKernels()
     if name == "fla":
-        from primus_hybrid.compat import triton_tuning
+        from primus_hybrid.compat import store_hazard, triton_cache, triton_tuning
 
-        triton_tuning.use_one_cache_a_rank()
+        triton_cache.share_between_ranks()
+        store_hazard.guard_compiles()
         triton_tuning.configure_autotuning(max_triton_stages)
         with without_unused_packages():
             from primus_hybrid.kernels.gpu.backend import FlaKernels
