@@ -1,12 +1,12 @@
 """Checks that this GPU trains correctly, and how fast.
 
-The default path is three calls, which each stop within 8.25 minutes and need nothing from the call before:
+The default path is three calls that stop within 25 minutes together. None needs anything from the call before:
 
   first               every kernel against the reference, then the main job on packed documents; no autotuning
   gdn                 the stages gdn_1B, gdn_1B-peer and gdn_1B-fp8: our speed over FLA's, in bf16 and FP8
   kda                 the same for kda_1B
 
-Without a name, the call is `first`. Each of these stages can also be named, and has the same time limit:
+Without a name, the call is `first`. These stages can also be named:
 
   families            a tiny model of each family; no autotuning
   compute-sanitizer   the kernels' checks under NVIDIA's memory checker
@@ -44,8 +44,8 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import visible_gpus
 from primus_hybrid.simulation import is_simulated
 
-CALL_MINUTES = 8.25
-"""The default path's three calls then end within 25 minutes."""
+FIRST_MINUTES, OTHER_MINUTES = 7.5, 8.75
+"""The limits of `first` and of any other name. The default path's three calls then end within 25 minutes."""
 AMD_KERNELS = "PRIMUS_AMD_KERNELS"
 TINY_STAGES = ["first", "families", "gdn_1B", "gdn_1B-peer"]
 MAIN_STAGES = ("first", MAIN)
@@ -186,18 +186,22 @@ def run_stages(names: list[str], cases: Cases, out: Path, minutes: float | None,
     began = time.monotonic()
     children = Children(logs_beside(out), environment={AMD_KERNELS: "1"} if amd_kernels else {})
     children = children if minutes is None else children.within(60 * minutes)
-    seconds_each = 60 * (CALL_MINUTES if minutes is None else minutes)
-    limited = children.within(seconds_each)  # The first stage's time includes these preparations.
+
+    def within_the_limit_of(name: str) -> Children:
+        own_minutes = FIRST_MINUTES if name == "first" else OTHER_MINUTES
+        return children if minutes is not None else children.within(began + 60 * own_minutes - time.monotonic())
+
+    limited = within_the_limit_of(names[0])  # The first stage's time includes these preparations.
     if cases.text:
         _require_readable_text(cases, limited)
     read_earlier(out)
     machine = describe_machine(limited, ["fp32" if cases.tiny else "bf16"], say)
     report, statuses = CheckReport(out, machine, cases.tiny, say, amd_kernels), set()
     for name in names:
+        limited = within_the_limit_of(name)
         for stage in _stages_of(name):
             statuses.add(_run_stage(stage, cases, report, limited, began))
             began = time.monotonic()
-        limited = children.within(seconds_each)
     say("\n".join(_summary(report, names)))
     return "failed" not in statuses
 
@@ -225,7 +229,9 @@ def main(argv: list[str] | None = None) -> int:
         help="the results, with the logs beside them (default: %(default)s)",
     )
     parser.add_argument(
-        "--minutes", type=float, help=f"the limit of the whole call (default: {CALL_MINUTES} for each name given)"
+        "--minutes",
+        type=float,
+        help=f"the limit of the whole call (default: {FIRST_MINUTES} for `first`, else {OTHER_MINUTES} a name)",
     )
     parser.add_argument("--data", metavar="PATH", help="text or a prepared corpus for the main job to train on")
     parser.add_argument("--tokenizer", metavar="FOLDER", help="the tokenizer of --data, or `bytes`")

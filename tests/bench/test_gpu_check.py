@@ -129,12 +129,22 @@ def measurements(monkeypatch):
 
 
 def test_one_call_gives_both_ratios_of_a_model_within_one_time_limit(check, tmp_path, measurements):
-    assert "goes on with: gpu_check kda" in check("kda_1B-fp8", "gdn").ok.out
+    check("kda_1B-fp8", "gdn").ok
     peers = {case["stage"]: case.get("peer", {}) for case in read(tmp_path / "gpu_check.json")["cases"]}
     ratios = {stage: (peer.get("speedup"), peer.get("same_call")) for stage, peer in peers.items()}
     assert ratios == {"kda_1B-fp8": (None, None), "gdn_1B": (1.25, True), "gdn_1B-fp8": (1.5, True)}
     other, *deadlines = (children.deadline for children in measurements)
-    assert deadlines == [deadlines[0]] * 3 and other < deadlines[0] <= time.monotonic() + 25 * 60 / 3
+    assert deadlines == [deadlines[0]] * 3 and other < deadlines[0]
+
+
+def test_the_default_path_is_stopped_within_25_minutes_and_each_call_within_9(check, measurements, monkeypatch):
+    monkeypatch.setattr(check_stages, "_check_kernels", lambda *_: [])
+    limits, words = [], ["first"]
+    while words is not None:
+        said = check(*words).ok.out
+        limits.append((measurements[-1].deadline - time.monotonic()) / 60)
+        words = said.partition("goes on with: gpu_check ")[2].split()[:1] or None
+    assert len(limits) == 3 and max(limits) < 9 and sum(limits) < 25
 
 
 def test_amds_kernels_reach_the_children_and_their_results_are_kept_apart(check, tmp_path, measurements):
