@@ -25,7 +25,7 @@ COLLECTIVES = (
 
 
 def _bits(tensor):
-    return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8)
+    return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8).numpy().tobytes()
 
 
 def _poison(tensor):
@@ -46,7 +46,7 @@ class Pending:
 
     def require_untouched(self):
         for buffer, bits in self.watched:
-            assert torch.equal(_bits(buffer), bits), f"a buffer of {self.name} was written while in flight"
+            assert _bits(buffer) == bits, f"a buffer of {self.name} was written while in flight"
 
     def wait(self):
         if self.watched:

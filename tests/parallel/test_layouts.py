@@ -50,7 +50,9 @@ def cases():
     """
     for name in LAYOUTS.keys() - {"TP"}:
         yield "ling_tiny", name, name not in ("TPxCP", "PPxEP", "DPxTP")
-    for family in (family for family in [*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"] if family != "ling_tiny"):
+    # The two hybrids have no layer that gdn_tiny, mamba_tiny and hylo_llama_kda_tiny lack.
+    covered = {"ling_tiny", "hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny"}
+    for family in {*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"} - covered:
         splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny")
         yield family, "TPxEP" if family in MOE else "TP", splits
         yield family, "TPxCP", False
