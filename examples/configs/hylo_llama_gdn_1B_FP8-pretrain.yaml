@@ -2,4 +2,3 @@
 defaults: [hylo_llama_gdn_1B_BF16-pretrain, _self_]
 training:
   precision: fp8
-  transformer_impl: local

@@ -2,4 +2,3 @@
 defaults: [hylo_llama_mamba_3B_BF16-pretrain, _self_]
 training:
   precision: fp8
-  transformer_impl: local

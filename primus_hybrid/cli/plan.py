@@ -59,6 +59,7 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
         "fits": plan.fits,
         "micro_batch_size": plan.micro_batch_size,
         "max_micro_batch_size": plan.max_micro_batch_size,
+        "keep_scan_states": plan.keep_scan_states,
         "global_batch_size": training.global_batch_size,
         "tokens": tokens,
         "estimated_seconds": seconds,
@@ -88,6 +89,12 @@ def _show_rejected(rejected: list[tuple[str, str]]) -> None:
         print(textwrap.fill(f"{reason} ({', '.join(names)})", 118, initial_indent="  ", subsequent_indent="      "))
 
 
+def _scan_states(plan: "Plan") -> str:
+    text = "their states are kept" if plan.keep_scan_states else "their states are computed again going backward"
+    chosen = ", chosen for this micro-batch" if plan.config.training.keep_scan_states == "auto" else ""
+    return f"{text} (keep_scan_states={json.dumps(plan.keep_scan_states)}{chosen})"
+
+
 def _show(plan: "Plan", gpu: bool) -> None:
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.planning.layout import micro_batch_sizes
@@ -106,6 +113,8 @@ def _show(plan: "Plan", gpu: bool) -> None:
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
     if f["linear_cp_mode"] == "chunkwise":
         print("context: the recurrent layers pass their state on (linear_cp_mode=chunkwise)")
+    if gpu and set(plan.config.model.pattern.symbols) & set("KG"):
+        print(f"scans: {_scan_states(plan)}")
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
     if plan.fits:
         usable = max(size for size in micro_batch_sizes(plan.config, plan.ranks) if size <= plan.max_micro_batch_size)

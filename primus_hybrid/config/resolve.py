@@ -124,6 +124,21 @@ def _vocab_size(run: Resolver, value: int) -> int:
     return BYTE_VOCABULARY if reads_bytes and not run["load"] else value
 
 
+def _transformer_impl(run: Resolver, value: str) -> str:
+    """Version 0.1.0 saved `auto` itself and not its outcome. Only such a run still has `auto` afterwards."""
+    if value != "auto":
+        return value
+    return run.earlier.config.training.transformer_impl if run.earlier else "local"
+
+
+def _keep_scan_states(run: Resolver, value: bool | str) -> bool | str:
+    """A run that went without them stays so. One that kept them asks the planner again, as its layout may be new."""
+    if "training.keep_scan_states" in run.given or not run.earlier:
+        return value
+    saved = run.earlier.config
+    return False if saved.training.keep_scan_states is False and saved.hardware.profile == run["profile"] else value
+
+
 def _eval_samples(run: Resolver) -> int:
     return run["eval_iters"] * Timeline.of(run["earlier_batches"], run["global_batch_size"]).batch_of(1)
 
@@ -141,6 +156,8 @@ _CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
     "vocab_size": _vocab_size,
     "earlier_batches": _earlier_batches,
     "sequence_parallel": _sequence_parallel,
+    "transformer_impl": _transformer_impl,
+    "keep_scan_states": _keep_scan_states,
     "overlap_grad_reduce": _overlap_grad_reduce,
 }
 

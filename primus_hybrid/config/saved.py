@@ -78,6 +78,7 @@ def saved_provenance(document: dict[str, Any], where: str) -> Provenance:
     if "model.init_method_std" in values:  # A config from before there were these choices.
         values.setdefault("model.init_method", "primus")
         values.setdefault("parallel.linear_cp_mode", "headwise")
+        values.setdefault("training.keep_scan_states", False)
     if record is None:
         record, (claimed, derived) = {}, _guessed_origin(values)
     elif isinstance(record, dict) and all(isinstance(record.get(part, []), list) for part in ("stated", "derived")):

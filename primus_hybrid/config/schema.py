@@ -81,12 +81,14 @@ class TrainingConfig(Section):
     )
     kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
     unfused: list[str] = key([], "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS)
-    keep_scan_states: bool = key(
-        False, "On a GPU, KDA and GDN keep their scans' states rather than compute them again. It takes more memory."
+    keep_scan_states: bool | str = key(
+        "auto",
+        "On a GPU, KDA and GDN keep their scans' states rather than compute them again. It takes more memory. "
+        "`auto` keeps them where the planner has room at the same micro-batch.",
     )
     transformer_impl: str = key(
         "auto",
-        "`auto` takes Transformer Engine on a GPU when it is installed.",
+        "Whose linear layers and norms to use. `auto` is `local`, or what a resumed run had.",
         choices=("auto", "local", "transformer_engine"),
     )
     eval_interval: int = key(1000, "Steps between validations. The last step is always validated.", least=1)
@@ -126,6 +128,11 @@ class TrainingConfig(Section):
     earlier_batches: list[int] = key(
         [], "Set by `branch`: the last step and the size of each global batch that the run had before.", least=1
     )
+
+    @property
+    def keeps_scan_states(self) -> bool:
+        """False under `auto`, until a launch has put the planner's choice in its place."""
+        return self.keep_scan_states is True
 
 
 @dataclass

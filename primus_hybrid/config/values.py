@@ -135,13 +135,14 @@ def setting_value(name: str, value: Any, where: str) -> Any:
             return [] if container is list else None
         if kind is not str or value is None:
             raise UserError(f"{where}: {name} needs a value.")
-    if kinds == (int, str) and value == "auto":
+    may_be_auto = kinds[1:] == (str,)
+    if may_be_auto and value == "auto":
         return value
     item_kind = typing.get_args(kind)[0] if container else kind
     try:
         converted: Any = _list(item_kind, value, name) if container else _scalar(kind, value)
     except (ValueError, KeyError, ArithmeticError):
-        expected = _KINDS[item_kind] + (" or auto" if kinds == (int, str) else "")
+        expected = _KINDS[item_kind] + (" or auto" if may_be_auto else "")
         expected += ", or a list of such" if container else ""
         raise UserError(f"{where}: {name} must be {expected}, not {value!r}.") from None
     if kind is str:

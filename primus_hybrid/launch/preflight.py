@@ -51,10 +51,10 @@ def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:
         whole_nodes = math.lcm(ranks, GPUS_PER_NODE)
         if gpu and not runs_on_gpu(config) and is_auto and micro_batch_sizes(config, whole_nodes):
             ranks = whole_nodes
-    size = make_plan(config, ranks, profile_budget(config, ranks), gpu).micro_batch_size
+    plan = make_plan(config, ranks, profile_budget(config, ranks), gpu)
     notes += said + idle_multipliers(config)
     if is_auto:
-        notes.append(f"micro_batch_size=auto gives {size} on {ranks} x {config.hardware.profile}.")
+        notes.append(f"micro_batch_size=auto gives {plan.micro_batch_size} on {ranks} x {config.hardware.profile}.")
     if config.data.mock_data:
         notes.append(f"There is no data, so this runs {config.training.train_iters} steps on synthetic tokens.")
-    return finish(config, {"training.micro_batch_size": size}), notes
+    return finish(config, plan.choices), notes

@@ -126,6 +126,6 @@ def kernels_for(config: Config, device: torch.device, engine: Any) -> Kernels:
         max_triton_stages=hardware.max_triton_stages,
         hopper_workaround=hardware.hopper_workaround,
         unfused=config.training.unfused,
-        keep_scan_states=config.training.keep_scan_states,
+        keep_scan_states=config.training.keeps_scan_states,
         fp8=fp8_format(device) if config.training.precision == "fp8" and engine is None else None,
     )

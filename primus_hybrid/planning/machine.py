@@ -48,12 +48,13 @@ def interprets_kernels(config: Config) -> bool:
 
 
 def uses_transformer_engine(config: Config) -> bool:
+    """`auto` is left only in a run of version 0.1.0, which took Transformer Engine wherever it could."""
     installed = importlib.util.find_spec("transformer_engine") is not None
     return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
 
 
 def plans_for_engine(config: Config) -> bool:
-    """For a plan, which may be for another machine. There `auto` is taken to find no Transformer Engine."""
+    """For a plan, which may be for another machine."""
     return config.training.transformer_impl == "transformer_engine" or uses_transformer_engine(config)
 
 
@@ -77,7 +78,7 @@ def check_back_ends(config: Config) -> None:
     if config.training.transformer_impl == "transformer_engine" and not uses_transformer_engine(config):
         raise UserError(
             "transformer_impl=transformer_engine needs a GPU and Transformer Engine (see docs/install.md). "
-            "Use transformer_impl=auto here."
+            "Use transformer_impl=local here."
         )
     if kernel_backend(config) == "fla" and not (runs_on_gpu(config) or interprets_kernels(config)):
         raise UserError(

@@ -8,9 +8,8 @@ from itertools import accumulate
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ALIGN, DISTILL
 from primus_hybrid.planning.holdings import Holdings
-from primus_hybrid.planning.layout import data_parallel_size, passes_state, recomputed_layers
-from primus_hybrid.planning.machine import uses_hopper_workaround
-from primus_hybrid.planning.passes import Passes, head_is_frozen
+from primus_hybrid.planning.layout import data_parallel_size, recomputed_layers
+from primus_hybrid.planning.passes import Passes, head_is_frozen, row_workload
 from primus_hybrid.planning.teacher import teacher_config
 from primus_hybrid.shapes import Activations, LayerShape, MLPShape, Workload
 
@@ -42,13 +41,12 @@ class Memory:
 class MemoryModel(Holdings):
     def __init__(self, config: Config, ranks: int, gpu: bool, objective: ObjectiveMemory | None = None) -> None:
         super().__init__(config, ranks)
-        self.objective, self.gpu, self.hopper_workaround = objective, gpu, gpu and uses_hopper_workaround(config)
-        self.unfused = frozenset(config.training.unfused)
-        self.direct = "weight_gradients" not in self.unfused
+        self.objective, self.gpu, self.one_row = objective, gpu, row_workload(config, gpu)
+        self.direct = "weight_gradients" not in config.training.unfused
         recomputed = iter(recomputed_layers(config))
         self.recomputed = [[next(recomputed) for _ in stage] for stage in self.stages]
         self.teacher = MemoryModel(teacher_config(config), ranks, gpu) if config.training.teacher else None
-        self.passes_state = passes_state(config)
+        self.passes_state = self.one_row.passes_state
         self._largest_matrix = {
             layer: max(self._local_size(spec) for spec in layer.specs.values()) for layer in set(self.shape.all_layers)
         }
@@ -136,22 +134,6 @@ class MemoryModel(Holdings):
         own = self.objective(self.config, int(work.tokens)) if self.objective else 0
         return saved + max(self._logits(work, objective), handed_on) + own, handed_on if self.shape.tied else 0
 
-    def _workload(self, micro_batch_size: int) -> Workload:
-        training, parallel = self.config.training, self.parallel
-        return Workload(
-            micro_batch_size,
-            training.seq_length,
-            self.itemsize,
-            self.gpu,
-            self.tp,
-            parallel.context_parallel_size,
-            parallel.sequence_parallel,
-            self.hopper_workaround,
-            self.unfused,
-            training.keep_scan_states,
-            self.passes_state,
-        )
-
     def _stages(self, device: int, work: Workload) -> list[list[Activations]]:
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
 
@@ -197,7 +179,7 @@ class MemoryModel(Holdings):
         return moments + ([(max(waiting) + self.teacher.forward_bytes(work), 0.0)] if self.teacher else [])
 
     def _device(self, device: int, micro_batch_size: int) -> Memory:
-        work = self._workload(micro_batch_size)
+        work = replace(self.one_row, rows=micro_batch_size)
         moments = self._aligning(work) if self.config.training.objective == ALIGN else self._moments(device, work)
         activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
         activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)

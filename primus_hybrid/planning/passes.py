@@ -6,8 +6,10 @@ from functools import cache
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.planning.frozen import frozen_tensors
+from primus_hybrid.planning.layout import passes_state
+from primus_hybrid.planning.machine import uses_hopper_workaround
 from primus_hybrid.planning.teacher import new_mixers, teacher_config
-from primus_hybrid.shapes import LayerShape, ModelShape, TensorSpec
+from primus_hybrid.shapes import LayerShape, ModelShape, TensorSpec, Workload
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,24 @@ def layer_passes(config: Config) -> tuple[Passes, ...]:
     """For each of the shape's `all_layers`. The backward pass ends at the first one that is trained."""
     aligned = new_mixers(config) if config.training.objective == ALIGN else []
     return _passes(ModelShape.from_model(config.model), frozen_tensors(config), tuple(aligned))
+
+
+def row_workload(config: Config, gpu: bool) -> Workload:
+    """A micro-batch of one row."""
+    training, parallel = config.training, config.parallel
+    return Workload(
+        rows=1,
+        seq_length=training.seq_length,
+        itemsize=4 if training.precision == "fp32" else 2,
+        gpu=gpu,
+        tp=parallel.tensor_model_parallel_size,
+        cp=parallel.context_parallel_size,
+        sequence_parallel=parallel.sequence_parallel,
+        hopper_workaround=gpu and uses_hopper_workaround(config),
+        unfused=frozenset(training.unfused),
+        keep_scan_states=training.keeps_scan_states,
+        passes_state=passes_state(config),
+    )
 
 
 def head_is_frozen(config: Config) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
+from primus_hybrid.config.origin import Values
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.planning.checks import check_run
@@ -36,6 +37,12 @@ class Plan:
     """The largest that fits, whether or not it divides the global batch; 0 if none does."""
     memory: Memory
     step_seconds: float
+    keep_scan_states: bool
+
+    @property
+    def choices(self) -> Values:
+        """What stands for `auto` in the run."""
+        return {"training.micro_batch_size": self.micro_batch_size, "training.keep_scan_states": self.keep_scan_states}
 
     @property
     def fits(self) -> bool:
@@ -44,6 +51,19 @@ class Plan:
     @property
     def hopeless(self) -> bool:
         return self.memory.total > self.budget.bytes
+
+
+def _keeping_scan_states(config: Config) -> Config:
+    return dataclasses.replace(config, training=dataclasses.replace(config.training, keep_scan_states=True))
+
+
+def _may_keep_scan_states(model: MemoryModel) -> bool:
+    """Whether the choice is the planner's, and some layer has such states."""
+    training, work = model.config.training, model.one_row
+    if training.keep_scan_states != "auto" or training.kernel_backend not in ("auto", "fla"):
+        return False
+    keeping = dataclasses.replace(work, keep_scan_states=True)
+    return any(layer.activations(keeping) != layer.activations(work) for layer in set(model.shape.all_layers))
 
 
 def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: ObjectiveMemory | None = None) -> Plan:
@@ -68,7 +88,13 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
         sizes = micro_batch_sizes(config, ranks)
         allowed = [size for size in sizes if size <= limit] or sizes[:1]
         size = min(reversed(allowed), key=speed.step_seconds)
-    return Plan(config, ranks, budget, size, largest, model.peak(size), speed.step_seconds(size))
+    memory, keeps = model.peak(size), training.keeps_scan_states
+    # The micro-batch is settled first, so the states take only memory that would otherwise lie idle.
+    if _may_keep_scan_states(model):
+        keeping = _keeping_scan_states(config)
+        if (fuller := MemoryModel(keeping, ranks, gpu, objective).peak(size)).total <= usable:
+            memory, keeps, speed = fuller, True, SpeedModel(keeping, ranks, gpu)
+    return Plan(config, ranks, budget, size, largest, memory, speed.step_seconds(size), keeps)
 
 
 def _layouts(config: Config, ranks: int) -> Iterator[Config]:
@@ -126,7 +152,8 @@ def search_layouts(
         except UserError as error:
             refusals.append((candidate, re.split(r"(?<=\.) (?=[A-Z])", str(error))[0]))
             continue
-        best_case = min(map(SpeedModel(candidate, ranks, gpu).step_seconds, micro_batch_sizes(candidate, ranks)))
+        fastest = candidate if candidate.training.keep_scan_states is False else _keeping_scan_states(candidate)
+        best_case = min(map(SpeedModel(fastest, ranks, gpu).step_seconds, micro_batch_sizes(candidate, ranks)))
         bounded.append((best_case, candidate))
     plans: list[Plan] = []
     slower = f"It is estimated to be slower than the {count} that are listed."

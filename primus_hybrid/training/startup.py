@@ -71,6 +71,7 @@ def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) ->
     job.settle(found)
     # Nodes may differ in memory, but not in their micro-batch.
     job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, hosts))})
+    job.settle({"training.keep_scan_states": all(agreement.from_all_ranks(job.plan().keep_scan_states, hosts))})
 
 
 def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessGroup, console: Console) -> bool:

@@ -11,6 +11,7 @@ pytestmark = [*MARKS, pytest.mark.skipif(not shutil.which("uv"), reason="needs u
 AMD, NEWEST = "2.15.0.dev0", "2.21.0"
 IMPORTED_BY_IT = ["onnx==1.24.0", "onnxscript==0.7.2", "onnx-ir==1.2.0", "ml-dtypes==0.7.0"]
 ALL_LAYERS = [*TINY, "model=ling_tiny", "hybrid_layer_pattern=KGM+*-E/+E", "global_batch_size=2"]
+ENGINE = "transformer_impl=transformer_engine"
 COUNT_PRODUCTS = """
 import transformer_engine_torch as extension
 def announced(name):
@@ -46,19 +47,19 @@ class TestEachVersion:
     @pytest.mark.parametrize("precision", ["bf16", "fp8"])
     @pytest.mark.parametrize("recompute", ["null", "full"])
     def test_it_trains(self, engines, version, precision, recompute):
-        words = [*ALL_LAYERS, f"precision={precision}", f"recompute_granularity={recompute}"]
+        words = [*ALL_LAYERS, ENGINE, f"precision={precision}", f"recompute_granularity={recompute}"]
         run = two_steps(*words, first=COUNT_PRODUCTS, packages=engines(version))
         run.assert_sound(expert_layers=4 if recompute == "full" else 2)
         assert f"generic_gemm {precision}" in run.result.out and f"grouped_gemm {precision}" in run.result.out
 
-    def test_it_can_be_left_unused(self, engines, version):
-        run = two_steps(*ALL_LAYERS, "transformer_impl=local", first=COUNT_PRODUCTS, packages=engines(version))
+    def test_it_is_left_unused_unless_it_is_asked_for(self, engines, version):
+        run = two_steps(*ALL_LAYERS, first=COUNT_PRODUCTS, packages=engines(version))
         assert "_gemm" not in run.assert_sound(expert_layers=2).result.out
 
     def test_its_checkpoints_hold_the_same_tensors_as_ours(self, engines, version, tmp_path):
         words = [*ALL_LAYERS, f"run_dir={tmp_path}", "save_checkpoints=true", "train_iters=3", "exit_interval=1"]
-        for step, setting in enumerate(["precision=fp8", "transformer_impl=local", "precision=bf16"], 1):
-            run = two_steps(*words, setting, packages=engines(version))
+        for step, settings in enumerate([[ENGINE, "precision=fp8"], ["transformer_impl=local"], [ENGINE]], 1):
+            run = two_steps(*words, *settings, packages=engines(version))
             assert [entry["step"] for entry in run.steps] == [step], run.result.ok.out
 
 
@@ -83,13 +84,13 @@ def test_allowing_prereleases_is_still_needed(engines):
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_under_tensor_and_expert_parallelism(engines, precision):
     words = ["tensor_model_parallel_size=2", "expert_model_parallel_size=2", "global_batch_size=8"]
-    run = two_steps(*ALL_LAYERS, *words, f"precision={precision}", alone=8, packages=engines(NEWEST))
+    run = two_steps(*ALL_LAYERS, ENGINE, *words, f"precision={precision}", alone=8, packages=engines(NEWEST))
     run.assert_sound(expert_layers=2)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp8"])
 def test_planned_memory(engines, precision):
     words = ["hylo_llama_kda_1B_BF16-pretrain", "mock_data=true", f"precision={precision}"]
-    words += ["micro_batch_size=1", "global_batch_size=2", "transformer_impl=transformer_engine"]
+    words += ["micro_batch_size=1", "global_batch_size=2", ENGINE]
     run = two_steps(*words, packages=engines(NEWEST)).assert_sound()
     assert 1.00 <= planned_over_allocated(run, *words) <= 1.03

@@ -1,4 +1,4 @@
 # For throughput on 8 x MI300X. The global batch is from the sweep by AMD's Primus.
 defaults: [../hylo_llama_gdn_1B_FP8-pretrain, hardware: mi300x, _self_]
 training: {micro_batch_size: 14, global_batch_size: 112}
-annotation: {source: estimated, gpus: 8, peak_gib: 143.6}
+annotation: {source: estimated, gpus: 8, peak_gib: 151.6}

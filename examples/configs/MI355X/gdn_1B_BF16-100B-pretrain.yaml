@@ -1,4 +1,4 @@
 # For throughput on 8 x MI355X. The batch is the planner's.
 defaults: [../gdn_1B_BF16-100B-pretrain, hardware: mi355x, _self_]
 training: {micro_batch_size: 64, global_batch_size: 512}
-annotation: {source: estimated, gpus: 8, peak_gib: 175.8}
+annotation: {source: estimated, gpus: 8, peak_gib: 188.0}
