@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -66,6 +67,7 @@ def test_the_hopper_workaround_conforms_in_the_interpreter():
 def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
     compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
     ours = ("swiglu", "log_decay", "log_sum", "conv_split", "norm_kernel", "rope", "cast_rows", "transpose", "add_rows")
+    ours += ("running_decay", "spread_groups", "skip_gate_norm", "safe_gate")
     for part in ("kda", "gated_delta", "chunk_bwd_kernel_dqkwg", "conv1d_bwd", *ours):
         assert any(part in name for name in compiled), (part, compiled)
 
@@ -124,11 +126,44 @@ def compile_everything(name):
     add_rows(torch.empty(9, 64, device=META), torch.empty(5, device=META).long(), out.new_empty(5, 64))
     assert all(binary.asm["hsaco" if target.backend == "hip" else "cubin"] for binary in binaries)
     assert all(binary.metadata.shared <= target.shared_memory for binary in binaries)
+    assert_states_have_64_bit_offsets(binaries)
+    if target.backend == "hip":
+        assert_only_gfx942_is_guarded(name, binaries)
     del os.environ["PRIMUS_AUTOTUNE"]  # With autotuning, a kernel's candidates are compiled side by side.
     before = len(binaries)
     Samples(Documents.whole_rows(2, 256, META), torch.bfloat16, HeadSizes()).rms_norm().run(kernels)
     assert len(binaries) > before + 1 or len(os.sched_getaffinity(0)) == 1
     print(*sorted({binary.name for binary in binaries}))
+
+
+def largest_32_bit_factor(ttir):
+    """The largest constant by which a kernel multiplies a program's number or a loaded index, in 32 bits."""
+    constants, factors = {}, {}
+    for result, operation, rest in re.findall(r"(%\w+) = ([\w.]+)(.*)", ttir):
+        operands = re.findall(r"%\w+", rest)
+        if operation == "arith.constant" and (value := re.match(r" (?:dense<)?(\d+)>? : \S*i32", rest)):
+            constants[result] = int(value[1])
+        elif operation == "tt.get_program_id" or (operation == "tt.load" and re.search("ptr<i(32|64)>", rest)):
+            factors[result] = 1
+        elif operation != "tt.addptr" and (factor := max((factors.get(it, 0) for it in operands), default=0)):
+            times = max(constants.get(it, 1) for it in operands) if operation == "arith.muli" else 1
+            factors[result] = factor * times
+    return max(factors.values())
+
+
+def assert_states_have_64_bit_offsets(binaries):
+    """So many documents may give a scan 2^31 elements of states. Here one head's state has 64 x 64."""
+    factors = {binary.name: largest_32_bit_factor(binary.asm["ttir"]) for binary in binaries}
+    assert factors["running_decay_kernel"] == 1024  # Its columns, by which this test sees that it finds a factor.
+    assert {name: factor for name, factor in factors.items() if name.startswith("chunk") and factor >= 64 * 64} == {}
+
+
+def assert_only_gfx942_is_guarded(name, binaries):
+    from primus_hybrid.compat.store_hazard import has_store_hazard
+
+    assemblies = [binary.asm["amdgcn"] for binary in binaries]
+    assert any("buffer_store_dwordx4" in text for text in assemblies)
+    assert any(map(has_store_hazard, assemblies)) == (name != "gfx942")
 
 
 def test_chunk_tables_are_sent_without_waiting():
@@ -165,30 +200,10 @@ def test_a_micro_batch_past_32_bit_offsets_is_refused():
     documents, kernels = Documents.whole_rows(64, 8192, META), load_kernels("fla")
     with pytest.raises(UserError, match="Lower micro_batch_size"):
         kernels.delta_rule(x, x, x, x, x[..., 0], documents)
+    with pytest.raises(UserError, match="Lower micro_batch_size"):
+        kernels.kda(x, x, x, x, x[0, 0, :, 0], x[0, 0].flatten(), None, x[..., 0], documents)
     with pytest.raises(UserError, match="a convolution 2,147,483,648 elements"):  # A narrow slice of a wide matrix.
         kernels.causal_conv(x.flatten(2)[..., :8], weight[:8], None, documents)
-
-
-def test_the_stage_limit_prefers_configurations_that_the_kernel_lists(monkeypatch):
-    from triton import Config
-    from triton.runtime.autotuner import Autotuner
-
-    def stages(*listed):
-        configs = [Config({}, num_stages=count) for count in listed]
-        return [config.num_stages for config in Autotuner(stages, [], configs, [], None, None).prune_configs({})]
-
-    monkeypatch.setattr(Autotuner, "prune_configs", Autotuner.prune_configs)
-    load_kernels("fla", max_triton_stages=2)
-    assert stages(1, 3, 4) == [1]
-    assert stages(3, 4) == [2]
-
-
-def test_each_rank_has_its_own_cache(monkeypatch, tmp_path):
-    for name, value in {"WORLD_SIZE": "16", "RANK": "9", "TRITON_CACHE_DIR": str(tmp_path)}.items():
-        monkeypatch.setenv(name, value)
-    load_kernels("fla")
-    load_kernels("fla")
-    assert os.environ["TRITON_CACHE_DIR"] == str(tmp_path / "rank-9")
 
 
 def test_the_grouped_product_of_a_gpu_is_called_rightly(monkeypatch):

@@ -9,6 +9,7 @@ from interpreted_ranks import passed_cases, run_cases
 from primus_hybrid import load_config
 from primus_hybrid.kernels.check import relative_error
 from primus_hybrid.kernels.chunked import ChunkedKernels
+from primus_hybrid.kernels.interface import SCANS
 
 SMALL = ["hybrid_layer_pattern=KGM+*-/-", "hidden_size=32", "ffn_hidden_size=32", "vocab_size=40", "mock_data=true"]
 SMALL += ["linear_num_key_heads=2", "linear_key_head_dim=16", "linear_value_head_dim=16", "mamba_num_groups=2"]
@@ -21,7 +22,7 @@ LAYOUTS = {
     "tp+sp": [TP, "sequence_parallel=true", ONE_MICRO_BATCH],
     "cp,recompute": ["context_parallel_size=2", "recompute_granularity=full", ONE_MICRO_BATCH],
     "pp": ["pipeline_model_parallel_size=2"],
-    "unfused": ["unfused=[gates,residual,rope,loss,weight_gradients,optimizer]"],
+    "unfused": ["unfused=[gates,decay,mamba,residual,rope,loss,weight_gradients,optimizer]"],
 }
 OPTIONS = (
     "num_attention_heads=1",
@@ -83,7 +84,8 @@ def same_gradients(words, model=()):
 
 
 def take_the_chunked_scans(kernels):
-    type(kernels).delta_rule, type(kernels).state_space = ChunkedKernels.delta_rule, ChunkedKernels.state_space
+    for scan in SCANS:
+        setattr(type(kernels), scan, getattr(ChunkedKernels, scan))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def test_the_main_command_launches_only_kernels_that_it_checked(tmp_path):
     words = ["train_iters=2", "global_batch_size=4", "save_checkpoints=false", f"run_dir={tmp_path / 'run'}"]
     result = simulate("--report", tmp_path / "report", "primus-cli", "train", "--config", MAIN, *words)
     run = Run(result, read_report(tmp_path / "report")).assert_sound()
-    for part in ("kda", "conv_split", "layer_norm_bwd", "norm_kernel", "rope", "swiglu", "log_decay", "log_sum"):
+    for part in ("kda", "conv_split", "layer_norm_bwd", "norm_kernel", "rope", "swiglu", "running_decay", "log_sum"):
         assert any(part in name for name in run.steps[0]["kernels"]), part
     assert 1.00 <= planned_over_allocated(run, MAIN, *words) <= 1.03
     assert "step 2/2  simulated" in result.out and "tokens/s" not in result.out

@@ -90,7 +90,8 @@ class LogDecay(torch.autograd.Function):
         return d_x, *sums.sum(0), None
 
 
-@triton.jit
+# The size of `sums` depends on the documents, and must not choose the binary.
+@triton.jit(do_not_specialize=["sums"])
 def running_decay_kernel(
     x: tl.tensor,
     rates: tl.tensor,
