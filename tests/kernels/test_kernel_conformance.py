@@ -156,6 +156,20 @@ def test_fused_decay_at_its_extremes(kernels, bound, shift):
     assert_matches_or_vanishes(kernels, call)
 
 
+@pytest.mark.parametrize("operation", ["kda_gated", "state_space"])
+def test_fused_scans_on_the_largest_tiles_that_amd_is_offered(kernels, monkeypatch, operation):
+    if kernels.name == "fla":
+        from primus_hybrid.compat.triton_tuning import LARGER_TILES, Autotuner
+
+        usual = Autotuner.prune_configs
+
+        def largest(autotuner, arguments):
+            return LARGER_TILES.get(autotuner.base_fn.__name__, [])[-1:] or usual(autotuner, arguments)
+
+        monkeypatch.setattr(Autotuner, "prune_configs", largest)
+    assert_matches(kernels, sample(operation, Documents.whole_rows(1, 66, CPU), sizes=HeadSizes(1, 1, 128, 128)))
+
+
 def test_fused_mamba_scan_leaves_the_skip_to_its_caller(kernels):
     call = sample("state_space", packed_documents(1, 20, CPU, (7, 33)), sizes=HeadSizes(6, 2, 24, 16))
     assert_matches(kernels, Call(call.method, (*call.arguments[:5], None, call.arguments[6])))
