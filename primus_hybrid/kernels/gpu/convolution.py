@@ -56,7 +56,11 @@ def _walk(
     zeros = tl.zeros([HEIGHT, WIDTH], tl.float32)
     offset = zeros if bias is None else zeros + tl.load(bias + channel, real, 0).to(tl.float32)
 
-    taps, inputs, d_inputs, d_taps, d_offset = (), (), (), (), zeros
+    taps: tl.tuple = ()
+    inputs: tl.tuple = ()
+    d_inputs: tl.tuple = ()
+    d_taps: tl.tuple = ()
+    d_offset = zeros
     for lag in tl.static_range(TAPS):
         before = tl.minimum(tl.maximum(first - 1 - lag, 0), rows - 1)
         earlier = tl.load(x + before * stride + channel, real, 0)
@@ -69,7 +73,7 @@ def _walk(
         is_token, row = first + step < rows, tl.minimum(first + step, rows - 1)
         at = part + (row * COLUMNS + index * SPAN) * TIMES + lane
         position = tl.where(is_token, tl.load(positions + row).to(tl.int32), 0)
-        window = (tl.load(x + row * stride + channel, real, 0).to(tl.float32),)
+        window: tl.tuple = (tl.load(x + row * stride + channel, real, 0).to(tl.float32),)
         mixed = offset + window[0] * taps[0]
         for lag in tl.static_range(1, TAPS):
             window += (tl.where(position >= lag, inputs[lag - 1], 0.0),)
@@ -94,7 +98,8 @@ def _walk(
             d_mixed = d_out * (sigmoid + opened * (1 - sigmoid))
             d_own = tl.where(is_token & (step < run), d_mixed, 0.0)  # The next run adds the rest to its own sums.
             d_offset += d_own
-            new_d_inputs, new_d_taps = (d_mixed * taps[0],), (d_taps[0] + d_own * window[0],)
+            new_d_inputs: tl.tuple = (d_mixed * taps[0],)
+            new_d_taps: tl.tuple = (d_taps[0] + d_own * window[0],)
             for lag in tl.static_range(1, TAPS):
                 new_d_inputs += (d_inputs[lag - 1] + tl.where(position >= lag, d_mixed, 0.0) * taps[lag],)
                 new_d_taps += (d_taps[lag] + d_own * window[lag],)
