@@ -10,12 +10,14 @@ import json
 import re
 import sys
 import textwrap
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.cli.options import add_config, positive
 
 if TYPE_CHECKING:
     from primus_hybrid.config import Config
+    from primus_hybrid.planning.forecast import Forecast
     from primus_hybrid.planning.plan import Plan
 
 
@@ -28,12 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
+def _figures(plan: "Plan", asked: "Config", speed: "Forecast") -> dict[str, Any]:
     from primus_hybrid.planning.frozen import trained_parameters
     from primus_hybrid.planning.layout import passes_state, staged_pattern
     from primus_hybrid.planning.passes import step_flops
     from primus_hybrid.planning.plan import layout_overrides
-    from primus_hybrid.planning.speed import assumption
     from primus_hybrid.shapes import ModelShape
 
     config, training = plan.config, plan.config.training
@@ -41,7 +42,12 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
     tokens = config.tokens_after(training.train_iters or 0)
     if "training.train_iters" in config.derived:
         tokens = training.train_tokens or tokens
-    seconds = tokens / config.tokens_per_step * plan.step_seconds
+    seconds = tokens / speed.tokens_per_s / plan.ranks
+    hours = seconds * plan.ranks / 3600
+
+    def around(value: float) -> list[float]:
+        return [value / speed.spread, value * speed.spread]
+
     return {
         "model": config.model.preset,
         "hardware": config.hardware.profile,
@@ -63,15 +69,24 @@ def _figures(plan: "Plan", asked: "Config") -> dict[str, Any]:
         "global_batch_size": training.global_batch_size,
         "tokens": tokens,
         "estimated_seconds": seconds,
-        "estimated_gpu_hours": seconds * plan.ranks / 3600,
-        "estimated_tokens_per_s_per_device": config.tokens_per_step / plan.step_seconds / plan.ranks,
-        "assumption": assumption(config),
+        "estimated_seconds_range": around(seconds),
+        "estimated_gpu_hours": hours,
+        "estimated_gpu_hours_range": around(hours),
+        "estimated_tokens_per_s_per_device": speed.tokens_per_s,
+        "estimated_tokens_per_s_per_device_range": around(speed.tokens_per_s),
+        "speed_is_measured": speed.is_measured,
+        "assumption": speed.assumption,
     }
 
 
-def _hours(figures: dict[str, Any]) -> str:
-    hours = figures["estimated_gpu_hours"]
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+def _rounded(value: float) -> str:
+    """To three digits, which is more than an estimate deserves."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _with_range(figures: dict[str, Any], name: str, shown: Callable[[float], str], unit: str = "") -> str:
+    least, most = map(shown, figures[f"{name}_range"])
+    return f"about {shown(figures[name])}{unit} ({least} to {most})"
 
 
 def _show_rejected(rejected: list[tuple[str, str]]) -> None:
@@ -95,13 +110,12 @@ def _scan_states(plan: "Plan") -> str:
     return f"{text} (keep_scan_states={json.dumps(plan.keep_scan_states)}{chosen})"
 
 
-def _show(plan: "Plan", gpu: bool) -> None:
+def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.planning.layout import micro_batch_sizes
     from primus_hybrid.planning.plan import USABLE_SHARE, remedy
     from primus_hybrid.units import count, duration
 
-    f = _figures(plan, plan.config)
     parts = ", ".join(f"{name} {size / GIB:.2f}" for name, size in f["memory"].items())
     print(f"model: {f['model']}, {f['parameters']:,} parameters ({count(f['active_parameters'])} active)")
     if f["trained_parameters"] < f["parameters"]:
@@ -122,8 +136,12 @@ def _show(plan: "Plan", gpu: bool) -> None:
         print(f"fits: yes, up to micro_batch_size={usable}{more * (plan.max_micro_batch_size > usable)}")
     else:
         print(f"fits: no. {remedy(plan, gpu)}")
-    print(f"cost: about {_hours(f)} {'GPU' if gpu else 'rank'}-hours")
-    print(f"time: about {duration(f['estimated_seconds'])} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
+    print(f"speed: {_with_range(f, 'estimated_tokens_per_s_per_device', _rounded, ' tokens/s/device')}")
+    print(f"cost: {_with_range(f, 'estimated_gpu_hours', _rounded, ' GPU-hours' if gpu else ' rank-hours')}")
+    time = _with_range(f, "estimated_seconds", duration)
+    print(f"time: {time} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
+    if not f["speed_is_measured"]:
+        print("Once `primus-cli tune` has run with these settings, plan uses the speed that it measured.")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -132,10 +150,11 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import load_config
     from primus_hybrid.hardware.devices import GIB, visible_gpus
     from primus_hybrid.launch.teacher import with_teacher_if_here
+    from primus_hybrid.planning.forecast import estimated, forecast
     from primus_hybrid.planning.layout import fewest_ranks
     from primus_hybrid.planning.machine import check_back_ends, profile_budget
     from primus_hybrid.planning.plan import make_plan, search_layouts
-    from primus_hybrid.planning.speed import assumption
+    from primus_hybrid.planning.rates import assumption
     from primus_hybrid.planning.vocabulary import anticipated
     from primus_hybrid.units import duration
 
@@ -151,10 +170,13 @@ def run(args: argparse.Namespace) -> None:
         print(f"note: {note}", file=sys.stderr)
     if not args.search:
         plan = make_plan(config, ranks, budget, gpu)
-        print(json.dumps(_figures(plan, config))) if args.json else _show(plan, gpu)
+        figures = _figures(plan, config, forecast(plan, gpu))
+        print(json.dumps(figures)) if args.json else _show(plan, figures, gpu)
         return
     rejected: list[tuple[str, str]] = []
-    found = [_figures(plan, config) for plan in search_layouts(config, ranks, budget, gpu, rejected=rejected)]
+    plans = search_layouts(config, ranks, budget, gpu, rejected=rejected)
+    # A measured speed beside estimated ones would spoil the ranking.
+    found = [_figures(plan, config, estimated(plan)) for plan in plans]
     if args.json:
         others = [{"overrides": layout, "reason": reason} for layout, reason in rejected]
         print(json.dumps({"fits": bool(found), "layouts": found, "rejected": others}))
@@ -166,7 +188,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(f"{'estimated':>12} {'GPU-hours':>10} {'GiB':>6}  overrides")
         for f in found:
-            cost = f"{duration(f['estimated_seconds']):>12} {_hours(f):>10}"
+            cost = f"{duration(f['estimated_seconds']):>12} {_rounded(f['estimated_gpu_hours']):>10}"
             print(f"{cost} {f['memory_bytes'] / GIB:6.1f}  {f['overrides']}")
-        print(f"Times assume {assumption(config)}.")
+        print(f"Times assume {assumption(config)}. Without --search, plan gives a layout's range.")
     _show_rejected(rejected)

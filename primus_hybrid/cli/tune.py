@@ -1,6 +1,7 @@
 """Measure micro-batch sizes on this machine, and write the fastest as an experiment overlay.
 
 The global batch, and so the maths, stays as it is. Train with: primus-cli train --config OVERLAY
+From then on, plan uses the measured speed for these settings.
 """
 
 import argparse
@@ -26,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.launch.teacher import with_teacher
     from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
+    from primus_hybrid.planning.measured import Measurement, remember, trial_name
     from primus_hybrid.planning.vocabulary import anticipated
 
     config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
@@ -45,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
     def show(trial: Trial) -> None:
         figures = f"{trial.memory_bytes / GIB:.2f} GiB, {trial.tokens_per_s:,.0f} tokens/s/device"
         print(f"micro_batch_size={trial.micro_batch_size}: {trial.failure or figures}", flush=True)
+        if not trial.failure:
+            remember(config, ranks, Measurement(trial.micro_batch_size, trial.tokens_per_s))
 
     best = tune(config, ranks, machine_budget(config, ranks), args.steps, show)
     measured = {
@@ -54,6 +58,7 @@ def run(args: argparse.Namespace) -> None:
         "annotation.gpus": ranks,
         "annotation.peak_gib": round(best.memory_bytes / GIB, 2),
         "annotation.tokens_per_s": round(best.tokens_per_s, 1),
+        "annotation.trial": trial_name(config, ranks, best.micro_batch_size),
     }
     text = overlay_yaml(args.config, args.overrides, measured, args.config_dir)
     out.write_text(f"# Measured by primus-cli tune on {ranks} x {device_name(config)}.\n{text}", encoding="utf-8")

@@ -21,7 +21,10 @@ _SAMPLES = dotted("seed seq_length split mock_data reset_at_documents eod_mask_l
 _UPDATES = dotted("precision iterations_to_skip spike_sigma spike_window z_loss_coeff no_load_optim")
 TEACHING = dotted("teacher distill_ce_weight")
 ONLY_IN_A_BRANCH = dotted("global_batch_size objective freeze relative_lr")
-_UNREPORTED = dotted("run_dir earlier_batches detected environment")
+_FOR_ESTIMATES = dotted(
+    "assumed_mfu memory_gb_per_s matmul_efficiency attention_efficiency scan_efficiency pointwise_efficiency"
+)
+_UNREPORTED = _FOR_ESTIMATES | dotted("run_dir earlier_batches detected environment")
 
 
 def is_fixed(name: str) -> bool:

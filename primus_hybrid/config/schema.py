@@ -248,7 +248,14 @@ class HardwareConfig(Section):
     peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
     link_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device inside a node.", above=0)
     network_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device between nodes.", above=0)
-    assumed_mfu: float = key(0.3, "Share of the peak rate that time estimates assume.", above=0)
+    memory_gb_per_s: float = key(1000.0, "Peak bandwidth of one GPU's memory.", above=0)
+    matmul_efficiency: float = key(0.317, "Share of `peak_tflops` that time estimates give matrix products.", above=0)
+    attention_efficiency: float = key(0.087, "The same for attention.", above=0)
+    scan_efficiency: float = key(0.171, "Share of `memory_gb_per_s` that they give the recurrent scans.", above=0)
+    pointwise_efficiency: float = key(0.512, "The same for all other kernels.", above=0)
+    assumed_mfu: float | None = key(
+        0.3, "One share of `peak_tflops` for the whole step, in place of those four. Null on GPUs.", above=0
+    )
     kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
     max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)
     hopper_workaround: bool | None = key(
@@ -266,6 +273,7 @@ class AnnotationConfig(Section):
     gpus: int | None = key(None, "Devices that the batch sizes are for.", least=1)
     peak_gib: float | None = key(None, "Memory of the fullest device.", least=0)
     tokens_per_s: float | None = key(None, "Measured speed per device.", least=0)
+    trial: str | None = key(None, "Names the settings of that speed. `plan` uses it while they stay the same.")
 
 
 @dataclass

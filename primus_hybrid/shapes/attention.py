@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Literal, Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, norm_spec, output_spec, rows_spec
+from primus_hybrid.shapes.base import (
+    Activations,
+    LayerShape,
+    TensorSpec,
+    Traffic,
+    Workload,
+    norm_spec,
+    output_spec,
+    rows_spec,
+)
 
 
 def _angles(work: Workload, rotated: int) -> float:
@@ -99,6 +108,12 @@ class MLAShape(SoftmaxShape):
     def fp8_saving(self) -> int:
         return -self.num_heads * self.value_dim
 
+    def traffic(self, work: Workload) -> Traffic:
+        """RoPE, the copies that join and pad q, k and v, and the latents' norms."""
+        attended, latents = self.num_heads * max(self.key_dim, self.value_dim), (self.q_rank or 0) + self.kv_rank
+        gate = 8 * self.num_heads * self.value_dim if self.gate else 0
+        return Traffic(work.bytes(14 * attended + gate + 5 * latents * work.tp))
+
     def activations(self, work: Workload) -> Activations:
         heads, latents = self.num_heads, (self.q_rank or 0) + self.kv_rank
         # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
@@ -174,6 +189,12 @@ class AttentionShape(SoftmaxShape):
 
     def fp8_saving(self) -> int:
         return self.num_heads * self.head_dim * (1 if self.gate else -1)
+
+    def traffic(self, work: Workload) -> Traffic:
+        """RoPE, and the copies that split the projection and give each head its keys and values."""
+        width, keys = self.num_heads * self.head_dim, self.groups * self.head_dim
+        gate, norms = 14 * width if self.gate else 0, 7 * (width + keys) if self.norm else 0
+        return Traffic(work.bytes(12 * width + 16 * keys + gate + norms))
 
     def activations(self, work: Workload) -> Activations:
         width, keys = self.num_heads * self.head_dim, self.groups * self.head_dim

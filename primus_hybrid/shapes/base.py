@@ -125,6 +125,20 @@ class Activations:
         return Activations(self.kept + other.kept, self.scratch + other.scratch)
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """Bytes that a GPU's kernels read and write, forward and backward, beside matrix products and attention.
+
+    As in `bench --counts`, each tensor that a kernel is given counts once.
+    """
+
+    other: float
+    scans: float = 0
+
+    def __add__(self, other: "Traffic") -> "Traffic":
+        return Traffic(self.other + other.other, self.scans + other.scans)
+
+
 class LayerShape(ABC):
     """A sublayer's sizes. The pre-norm and the residual connection around it are not included.
 
@@ -140,6 +154,10 @@ class LayerShape(ABC):
 
     @abstractmethod
     def activations(self, work: Workload) -> Activations: ...
+
+    def traffic(self, work: Workload) -> Traffic:
+        """With all fusions on. By default, what is kept is written once and read twice."""
+        return Traffic(3 * self.activations(work).kept)
 
     def heads(self) -> dict[str, int]:
         """The head counts, by setting, that TP x CP must divide."""

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, rows_spec
+from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Traffic, Workload, rows_spec
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class MLPShape(LayerShape):
 
     def fp8_saving(self) -> int:
         return self.width
+
+    def traffic(self, work: Workload) -> Traffic:
+        return Traffic(work.bytes((14 if self.squared_relu else 8) * self.width))
 
     def activations(self, work: Workload) -> Activations:
         if self.squared_relu:
@@ -102,6 +105,13 @@ class MoEShape(LayerShape):
 
     def matrix_weights(self) -> int:
         return super().matrix_weights() - self.idle_parameters
+
+    def traffic(self, work: Workload) -> Traffic:
+        router, sorting = 44 * self.experts, 4 * (self.top_k + 1) * self.expert.hidden
+        # Each expert's activation, and its product with the router's weight in fp32.
+        experts = self.top_k * self.width * (8 + 26)
+        routed = work.stream_tokens * work.itemsize * (router + sorting + experts + 9 * self.hidden)
+        return Traffic(routed + (self.shared.traffic(work).other if self.shared else 0))
 
     def activations(self, work: Workload) -> Activations:
         """Under an even load. Experts are not split by TP: each rank sends its own tokens to them."""

@@ -4,7 +4,16 @@ from dataclasses import dataclass
 from typing import Self
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.shapes.base import Activations, LayerShape, TensorSpec, Workload, conv_spec, norm_spec, rows_spec
+from primus_hybrid.shapes.base import (
+    Activations,
+    LayerShape,
+    TensorSpec,
+    Traffic,
+    Workload,
+    conv_spec,
+    norm_spec,
+    rows_spec,
+)
 from primus_hybrid.shapes.recurrent import scan_width
 
 
@@ -66,6 +75,33 @@ class Mamba2Shape(LayerShape):
         projected = 2 * self.inner + 2 * self.groups * self.state + self.num_heads
         return max(projected, scan_width(self.num_heads, self.state, self.head_dim))
 
+    def traffic(self, work: Workload) -> Traffic:
+        keys, shared = self.num_heads * self.state, self.groups * self.state
+        # How often the scan's kernels meet each kind of tensor. One in fp32 counts twice.
+        scan = 11 * keys + 9 * self.inner + 12 * self.inner * self.state / work.chunk
+        convolution, spreading, gated_norm = 5 * (self.inner + 2 * shared), 4 * keys + 5 * shared, 14 * self.inner
+        if work.hopper_workaround:  # The decay is spread over the channels too.
+            scan += 34 * keys + 14 * self.num_heads * work.chunk
+            spreading += 13 * keys
+        # To pass its state on, it goes over x and y again.
+        passing = 12 * self.inner if work.passes_state else 0
+        return Traffic(work.bytes(convolution + spreading + gated_norm + passing), work.bytes(scan))
+
+    def _norm_is_fused(self, work: Workload) -> bool:
+        """Whether the gated norm is ours, which needs the scan's own tokens and whole groups."""
+        return "mamba" not in work.unfused and (work.cp == 1 or work.passes_state) and self.groups >= work.tp
+
+    def _kept_around_the_scan(self, work: Workload, projected: int, convolved: int) -> int:
+        """Channels of the projection and of its copies, and of B or x times dt."""
+        # Under CP the convolution has a copy of its part. FLA's norm copies the gate, and ours keeps it where it lies.
+        if self._norm_is_fused(work):
+            projection = projected + (convolved if work.cp > 1 else 0)
+        else:
+            projection = self.inner + (convolved if work.cp > 1 else projected)
+        if "mamba" in work.unfused:
+            return projection + self.inner
+        return projection + (0 if work.passes_state else self.groups * self.state)
+
     def activations(self, work: Workload) -> Activations:
         heads, convolved = self.num_heads, self.inner + 2 * self.groups * self.state
         projected, states = self.inner + convolved + heads, self.inner * self.state / work.chunk
@@ -74,13 +110,14 @@ class Mamba2Shape(LayerShape):
         passed = work.bytes(self.inner + convolved, fp32=4 * heads + 1.5 * self.state_size() / work.tokens)
         passed *= work.passes_state
         if work.gpu:
-            # The projection, x, x times dt, B and C for each head, y before and after the gate and the norm, and a few
-            # numbers a head. The workaround adds a decay for each channel of B, and each chunk's scores.
+            # Also B and C for each head, x, y before and after the gated norm, and a few numbers a head.
+            # The workaround adds a decay for each channel of B, and each chunk's scores.
             decays, scores = (heads * self.state, heads * work.chunk) if work.hopper_workaround else (0, 0)
-            # Under CP the convolution has a copy of its part, and nothing keeps the rest.
-            narrow = (projected if work.cp == 1 else convolved) + by_head + 5 * self.inner
+            narrow = self._kept_around_the_scan(work, projected, convolved) + by_head + 3 * self.inner
             kept = work.bytes(narrow, fp32=5 * heads + self.groups + decays + scores)
-            scratch = work.bytes(self.inner + by_head, fp32=2 * states + 4 * decays + scores)
+            # The gate's gradient is written into the whole projection's, which then exists during the scan's.
+            early = convolved if self._norm_is_fused(work) and work.cp == 1 else 0
+            scratch = work.bytes(self.inner + by_head + early, fp32=2 * states + 4 * decays + scores)
             return Activations(kept + passed, scratch - work.passes_state * work.bytes(2 * self.inner))
         scan = (3 * heads + self.groups) * work.chunk + by_head + convolved + states
         kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)

@@ -10,6 +10,7 @@ from primus_hybrid.shapes.base import (
     Activations,
     LayerShape,
     TensorSpec,
+    Traffic,
     Workload,
     conv_spec,
     norm_spec,
@@ -113,23 +114,43 @@ class DeltaShape(LayerShape):
         heads, fused = self.value_heads, "convolution" not in work.unfused
         keys = heads * self.key_dim
         # The scan keeps normalised q and k, v, each chunk's triangular factor, and a few numbers a head; for KDA also a
-        # second factor, the decay and its running sum.
+        # second factor and the running sum of the log-decay.
         scan: float = 2 * self.keys * (self.key_copies if fused else 1) + self.values + extra
         scan += (2 if decays else 1) * heads * work.chunk
         few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
         # Around it are the projection, the gates' inputs, and the output before and after the gate.
         around = self.projected_width() + self._gates_beside_the_projection(work) + 2 * self.values
-        gradients = 6 * decays + 5 * heads * work.chunk if decays else 2 * self.values
-        scratch = 2 * states + 4 * keys + self.values + gradients + 4 * extra
+        # KDA's peak is where it makes the fp32 gradients of q, k, the decay and both factors.
+        gradients = 6 * keys + 4 * heads * work.chunk if decays else 4 * keys + 2 * self.values
+        scratch = 2 * states + self.values + gradients + 4 * extra
         if fused and work.cp == 1 and not self._gates_beside_the_projection(work):
             # The gate's gradient is written into the whole projection's, which then exists during the scan's.
             scratch += self.projected_width() - self.values
         if work.keep_scan_states:
-            values = self.values + extra
-            again = states + (3 * keys + 2 * values if decays else keys + values)
-            scan, scratch = scan + again, scratch - again
-        kept = work.bytes(around + scan * longer, fp32=(2 * decays + few) * longer)
+            again = states + self.values + extra + (0 if decays else keys)
+            # KDA also keeps three forms of q and k, which it would otherwise have freed before that peak.
+            scan, scratch = scan + again + 3 * decays, scratch - again
+        kept = work.bytes(around + scan * longer, fp32=(decays + few) * longer)
         return Activations(kept, work.bytes(scratch * longer))
+
+    def traffic(self, work: Workload) -> Traffic:
+        heads = self.value_heads
+        keys = heads * self.key_dim
+        values = self.values + (keys if work.passes_state else 0)
+        scores, states = heads * work.chunk, self.key_dim * values / work.chunk
+        # How often the scan's kernels meet each kind of tensor. One in fp32 counts twice.
+        if self.decays_by_channel:
+            scan = 55 * keys + 17 * values + 20 * scores + 5 * states
+            again = 9 * keys + 4 * values + scores + states
+            decay_or_key_sums = 7 * keys
+        else:
+            scan = 11 * self.keys + 5 * keys + 16 * values + 5 * scores + 5 * states
+            again = 2 * self.keys + 2 * keys + 4 * values + scores + states
+            decay_or_key_sums = 2 * (keys + self.keys) if keys > self.keys else 0
+        convolution = 3 * (2 * self.keys + self.values) + 2 * (2 * self.keys * self.key_copies + self.values)
+        gated_norm = 8 * self.values
+        other = work.bytes(convolution + decay_or_key_sums + gated_norm)
+        return Traffic(other, work.bytes(scan if work.keep_scan_states else scan + again))
 
     def _gates_beside_the_projection(self, work: Workload) -> int:
         """Channels of the gates' inputs that are kept as tensors of their own. FLA's gated norm copies its gate."""

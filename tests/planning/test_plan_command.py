@@ -103,7 +103,7 @@ def test_plan_answers_for_a_machine_that_is_not_here():
         batch = [f"micro_batch_size={size}", f"global_batch_size={8 * size}"]
         assert plan(HYLO, "hardware=mi300x", "--gpus", 8, *batch)["fits"] == (size == largest)
     assert not plan(HYLO, "hardware=mi300x", "memory_budget_gib=20")["fits"]
-    assert "assuming 30% of 1307 TFLOP/s" in cli("plan", "--config", HYLO, "hardware=mi300x").ok.out
+    assert "assuming 30% of 1307 TFLOP/s" in cli("plan", "--config", HYLO, "hardware=mi300x", "assumed_mfu=0.3").ok.out
 
 
 def test_a_micro_batch_never_reaches_32_bit_offsets():
@@ -164,7 +164,7 @@ def test_a_suggested_layout_is_one_that_train_takes_and_every_other_has_a_reason
 
 def test_plan_gives_the_gpu_hours_and_names_what_it_rejects():
     """10B tokens at 6 FLOPs a parameter and 30% of 1307 TFLOP/s are 61 hours. Attention and waiting add to that."""
-    assert 61 < plan(HYLO, "hardware=mi300x", "--gpus", 8)["estimated_gpu_hours"] < 75
+    assert 61 < plan(HYLO, "hardware=mi300x", "assumed_mfu=0.3", "--gpus", 8)["estimated_gpu_hours"] < 75
     twelve = cli("plan", "--config", HYLO, "hardware=mi300x", "global_batch_size=12").ok.out
     assert "up to micro_batch_size=6; memory allows" in twelve
     shown = cli("plan", "--config", "quickstart", "--gpus", 8, "--search").ok.out
@@ -228,5 +228,6 @@ def test_tune_writes_an_overlay_that_trains(tmp_path):
     config = load_config(tmp_path / "quickstart-tuned.yaml")
     assert (config.model.preset, config.training.seq_length, config.annotation.source) == ("gdn_tiny", 32, "measured")
     assert min(config.annotation.peak_gib, config.annotation.tokens_per_s) > 0
+    assert "that tune measured" in cli("plan", "--config", "quickstart-tuned.yaml", cwd=tmp_path).ok.out
     cli("train", "--config", "quickstart-tuned.yaml", "train_iters=1", cwd=tmp_path).ok
     cli(*words, cwd=tmp_path).refused("exists")

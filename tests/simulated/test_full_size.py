@@ -30,7 +30,8 @@ def test_the_main_command_launches_only_kernels_that_it_checked(tmp_path):
 @pytest.mark.parametrize(("name", "largest", "setting"), CASES)
 def test_planned_memory_is_the_allocated_peak(name, largest, setting):
     size = plan(name, "mock_data=true", setting).max_micro_batch_size if largest else 1
-    words = ["mock_data=true", setting, f"micro_batch_size={size}", f"global_batch_size={size}"]
+    # With the planner's budget, the run makes the planner's choice about the scans' states.
+    words = ["mock_data=true", "hardware=h100", setting, f"micro_batch_size={size}", f"global_batch_size={size}"]
     run = two_steps(name, *words).assert_sound()
     assert 1.00 <= planned_over_allocated(run, name, *words) <= 1.03
 
@@ -41,9 +42,9 @@ def test_a_micro_batch_beyond_the_gpus_memory_gets_advice():
 
 
 def test_an_overlay_states_the_memory_that_the_allocator_hands_out():
-    overlay = load_config("MI300X/hylo_llama_mamba_1B_BF16-pretrain.yaml")
-    words = ["hardware=h100", "hopper_workaround=false", "overlap_grad_reduce=false", "mock_data=true"]
+    overlay = load_config("MI300X/gdn_300M_BF16-pretrain.yaml")
+    words = ["hardware=h100", "keep_scan_states=true", "overlap_grad_reduce=false", "mock_data=true"]
     size = overlay.training.micro_batch_size
     words += [f"micro_batch_size={size}", f"global_batch_size={8 * size}"]
-    run = two_steps("hylo_llama_mamba_1B_BF16-pretrain", *words, alone=8).assert_sound()
+    run = two_steps("gdn_300M_BF16-pretrain", *words, alone=8).assert_sound()
     assert 1.00 <= overlay.annotation.peak_gib * 2**30 / run.peak <= 1.03

@@ -1,4 +1,4 @@
 # For throughput on 8 x MI300X. The global batch is from the sweep by AMD's Primus.
 defaults: [../kda_1B_BF16-pretrain, hardware: mi300x, _self_]
 training: {micro_batch_size: 56, global_batch_size: 448}
-annotation: {source: estimated, gpus: 8, peak_gib: 167.3}
+annotation: {source: estimated, gpus: 8, peak_gib: 163.7}

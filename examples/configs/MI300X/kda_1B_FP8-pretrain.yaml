@@ -1,4 +1,4 @@
 # For throughput on 8 x MI300X. The global batch is from the sweep by AMD's Primus.
 defaults: [../kda_1B_FP8-pretrain, hardware: mi300x, _self_]
 training: {micro_batch_size: 56, global_batch_size: 448}
-annotation: {source: estimated, gpus: 8, peak_gib: 168.0}
+annotation: {source: estimated, gpus: 8, peak_gib: 160.9}

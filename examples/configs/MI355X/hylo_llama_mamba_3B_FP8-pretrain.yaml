@@ -1,4 +1,4 @@
 # For throughput on 8 x MI355X. The batch is the planner's.
 defaults: [../hylo_llama_mamba_3B_FP8-pretrain, hardware: mi355x, _self_]
 training: {micro_batch_size: 8, global_batch_size: 64}
-annotation: {source: estimated, gpus: 8, peak_gib: 227.2}
+annotation: {source: estimated, gpus: 8, peak_gib: 213.9}

@@ -1,4 +1,4 @@
 # For throughput on 8 x MI355X. The batch is the planner's.
 defaults: [../mamba_370M_BF16-pretrain, hardware: mi355x, _self_]
 training: {micro_batch_size: 64, global_batch_size: 512}
-annotation: {source: estimated, gpus: 8, peak_gib: 217.9}
+annotation: {source: estimated, gpus: 8, peak_gib: 171.5}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.nn.grad import conv2d_weight
 
 from primus_hybrid.kernels.chunked.pointwise import silu, silu_gradient
 from primus_hybrid.kernels.documents import Documents
@@ -42,7 +43,7 @@ def _weight_gradient(x: Tensor, weight: Tensor, d_out: Tensor) -> Tensor:
     channels, width = weight.shape
     if _in_one_pass(x):
         shape = channels, 1, width, 1
-        return torch.nn.grad.conv2d_weight(_as_image(x), shape, _as_image(d_out), groups=channels).view(weight.shape)
+        return conv2d_weight(_as_image(x), shape, _as_image(d_out), groups=channels).view(weight.shape)
     return torch.stack([torch.linalg.vecdot(x[shift:][: len(d_out)], d_out, dim=0) for shift in range(width)], dim=1)
 
 

@@ -1,5 +1,6 @@
 defaults: [base/instinct@_here_, _self_]
 memory_gib: 288
+memory_gb_per_s: 8000
 peak_tflops: 2500
 peak_fp8_tflops: 5000
 environment:

@@ -3,6 +3,7 @@
 # expandable_segments stays unset because some builds reject it.
 defaults: [base/gpu@_here_, _self_]
 memory_gib: 96
+memory_gb_per_s: 256
 peak_tflops: 59
 max_triton_stages: 2
 environment:

@@ -1,0 +1,39 @@
+"""The speed that `plan` states: the model's with a range around it, or else what `tune` has measured."""
+
+from dataclasses import dataclass
+
+from primus_hybrid.planning.measured import nearest_measurement
+from primus_hybrid.planning.plan import Plan
+from primus_hybrid.planning.rates import assumption, spread
+from primus_hybrid.planning.speed import SpeedModel
+
+MEASURED_SPREAD = 1.1
+"""A trial is a few steps on synthetic tokens, with no saves and no validation."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    tokens_per_s: float
+    """A device."""
+    spread: float
+    """The run may be this many times faster or slower."""
+    is_measured: bool
+    assumption: str
+
+
+def estimated(plan: Plan) -> Forecast:
+    speed = plan.config.tokens_per_step / plan.step_seconds / plan.ranks
+    return Forecast(speed, spread(plan.config), False, assumption(plan.config))
+
+
+def forecast(plan: Plan, gpu: bool) -> Forecast:
+    measured = nearest_measurement(plan.config, plan.ranks, plan.micro_batch_size)
+    if not measured:
+        return estimated(plan)
+    speed, size = measured.tokens_per_s, measured.micro_batch_size
+    basis = f"the {speed:,.0f} tokens/s/device that tune measured at micro_batch_size={size}"
+    if size != plan.micro_batch_size:
+        model = SpeedModel(plan.config, plan.ranks, gpu)
+        speed *= model.step_seconds(size) / model.step_seconds(plan.micro_batch_size)
+        basis += ", scaled to this micro-batch"
+    return Forecast(speed, MEASURED_SPREAD, True, basis)

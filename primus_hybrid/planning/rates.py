@@ -1,0 +1,96 @@
+"""How fast the planner takes a device to be at each kind of work, and how far it trusts that."""
+
+import math
+from dataclasses import dataclass
+
+from primus_hybrid.config import Config
+from primus_hybrid.config.schema import HardwareConfig
+from primus_hybrid.planning.layout import GPUS_PER_NODE
+from primus_hybrid.shapes.base import Traffic
+from primus_hybrid.shapes.optimizer import MUON
+
+FP8_SHORTFALL = 0.83
+"""FP8 products are assumed to come this much less near to their peak than those in bf16."""
+FITTED_PROFILES = ("mi300x",)
+FITTED_SPREAD, ASSUMED_SPREAD = 1.25, 1.5
+"""A run may be this many times faster or slower than its estimate."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """FLOPs a second, and then bytes a second."""
+
+    products: float
+    fp8_products: float
+    attention: float
+    scans: float = math.inf
+    other: float = math.inf
+
+    @classmethod
+    def of(cls, config: Config) -> "Rates":
+        hardware = config.hardware
+        peak, fp8_peak = 1e12 * hardware.peak_tflops, 1e12 * (hardware.peak_fp8_tflops or hardware.peak_tflops)
+        if hardware.assumed_mfu:
+            # That rate stands for the whole step, and FP8 takes off only what its products save at the peak.
+            rate = peak * hardware.assumed_mfu
+            return cls(rate, 1 / (1 / min(rate, peak) - 1 / peak + 1 / fp8_peak), rate)
+        bandwidth = 1e9 * hardware.memory_gb_per_s
+        return cls(
+            peak * hardware.matmul_efficiency,
+            max(peak, fp8_peak * FP8_SHORTFALL) * hardware.matmul_efficiency,
+            peak * hardware.attention_efficiency,
+            bandwidth * hardware.scan_efficiency,
+            bandwidth * hardware.pointwise_efficiency,
+        )
+
+    @property
+    def counts_bytes(self) -> bool:
+        return self.other < math.inf
+
+    def moving(self, traffic: Traffic) -> float:
+        """Seconds."""
+        return traffic.scans / self.scans + traffic.other / self.other
+
+
+def _is_fitted(hardware: HardwareConfig) -> bool:
+    return hardware.profile in FITTED_PROFILES and not hardware.assumed_mfu
+
+
+def spread(config: Config) -> float:
+    """The published runs are of dense models in bf16 with data parallelism alone."""
+    is_like_them = (
+        config.training.precision == "bf16"
+        and config.parallel.ranks_per_replica == 1
+        and "E" not in config.model.pattern.symbols
+        and not config.training.teacher
+    )
+    return FITTED_SPREAD if _is_fitted(config.hardware) and is_like_them else ASSUMED_SPREAD
+
+
+def _computing(config: Config) -> str:
+    hardware, rates = config.hardware, Rates.of(config)
+    if hardware.assumed_mfu:
+        return f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s per device while it computes"
+    source = "after a fit to Primus's published runs" if _is_fitted(hardware) else "which no run on this GPU has tested"
+    return (
+        f"{rates.products / 1e12:.0f} TFLOP/s in matrix products, {rates.attention / 1e12:.0f} in attention over whole "
+        f"rows, {rates.scans / 1e9:,.0f} GB/s in scans and {rates.other / 1e9:,.0f} in other kernels ({source})"
+    )
+
+
+def _fp8(config: Config) -> str:
+    if config.training.precision != "fp8":
+        return ""
+    if config.hardware.peak_fp8_tflops:
+        return f". FP8 shortens only the layers' matrix products, to {Rates.of(config).fp8_products / 1e12:.0f} TFLOP/s"
+    return ". FP8 is given bf16's time for its products, because this hardware states no peak_fp8_tflops"
+
+
+def assumption(config: Config) -> str:
+    hardware = config.hardware
+    muon = "Muon's iteration, " if config.optimizer.optimizer == MUON.name else ""
+    return (
+        f"{_computing(config)}, plus recompute, {muon}pipeline bubbles, and communication at "
+        f"{hardware.link_gb_per_s:g} GB/s inside a node of {GPUS_PER_NODE} and {hardware.network_gb_per_s:g} GB/s "
+        f"between nodes{_fp8(config)}"
+    )
