@@ -44,6 +44,7 @@ def _compute_bf16() -> None:
     Its own casts to FP8 round otherwise than a GPU's.
     """
     cast, binary, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op, InterpreterBuilder.create_dot
+    unary = InterpreterBuilder.unary_op
 
     def convert(builder: Any, x: TensorHandle, dtype: Any, rounding: Any = None) -> TensorHandle:
         if narrow := FP8_TYPES.get(dtype.scalar.name):
@@ -54,8 +55,13 @@ def _compute_bf16() -> None:
         result = binary(builder, _widen(left), _widen(right), operation)
         return _round(result.data) if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool else result
 
+    def apply(builder: Any, x: TensorHandle, operation: Any) -> TensorHandle:
+        result = unary(builder, _widen(x), operation)
+        return _round(result.data) if x.dtype.scalar == tl.bfloat16 else result
+
     InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = convert
     InterpreterBuilder.binary_op = combine
+    InterpreterBuilder.unary_op = apply
     InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(builder, _widen(a), _widen(b), *rest)
     InterpreterBuilder.get_bf16 = lambda builder, value: _round(np.array([value], dtype=np.float32))
 
