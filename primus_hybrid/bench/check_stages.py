@@ -30,7 +30,7 @@ def _kernel_groups(tiny: bool) -> list[list[str]]:
 
     if tiny:
         return [list(OPERATIONS)]
-    scans = ["kda", "gdn", "state_space"]
+    scans = ["kda", "kda_gated", "kda_gated_bounded", "gdn", "state_space"]
     others = [name for name in OPERATIONS if name not in scans]
     return [*([scan] for scan in scans), others[: len(others) // 2], others[len(others) // 2 :]]
 

@@ -14,6 +14,8 @@ import triton.compiler
 from triton import knobs
 from triton._C.libtriton import get_cache_invalidating_env_vars
 
+from primus_hybrid.errors import UserError
+
 WAIT_STATES = 8
 """For so long a store's registers must stay as they are. AMD's manual asks for 2, and the rest is a margin."""
 WIDE_STORES = ("buffer_store_dwordx3", "buffer_store_dwordx4")
@@ -82,7 +84,11 @@ def has_store_hazard(assembly: str) -> bool:
 
 def _compile_safely(*args: Any, **kwargs: Any) -> Any:
     binary = _compile(*args, **kwargs)
-    if binary.metadata.target.arch != "gfx942" or not has_store_hazard(binary.asm["amdgcn"]):
+    if binary.metadata.target.arch != "gfx942":
+        return binary
+    if "amdgcn" not in binary.asm:
+        raise UserError("gfx942 needs each kernel's assembly. Unset TRITON_STORE_BINARY_ONLY and clear Triton's cache.")
+    if not has_store_hazard(binary.asm["amdgcn"]):
         return binary
     # The variables are part of the cache's key. Only this thread's compile changes, for others run beside it.
     variables = get_cache_invalidating_env_vars() | {"AMDGCN_USE_BUFFER_OPS": "false"}

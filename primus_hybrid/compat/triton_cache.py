@@ -32,17 +32,26 @@ class SharedCache(FileCacheManager):
 
     def put(self, data: Any, filename: str, binary: bool = True) -> str:
         path = self._make_path(filename)
+        # A group lists paths, which are wrong once the cache has moved.
+        replaces = filename.startswith("__grp__") or knobs.compilation.always_compile
         with _writing(), tempfile.TemporaryDirectory(dir=self.cache_dir) as folder:
             draft = os.path.join(folder, filename)
             with open(draft, "wb") as file:
                 file.write(data if isinstance(data, bytes) else str(data).encode())
-            if filename.startswith("__grp__"):
-                # This list of paths is wrong once the cache has moved, and Triton takes a failed read of it as a miss.
+            try:
+                (os.replace if replaces else os.link)(draft, path)
+            except FileExistsError:
+                pass
+            except OSError:  # The file system has no hard links.
                 os.replace(draft, path)
-            else:
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft, path)
         return path
+
+    def get_group(self, filename: str) -> dict[str, str] | None:
+        """One that another rank is replacing counts as missing."""
+        try:
+            return super().get_group(filename)
+        except (OSError, ValueError):
+            return None
 
 
 def share_between_ranks() -> None:

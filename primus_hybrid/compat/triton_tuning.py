@@ -38,9 +38,12 @@ def _offer_larger_tiles(autotuner: Autotuner) -> None:
 
 
 def _distance_from_usual(config: Config) -> tuple[float, ...]:
-    """Four warps come first, since Hopper's matrix instructions need them. Then come tiles of 64, and two stages."""
+    """Four warps come first, since Hopper's matrix instructions need them. Then come tiles near 64.
+
+    Last come few stages, each of which takes shared memory: no other candidate is tried if this one does not fit.
+    """
     sides = [side for side in config.kwargs.values() if type(side) is int and side > 0]
-    return abs(math.log2(config.num_warps / 4)), sum(abs(side - 64) for side in sides), abs(config.num_stages - 2)
+    return abs(math.log2(config.num_warps / 4)), sum(abs(side - 64) for side in sides), config.num_stages
 
 
 def _with_stages(config: Config, stages: int) -> Config:

@@ -20,7 +20,8 @@ _FOR_ONE_GPU = dotted(
     "micro_batch_size max_micro_batch_size recompute_granularity recompute_modules recompute_first_layers"
 )
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
-_KEPT_BY_THEIR_RULES = dotted("transformer_impl keep_scan_states")
+_SETTLED_AT_THE_START = dotted("transformer_impl keep_scan_states")
+"""Their `auto` becomes the value that the run began with, so the saved words for them do not count."""
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
 _TOKENIZER, _OBJECTIVE = "data.tokenizer_model", "training.objective"
 _YARN = dotted("rope_type rotary_scaling_factor")
@@ -49,7 +50,7 @@ def _candidates(origin: Origin, earlier: Earlier) -> set[str]:
     if earlier.branch_step:
         names |= {name for name in before.values if decides_losses(name) or name in _FOLLOW_A_BRANCH}
         names |= {name for name in before.values if name.startswith("model.")}
-    names = names - _KEPT_BY_THEIR_RULES | _BEGINNINGS
+    names = (names - _SETTLED_AT_THE_START) | _BEGINNINGS
     if _OBJECTIVE in origin.stated and (objective := origin.values[_OBJECTIVE]) != saved.training.objective:
         names -= TEACHING - ({"training.teacher"} if objective in TAUGHT else set())
     if origin.values.get("hardware.profile") != saved.hardware.profile:

@@ -135,7 +135,7 @@ def setting_value(name: str, value: Any, where: str) -> Any:
             return [] if container is list else None
         if kind is not str or value is None:
             raise UserError(f"{where}: {name} needs a value.")
-    may_be_auto = kinds[1:] == (str,)
+    may_be_auto = kinds[1:] == (str,)  # Declared as `int | str` or `bool | str`.
     if may_be_auto and value == "auto":
         return value
     item_kind = typing.get_args(kind)[0] if container else kind

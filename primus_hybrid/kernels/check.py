@@ -110,37 +110,37 @@ def expectation(call: Call, dtype: torch.dtype = torch.float32) -> tuple[Tensor,
     return d_out, [out.detach(), *torch.autograd.grad(out, call.leaves(), d_out)]
 
 
+def _sums_over_repeats(full: FullSize, out: Tensor, d_out: Tensor, leaves: list[Tensor]) -> list[Tensor]:
+    """The gradients of weights and the like, to which each token of the sample adds as often as it is repeated."""
+    counts = full.repeats.counts
+
+    def gradients(weights: Tensor) -> tuple[Tensor, ...]:
+        weighted = (full.sample_by_token(d_out).movedim(0, -1) * weights.to(d_out)).movedim(-1, 0)
+        return torch.autograd.grad(out, leaves, weighted.reshape(out.shape), retain_graph=True)
+
+    if full.use.method != "fp8_linear":
+        return list(gradients(counts))
+    # A gradient times a count would round otherwise in FP8, so the tokens of each count take a pass of their own.
+    passes = [[count * it for it in gradients(counts == count)] for count in counts.unique().tolist()]
+    return [torch.stack(parts).sum(0) for parts in zip(*passes, strict=True)]
+
+
 @torch.enable_grad()
 def _expectation_of_repeats(full: FullSize) -> tuple[Tensor, dict[str, Tensor]]:
-    """A gradient for the sample's output, and the reference's results by name.
+    """A gradient for the sample's output, and the reference's "output" and gradients by name.
 
-    Those that have a value for each token are the sample's. The others are sums over all the repeats.
+    Those that have a value for each token are the sample's. The others are those of the whole call.
     """
-    call, counts = full.sample.to(torch.float32), full.repeats.counts
+    call = full.sample.to(torch.float32)
     out, leaves = call.run(ReferenceKernels()), dict(zip(full.leaf_names, call.leaves(), strict=True))
-    d_out = _output_gradient(out)
-
-    def gradients(d_out: Tensor, names: list[str]) -> dict[str, Tensor]:
-        found = torch.autograd.grad(out, [leaves[name] for name in names], d_out, retain_graph=True)
-        return dict(zip(names, found, strict=True))
-
-    if out.dim() == 0:  # The loss, whose sample is weighted by the counts already.
-        right = gradients(d_out, full.leaf_names)
-        right["hidden"] /= counts.to(out)[:, None]
-        return d_out, {"output": out.detach(), **right}
-
-    periodic = full.sample_by_token(d_out)[full.repeats.phase.to(out.device)]
-    d_out = periodic.view(out.shape)
-    right = gradients(d_out, full.leaf_names)
-    if shared := [name for name in leaves if name in NOT_BY_TOKEN]:
-        # A gradient times a count would round otherwise in FP8, so there the tokens of each count take a pass.
-        in_fp8 = full.use.method == "fp8_linear"
-        passes = [(count, counts == count) for count in counts.unique().tolist()] if in_fp8 else [(1, counts)]
-        right |= dict.fromkeys(shared, torch.zeros(()))
-        for factor, weights in passes:
-            weighted = periodic * weights.to(out).view(-1, *[1] * (periodic.dim() - 1))
-            for name, gradient in gradients(weighted.view(out.shape), shared).items():
-                right[name] = right[name] + factor * gradient
+    d_out, is_loss = _output_gradient(out), out.dim() == 0
+    if not is_loss:
+        d_out = full.sample_by_token(d_out)[full.repeats.phase.to(out.device)].view(out.shape)
+    right = dict(zip(leaves, torch.autograd.grad(out, call.leaves(), d_out, retain_graph=True), strict=True))
+    if is_loss:  # Its sample's tokens are weighted by their counts already.
+        right["hidden"] /= full.repeats.counts.to(out)[:, None]
+    elif shared := {name: leaf for name, leaf in leaves.items() if name in NOT_BY_TOKEN}:
+        right |= zip(shared, _sums_over_repeats(full, out, d_out, list(shared.values())), strict=True)
     return d_out, {"output": out.detach(), **right}
 
 
@@ -180,6 +180,9 @@ def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> Ker
 def _errors_at_full_size(full: FullSize, kernels: Kernels) -> Callable[[], dict[str, float]]:
     """The reference runs now, and the kernel when the result is called."""
     d_sample, right = _expectation_of_repeats(full)
+    names, labels = ["output", *full.leaf_names], ["output", *(f"gradient of {name}" for name in full.leaf_names)]
+    # A scan sums in a fixed order, so only a race can change a bit. The exception is a GPU's library of products.
+    repeats_its_bits = full.use.method in SCANS and (kernels.name == "fla" or full.device.type == "cpu")
 
     def error(name: str, actual: Tensor) -> float:
         if name in NOT_BY_TOKEN or actual.dim() == 0:
@@ -189,9 +192,8 @@ def _errors_at_full_size(full: FullSize, kernels: Kernels) -> Callable[[], dict[
     def errors() -> dict[str, float]:
         d_out = full.repeated(d_sample.bfloat16()) if d_sample.dim() else d_sample
         results = output_and_gradients(full.call, kernels, d_out)
-        labels = ["output", *(f"gradient of {name}" for name in full.leaf_names)]
-        found = {label: error(name, actual) for label, name, actual in zip(labels, right, results, strict=True)}
-        if full.use.method in SCANS:  # They sum in a fixed order, so only a race can change a bit.
+        found = {label: error(name, actual) for label, name, actual in zip(labels, names, results, strict=True)}
+        if repeats_its_bits:
             again = output_and_gradients(full.call, kernels, d_out)
             for label, first, second in zip(labels, results, again, strict=True):
                 if (first != second).any():

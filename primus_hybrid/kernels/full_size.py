@@ -29,6 +29,7 @@ RANGES = {
     "table": (-1, 1),
 }
 """Of uniform values, by the argument's name."""
+CONVOLUTIONS = ("causal_conv", "conv_split")
 EXPERT_SHARES = (37, 0, 1, 90, 0)
 FORGETTING = range(46, 54)
 """The tokens of each period at which a scan forgets its state, so that no token reaches as far as a period."""
@@ -49,7 +50,7 @@ class FullSize:
         """The leading axes that count tokens."""
         self.tokens = math.prod(use.input.shape[: self.axes])
         if documents:
-            self.repeats = Repeats.of_documents(documents, periodic=use.method in SCANS or "conv" in use.method)
+            self.repeats = Repeats.of_documents(documents, periodic=use.method in SCANS + CONVOLUTIONS)
         else:
             self.repeats = Repeats.of_groups(self._loads().tolist() if "counts" in self.layouts else [self.tokens])
         self.source, self._originals = self.repeats.source.to(device), self.repeats.originals.to(device)
@@ -84,7 +85,7 @@ class FullSize:
         elif method in ("grouped_linear", "fp8_linear", "linear_cross_entropy"):
             x.normal_(0, 2 * x.shape[-1] ** -0.5, generator=generator)
         else:
-            x.uniform_(*((-0.5, 0.5) if "conv" in method else (0.5, 1.5)), generator=generator)
+            x.uniform_(*((-0.5, 0.5) if method in CONVOLUTIONS else (0.5, 1.5)), generator=generator)
 
     def _tensor(self, name: str, layout: TensorLayout) -> Tensor:
         span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))

@@ -114,14 +114,14 @@ class ReferenceKernels(Kernels):
         wide_k, wide_v = (_share_heads(widen(x), heads) for x in (k, v))
 
         def attend(q: Tensor, first: int) -> Tensor:
-            """For the queries of the tokens from `first` on."""
-            stop = first + q.shape[1]
-            scores = torch.einsum("bihk,bjhk->bhij", q, wide_k[:, :stop]) * scale
-            index = torch.arange(stop, device=q.device)
-            lag = index[first:, None] - index
+            """For the queries of the tokens from `first` on. No key before their first document is read."""
+            begin, stop = first - int(documents.host_positions[:, first].max()), first + q.shape[1]
+            scores = torch.einsum("bihk,bjhk->bhij", q, wide_k[:, begin:stop]) * scale
+            index = torch.arange(begin, stop, device=q.device)
+            lag = index[first - begin :, None] - index
             visible = (lag >= 0) & (lag <= documents.positions[:, first:stop, None]) & (lag < (window or keys))
             weights = scores.masked_fill(~visible[:, None], -torch.inf).softmax(-1)
-            return torch.einsum("bhij,bjhv->bihv", weights, wide_v[:, :stop])
+            return torch.einsum("bhij,bjhv->bihv", weights, wide_v[:, begin:stop])
 
         block = max(SCORES_AT_ONCE // (rows * heads * keys), FEWEST_QUERIES)
         if queries <= block:

@@ -1,6 +1,6 @@
 """A micro-batch made of repeats of a small sample, so that the sample's results say what every token's must be.
 
-Documents of one length are alike. Only the very first differs, so that a kernel that reads the wrong one is caught.
+Documents of one length take turns among a few samples, so that a kernel that reads the wrong row or document is caught.
 A long document repeats its first `PERIOD` tokens. Where no token reaches as far as a period, all its periods but the
 first and the last give the same results, so the sample holds only three of them.
 """
@@ -15,6 +15,8 @@ from primus_hybrid.kernels.documents import Documents
 
 PERIOD = 100
 """More than a chunk of any back end, and a multiple of none."""
+VARIANTS = 3
+"""Of the documents of each length. Neighbours differ, and so do rows that are a power of two apart."""
 LONE_TOKENS = 301
 """In the sample, where tokens do not mix."""
 
@@ -51,12 +53,12 @@ class Repeats:
 
     @classmethod
     def of_documents(cls, documents: Documents, periodic: bool) -> "Repeats":
-        """Unless they are `periodic`, the sample holds one whole document of each length."""
+        """Unless they are `periodic`, the sample holds whole documents."""
         lengths: list[int] = []
         phases: list[Tensor] = []
 
         @cache
-        def sample_of(length: int, is_first: bool) -> Tensor:
+        def sample_of(length: int, variant: int) -> Tensor:
             """Adds a document to the sample, and gives its tokens there."""
             tokens = sum(lengths) + torch.arange(length)
             lengths.append(length)
@@ -64,11 +66,12 @@ class Repeats:
             return tokens
 
         @cache
-        def source_of(length: int, is_first: bool) -> Tensor:
+        def source_of(length: int, variant: int) -> Tensor:
             left_out = max(length // PERIOD - 3, 0) if periodic else 0
-            tokens = sample_of(length - left_out * PERIOD, is_first)
+            tokens = sample_of(length - left_out * PERIOD, variant)
             return torch.cat([tokens[: 2 * PERIOD], tokens[PERIOD : 2 * PERIOD].repeat(left_out), tokens[2 * PERIOD :]])
 
-        sizes = documents.host_offsets.diff().tolist()
-        source = torch.cat([source_of(length, index == 0) for index, length in enumerate(sizes)])
+        rows, index_in_row = documents.starts.nonzero()[:, 0], documents.starts.cumsum(1)[documents.starts]
+        sizes, variants = documents.host_offsets.diff().tolist(), ((rows + index_in_row) % VARIANTS).tolist()
+        source = torch.cat(list(map(source_of, sizes, variants)))
         return cls(source, torch.cat(phases), lengths)

@@ -1,4 +1,4 @@
-"""Adding a 16-bit matrix product to an fp32 matrix, in one call or in two.
+"""Adding a 16-bit product to an fp32 matrix, in one call (a GEMM with fp32 accumulation) or in two.
 
 One call saves a pass over the matrix. On ROCm, though, TunableOp tunes only the plain product, and a product that is
 a little slower costs more than that pass. So there the two forms are timed for each shape.
@@ -53,11 +53,12 @@ def _seconds(form: Form, total: Tensor, left: Tensor, right: Tensor) -> float:
 
 
 def _one_call_wins(total: Tensor, left: Tensor, right: Tensor) -> bool:
-    """It must be the quicker, and agree with the plain product."""
+    """It must be the quicker, and agree with the plain product. It runs twice, to show that it adds."""
     scratch = torch.zeros_like(total)
     in_one_call(scratch, left, right)
+    in_one_call(scratch, left, right)
     size = scratch.norm()
-    if not scratch.sub_(left @ right).norm() <= TOLERANCE * size:
+    if not scratch.sub_(left @ right, alpha=2).norm() <= TOLERANCE * size:
         return False
     return _seconds(in_one_call, scratch, left, right) < _seconds(in_two_calls, scratch, left, right)
 

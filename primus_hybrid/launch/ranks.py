@@ -102,7 +102,8 @@ def _on_another_thread(work: Callable[[], object]) -> None:
 def _raise_open_files_limit() -> None:
     """The first node's launcher holds a socket for every rank of the job, and the usual soft limit is 1,024."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    with contextlib.suppress(ValueError, OSError):  # The hard limit may be above what the kernel allows.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def run_ranks(job: Job) -> None:

@@ -138,7 +138,7 @@ class Layer(MegatronModule):
             return linear(x, widths)[0]
         if not self.kernels.fuses("convolution"):
             return linear(x)[0].split(list(widths), -1)
-        whole, _ = linear(x, aligned_rows=True) if isinstance(linear, ColumnLinear) else linear(x)
+        whole, _ = linear(x, pad_rows=True) if isinstance(linear, ColumnLinear) else linear(x)
         return split_projection(whole, widths)
 
     def convolve(

@@ -45,8 +45,9 @@ class _Linear(torch.autograd.Function):
             gathering.wait()
         if not padded:
             return x @ weight.T
-        shape = (*x.shape[:-1], len(weight) + -len(weight) % ROW_ALIGNMENT)
-        out = x.new_empty(shape)[..., : len(weight)].detach()
+        wide = x.new_empty(*x.shape[:-1], len(weight) + -len(weight) % ROW_ALIGNMENT)
+        wide[..., len(weight) :] = 0  # TunableOp compares its candidates' results there too.
+        out = wide[..., : len(weight)].detach()
         torch.mm(x.flatten(0, -2), weight.T, out=out.flatten(0, -2))
         return out
 
@@ -85,8 +86,8 @@ def _summed(x: Tensor, group: ProcessGroup, shared_out: bool) -> Tensor:
 
 
 class ColumnLinear(tp.ColumnParallelLinear):
-    def forward(self, x: Tensor, *args: Any, aligned_rows: bool = False, **kwargs: Any) -> tuple[Tensor, None]:
-        padded = aligned_rows and len(self.weight) % ROW_ALIGNMENT != 0
+    def forward(self, x: Tensor, *args: Any, pad_rows: bool = False, **kwargs: Any) -> tuple[Tensor, None]:
+        padded = pad_rows and len(self.weight) % ROW_ALIGNMENT != 0
         if main_grad_of(self.weight) is None and not padded:
             return super().forward(x, *args, **kwargs)
         group = self.tp_group if self.tp_group.size() > 1 else None
@@ -97,7 +98,9 @@ class RowLinear(tp.RowParallelLinear):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         if main_grad_of(self.weight) is None:
             return super().forward(x)
-        return _summed(_Linear.apply(x, self.weight, None, False, False), self.tp_group, self.sequence_parallel), None
+        group, shared_out, padded = None, False, False
+        partial = _Linear.apply(x, self.weight, group, shared_out, padded)
+        return _summed(partial, self.tp_group, self.sequence_parallel), None
 
 
 class _InFp8:

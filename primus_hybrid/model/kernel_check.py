@@ -123,7 +123,7 @@ def check_model_kernels(
     return checks
 
 
-def _way_round(checks: list[KernelCheck], runtime: Runtime) -> str:
+def _advice(checks: list[KernelCheck], runtime: Runtime) -> str:
     """What avoids the failed kernels, as sentences."""
     switches = dict(SWITCHES) if runtime.kernels.name == "fla" else {}
     switches |= {"attention": "aiter"} if has_aiter(runtime.device) else {}
@@ -145,6 +145,6 @@ def require_right_kernels(
     if failed := [f"{check.name} ({check.detail}, error {check.error:.2g})" for check in checks if not check.ok]:
         raise RunError(
             f"On this machine the {runtime.kernels.name} kernels disagree with the reference: {'; '.join(failed)}.\n"
-            + _way_round(checks, runtime)
+            + _advice(checks, runtime)
         )
     return checks

@@ -102,6 +102,24 @@ def test_a_fault_in_a_few_tokens_anywhere_in_the_micro_batch_is_caught(operation
     assert (check.ok, check.detail) == (False, "output")
 
 
+@pytest.mark.parametrize(
+    "misread",
+    [
+        lambda x: x[:1].expand_as(x),
+        lambda x: torch.cat([x[:2], x[:2]]),
+        lambda x: torch.cat([x[:, :1198], x[:, 198:1198]], 1),
+    ],
+    ids=["the first row", "two rows back", "the document before"],
+)
+def test_a_scan_that_reads_other_packed_tokens_is_caught(misread):
+    class Misreading(ChunkedKernels):
+        def delta_rule(self, q, k, v, *rest):
+            return super().delta_rule(q, k, v + (misread(v) - v).detach(), *rest)
+
+    (check,) = check_kernels(Misreading(), CPU, torch.bfloat16, {"gdn": HeadSizes(2, 1, 8, 8)}, (True,), (4, 2198))
+    assert check.error > 0.5
+
+
 def test_a_scan_whose_last_bit_varies_is_caught():
     class Racing(ChunkedKernels):
         calls = 0

@@ -3,6 +3,7 @@
 import errno
 import os
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from triton import Config
@@ -39,8 +40,8 @@ def test_the_stage_limit_prefers_configurations_that_the_kernel_lists(candidates
 
 def test_without_tuning_a_kernel_takes_four_warps_and_a_middling_tile(candidates, monkeypatch):
     monkeypatch.setenv("PRIMUS_AUTOTUNE", "0")
-    listed = [Config({"BV": side}, warps, stages) for side in (16, 64, 128) for warps in (1, 4, 8) for stages in (1, 2)]
-    assert candidates(listed) == [Config({"BV": 64}, 4, 2)]
+    listed = [Config({"BV": side}, warps, stages) for side in (16, 64, 128) for warps in (1, 4, 8) for stages in (2, 1)]
+    assert candidates(listed) == [Config({"BV": 64}, 4, 1)]
 
 
 def test_only_amds_choice_of_kernels_has_the_larger_tiles(candidates, monkeypatch):
@@ -88,10 +89,21 @@ def test_a_cache_that_was_moved_serves_again_after_one_compile(cache, monkeypatc
     assert Path(cache(0).get_group("kernel.json")["kernel.hsaco"]).is_relative_to(tmp_path / "moved")
 
 
+def test_a_compile_that_the_user_forces_replaces_the_binary(cache, monkeypatch):
+    cache(0).put(b"old", "kernel.hsaco")
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    assert Path(cache(0).put(b"new", "kernel.hsaco")).read_bytes() == b"new"
+
+
+def test_a_file_system_without_hard_links_holds_the_cache_too(cache, monkeypatch):
+    monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    assert Path(cache(0).put("text", "kernel.json")).read_text() == "text"
+
+
 def test_a_full_quota_is_named(cache, monkeypatch):
     def over_quota(*_):
         raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
 
-    monkeypatch.setattr(os, "link", over_quota)
+    monkeypatch.setattr(os, "mkdir", over_quota)
     with pytest.raises(UserError, match=r"cache: Disk quota exceeded.*TRITON_CACHE_DIR"):
         cache(0).put(b"code", "kernel.hsaco")

@@ -18,30 +18,30 @@ def by_chunk(x: Tensor, groups: int, chunk: int) -> Tensor:
 
 
 class _Buffers:
-    """Each comes as a batch of matrices for the products, and as a view [B, G, R, C, ..., V] of the same values."""
+    """Each comes as a batch of matrices for the products, and as a view [B, G, R, C, ..., V] of the same values.
+
+    `leading` is the shape of any dimensions before those.
+    """
 
     def __init__(self, scores: Tensor, v: Tensor) -> None:
-        self.chunks, self.rows, self.groups, self.heads, self.chunk, *_ = scores.shape
+        _, self.rows, self.groups, self.heads, self.chunk, *_ = scores.shape
         self.like, self.width = v, v.shape[-1]
 
-    def _empty(self, kept: bool | None, *shape: int) -> Tensor:
-        """With `kept` there is a first dimension of N. If it is false, all chunks are given the same memory."""
-        if kept:
-            return self.like.new_empty(self.chunks, *shape)
-        one = self.like.new_empty(shape)
-        return one if kept is None else one.expand(self.chunks, *shape)
-
-    def by_head(self, *reads: int, kept: bool | None = None) -> tuple[Tensor, Tensor]:
+    def by_head(self, *reads: int, leading: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
         """Matrices [B G R, C I, V]."""
-        values = self._empty(kept, self.rows, self.groups, self.heads, self.chunk, *reads, self.width)
-        first = int(kept is not None)
-        return values.flatten(first + 3, -2).flatten(first, first + 2), values
+        values = self.like.new_empty(*leading, self.rows, self.groups, self.heads, self.chunk, *reads, self.width)
+        return values.view(*leading, self.rows * self.groups * self.heads, -1, self.width), values
 
-    def by_group(self, *reads: int, kept: bool | None = None) -> tuple[Tensor, Tensor]:
+    def by_group(self, *reads: int, leading: tuple[int, ...] = ()) -> tuple[Tensor, Tensor]:
         """Matrices [B G, C I, R V]."""
-        values = self._empty(kept, self.rows, self.groups, self.chunk, *reads, self.heads, self.width)
-        first = int(kept is not None)
-        return values.flatten(-2).flatten(first + 2, -2).flatten(first, first + 1), values.movedim(-2, first + 2)
+        values = self.like.new_empty(*leading, self.rows, self.groups, self.chunk, *reads, self.heads, self.width)
+        matrices = values.view(*leading, self.rows * self.groups, -1, self.heads * self.width)
+        return matrices, values.movedim(-2, len(leading) + 2)
+
+
+def _for_each_chunk(buffer: Tensor, chunks: int) -> Tensor:
+    """A buffer of [1, ...] serves all chunks in turn, where the backward pass does not need it."""
+    return buffer.expand(chunks, *buffer.shape[1:])
 
 
 def _state_matrices(states: Tensor) -> Tensor:
@@ -76,9 +76,11 @@ class Scan(torch.autograd.Function):
             inverse = torch.linalg.solve_triangular(k_scores, identity, upper=False, unitriangular=True)
         states = v.new_empty(chunks if keeps else 1, rows, groups, readers.shape[-1], heads, v.shape[-1])
         states[0] = 0
-        states = states.expand(chunks, *states.shape[1:])
-        read_matrices, read = buffers.by_group(reads, kept=ctx.needs_input_grad[3])
-        u_matrices, u = buffers.by_head(kept=keeps)
+        reads_kept = buffers.by_group(reads, leading=(chunks if ctx.needs_input_grad[3] else 1,))
+        u_kept = buffers.by_head(leading=(chunks if keeps else 1,))
+        states, read_matrices, read, u_matrices, u = (
+            _for_each_chunk(buffer, chunks) for buffer in (states, *reads_kept, *u_kept)
+        )
         work_matrices, work = buffers.by_head()
         written_matrices, written = buffers.by_group()
         out = v.new_empty(v.shape)

@@ -29,7 +29,7 @@ def _walk(
     sums: tl.tensor,
     part: tl.tensor,
     index: tl.tensor,
-    FIRST: tl.constexpr,
+    OFFSET: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPAN: tl.constexpr,
     COPIES: tl.constexpr,
@@ -38,7 +38,7 @@ def _walk(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Works on the `index`th `SPAN` channels of the part, which begins at channel `FIRST`.
+    """Works on the `index`th `SPAN` channels of the part, which begins at channel `OFFSET`.
 
     Unless `COPIES` is 0, they are a head to normalise, and the part holds so many copies of it.
     The tuples have an entry for each lag, from 0 on.
@@ -46,23 +46,23 @@ def _walk(
     x, weight, positions, rows, run, stride, d_stride = common
     TIMES: tl.constexpr = COPIES if COPIES > 0 else 1
     lane = tl.arange(0, WIDTH)[None, :]
-    channel = FIRST + index * SPAN + lane
+    channel = OFFSET + index * SPAN + lane
     # Where it can, a load goes without a mask, which is a branch on gfx942. So rows are clamped, and masked later.
     if SPAN == WIDTH and COLUMNS % SPAN == 0:
         real = tl.full([1, WIDTH], True, tl.int1)
     else:
         real = (lane < SPAN) & (index * SPAN + lane < COLUMNS)
-    first = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]) * run
+    start = (tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]) * run
     zeros = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    offset = zeros if bias is None else zeros + tl.load(bias + channel, real, 0).to(tl.float32)
+    shift = zeros if bias is None else zeros + tl.load(bias + channel, real, 0).to(tl.float32)
 
     taps: tl.tuple = ()
     inputs: tl.tuple = ()
     d_inputs: tl.tuple = ()
     d_taps: tl.tuple = ()
-    d_offset = zeros
+    d_shift = zeros
     for lag in tl.static_range(TAPS):
-        before = tl.minimum(tl.maximum(first - 1 - lag, 0), rows - 1)
+        before = tl.minimum(tl.maximum(start - 1 - lag, 0), rows - 1)
         earlier = tl.load(x + before * stride + channel, real, 0)
         taps += (tl.load(weight + channel * TAPS + (TAPS - 1 - lag), real, 0).to(tl.float32),)
         inputs += (earlier.to(tl.float32),)
@@ -70,11 +70,11 @@ def _walk(
         d_taps += (zeros,)
 
     for step in range(run if d_x is None else run + TAPS - 1):
-        is_token, row = first + step < rows, tl.minimum(first + step, rows - 1)
+        is_token, row = start + step < rows, tl.minimum(start + step, rows - 1)
         at = part + (row * COLUMNS + index * SPAN) * TIMES + lane
         position = tl.where(is_token, tl.load(positions + row).to(tl.int32), 0)
         window: tl.tuple = (tl.load(x + row * stride + channel, real, 0).to(tl.float32),)
-        mixed = offset + window[0] * taps[0]
+        mixed = shift + window[0] * taps[0]
         for lag in tl.static_range(1, TAPS):
             window += (tl.where(position >= lag, inputs[lag - 1], 0.0),)
             mixed += window[lag] * taps[lag]
@@ -97,14 +97,14 @@ def _walk(
                 d_out = (d_out - out * tl.sum(d_out * out, 1)[:, None]) * shrink
             d_mixed = d_out * (sigmoid + opened * (1 - sigmoid))
             d_own = tl.where(is_token & (step < run), d_mixed, 0.0)  # The next run adds the rest to its own sums.
-            d_offset += d_own
+            d_shift += d_own
             new_d_inputs: tl.tuple = (d_mixed * taps[0],)
             new_d_taps: tl.tuple = (d_taps[0] + d_own * window[0],)
             for lag in tl.static_range(1, TAPS):
                 new_d_inputs += (d_inputs[lag - 1] + tl.where(position >= lag, d_mixed, 0.0) * taps[lag],)
                 new_d_taps += (d_taps[lag] + d_own * window[lag],)
             d_inputs, d_taps = new_d_inputs, new_d_taps
-            done = first + step - (TAPS - 1)
+            done = start + step - (TAPS - 1)
             tl.store(d_x + done * d_stride + channel, d_inputs[TAPS - 1], real & (step >= TAPS - 1) & (done < rows))
 
     if d_x is not None:
@@ -112,7 +112,7 @@ def _walk(
         for lag in tl.static_range(TAPS):
             tl.store(own_sums + (TAPS - 1 - lag) * CHANNELS, tl.sum(d_taps[lag], 0)[None, :], real)
         if bias is not None:
-            tl.store(own_sums + TAPS * CHANNELS, tl.sum(d_offset, 0)[None, :], real)
+            tl.store(own_sums + TAPS * CHANNELS, tl.sum(d_shift, 0)[None, :], real)
 
 
 @triton.jit(do_not_specialize=["rows", "run"])

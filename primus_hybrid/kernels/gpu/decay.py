@@ -1,4 +1,4 @@
-"""The log-decay of KDA and GDN in fp32, alone or with its running sum, from 16-bit activations."""
+"""The log-decay of KDA and GDN in fp32, alone or with its running sum (cumsum), from 16-bit activations."""
 
 from typing import Any
 
