@@ -104,8 +104,10 @@ class DeltaShape(LayerShape):
         if work.gpu:
             return Activations(passed) + self._on_a_gpu(work, decays, states, extra, longer)
         inputs, projected = 2 * self.keys + self.values, self.projected_width()
-        scores = 3 * heads * work.chunk if decays else (4 * heads + 2 * self.key_heads) * work.chunk
-        scan = 2 * self.keys + scores + 3 * keys + 2 * (self.values + extra) + states + 3 * decays
+        values, scores = self.values + extra, (5 * heads + (0 if decays else 2 * self.key_heads)) * work.chunk
+        # KDA keeps three decayed forms of q and k, and three of the decay. GDN keeps what q and k read from the state.
+        operands = 6 * decays if decays else 2 * self.keys + 2 * values
+        scan = 2 * self.keys + scores + operands + values + states
         # The gated norm keeps its input, both factors and their product.
         kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan * longer)
         return Activations(kept + passed, work.bytes(0, fp32=2 * (states + keys) * longer))
