@@ -156,7 +156,9 @@ class ReferenceKernels(Kernels):
         gate, up = widen(x).chunk(2, dim=-1)
         gate = F.silu(gate)
         if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+            # Not `clamp`, whose gradient exactly at a limit is 1 up to torch 2.13 and then 0. bf16 often lands there.
+            gate = torch.where(gate > limit, limit, gate)
+            up = torch.where(up.abs() > limit, limit * up.detach().sign(), up)
         return (gate * up).to(x.dtype)
 
     def fp8_linear(self, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

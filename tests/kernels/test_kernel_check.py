@@ -97,7 +97,7 @@ def with_wrong_tokens(method, place):
 def test_a_fault_in_a_few_tokens_anywhere_in_the_micro_batch_is_caught(operation, packed):
     sizes = HeadSizes(2, 1, 8, 8)
     method = OPERATIONS[operation](Samples(Documents.whole_rows(1, 1, CPU), torch.float32, sizes)).method
-    kernels = with_wrong_tokens(method, (1, slice(700, 704)))
+    kernels = with_wrong_tokens(method, (1, slice(320, 323)))
     (check,) = check_kernels(kernels, CPU, torch.bfloat16, {operation: sizes}, (packed,), (3, 1500))
     assert (check.ok, check.detail) == (False, "output")
 

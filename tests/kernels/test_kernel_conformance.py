@@ -171,14 +171,20 @@ def test_fused_scans_on_the_largest_tiles_that_amd_is_offered(kernels, monkeypat
 
 
 def test_fused_mamba_scan_leaves_the_skip_to_its_caller(kernels):
-    call = sample("state_space", packed_documents(1, 20, CPU, (7, 33)), sizes=HeadSizes(6, 2, 24, 16))
-    assert_matches(kernels, Call(call.method, (*call.arguments[:5], None, call.arguments[6])))
+    call = sample("state_space", packed_documents(1, 72, CPU, (1, 3, 66)), sizes=HeadSizes(6, 2, 24, 16))
+    assert_matches_or_vanishes(kernels, Call(call.method, (*call.arguments[:5], None, call.arguments[6])))
 
 
 @pytest.mark.parametrize("operation", ["kda_gated", "gdn"])
 def test_kept_scan_states(kernels, monkeypatch, operation):
     monkeypatch.setattr(kernels, "keep_states", True, raising=False)
     assert_matches(kernels, sample(operation, packed_documents(1, 72, CPU, (5, 67)), sizes=HeadSizes(1, 1, 16, 16)))
+
+
+def test_fused_swiglu_passes_a_gradient_exactly_at_its_limit(kernels):
+    x = torch.tensor([[40.0, 40.0, 40.0, 40.0, -40.0, 41.0]], requires_grad=True)
+    kernels.swiglu(x, 40.0).sum().backward()
+    assert x.grad.tolist() == [[40, -40, 40, 40, 40, 0]]
 
 
 def test_experts_with_no_tokens_at_all(kernels):

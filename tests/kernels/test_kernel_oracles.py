@@ -75,6 +75,10 @@ def delta_rule(q, k, v, g, beta, documents):
     return each_document(lambda q, k, v, g, beta: scan(q=q, k=k, v=v, g=g, beta=beta)[0], documents, q, k, v, g, beta)
 
 
+def kda(q, k, v, x, a_log, dt_bias, lower_bound, beta, documents):
+    return delta_rule(q, k, v, log_decay(x, a_log, dt_bias, lower_bound), beta, documents)
+
+
 def state_space(x, dt, a, b, c, d, documents):
     from transformers.models.mamba2.modeling_mamba2 import mamba2_chunk_scan
 
@@ -104,6 +108,10 @@ def gate_then_norm(x, gate, weight, eps, groups):
     return rms_norm_ref(x, weight, None, gate, eps, group_size=len(weight) // groups, norm_before_gate=False)
 
 
+def skip_gate_norm(y, x, d, gate, weight, eps, groups):
+    return gate_then_norm(y + x * d.repeat_interleave(len(weight) // len(d)), gate, weight, eps, groups)
+
+
 def swiglu(x, limit):
     gate, up = x.chunk(2, dim=-1)
     return F.silu(gate) * up if limit is None else F.hardtanh(F.silu(gate), -1e9, limit) * F.hardtanh(up, -limit, limit)
@@ -120,11 +128,13 @@ OUTSIDE = SimpleNamespace(
     add_rms_norm=add_rms_norm,
     log_decay=log_decay,
     delta_rule=delta_rule,
+    kda=kda,
     state_space=state_space,
     attention=attention,
     rms_norm=rms_norm,
     norm_then_gate=lambda x, gate, weight, eps, activation: rms_norm(x, weight, eps) * getattr(F, activation)(gate),
     gate_then_norm=gate_then_norm,
+    skip_gate_norm=skip_gate_norm,
     swiglu=swiglu,
     grouped_linear=lambda x, weight, counts: torch.einsum("ni,noi->no", x, weight.repeat_interleave(counts, dim=0)),
     linear_cross_entropy=linear_cross_entropy,

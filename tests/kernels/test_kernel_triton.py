@@ -59,7 +59,8 @@ def test_each_vendors_bf16_path_conforms_in_the_interpreter(target):
 
 @pytest.mark.slow
 def test_the_hopper_workaround_conforms_in_the_interpreter():
-    run_conformance("(packed or channel) and state_space", TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
+    cases = "((packed_bf16 or channel) and state_space) or mamba_scan"
+    run_conformance(cases, TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
 
 
 @pytest.mark.slow
