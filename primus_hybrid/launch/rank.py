@@ -35,7 +35,7 @@ def _explained(error: Exception, config: Config) -> RunError | None:
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         return RunError(
             f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
-            "recompute_granularity=full; `primus-cli tune` measures what fits."
+            "keep_scan_states=false or recompute_granularity=full; `primus-cli tune` measures what fits."
         )
     if isinstance(error, RuntimeError) and re.search("connectFullMesh|timed out connecting", text):
         return RunError(

@@ -15,7 +15,7 @@ from primus_hybrid.compat.flash_attention import can_run_packed, packed_flash_at
 from primus_hybrid.shapes import ModelShape
 
 # Launches, and GB outside matrix products, scans and attention, for 65,536 packed tokens on sm90.
-TODAY = {"gdn_1B": (1201, 273.9), "hylo_llama_kda_1B": (1249, 483.2)}
+TODAY = {"gdn_1B": (1201, 273.0), "hylo_llama_kda_1B": (1226, 430.0)}
 BEFORE_FUSION = {"gdn_1B": (1619, 392.1), "hylo_llama_kda_1B": (1712, 751.4)}
 """By this counter at commit e30c4fe."""
 LARGEST_SHARES = (0.8, 0.7)
