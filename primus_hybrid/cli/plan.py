@@ -127,7 +127,8 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
     print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
     if f["linear_cp_mode"] == "chunkwise":
         print("context: the recurrent layers pass their state on (linear_cp_mode=chunkwise)")
-    if gpu and set(plan.config.model.pattern.symbols) & set("KG"):
+    takes_fla = gpu and plan.config.training.kernel_backend in ("auto", "fla")
+    if takes_fla and set(plan.config.model.pattern.symbols) & set("KG"):
         print(f"scans: {_scan_states(plan)}")
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
     if plan.fits:

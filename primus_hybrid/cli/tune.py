@@ -5,6 +5,7 @@ From then on, plan uses the measured speed for these settings.
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from primus_hybrid.cli.options import add_config, positive
@@ -19,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.bench.tune import Trial, tune
-    from primus_hybrid.config import catalog, load_config
+    from primus_hybrid.bench.tune import Trial, trial_batch, tune
+    from primus_hybrid.config import Config, catalog, load_config
     from primus_hybrid.config.compose import overlay_yaml
     from primus_hybrid.config.finish import editable
     from primus_hybrid.errors import UserError
@@ -44,11 +45,18 @@ def run(args: argparse.Namespace) -> None:
     if not any("max_micro_batch_size" in word.replace("-", "_") for word in args.overrides):
         config.training.max_micro_batch_size = None
 
+    def measurement(trial: Trial) -> Measurement:
+        size = trial.micro_batch_size
+        return Measurement(size, trial_batch(config, ranks, size), trial.tokens_per_s)
+
+    def as_tried(trial: Trial) -> Config:
+        return replace(config, training=replace(config.training, keep_scan_states=trial.keep_scan_states))
+
     def show(trial: Trial) -> None:
         figures = f"{trial.memory_bytes / GIB:.2f} GiB, {trial.tokens_per_s:,.0f} tokens/s/device"
         print(f"micro_batch_size={trial.micro_batch_size}: {trial.failure or figures}", flush=True)
         if not trial.failure:
-            remember(config, ranks, Measurement(trial.micro_batch_size, trial.tokens_per_s))
+            remember(as_tried(trial), ranks, measurement(trial))
 
     best = tune(config, ranks, machine_budget(config, ranks), args.steps, show)
     measured = {
@@ -58,8 +66,10 @@ def run(args: argparse.Namespace) -> None:
         "annotation.gpus": ranks,
         "annotation.peak_gib": round(best.memory_bytes / GIB, 2),
         "annotation.tokens_per_s": round(best.tokens_per_s, 1),
-        "annotation.trial": trial_name(config, ranks, best.micro_batch_size),
+        "annotation.trial": trial_name(as_tried(best), ranks, measurement(best)),
     }
+    if best.keep_scan_states != config.training.keep_scan_states:
+        measured["training.keep_scan_states"] = best.keep_scan_states
     text = overlay_yaml(args.config, args.overrides, measured, args.config_dir)
     out.write_text(f"# Measured by primus-cli tune on {ranks} x {device_name(config)}.\n{text}", encoding="utf-8")
     print(f"Wrote {out} with micro_batch_size={best.micro_batch_size}.")

@@ -16,7 +16,7 @@ from primus_hybrid.config.values import setting_name, setting_value
 from primus_hybrid.errors import UserError
 
 PROGRAM = "the program's config"
-_FOUND_AND_KEPT = dotted("vocab_size tokenizer_model branch objective teacher")
+_FOUND_AND_KEPT = dotted("vocab_size tokenizer_model branch objective teacher transformer_impl")
 """These stay as they are when a saved config is read again. All else that is found counts as derived."""
 
 

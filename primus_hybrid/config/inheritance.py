@@ -21,7 +21,7 @@ _FOR_ONE_GPU = dotted(
 )
 _DERIVED_AGAIN = dotted("train_iters min_lr lr_warmup_iters lr_decay_iters")
 _SETTLED_AT_THE_START = dotted("transformer_impl keep_scan_states")
-"""Their `auto` becomes the value that the run began with, so the saved words for them do not count."""
+"""They are inherited by rules of their own, in `resolve.py`."""
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
 _TOKENIZER, _OBJECTIVE = "data.tokenizer_model", "training.objective"
 _YARN = dotted("rope_type rotary_scaling_factor")

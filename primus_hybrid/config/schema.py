@@ -248,13 +248,15 @@ class HardwareConfig(Section):
     peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
     link_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device inside a node.", above=0)
     network_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device between nodes.", above=0)
-    memory_gb_per_s: float = key(1000.0, "Peak bandwidth of one GPU's memory.", above=0)
-    matmul_efficiency: float = key(0.317, "Share of `peak_tflops` that time estimates give matrix products.", above=0)
-    attention_efficiency: float = key(0.087, "The same for attention.", above=0)
-    scan_efficiency: float = key(0.171, "Share of `memory_gb_per_s` that they give the recurrent scans.", above=0)
-    pointwise_efficiency: float = key(0.512, "The same for all other kernels.", above=0)
+    memory_gb_per_s: float | None = key(
+        None, "Peak bandwidth of one GPU's memory. With it, time is estimated from the four efficiencies.", above=0
+    )
+    matmul_efficiency: float = key(0.317, "Estimated share of `peak_tflops` that matrix products reach.", above=0)
+    attention_efficiency: float = key(0.087, "Estimated share of `peak_tflops` that attention reaches.", above=0)
+    scan_efficiency: float = key(0.171, "Estimated share of `memory_gb_per_s` that the scans reach.", above=0)
+    pointwise_efficiency: float = key(0.512, "Estimated share of `memory_gb_per_s` that other kernels reach.", above=0)
     assumed_mfu: float | None = key(
-        0.3, "One share of `peak_tflops` for the whole step, in place of those four. Null on GPUs.", above=0
+        None, "Estimate time by this one share of `peak_tflops`. It is 0.3 if `memory_gb_per_s` is null too.", above=0
     )
     kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
     max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)

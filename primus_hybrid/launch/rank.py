@@ -33,9 +33,10 @@ def _explained(error: Exception, config: Config) -> RunError | None:
             "checkpoints are untouched; mend that and run the same command again."
         )
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
+        remedy = "keep_scan_states=false" if config.training.keeps_scan_states else "recompute_granularity=full"
         return RunError(
             f"Out of memory at micro_batch_size={config.training.micro_batch_size}. Lower it, or add "
-            "keep_scan_states=false or recompute_granularity=full; `primus-cli tune` measures what fits."
+            f"{remedy}; `primus-cli tune` measures what fits."
         )
     if isinstance(error, RuntimeError) and re.search("connectFullMesh|timed out connecting", text):
         return RunError(

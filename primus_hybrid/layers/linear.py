@@ -98,8 +98,7 @@ class RowLinear(tp.RowParallelLinear):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
         if main_grad_of(self.weight) is None:
             return super().forward(x)
-        group, shared_out, padded = None, False, False
-        partial = _Linear.apply(x, self.weight, group, shared_out, padded)
+        partial = _Linear.apply(x, self.weight, None, False, False)  # No exchange of x, and no padding.
         return _summed(partial, self.tp_group, self.sequence_parallel), None
 
 

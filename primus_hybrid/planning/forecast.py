@@ -1,6 +1,6 @@
 """The speed that `plan` states: the model's with a range around it, or else what `tune` has measured."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from primus_hybrid.planning.measured import nearest_measurement
 from primus_hybrid.planning.plan import Plan
@@ -14,7 +14,7 @@ MEASURED_SPREAD = 1.1
 @dataclass(frozen=True)
 class Forecast:
     tokens_per_s: float
-    """A device."""
+    """Per device."""
     spread: float
     """The run may be this many times faster or slower."""
     is_measured: bool
@@ -23,17 +23,22 @@ class Forecast:
 
 def estimated(plan: Plan) -> Forecast:
     speed = plan.config.tokens_per_step / plan.step_seconds / plan.ranks
-    return Forecast(speed, spread(plan.config), False, assumption(plan.config))
+    return Forecast(speed, spread(plan.config, plan.ranks), False, assumption(plan.config))
 
 
 def forecast(plan: Plan, gpu: bool) -> Forecast:
     measured = nearest_measurement(plan.config, plan.ranks, plan.micro_batch_size)
     if not measured:
         return estimated(plan)
-    speed, size = measured.tokens_per_s, measured.micro_batch_size
-    basis = f"the {speed:,.0f} tokens/s/device that tune measured at micro_batch_size={size}"
-    if size != plan.micro_batch_size:
-        model = SpeedModel(plan.config, plan.ranks, gpu)
-        speed *= model.step_seconds(size) / model.step_seconds(plan.micro_batch_size)
-        basis += ", scaled to this micro-batch"
+
+    def model_speed(micro_batch_size: int, global_batch_size: int) -> float:
+        config = replace(plan.config, training=replace(plan.config.training, global_batch_size=global_batch_size))
+        return global_batch_size / SpeedModel(config, plan.ranks, gpu).step_seconds(micro_batch_size)
+
+    speed, tried = measured.tokens_per_s, (measured.micro_batch_size, measured.global_batch_size)
+    planned = plan.micro_batch_size, plan.config.training.global_batch_size
+    basis = f"the {speed:,.0f} tokens/s/device that tune measured at micro_batch_size={measured.micro_batch_size}"
+    if planned != tried:
+        speed *= model_speed(*planned) / model_speed(*tried)
+        basis += f" and global_batch_size={measured.global_batch_size}, scaled to these batches"
     return Forecast(speed, MEASURED_SPREAD, True, basis)

@@ -18,18 +18,19 @@ _DECIDE_THE_SPEED = dotted(
     "keep_scan_states transformer_impl objective teacher optimizer freeze reset_at_documents profile"
 )
 """With the model, the layout and the number of ranks."""
-_LEAVE_IT_ALONE = dotted("distributed_timeout_minutes max_restarts")
+_IRRELEVANT_TO_SPEED = dotted("distributed_timeout_minutes max_restarts")
 
 
 @dataclass(frozen=True)
 class Measurement:
     micro_batch_size: int
+    global_batch_size: int
     tokens_per_s: float
-    """A device."""
+    """Per device."""
 
 
 def _device(config: Config) -> str:
-    """What a profile for many devices leaves open."""
+    """The device's name, if the profile serves many kinds of device."""
     if config.hardware.profile == "generic":
         return device_name(config)
     if config.hardware.profile != "cpu":
@@ -43,13 +44,13 @@ def _settings_digest(config: Config, ranks: int) -> str:
     settings = {
         name: value
         for name, value in comparable(config).items()
-        if name in _DECIDE_THE_SPEED or (name.startswith(("model.", "parallel.")) and name not in _LEAVE_IT_ALONE)
+        if name in _DECIDE_THE_SPEED or (name.startswith(("model.", "parallel.")) and name not in _IRRELEVANT_TO_SPEED)
     }
     return digest([settings, ranks, _device(config)])[:16]
 
 
-def trial_name(config: Config, ranks: int, micro_batch_size: int) -> str:
-    return f"{_settings_digest(config, ranks)}-{micro_batch_size}"
+def trial_name(config: Config, ranks: int, measured: Measurement) -> str:
+    return f"{_settings_digest(config, ranks)}-{measured.micro_batch_size}-{measured.global_batch_size}"
 
 
 def _folder() -> Path:
@@ -60,7 +61,7 @@ def remember(config: Config, ranks: int, measured: Measurement) -> None:
     """A cache that cannot be written loses nothing that the overlay does not hold."""
     with contextlib.suppress(OSError):
         _folder().mkdir(parents=True, exist_ok=True)
-        write_atomically(_folder() / trial_name(config, ranks, measured.micro_batch_size), str(measured.tokens_per_s))
+        write_atomically(_folder() / trial_name(config, ranks, measured), str(measured.tokens_per_s))
 
 
 def nearest_measurement(config: Config, ranks: int, micro_batch_size: int) -> Measurement | None:
@@ -72,8 +73,8 @@ def nearest_measurement(config: Config, ranks: int, micro_batch_size: int) -> Me
     if config.annotation.trial and config.annotation.tokens_per_s:
         speeds[config.annotation.trial] = config.annotation.tokens_per_s
     found = [
-        Measurement(int(named[1]), speed)
+        Measurement(int(named[1]), int(named[2]), speed)
         for name, speed in speeds.items()
-        if (named := re.fullmatch(rf"{own}-([1-9]\d*)", name)) and 0 < speed < math.inf
+        if (named := re.fullmatch(rf"{own}-([1-9]\d*)-([1-9]\d*)", name)) and 0 < speed < math.inf
     ]
     return min(found, key=lambda it: abs(math.log(it.micro_batch_size / micro_batch_size)), default=None)

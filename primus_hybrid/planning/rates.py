@@ -4,14 +4,19 @@ import math
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import HardwareConfig
+from primus_hybrid.config.changes import dotted
+from primus_hybrid.config.schema import default_value
 from primus_hybrid.planning.layout import GPUS_PER_NODE
 from primus_hybrid.shapes.base import Traffic
 from primus_hybrid.shapes.optimizer import MUON
 
 FP8_SHORTFALL = 0.83
 """FP8 products are assumed to come this much less near to their peak than those in bf16."""
+DEFAULT_MFU = 0.3
+"""Of a device whose memory bandwidth is not stated, such as a CPU."""
+EFFICIENCIES = dotted("matmul_efficiency attention_efficiency scan_efficiency pointwise_efficiency")
 FITTED_PROFILES = ("mi300x",)
+LONGEST_PUBLISHED_ROW = 8192
 FITTED_SPREAD, ASSUMED_SPREAD = 1.25, 1.5
 """A run may be this many times faster or slower than its estimate."""
 
@@ -30,9 +35,9 @@ class Rates:
     def of(cls, config: Config) -> "Rates":
         hardware = config.hardware
         peak, fp8_peak = 1e12 * hardware.peak_tflops, 1e12 * (hardware.peak_fp8_tflops or hardware.peak_tflops)
-        if hardware.assumed_mfu:
+        if hardware.assumed_mfu or not hardware.memory_gb_per_s:
             # That rate stands for the whole step, and FP8 takes off only what its products save at the peak.
-            rate = peak * hardware.assumed_mfu
+            rate = peak * (hardware.assumed_mfu or DEFAULT_MFU)
             return cls(rate, 1 / (1 / min(rate, peak) - 1 / peak + 1 / fp8_peak), rate)
         bandwidth = 1e9 * hardware.memory_gb_per_s
         return cls(
@@ -47,31 +52,37 @@ class Rates:
     def counts_bytes(self) -> bool:
         return self.other < math.inf
 
-    def moving(self, traffic: Traffic) -> float:
-        """Seconds."""
+    def seconds_to_move(self, traffic: Traffic) -> float:
         return traffic.scans / self.scans + traffic.other / self.other
 
 
-def _is_fitted(hardware: HardwareConfig) -> bool:
-    return hardware.profile in FITTED_PROFILES and not hardware.assumed_mfu
+def _is_fitted(config: Config) -> bool:
+    has_fitted_rates = Rates.of(config).counts_bytes and all(config[it] == default_value(it) for it in EFFICIENCIES)
+    return config.hardware.profile in FITTED_PROFILES and has_fitted_rates
 
 
-def spread(config: Config) -> float:
-    """The published runs are of dense models in bf16 with data parallelism alone."""
-    is_like_them = (
-        config.training.precision == "bf16"
+def spread(config: Config, ranks: int) -> float:
+    """The narrow range is for runs like the published ones of GDN and KDA, which the estimate is known to meet."""
+    training, layers = config.training, set(config.model.pattern.symbols)
+    matches_published_runs = (
+        training.precision == "bf16"
+        and training.seq_length <= LONGEST_PUBLISHED_ROW
+        and not training.teacher
+        and ranks <= GPUS_PER_NODE
         and config.parallel.ranks_per_replica == 1
-        and "E" not in config.model.pattern.symbols
-        and not config.training.teacher
+        and config.optimizer.optimizer != MUON.name
+        and not layers.isdisjoint("KG")
+        and layers <= set("KG+-")
     )
-    return FITTED_SPREAD if _is_fitted(config.hardware) and is_like_them else ASSUMED_SPREAD
+    return FITTED_SPREAD if _is_fitted(config) and matches_published_runs else ASSUMED_SPREAD
 
 
 def _computing(config: Config) -> str:
     hardware, rates = config.hardware, Rates.of(config)
-    if hardware.assumed_mfu:
-        return f"{hardware.assumed_mfu:.0%} of {hardware.peak_tflops:g} TFLOP/s per device while it computes"
-    source = "after a fit to Primus's published runs" if _is_fitted(hardware) else "which no run on this GPU has tested"
+    if not rates.counts_bytes:
+        share = hardware.assumed_mfu or DEFAULT_MFU
+        return f"{share:.0%} of {hardware.peak_tflops:g} TFLOP/s per device while it computes"
+    source = "after a fit to Primus's published runs" if _is_fitted(config) else "which no run on this GPU has tested"
     return (
         f"{rates.products / 1e12:.0f} TFLOP/s in matrix products, {rates.attention / 1e12:.0f} in attention over whole "
         f"rows, {rates.scans / 1e9:,.0f} GB/s in scans and {rates.other / 1e9:,.0f} in other kernels ({source})"

@@ -16,12 +16,37 @@ from primus_hybrid.planning.passes import Passes, head_flops, layer_passes, row_
 from primus_hybrid.planning.rates import Rates
 from primus_hybrid.planning.teacher import teacher_config
 from primus_hybrid.planning.traffic import fp8_weights, head_traffic, sublayer_traffic
-from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape
+from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape, Workload
 from primus_hybrid.shapes.attention import SoftmaxShape
 from primus_hybrid.shapes.optimizer import MUON, newton_schulz_flops
 
 HALF_RATE_TOKENS = 1024
 """A GPU is assumed to reach half its rate on matrix products with this many rows."""
+
+
+def _mixing_seconds(layer: LayerShape, work: Workload, rates: Rates, flops: float) -> float:
+    """Of attention's arithmetic, or a scan's."""
+    if isinstance(layer, SoftmaxShape):
+        return flops / rates.attention
+    if rates.counts_bytes and layer.traffic(work).scans:
+        return 0  # The scan waits for memory, so its bytes give its time.
+    if work.passes_state and layer.state_size():
+        return 2 * flops / rates.products  # Passing the state on is taken to double its work.
+    return flops / rates.products
+
+
+def _computing_seconds(config: Config, layer: LayerShape, work: Workload, asked: Passes, again: bool) -> float:
+    """For one token in one sublayer. A forward pass is a third of the whole work, and `again` repeats it."""
+    rates, length = Rates.of(config), config.training.seq_length
+    mixing_flops, fp8_flops = 6 * layer.mixing_flops(length), 6 * fp8_weights(config, layer)
+    plain_flops = layer.flops(length) - mixing_flops - fp8_flops
+    arithmetic = plain_flops / rates.products + fp8_flops / rates.fp8_products
+    arithmetic += _mixing_seconds(layer, work, rates, mixing_flops)
+    memory = rates.seconds_to_move(sublayer_traffic(config, layer, work)) / work.tokens
+    recomputed = 1 / 3 if again else 0
+    share_of_flops = asked.share_of_flops(layer, length) + recomputed
+    share_of_bytes = (1 / 3 if asked.forward else 0) + (2 / 3 if asked.backward else 0) + recomputed
+    return arithmetic / config.parallel.tensor_model_parallel_size * share_of_flops + memory * share_of_bytes
 
 
 class SpeedModel:
@@ -34,18 +59,6 @@ class SpeedModel:
         self.rows = training.global_batch_size / data_parallel_size(config, ranks)
         rates, work = Rates.of(config), row_workload(config, gpu)
         stream = shape.hidden * (4 if training.precision == "fp32" else 2)
-
-        def computing(layer: LayerShape, again: bool, asked: Passes) -> float:
-            traffic, in_fp8 = sublayer_traffic(config, layer, work), 6 * fp8_weights(config, layer)
-            mixing = 6 * layer.mixing_flops(length)
-            seconds = (layer.flops(length) - mixing - in_fp8) / rates.products + in_fp8 / rates.fp8_products
-            if isinstance(layer, SoftmaxShape):
-                seconds += mixing / rates.attention
-            elif not (traffic.scans and rates.counts_bytes):  # A scan waits for memory, and not for its arithmetic.
-                # One that passes its state on is taken to do twice its own work.
-                seconds += mixing / rates.products * (2 if work.passes_state and layer.state_size() else 1)
-            multiplying = seconds / tp * (asked.share_of_flops(layer, length) + again / 3)
-            return multiplying + rates.moving(traffic) / work.tokens * (asked.forward + 2 * asked.backward + again) / 3
 
         @cache
         def seconds_per_token(layer: LayerShape, recomputed: bool, asked: Passes) -> tuple[float, float]:
@@ -60,7 +73,7 @@ class SpeedModel:
                 # Queries and outputs travel once, and keys and values to each rank that has their heads.
                 turns = cp // layer.head_sets(tp, cp) if isinstance(layer, SoftmaxShape) else 1
                 exchanges += (2 + 2 * turns) * self._transfer(stream / tp, cp, tp * cp)
-            return computing(layer, again, asked), passes * exchanges
+            return _computing_seconds(config, layer, work, asked, again), passes * exchanges
 
         stages = staged_pattern(config).stages
         layers = zip(shape.layers, recomputed_layers(config), layer_passes(config), strict=False)
@@ -71,7 +84,7 @@ class SpeedModel:
             self.devices = SpeedModel(teacher_config(config), ranks, gpu, with_head=False).devices
         if with_head:
             self.devices[-1][0] += head_flops(config) / tp / rates.products
-            self.devices[-1][0] += rates.moving(head_traffic(config, work)) / work.tokens
+            self.devices[-1][0] += rates.seconds_to_move(head_traffic(config, work)) / work.tokens
         for index, stage in enumerate(stages):
             for layer in itertools.islice(layers, len(stage)):
                 for kind, seconds in enumerate(seconds_per_token(*layer)):

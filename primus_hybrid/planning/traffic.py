@@ -1,4 +1,8 @@
-"""The bytes that a step moves beside its matrix products and attention, as `bench --counts` counts them."""
+"""The bytes that a step moves beside its matrix products and attention, as `bench --counts` counts them.
+
+The numbers here and in each shape's `traffic` are passes over a tensor. After a kernel changes, read them off
+`bench --counts --by-kernel --target gfx942` for a stack of that layer alone.
+"""
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ALIGN, DISTILL
@@ -17,7 +21,7 @@ DIVERGENCE_PASSES = 53
 
 
 def fp8_weights(config: Config, layer: LayerShape) -> int:
-    """Of those that a token meets."""
+    """How many of the weights that a token meets are multiplied in FP8."""
     if config.training.precision != "fp8":
         return 0
     if isinstance(layer, MoEShape) and not plans_for_engine(config):

@@ -64,6 +64,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "EP": parallel.expert_model_parallel_size,
     }
     layout = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1) or "one process"
+    states = " (keep_scan_states=true)" if plan.keep_scan_states else ""
     tokens = config.tokens_after(training.train_iters or 0)
     data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
     if corpus.tokenizer and not config.data.mock_data:
@@ -75,7 +76,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         "model": f"{config.model.preset}, {staged_pattern(config)}, {shape.parameters():,} parameters{active}",
         "hardware": f"{plan.ranks} x {device_name(config)} (profile {config.hardware.profile}), "
         f"{kernel_backend(config)} kernels, {linears} linears, budget {plan.budget}",
-        "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB per device",
+        "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB per device{states}",
         "data": data,
         "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",

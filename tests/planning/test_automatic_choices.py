@@ -49,6 +49,8 @@ def test_an_installed_engine_is_used_only_when_it_is_asked_for(engine_beside_a_g
 def test_a_resumed_run_keeps_its_linears(tmp_path, first, kept):
     resuming = begun(tmp_path, *first)
     assert planned(*resuming).config.training.transformer_impl == kept
+    (again := tmp_path / "again.yaml").write_text(config_yaml(planned(*resuming).config))
+    assert load_config(again, [f"run_dir={tmp_path / 'new'}"]).training.transformer_impl == kept
     assert planned(*resuming, "transformer_impl=local").config.training.transformer_impl == "local"
 
 

@@ -12,8 +12,10 @@ from primus_hybrid import load_config
 from primus_hybrid.bench import counted_models
 from primus_hybrid.bench import tune as tuning
 from primus_hybrid.cli import main
-from primus_hybrid.planning.forecast import estimated
+from primus_hybrid.config.finish import editable
+from primus_hybrid.planning.forecast import estimated, forecast
 from primus_hybrid.planning.machine import profile_budget
+from primus_hybrid.planning.measured import Measurement, remember
 from primus_hybrid.planning.passes import row_workload
 from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.planning.traffic import head_traffic, sublayer_traffic
@@ -134,9 +136,47 @@ def test_plan_uses_what_tune_measured_for_these_settings_alone(monkeypatch, tmp_
     monkeypatch.setattr(tuning, "run_trial", lambda config, ranks, size, steps: tuning.Trial(size, 1, 700 + size))
     assert speed("quickstart") is None
     assert main(["tune", "--config", "quickstart", "--out", str(overlay := tmp_path / "tuned.yaml")]) == 0
-    assert (speed("quickstart"), speed(overlay), speed(overlay, "lr=1e-3")) == (704, 708, 708)
+    assert (speed("quickstart"), speed(overlay), speed(overlay, "lr=1e-3")) == pytest.approx((704, 708, 708))
     for other in ("seq_length=128", "model=gdn_tiny", "hardware=h100", "--gpus=2", "recompute_granularity=full"):
         assert speed(overlay, "micro_batch_size=4", other) is None, other
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another"))
-    assert (speed("quickstart"), speed(overlay)) == (None, 708)
+    assert (speed("quickstart"), speed(overlay)) == (None, pytest.approx(708))
     assert speed(overlay, "micro_batch_size=2") == pytest.approx(708)
+
+
+def test_a_measured_speed_is_carried_to_another_global_batch(monkeypatch, tmp_path):
+    def plan(batch):
+        words = [
+            "hardware=mi300x",
+            "pipeline_model_parallel_size=4",
+            "micro_batch_size=1",
+            f"global_batch_size={batch}",
+        ]
+        config = load_config("hylo_llama_mamba_8B_BF16-pretrain", words)
+        return make_plan(config, 8, profile_budget(config), gpu=True)
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    remember(plan(16).config, 8, Measurement(1, 16, 2 * estimated(plan(16)).tokens_per_s))
+    for batch in (2, 16, 512):
+        assert forecast(plan(batch), gpu=True).tokens_per_s == pytest.approx(2 * estimated(plan(batch)).tokens_per_s)
+
+
+@pytest.mark.parametrize("word", ["optimizer=muon", "seq_length=32768", "matmul_efficiency=0.9", "model=mamba_370M"])
+def test_the_narrow_range_is_only_for_runs_like_the_published_ones(word):
+    assert forecast_of("gdn_1B", 1, word).spread > forecast_of("gdn_1B", 1).spread
+
+
+def test_a_profile_that_states_no_bandwidth_is_estimated_by_one_share_of_its_peak():
+    assert forecast_of("gdn_1B", 8, "memory_gb_per_s=null") == forecast_of("gdn_1B", 8, "assumed_mfu=0.3")
+
+
+def test_tune_gives_up_the_scans_states_before_it_gives_up_batch_size(monkeypatch):
+    def trial(config, ranks, size, steps):
+        fits = size <= (4 if config.training.keep_scan_states is False else 1)
+        return tuning.Trial(size, 1, 100 + size, "" if fits else "Out of memory")
+
+    monkeypatch.setattr(tuning, "run_trial", trial)
+    monkeypatch.setattr(tuning, "runs_on_gpu", lambda config: True)
+    config = editable(load_config("gdn_1B_BF16-pretrain", ["hardware=mi300x"]))
+    best = tuning.tune(config, 1, profile_budget(config), 1, lambda trial: None)
+    assert (best.micro_batch_size, best.keep_scan_states) == (4, False)
