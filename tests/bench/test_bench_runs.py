@@ -148,7 +148,7 @@ def test_recorded_shapes_replay_as_they_were_seen(tmp_path):
     path = record(tmp_path / "shapes.yaml", documents, sizes, [*OPERATIONS, "gdn"])
     shapes = read_shapes(path)
     calls = [(shape["kernel"], shape["calls"]) for shape in shapes]
-    assert calls == [("gdn", 2), ("kda", 1), ("state_space", 1), ("grouped_linear", 1)]
+    assert calls == [("kda", 3), ("gdn", 2), ("state_space", 1), ("grouped_linear", 1)]
     assert shapes[0]["split"] == [7, 13, 20]
     again = RecordingKernels(load_kernels("chunked"))
     for shape in shapes:

@@ -143,7 +143,7 @@ def as_matrix_products(kernels):
         windows = F.pad(x, (0, 0, weight.shape[1] - 1, 0)).unfold(1, weight.shape[1], 1)
         return F.silu(torch.einsum("bscw,cw->bsc", windows, weight) + (0 if bias is None else bias))
 
-    def delta_rule(q, k, v, decay, beta, documents):
+    def delta_rule(q, k, v, decay, beta, documents, unit):
         q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
         return recurrence(q * k.shape[-1] ** -0.5, k, v, decay, beta)
 
