@@ -100,6 +100,7 @@ def snapshot(folder):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")
+@pytest.mark.extended
 def test_the_bundle_trains_beside_torch_211_and_changes_none_of_its_files(tmp_path):
     """The network is cut off wherever the system lets a user do that."""
     offline = OFFLINE if shutil.which("unshare") and run(*OFFLINE, "true").code == 0 else []

@@ -208,6 +208,7 @@ def test_the_reason_of_a_failure_is_not_the_warning_that_follows_it(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.simulated
+@pytest.mark.extended
 def test_each_kind_of_stage_runs_on_a_simulated_gpu_and_measures_nothing(tmp_path):
     (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": f"Line {n}."}) + "\n" for n in range(400)))
     stages = ["first", "families", "gdn_1B-fp8", "gdn_1B-peer"]

@@ -30,6 +30,7 @@ def test_they_agree_with_plain_pytorch_in_the_interpreter():
     assert run_this_file("interpret", TRITON_INTERPRET="1") == [case.__name__ for case in CASES]
 
 
+@pytest.mark.extended
 def test_they_compile_within_shared_memory(tmp_path):
     names = "adamw_kernel grouped_product_kernel grouped_weight_gradient_kernel routing_kernel"
     assert run_this_file("compile", TRITON_CACHE_DIR=str(tmp_path)) == [

@@ -65,6 +65,7 @@ def test_the_hopper_workaround_conforms_in_the_interpreter():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", triton_offline.TARGETS)
+@pytest.mark.extended
 def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
     compiled = run_python(__file__, target, TRITON_CACHE_DIR=str(tmp_path)).split()
     ours = ("swiglu", "log_decay", "log_sum", "conv_split", "norm_kernel", "rope", "cast_rows", "transpose", "add_rows")

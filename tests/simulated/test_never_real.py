@@ -59,6 +59,7 @@ def test_the_tool_refuses_what_it_cannot_run():
     assert simulate("sh", "-c", "exit 7").code == 7
 
 
+@pytest.mark.extended
 def test_the_gpu_tests_run_without_a_crash_and_do_not_pass():
     # Each test with some of its parameters. The GPU check's simulated run launches every kernel, the families' runs
     # take whole rows, and Muon leaves some weights to AdamW.
