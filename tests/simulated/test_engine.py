@@ -7,7 +7,11 @@ import sys
 import pytest
 from simulated_runs import MARKS, TINY, forked, planned_over_allocated, two_steps
 
-pytestmark = [*MARKS, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv to fetch Transformer Engine")]
+pytestmark = [
+    *MARKS,
+    pytest.mark.extended,
+    pytest.mark.skipif(not shutil.which("uv"), reason="needs uv to fetch Transformer Engine"),
+]
 AMD, NEWEST = "2.15.0.dev0", "2.21.0"
 IMPORTED_BY_IT = ["onnx==1.24.0", "onnxscript==0.7.2", "onnx-ir==1.2.0", "ml-dtypes==0.7.0"]
 ALL_LAYERS = [*TINY, "model=ling_tiny", "hybrid_layer_pattern=KGM+*-E/+E", "global_batch_size=2"]
