@@ -15,7 +15,7 @@ from primus_hybrid.config.schema import CheckpointConfig, LoggingConfig
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.planning.layout import data_parallel_size, micro_batch_sizes
 from primus_hybrid.planning.machine import Budget, plans_for_engine, runs_on_gpu
-from primus_hybrid.planning.plan import USABLE_SHARE, make_plan
+from primus_hybrid.planning.plan import USABLE_SHARE, make_plan, with_training
 
 WARM_UP_STEPS = 2
 
@@ -77,7 +77,7 @@ def tune(config: Config, ranks: int, budget: Budget, steps: int, show: Callable[
         return dataclasses.replace(tried, failure=failure, keep_scan_states=config.training.keep_scan_states)
 
     def auto_keeps_states(size: int) -> bool:
-        sized = dataclasses.replace(config, training=dataclasses.replace(config.training, micro_batch_size=size))
+        sized = with_training(config, micro_batch_size=size)
         return config.training.keep_scan_states == "auto" and make_plan(sized, ranks, budget, gpu).keep_scan_states
 
     good: list[Trial] = []

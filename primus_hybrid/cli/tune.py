@@ -5,7 +5,6 @@ From then on, plan uses the measured speed for these settings.
 """
 
 import argparse
-from dataclasses import replace
 from pathlib import Path
 
 from primus_hybrid.cli.options import add_config, positive
@@ -29,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.launch.teacher import with_teacher
     from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
     from primus_hybrid.planning.measured import Measurement, remember, trial_name
+    from primus_hybrid.planning.plan import with_training
     from primus_hybrid.planning.vocabulary import anticipated
 
     config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> None:
         return Measurement(size, trial_batch(config, ranks, size), trial.tokens_per_s)
 
     def as_tried(trial: Trial) -> Config:
-        return replace(config, training=replace(config.training, keep_scan_states=trial.keep_scan_states))
+        return with_training(config, keep_scan_states=trial.keep_scan_states)
 
     def show(trial: Trial) -> None:
         figures = f"{trial.memory_bytes / GIB:.2f} GiB, {trial.tokens_per_s:,.0f} tokens/s/device"

@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from primus_hybrid.compat.aiter_attention import aiter_attention, can_run_aiter
 from primus_hybrid.compat.flash_attention import can_run_late_queries, can_run_packed, packed_flash_attention
 from primus_hybrid.kernels.documents import Documents
+from primus_hybrid.kernels.reference import share_heads
 
 ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 # cuDNN plans anew for each length it meets, so it suits whole rows only.
@@ -19,7 +20,7 @@ def _fit(x: Tensor, heads: int, width: int) -> Tensor:
     if x.shape[-1] < width:
         x = F.pad(x, (0, width - x.shape[-1]))
     if x.shape[2] < heads:
-        x = x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
+        x = share_heads(x, heads)
     return x.contiguous()
 
 

@@ -5,7 +5,6 @@ kernel gets a whole micro-batch of `Repeats`, and the reference only the sample 
 """
 
 import math
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.interface import SCANS
 from primus_hybrid.kernels.repeats import LONE_TOKENS, PERIOD, Repeats
-from primus_hybrid.kernels.samples import Call, binding_window, decay_levels
+from primus_hybrid.kernels.samples import Call, binding_window, decay_levels, packed_documents
 from primus_hybrid.kernels.shared_gradient import with_place
 from primus_hybrid.kernels.uses import DocumentLayout, TensorLayout, Use
 
@@ -115,9 +114,7 @@ class FullSize:
 
     def _in_sample(self, name: str, value: Any) -> Any:
         if isinstance(value, Documents):
-            documents = Documents.whole_rows(1, sum(self.repeats.lengths), self.device)
-            documents.starts[0, list(accumulate(self.repeats.lengths[:-1]))] = True
-            return documents
+            return packed_documents(1, sum(self.repeats.lengths), self.device, tuple(self.repeats.lengths))
         if name == "counts":
             return torch.tensor(self.repeats.lengths)
         if not isinstance(value, Tensor) or name in NOT_BY_TOKEN:

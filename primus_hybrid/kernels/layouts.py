@@ -16,10 +16,10 @@ SMALL_TENSOR_BYTES = 2**31
 """On ROCm, Triton compiles a kernel anew for a tensor of this size or more."""
 
 
-def packed_rows(rows: int, length: int, device: torch.device, document: int = USUAL_DOCUMENT) -> Documents:
-    """Each row has a few documents of awkward lengths, and then documents of this length."""
+def packed_rows(rows: int, length: int, device: torch.device) -> Documents:
+    """Each row has a few documents of awkward lengths, and then documents of the usual length."""
     awkward = list(accumulate(AWKWARD_LENGTHS))
-    starts = [*awkward, *range(awkward[-1], length, document)]
+    starts = [*awkward, *range(awkward[-1], length, USUAL_DOCUMENT)]
     # With its odd end cut off, the last document repeats the same sample as those before it.
     starts.append(length - max(length - starts[-1], 0) % PERIOD)
     documents = Documents.whole_rows(rows, length, device)

@@ -21,9 +21,9 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _share_heads(x: Tensor, heads: int) -> Tensor:
+def share_heads(x: Tensor, heads: int) -> Tensor:
     """[B, S, groups, D] to [B, S, heads, D]: consecutive heads share a group."""
-    return x.repeat_interleave(heads // x.shape[2], dim=2)
+    return x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
 def _l2_normalise(x: Tensor) -> Tensor:
@@ -80,7 +80,7 @@ class ReferenceKernels(Kernels):
     ) -> Tensor:
         rows, _, heads, value_dim = v.shape
         key_dim = k.shape[-1]
-        q, k = (_share_heads(widen(x) if unit else _l2_normalise(widen(x)), heads) for x in (q, k))
+        q, k = (share_heads(widen(x) if unit else _l2_normalise(widen(x)), heads) for x in (q, k))
         q = q * key_dim**-0.5
         decay = log_decay.exp() if log_decay.dim() == 4 else log_decay.exp()[..., None]
         decay = decay * (documents.positions > 0)[..., None, None]
@@ -98,7 +98,7 @@ class ReferenceKernels(Kernels):
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         rows, _, heads, value_dim = x.shape
-        b, c = _share_heads(widen(b), heads), _share_heads(widen(c), heads)
+        b, c = share_heads(widen(b), heads), share_heads(widen(c), heads)
         decay = (dt * a).exp() * (documents.positions > 0)[..., None]
         state = b.new_zeros(rows, heads, value_dim, b.shape[-1])
         outputs = []
@@ -111,7 +111,7 @@ class ReferenceKernels(Kernels):
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         (rows, queries, heads, _), keys = q.shape, k.shape[1]
-        wide_k, wide_v = (_share_heads(widen(x), heads) for x in (k, v))
+        wide_k, wide_v = (share_heads(widen(x), heads) for x in (k, v))
 
         def attend(q: Tensor, first: int) -> Tensor:
             """For the queries of the tokens from `first` on. No key before their first document is read."""

@@ -1,9 +1,9 @@
 """The speed that `plan` states: the model's with a range around it, or else what `tune` has measured."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from primus_hybrid.planning.measured import nearest_measurement
-from primus_hybrid.planning.plan import Plan
+from primus_hybrid.planning.plan import Plan, with_training
 from primus_hybrid.planning.rates import assumption, spread
 from primus_hybrid.planning.speed import SpeedModel
 
@@ -32,7 +32,7 @@ def forecast(plan: Plan, gpu: bool) -> Forecast:
         return estimated(plan)
 
     def model_speed(micro_batch_size: int, global_batch_size: int) -> float:
-        config = replace(plan.config, training=replace(plan.config.training, global_batch_size=global_batch_size))
+        config = with_training(plan.config, global_batch_size=global_batch_size)
         return global_batch_size / SpeedModel(config, plan.ranks, gpu).step_seconds(micro_batch_size)
 
     speed, tried = measured.tokens_per_s, (measured.micro_batch_size, measured.global_batch_size)

@@ -6,6 +6,7 @@ import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
@@ -53,8 +54,9 @@ class Plan:
         return self.memory.total > self.budget.bytes
 
 
-def _keeping_scan_states(config: Config) -> Config:
-    return dataclasses.replace(config, training=dataclasses.replace(config.training, keep_scan_states=True))
+def with_training(config: Config, **settings: Any) -> Config:
+    """A copy to plan with, in which these training settings differ and nothing is derived again."""
+    return dataclasses.replace(config, training=dataclasses.replace(config.training, **settings))
 
 
 def _may_keep_scan_states(model: MemoryModel) -> bool:
@@ -91,7 +93,7 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
     memory, keeps = model.peak(size), training.keeps_scan_states
     # The micro-batch is settled first, so the states take only memory that would otherwise lie idle.
     if _may_keep_scan_states(model):
-        keeping = _keeping_scan_states(config)
+        keeping = with_training(config, keep_scan_states=True)
         if (fuller := MemoryModel(keeping, ranks, gpu, objective).peak(size)).total <= usable:
             memory, keeps, speed = fuller, True, SpeedModel(keeping, ranks, gpu)
     return Plan(config, ranks, budget, size, largest, memory, speed.step_seconds(size), keeps)
@@ -152,7 +154,7 @@ def search_layouts(
         except UserError as error:
             refusals.append((candidate, re.split(r"(?<=\.) (?=[A-Z])", str(error))[0]))
             continue
-        fastest = candidate if candidate.training.keep_scan_states is False else _keeping_scan_states(candidate)
+        fastest = with_training(candidate, keep_scan_states=candidate.training.keep_scan_states is not False)
         best_case = min(map(SpeedModel(fastest, ranks, gpu).step_seconds, micro_batch_sizes(candidate, ranks)))
         bounded.append((best_case, candidate))
     plans: list[Plan] = []

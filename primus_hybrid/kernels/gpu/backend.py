@@ -31,6 +31,7 @@ from primus_hybrid.kernels.gpu.rope import Rotate
 from primus_hybrid.kernels.gpu.softmax import FusedSoftmax, TritonSoftmax
 from primus_hybrid.kernels.gpu.swiglu import SwiGLU
 from primus_hybrid.kernels.interface import GateActivation
+from primus_hybrid.kernels.reference import share_heads
 
 
 def _require_32_bit_offsets(what: str, elements: int) -> None:
@@ -54,10 +55,6 @@ def _rates(a_log: Tensor, x: Tensor) -> Tensor:
 
 def _unit_length(q: Tensor, k: Tensor, unit: bool) -> tuple[Tensor, Tensor]:
     return (q, k) if unit else (l2norm(q.contiguous()), l2norm(k.contiguous()))
-
-
-def _for_each_head(x: Tensor, heads: int) -> Tensor:
-    return x[:, :, :, None].expand(-1, -1, -1, heads // x.shape[2], -1).flatten(2, 3)
 
 
 def _end_to_end(documents: Documents, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -147,7 +144,7 @@ class FlaKernels(ChunkedKernels):
         if self.fuses("mamba"):
             keys, queries = SpreadGroups.apply(b, c, dt)
         else:
-            keys, queries = (_for_each_head(it, x.shape[2]) for it in (b, c))
+            keys, queries = (share_heads(it, x.shape[2]) for it in (b, c))
             values = ScaleHeads.apply(x, dt, None)
         log_decay, scan = (dt * a).clamp(min=STRONGEST_DECAY), chunk_simple_gla
         if self.broadcast_decay:
