@@ -20,7 +20,7 @@ from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
 
 
-def held_out_task(corpus: str, text_field: str, limit: int | None, folder: Path) -> dict:
+def held_out_task(corpus: str, text_field: str | None, limit: int | None, folder: Path) -> dict:
     """An lm-eval task that needs no download: the likelihood of the user's own documents."""
     pieces = (piece for path in find_files([corpus]) for piece in read_pieces(path, text_field, lambda _: None))
     documents = folder / "held_out.jsonl"

@@ -47,6 +47,8 @@ def comparable(config: Config) -> Values:
         for name, value in config.values().items()
         if name not in _UNREPORTED | unused and not name.startswith("annotation.")
     }
+    if config.data.long_conversations == "auto":  # Both give the same samples.
+        values["data.long_conversations"] = "cut"
     return values | {"model.hybrid_layer_pattern": pattern.replace("|", "")}
 
 

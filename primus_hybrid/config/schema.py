@@ -43,13 +43,19 @@ class DataConfig(Section):
         "bytes", "`bytes`, a Hugging Face name, a folder or a file. Prepared data's own beats any default."
     )
     trust_remote_code: bool = key(False, "Run the code that comes with the tokenizer.")
-    text_field: str = key("text", "The field or column that holds the text.")
+    text_field: str | None = key(
+        None, "The field or column that holds the text. Default: `text`, or the record's conversation."
+    )
     skip_bad_records: bool = key(False, "Count and name the records that cannot be read, and go on.")
+    trust_shards: bool = key(False, "Train on shards whose tokens look damaged, or made for another model.")
+    allow_validation_overlap: bool = key(False, "Train although training and validation share text.")
     data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
     reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
     eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")
     long_conversations: str = key(
-        "cut", "What happens to a conversation that is longer than a sample.", choices=("cut", "drop")
+        "auto",
+        "What happens to a conversation that is longer than a sample. `auto` is `cut`, for at most a tenth of them.",
+        choices=("auto", "cut", "drop"),
     )
     repeat_share: float = key(
         0.0, "Share of the training samples that are generated repeats, which teach copying.", least=0, below=1

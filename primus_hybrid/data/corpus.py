@@ -54,7 +54,7 @@ def find_files(inputs: Sequence[str | Path]) -> list[Path]:
     return [entry.path for entry in list_files(inputs, "prepare").entries]
 
 
-def read_pieces(path: Path, text_field: str, advance: Callable[[int], object]) -> Iterator[Piece]:
+def read_pieces(path: Path, text_field: str | None, advance: Callable[[int], object]) -> Iterator[Piece]:
     return Reader(Stretch.whole(path), text_field, advance).pieces()
 
 
@@ -104,7 +104,7 @@ class Reader:
     def __init__(
         self,
         stretch: Stretch,
-        text_field: str,
+        text_field: str | None,
         advance: Callable[[int], object],
         skip: Callable[[str], object] | None = None,
         template: Callable[[], ChatTemplate] = _no_template,
@@ -113,7 +113,7 @@ class Reader:
         self.stretch, self.path, self.field, self._advance, self._skip = (
             stretch,
             stretch.path,
-            text_field,
+            text_field or "text",
             advance,
             skip,
         )
@@ -211,17 +211,17 @@ class Reader:
             "conversations, or prompt and completion"
         )
 
-    def _conversation(self, record: dict, form: tuple[str, ...]) -> Piece:
+    def _conversation(self, record: dict, form: tuple[str, ...]) -> list[Piece]:
         try:
             rendered = replies.render(read_conversation(record, form), self._template())
         except UserError as error:
             raise _NoTemplate(error) from None
-        piece = Piece(_checked(rendered.text), conversation=rendered)
-        self.fields_left_out.update(rendered.left_out)
-        return piece
+        pieces = [Piece(_checked(document.text), conversation=document) for document in rendered]
+        self.fields_left_out.update({name for document in rendered for name in document.left_out})
+        return pieces
 
-    def _document(self, record: dict) -> Piece | None:
-        """None for a blank one. Text in the text field beats a conversation beside it."""
+    def _document(self, record: dict) -> list[Piece]:
+        """Nothing for a blank one. Text in the text field beats a conversation beside it."""
         value, form = record.get(self.field), form_in([name for name in FIELDS if record.get(name) is not None])
         if isinstance(value, list) and value and isinstance(value[0], dict) and self.field not in form:
             form = (self.field,)
@@ -234,13 +234,13 @@ class Reader:
             found = "null" if value is None else type(value).__name__
             raise BadRecord(f"field '{self.field}' holds {found}, not text. Mend or remove that record")
         if _checked(value) and not value.isspace():
-            return Piece(value)
+            return [Piece(value)]
         self.blank += 1
-        return None
+        return []
 
-    def _record(self, line: str) -> Piece | None:
+    def _record(self, line: str) -> list[Piece]:
         if line.isspace():
-            return None
+            return []
         array = ". `jq -c '.[]'` does that to an array" * line.lstrip("\ufeff \t").startswith("[")
         try:
             # Files joined with `cat` keep their byte-order marks, at the start of any line.
@@ -253,7 +253,7 @@ class Reader:
         return self._document(record)
 
     def _records(self) -> Iterator[Piece]:
-        return filter(None, self._lines(self._record))
+        return (piece for pieces in self._lines(self._record) for piece in pieces)
 
     def _choose(self, schema: pa.Schema, rows: int) -> tuple[list[str], range]:
         """This stretch's columns and rows. Of plain text, no other column is read."""
@@ -270,8 +270,7 @@ class Reader:
             batch = batch.slice(rows.start - first, len(rows))
             for at, text in enumerate(tables.texts_of(batch, self.field)):
                 try:
-                    if piece := self._document(tables.record_of(batch, at, self.field, text)):
-                        yield piece
+                    yield from self._document(tables.record_of(batch, at, self.field, text))
                 except (BadRecord, _NoTemplate) as cause:
                     self._bad(f"row {rows[at] + 1}", cause)
             self._advance((self.stretch.stop - self.stretch.start) * len(rows) // max(len(own), 1))

@@ -57,7 +57,7 @@ def prepare(
     out: str | Path,
     tokenizer: Tokenizer,
     *,
-    text_field: str = "text",
+    text_field: str | None = None,
     overwrite: bool = False,
     skip_bad_records: bool = False,
 ) -> dict:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primus_hybrid.data.chat.packing import TEXT, UNSCORED, Packing
+from primus_hybrid.data.chat.packing import PADDING, TEXT, UNSCORED, Packing
 from primus_hybrid.data.order import hash_integers, interleave, permute
 from primus_hybrid.data.sources import Document, OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, TokenStream
@@ -37,7 +37,7 @@ class Rows(NamedTuple):
     starts: np.ndarray
     """Whether a token is its document's first."""
     kinds: np.ndarray
-    """`UNSCORED`, `TEXT` or `TURN_END`. A row of plain text is all `TEXT`, and one of conversations begins unscored."""
+    """As `packing` lists them. A row of plain text is all `TEXT`, and one of conversations begins unscored."""
 
     @classmethod
     def of_text(cls, tokens: np.ndarray, starts: np.ndarray) -> "Rows":
@@ -52,7 +52,12 @@ class Rows(NamedTuple):
 
     @property
     def scored(self) -> np.ndarray:
-        return self.kinds != UNSCORED
+        return self.kinds > UNSCORED
+
+    @property
+    def padding(self) -> np.ndarray:
+        """The tokens that only fill the row, behind its last conversation."""
+        return self.kinds == PADDING
 
     @property
     def targets_are_text(self) -> np.ndarray:
@@ -262,7 +267,7 @@ def open_samples(
     seq_length: int,
     seed: int,
     shuffle: bool = True,
-    text_field: str = "text",
+    text_field: str | None = None,
     cache_dir: Path | None = None,
 ) -> BlendedSamples:
     """The samples that a new run would train on, given these words as `train_data_path`."""

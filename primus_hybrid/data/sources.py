@@ -177,7 +177,11 @@ class Sources:
         return any(stream.has_conversations for source in self.sources for stream in source.streams.values())
 
     def open(
-        self, tokenizer: Tokenizer, text_field: str = "text", skip_bad_records: bool = False, day: str | None = None
+        self,
+        tokenizer: Tokenizer,
+        text_field: str | None = None,
+        skip_bad_records: bool = False,
+        day: str | None = None,
     ) -> list[OpenSource]:
         """`day` is the date that a chat template takes for today's."""
         self.warnings += check_tokenizer(self.prepared, tokenizer)

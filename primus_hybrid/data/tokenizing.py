@@ -36,7 +36,7 @@ class Reading:
     """All but the files that decides the tokens."""
 
     tokenizer: Tokenizer
-    text_field: str = "text"
+    text_field: str | None = None
     skip_bad_records: bool = False
     is_released: bool = False
     """Gives the ids of format 1, which parted a long text without asking the tokenizer."""

@@ -22,7 +22,7 @@ class Request:
     seq_length: int = 256
     seed: int = 0
     split: Sequence[float] = ()
-    text_field: str = "text"
+    text_field: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
 

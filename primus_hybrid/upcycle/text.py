@@ -14,7 +14,7 @@ from primus_hybrid.data.tokenizer import Tokenizer
 @dataclass(frozen=True)
 class Text:
     data: str
-    text_field: str = "text"
+    text_field: str | None = None
     split: Sequence[float] = ()
     held_out: bool = False
     """With a split this means its validation share, and else a Hub-style folder's validation files."""

@@ -13,8 +13,8 @@ import numpy as np
 
 from primus_hybrid.data.stream import Span, TokenStream, check_ids
 
-UNSCORED, TEXT, TURN_END = 0, 1, 2
-"""The kinds of token: one that carries no loss, one that does, and one that does and stands for no text."""
+PADDING, UNSCORED, TEXT, TURN_END = -1, 0, 1, 2
+"""The kinds of token. The last two carry loss, and `TURN_END` stands for no text."""
 
 
 class Item(NamedTuple):
@@ -88,7 +88,7 @@ class Packing:
         """Tokens, starts and kinds. The padding is one more document, of end tokens."""
         tokenizer, filled = self.stream.tokenizer, 0
         tokens = np.full(self.length, tokenizer.eod, np.int64)
-        starts, kinds = np.zeros(self.length, bool), np.full(self.length, UNSCORED, np.int8)
+        starts, kinds = np.zeros(self.length, bool), np.full(self.length, PADDING, np.int8)
         for span, document, skipped, count in self.items(sample):
             reader, own = span.shard.open(), slice(filled, filled + count)
             tokens[own] = reader.tokens(first := reader.document_start(document) + skipped, count)

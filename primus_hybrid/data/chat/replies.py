@@ -125,10 +125,11 @@ def render_prompt(messages: list[Message], template: ChatTemplate) -> str:
     return template.render(messages, prompt=True)
 
 
-def render(conversation: Conversation, template: ChatTemplate) -> Rendered:
+def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]:
+    """The documents that hold its replies."""
     variations = _checked(conversation, template)
     left_out = conversation.left_out | variations.idle_fields()
-    return Rendered(variations.text, [variations.reply(at) for at in conversation.replies], left_out)
+    return [Rendered(variations.text, [variations.reply(at) for at in conversation.replies], left_out)]
 
 
 def _last_token(ids: list[int], ends: np.ndarray, reply: Reply, template: ChatTemplate, stops: list[int]) -> int:
