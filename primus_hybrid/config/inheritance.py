@@ -12,7 +12,7 @@ from primus_hybrid.run import RunFolder
 
 _FOLLOW_A_BRANCH = dotted(
     "train_data_path valid_data_path tokenizer_model text_field train_tokens train_iters eval_interval eval_iters "
-    "eval_samples skip_bad_records trust_shards allow_validation_overlap max_skipped_steps max_spikes_in_a_row"
+    "eval_samples skip_bad_records trust_shards train_on_held_out max_skipped_steps max_spikes_in_a_row"
 )
 """A branch takes these from its parent as well as all that decides the losses, whoever gave them there."""
 _BEGINNINGS = dotted("load branch")

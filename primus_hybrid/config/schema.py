@@ -48,7 +48,7 @@ class DataConfig(Section):
     )
     skip_bad_records: bool = key(False, "Count and name the records that cannot be read, and go on.")
     trust_shards: bool = key(False, "Train on shards whose tokens look damaged, or made for another model.")
-    allow_validation_overlap: bool = key(False, "Train although training and validation share text.")
+    train_on_held_out: bool = key(False, "Train on text that validation reads, or whose file is named as held out.")
     data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
     reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
     eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")
