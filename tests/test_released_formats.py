@@ -101,7 +101,9 @@ def test_a_released_run_goes_on_to_the_losses_that_its_release_logged(tmp_path, 
 def test_primuss_start_is_that_of_a_released_run_which_keeps_saying_so(tmp_path):
     """The first steps show the start. Later ones magnify each CPU's rounding, also in the release's own code."""
     folder = shutil.copytree(ROOT / "tests/fixtures/runs_format_1", tmp_path / "runs")
-    cli("train", "--config", "mine.yaml", "run_dir=again", "init_method=primus", cwd=folder).ok
+    cli(
+        "train", "--config", "mine.yaml", "run_dir=again", "init_method=primus", "train_on_held_out=true", cwd=folder
+    ).ok
     released = json.loads((folder / "went_on.json").read_text())["blend"]["loss"]
     assert losses(folder / "again")[:3] == pytest.approx(released[:3])
     resumed, new = (load_config(folder / "mine.yaml", [f"run_dir={folder / name}"]) for name in ("blend", "new"))
@@ -141,6 +143,7 @@ def test_a_branch_of_a_released_run_changes_its_blend_and_goes_on_in_each_source
         "run_dir=new",
         "branch=run@3",
         f"train_data_path=corpus={text}/corpus/",
+        "train_on_held_out=true",
         cwd=text,
     ).ok
     assert from_the_folder("new", [3, 4]) == from_the_folder("run", [3, 4, 5])[: len(from_the_folder("run", [3])) + 4]

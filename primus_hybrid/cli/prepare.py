@@ -1,4 +1,4 @@
-"""Tokenize text or conversations, in plain files, JSON Lines, Parquet or Arrow, into Megatron's .bin/.idx files.
+"""Tokenize text or conversations, in plain files, JSON, CSV, Parquet or Arrow, into Megatron's .bin/.idx files.
 
 primus-cli prepare corpus.jsonl --out data/corpus --tokenizer openai-community/gpt2
 primus-cli prepare 'crawl/*.jsonl.zst' --out data/crawl --tokenizer NAME --shard $SLURM_ARRAY_TASK_ID/64
@@ -17,11 +17,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json; with --shard, a folder"
     )
     parser.add_argument("--tokenizer", required=True, help="`bytes`, a Hugging Face name, a folder or a file")
-    parser.add_argument("--text-field", default="text", help="the field or column that holds the text (default: text)")
+    parser.add_argument("--text-field", help="the field or column to read (default: text, or the conversation)")
     parser.add_argument("--shard", metavar="I/N", help="do the share of job I of N, and keep the parts that are done")
     parser.add_argument("--skip-bad-records", action="store_true", help="count and name them, and go on")
+    parser.add_argument("--train-on-held-out", action="store_true", help="also read files named like a test split")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
-    parser.add_argument("--overwrite", action="store_true", help="replace files at PREFIX made from other inputs")
+    parser.add_argument("--overwrite", action="store_true", help="replace tokens at PREFIX made from other text")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
@@ -32,20 +33,18 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
     from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
-    from primus_hybrid.data.splits import beside_training
     from primus_hybrid.data.tokenizer import load_tokenizer
     from primus_hybrid.data.tokenizing import Reading
 
-    for warning in beside_training(args.inputs):
-        print(f"warning: {warning}", file=sys.stderr)
     job = None if args.shard is None else parse_job(args.shard)
     tokenizer, start = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code), time.perf_counter()
     if job:
         reading = Reading(tokenizer, args.text_field, args.skip_bad_records)
-        summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite)
+        summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite, args.train_on_held_out)
         out, written = Path(args.out), f"the parts of job {args.shard} to {args.out}"
     else:
-        options = {name: getattr(args, name) for name in ("text_field", "overwrite", "skip_bad_records")}
+        names = ("text_field", "overwrite", "skip_bad_records", "train_on_held_out")
+        options = {name: getattr(args, name) for name in names}
         summary = prepare(args.inputs, args.out, tokenizer, **options)
         written = f"{(out := as_prefix(args.out))}.bin and .idx"
     for note in summary["notes"]:

@@ -11,12 +11,12 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid.data.formats import without_ending
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.errors import UserError
 
 PYDOC = "builtin:pydoc"
 _NAME = r"[\w.+-]+"
-_ENDINGS = r"(\.(bin|idx|txt|text|md|rst|jsonl?|ndjson|parquet|arrow|gz|zstd?|bz2|xz|lzma))+$"
 _PARTS = ("name", "weight", "path")
 
 
@@ -66,7 +66,7 @@ def leads_to_data(word: str) -> bool:
 
 def short_name(path: str, depth: int = 1) -> str:
     parts = Path(os.path.abspath(root_of(path.removeprefix("builtin:")))).parts[1:]
-    return re.sub(r"[^\w.+-]", "_", re.sub(_ENDINGS, "", "-".join(parts[-depth:]), flags=re.I)) or "data"
+    return re.sub(r"[^\w.+-]", "_", without_ending("-".join(parts[-depth:]))) or "data"
 
 
 def _as_weight(word: str) -> Fraction | None:

@@ -1,6 +1,5 @@
 """Prepares text on first use, and finds the result again by the text's content."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,8 +11,8 @@ from primus_hybrid.data.blend import PYDOC
 from primus_hybrid.data.corpus import Stretch
 from primus_hybrid.data.files import Entry
 from primus_hybrid.data.indexed import read_sidecar, with_suffix
-from primus_hybrid.data.memo import digest, remembered, stamp
-from primus_hybrid.data.tokenizing import Reading, write_shard
+from primus_hybrid.data.memo import digest, file_digest, remembered, stamp
+from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading, write_shard
 from primus_hybrid.errors import UserError
 from primus_hybrid.run.files import write_atomically
 
@@ -25,10 +24,10 @@ def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache
         files = [_pydoc_corpus(cache) if str(path) == PYDOC else path for path, _ in entries]
         reading = replace(reading, text_field="text") if str(entries[0].path) == PYDOC else reading
         questions = [(str(path), [stamp(path)], "sha256") for path in files]
-        digests = remembered(cache, questions, lambda at: _file_digest(files[at]))
+        digests = remembered(cache, questions, lambda at: file_digest(files[at]))
         contents, facts = [(kind, own) for (_, kind), own in zip(entries, digests, strict=True)], reading.facts
         key = [facts["format_version"], contents, facts["tokenizer_fingerprint"], reading.text_field]
-        plain = cache / digest(key + ["skipping"] * reading.skip_bad_records)
+        plain = cache / digest([*key, "skipping", RECORDS_VERSION] if reading.skip_bad_records else key)
         # Whether the chat template matters shows only once the files have been read.
         for prefix in (plain, cache / digest([plain.name, reading.chat_facts])):
             with FileLock(with_suffix(prefix, ".lock")):
@@ -41,11 +40,6 @@ def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache
             f"Cannot prepare {name} in {cache}: {error}. Check the permissions, or move the cache with XDG_CACHE_HOME."
         ) from error
     return prefix
-
-
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _pydoc_corpus(folder: Path) -> Path:

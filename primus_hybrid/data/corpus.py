@@ -1,5 +1,6 @@
-"""Streams documents out of text, JSON Lines, Parquet and Arrow files."""
+"""Streams documents out of text, JSON, CSV, Parquet and Arrow files."""
 
+import contextlib
 import io
 import json
 import lzma
@@ -9,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
@@ -19,9 +20,13 @@ from primus_hybrid.data.chat.records import FIELDS, form_in, read_conversation
 from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import BadRecord, compression, decompressed, file_format
+from primus_hybrid.data.multiline import HEAD_CHARS, BrokenFile, csv_records, json_prefix, json_values
 from primus_hybrid.errors import UserError
 
+TEXT_FIELD = "text"
 MAX_DOCUMENT_CHARS = 32 * 2**20
+MAX_UNDIVIDED_BYTES = 4 * 2**20
+"""Of a conversation, or of a text that cannot be parted. A tokenizer takes up to 200 bytes of memory for each."""
 PIECE_CHARS = 2**16
 
 
@@ -45,9 +50,21 @@ class Stretch(NamedTuple):
         return cls(path, 0, path.stat().st_size)
 
 
+def _as_text(raw: IO[bytes], path: Path) -> IO[str]:
+    # Bad bytes are let through here so that the check can name their line.
+    return io.TextIOWrapper(decompressed(raw, path.name), encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _json_prefix(path: Path) -> str | None:
+    with path.open("rb") as file:
+        return json_prefix(_as_text(file, path).read(HEAD_CHARS))
+
+
 def is_divisible(path: Path) -> bool:
     kind = file_format(path)
-    return kind in ("parquet", "arrow") or (kind == "jsonl" and not compression(path.name))
+    if kind == "jsonl":
+        return not compression(path.name) and _json_prefix(path) is None
+    return kind in ("parquet", "arrow")
 
 
 def find_files(inputs: Sequence[str | Path]) -> list[Path]:
@@ -65,6 +82,18 @@ def _cut_in(line: str, force: bool) -> int:
     return len(line.rstrip()) - 1 if force and line.strip() else 0
 
 
+def in_pieces(piece: Piece) -> Iterator[Piece]:
+    """A record or a line that would be too much for the tokenizer at once, in parts."""
+    text, start = piece.text, 0
+    if not piece.conversation and len(text) > MAX_UNDIVIDED_BYTES // 4:
+        while len(text) - start > 2 * PIECE_CHARS:
+            stop = start + PIECE_CHARS
+            stop += _cut_in(text[stop : stop + PIECE_CHARS], force=False)
+            yield Piece(text[start:stop], ends_document=False)
+            start = stop
+    yield piece._replace(text=text[start:])
+
+
 def _no_template() -> ChatTemplate:
     raise UserError("Only plain text can be read here.")
 
@@ -80,8 +109,8 @@ def _checked(text: str) -> str:
     return text
 
 
-class _NoTemplate(Exception):
-    """No fault of one record, so it is never skipped."""
+class _Unskippable(Exception):
+    """Whatever stops a conversation that is no fault of its record."""
 
 
 class _Limited(io.RawIOBase):
@@ -110,13 +139,9 @@ class Reader:
         template: Callable[[], ChatTemplate] = _no_template,
     ) -> None:
         """`advance` is told how many more bytes are done. `skip` is told of each bad record, which then is no error."""
-        self.stretch, self.path, self.field, self._advance, self._skip = (
-            stretch,
-            stretch.path,
-            text_field or "text",
-            advance,
-            skip,
-        )
+        self.stretch, self.path = stretch, stretch.path
+        self.field, self._is_chosen = text_field or TEXT_FIELD, bool(text_field)
+        self._advance, self._skip = advance, skip
         self.documents = self.blank = self.skipped = self.beside_text = 0
         self.fields_left_out, self._template = Counter[str](), template
         self._first_fault, self._first_byte = "", 0
@@ -124,8 +149,7 @@ class Reader:
     def pieces(self) -> Iterator[Piece]:
         from backports.zstd import ZstdError
 
-        kind = file_format(self.path)
-        read = self._text if kind == "text" else self._records if kind == "jsonl" else self._rows
+        read = {"text": self._text, "jsonl": self._json, "csv": self._csv}.get(str(file_format(self.path)), self._rows)
         try:
             for piece in read():
                 self.documents += piece.ends_document
@@ -137,8 +161,8 @@ class Reader:
         if self.skipped > 1 and not self.documents and self.stretch == Stretch.whole(self.path):
             raise UserError(f"{self._first_fault} No record of that file is good, so it is not skipped.")
 
-    def _bad(self, place: str, cause: BadRecord | _NoTemplate) -> None:
-        if isinstance(cause, _NoTemplate):
+    def _bad(self, place: str, cause: BadRecord | _Unskippable) -> None:
+        if isinstance(cause, _Unskippable):
             raise UserError(f"{self.path}, {place} is a conversation. {cause}") from None
         fault = f"{self.path}, {place}: {cause}."
         if not self._skip:
@@ -164,18 +188,19 @@ class Reader:
                 pass
             return file.tell()
 
-    def _lines[Parsed](self, parse: Callable[[str], Parsed]) -> Iterator[Parsed]:
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[IO[str]]:
         self._first_byte, stop = self._line_start(self.stretch.start), self._line_start(self.stretch.stop)
         with self.path.open("rb", buffering=0) as file:
             file.seek(self._first_byte)
-            raw = io.BufferedReader(_Limited(file, stop - self._first_byte, self._advance), 2**18)
-            stream = decompressed(raw, self.path.name)
-            # Bad bytes are let through here so that the check can name their line.
-            text = io.TextIOWrapper(stream, encoding="utf-8-sig", errors="surrogateescape")
+            yield _as_text(io.BufferedReader(_Limited(file, stop - self._first_byte, self._advance), 2**18), self.path)
+
+    def _lines[Parsed](self, parse: Callable[[str], Parsed]) -> Iterator[Parsed]:
+        with self._opened() as text:
             for number, line in enumerate(iter(lambda: text.readline(MAX_DOCUMENT_CHARS + 1), ""), start=1):
                 try:
                     yield parse(_checked(line))
-                except (BadRecord, _NoTemplate) as cause:
+                except (BadRecord, _Unskippable) as cause:
                     self._bad(f"line {self._lines_before + number}", cause)
                     while line and not line.endswith("\n"):
                         line = text.readline(2**20)
@@ -206,27 +231,43 @@ class Reader:
 
     def _no_field(self, fields: list[str]) -> str:
         return (
-            f"no field '{self.field}' (found: {', '.join(fields[:20]) or 'none'}). "
+            f"no field '{self.field}' (found: {', '.join(fields[:20])[:300] or 'none'}). "
             "Name the right one with --text-field, or text_field= when training. A conversation needs messages, "
-            "conversations, or prompt and completion"
+            "conversations, or a pair such as prompt and completion"
         )
 
     def _conversation(self, record: dict, form: tuple[str, ...]) -> list[Piece]:
         try:
             rendered = replies.render(read_conversation(record, form), self._template())
         except UserError as error:
-            raise _NoTemplate(error) from None
+            raise _Unskippable(error) from None
+        if any(len(document.text.encode(errors="replace")) > MAX_UNDIVIDED_BYTES for document in rendered):
+            raise BadRecord(f"the conversation is longer than the limit of {MAX_UNDIVIDED_BYTES:,} bytes. Split it")
         pieces = [Piece(_checked(document.text), conversation=document) for document in rendered]
         self.fields_left_out.update({name for document in rendered for name in document.left_out})
         return pieces
 
-    def _document(self, record: dict) -> list[Piece]:
-        """Nothing for a blank one. Text in the text field beats a conversation beside it."""
-        value, form = record.get(self.field), form_in([name for name in FIELDS if record.get(name) is not None])
+    def _suffice(self, fields: list[str]) -> bool:
+        return self.field in fields or bool(form_in(fields))
+
+    def _document(self, record: object) -> list[Piece]:
+        """Nothing for a blank one."""
+        if not isinstance(record, dict):
+            raise BadRecord(f'not a JSON object. Each record must look like {{"{self.field}": "..."}}')
+        value = record.get(self.field)
+        absent = (None, "") if value else (None,)  # A table gives a row of plain text empty cells.
+        form = form_in([name for name in FIELDS if record.get(name) not in absent])
         if isinstance(value, list) and value and isinstance(value[0], dict) and self.field not in form:
             form = (self.field,)
-        if form and not isinstance(value, str):
+        if form and (not isinstance(value, str) or form == (self.field,)):
             return self._conversation(record, form)
+        if form and not self._is_chosen:
+            if not str(value).strip():
+                return self._conversation(record, form)
+            raise _Unskippable(
+                "It has a field 'text' too. Say which to read: --text-field messages for the conversation, or "
+                "--text-field text. When training, that is text_field=."
+            )
         if self.field not in record:
             raise BadRecord(self._no_field(list(record)))
         self.beside_text += bool(form)
@@ -238,28 +279,47 @@ class Reader:
         self.blank += 1
         return []
 
-    def _record(self, line: str) -> list[Piece]:
+    def _json_line(self, line: str) -> list[Piece]:
         if line.isspace():
             return []
-        array = ". `jq -c '.[]'` does that to an array" * line.lstrip("\ufeff \t").startswith("[")
         try:
             # Files joined with `cat` keep their byte-order marks, at the start of any line.
             record = json.loads(line.removeprefix("\ufeff"))
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}: column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line{array}") from None
-        if not isinstance(record, dict):
-            raise BadRecord(f'not a JSON object. Put one such as {{"{self.field}": "..."}} on each line{array}')
+            raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line") from None
         return self._document(record)
 
-    def _records(self) -> Iterator[Piece]:
-        return (piece for pieces in self._lines(self._record) for piece in pieces)
+    def _numbered(self, records: Iterator[object]) -> Iterator[Piece]:
+        number = 0
+        try:
+            for number, record in enumerate(records, start=1):
+                try:
+                    if isinstance(record, BadRecord):
+                        raise record
+                    yield from self._document(record)
+                except (BadRecord, _Unskippable) as cause:
+                    self._bad(f"record {number}", cause)
+        except BrokenFile as cause:
+            raise UserError(f"{self.path}, record {number + 1}: {cause}.") from None
+
+    def _json(self) -> Iterator[Piece]:
+        prefix = _json_prefix(self.path)
+        if prefix is None:
+            yield from (piece for pieces in self._lines(self._json_line) for piece in pieces)
+            return
+        with self._opened() as text:
+            yield from self._numbered(json_values(text, prefix, MAX_DOCUMENT_CHARS))
+
+    def _csv(self) -> Iterator[Piece]:
+        with self._opened() as text:
+            yield from self._numbered(csv_records(text, (self.field, *FIELDS), self._suffice, MAX_DOCUMENT_CHARS))
 
     def _choose(self, schema: pa.Schema, rows: int) -> tuple[list[str], range]:
         """This stretch's columns and rows. Of plain text, no other column is read."""
-        if not (self.field in schema.names or form_in(schema.names)):
+        if not self._suffice(schema.names):
             raise UserError(f"{self.path}: {self._no_field(schema.names)}.")
-        may_converse = form_in(schema.names) or pa.types.is_nested(schema.field(self.field).type)
+        may_converse = form_in(schema.names) or not tables.is_text(schema.field(self.field).type)
         own = range(*(rows * byte // self.path.stat().st_size for byte in self.stretch[1:]))
         return schema.names if may_converse else [self.field], own
 
@@ -271,6 +331,6 @@ class Reader:
             for at, text in enumerate(tables.texts_of(batch, self.field)):
                 try:
                     yield from self._document(tables.record_of(batch, at, self.field, text))
-                except (BadRecord, _NoTemplate) as cause:
+                except (BadRecord, _Unskippable) as cause:
                     self._bad(f"row {rows[at] + 1}", cause)
             self._advance((self.stretch.stop - self.stretch.start) * len(rows) // max(len(own), 1))

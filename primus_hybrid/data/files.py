@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import json
 import os
 import re
 from collections import defaultdict
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
+from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
 from primus_hybrid.data.paths import expanded
-from primus_hybrid.data.splits import split_of
+from primus_hybrid.data.splits import HELD_OUT, split_of, splits_of
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
@@ -25,6 +27,8 @@ _ABOUT = re.compile(
 )
 _METADATA = re.compile(r"(state|dataset_(infos?|dict)|tokenizer(_config)?|special_tokens_map)\.json|cache-\w+\.arrow")
 _DESCRIBES, _UNKNOWN, _BESIDE = "about the data", "of no known format", "beside files of another kind"
+MOST_HELD_OUT = 0.9
+"""The largest share of a folder that may be held out by name where no file is named as a training split."""
 
 
 class Entry(NamedTuple):
@@ -38,6 +42,9 @@ class Listing:
     entries: list[Entry] = field(default_factory=list)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     """By reason."""
+    doubts: list[Doubt] = field(default_factory=list)
+    is_corrected: bool = False
+    """Whether version 0.1.0 read other files."""
 
     def notes(self) -> list[str]:
         return [f"Left out, as {reason}: {some(paths)}." for reason, paths in self.left_out.items()]
@@ -74,7 +81,7 @@ class _Sorter:
     def __init__(self, name: str, listing: Listing) -> None:
         self.name, self.root, self.listing = name, root_of(name), listing
         self.unread: list[Entry] = []
-        self._inputs = functools.cache(_inputs)
+        self._inputs = functools.cache(self._find_inputs)
         files: list[str] = []
         for match in sorted(matches(name), key=lambda path: path.split("/")) if is_glob(name) else [str(self.root)]:
             if not TOKENIZER_COPY.search(match):
@@ -107,15 +114,16 @@ class _Sorter:
     def by_kind(self, purpose: Purpose) -> None:
         self.leave_out(_DESCRIBES, lambda entry: entry.kind == _DESCRIBES)
         self.unread = self.leave_out(_UNKNOWN, lambda entry: entry.kind == _UNKNOWN)
+        if self.has("text", "jsonl", "parquet", "arrow"):  # Beside those, a table mostly describes them.
+            self.unread += self.leave_out(_BESIDE, lambda entry: entry.kind == "csv")
         if purpose == "prepare":
             self.leave_out("tokenized already", lambda entry: entry.kind == INDEXED)
-        elif self.has("text", "jsonl", "parquet", "arrow"):
-            texts = frozenset(os.path.abspath(entry.path) for entry in self.entries if entry.kind != INDEXED)
-            self.leave_out("prepared from the text beside it", lambda it: it.kind == INDEXED and self._made(it, texts))
+        elif self.has("text", "jsonl", "csv", "parquet", "arrow"):
+            self.leave_out("prepared from the text beside it", lambda it: it.kind == INDEXED and self._made(it))
             if not any(entry.kind == INDEXED and len(_files_of(entry)) == 2 for entry in self.entries):
                 self.unread += self.leave_out(_UNKNOWN, lambda entry: entry.kind == INDEXED)
         if self.has(INDEXED, "parquet", "arrow"):
-            self.unread += self.leave_out(_BESIDE, lambda entry: entry.kind == "text" or entry.path.suffix == ".json")
+            self.unread += self.leave_out(_BESIDE, lambda it: it.kind in ("text", "csv") or it.path.suffix == ".json")
         elif self.has("jsonl"):
             self.unread += self.leave_out(_BESIDE, lambda entry: entry.path.suffix.lower() in (".md", ".rst"))
         if self.has(INDEXED) and (records := [entry.path for entry in self.entries if entry.kind != INDEXED]):
@@ -124,17 +132,67 @@ class _Sorter:
                 f"text. Name the one or the other with a glob, such as '{self.root}/**/*.idx'."
             )
 
-    def _made(self, shard: Entry, texts: frozenset[str]) -> bool:
+    @functools.cached_property
+    def _texts(self) -> set[str]:
+        return {os.path.abspath(entry.path) for entry in self.entries if entry.kind != INDEXED}
+
+    @functools.cached_property
+    def _folders_of_texts(self) -> set[str]:
+        folders = set(map(Path, map(os.path.dirname, self._texts)))
+        return {str(above) for folder in folders for above in (folder, *folder.parents)}
+
+    def _find_inputs(self, names: tuple[str, ...]) -> tuple[int, int]:
+        """The number and bytes of the files that these names mean, if all are among the texts here."""
+        roots = [str(root_of(name)) for name in names]
+        if not any(root in self._texts or root in self._folders_of_texts for root in roots):
+            return 0, 0
+        try:
+            entries = list_files(names, "prepare").entries
+        except UserError:
+            return 0, 0
+        return (len(entries), _bytes(entries)) if all(str(path) in self._texts for path, _ in entries) else (0, 0)
+
+    def _made(self, shard: Entry) -> bool:
         """Whether the very files that the shard was made from are among these."""
         sidecar = read_sidecar(shard.path) or {}
         names = tuple(os.path.abspath(shard.path.parent / name) for name in sidecar.get("inputs", []))
-        count, size = self._inputs(names, texts)
+        count, size = self._inputs(names)
         recorded = sidecar.get("input_files", sidecar.get("files")), sidecar.get("input_bytes", size)
         return count > 0 and (count, size) == recorded
 
-    def by_split(self, purpose: Purpose) -> None:
-        skipped = len(str(self.root)) * bool(self.root.parts)
-        splits = {entry: split_of(str(entry.path)[skipped:]) for entry in self.entries}
+    def by_last_save(self) -> None:
+        stale: set[Path] = set()
+        by_folder: dict[Path, set[str]] = defaultdict(set)
+        for path, kind in self.entries:
+            if kind == "arrow":
+                by_folder[path.parent].add(path.name)
+        for folder, names in by_folder.items():
+            saved = _saved_names(folder, "state.json", "_data_files")
+            splits = _saved_names(folder.parent, "dataset_dict.json", "splits")
+            if splits is not None and folder.name not in splits and folder != self.root:
+                saved = frozenset()
+            if saved is None:
+                continue
+            stale |= {folder / name for name in names - saved}
+            if missing := sorted(name for name in saved if not (folder / name).exists()):
+                raise UserError(f"{folder / missing[0]} is missing, although state.json lists it. Copy it again.")
+        if self.leave_out("left by an earlier save_to_disk", lambda entry: entry.path in stale):
+            self.listing.is_corrected = True
+
+    def _doubt_the_names(self, held_out: list[Entry]) -> None:
+        if held_out and _bytes(held_out) > MOST_HELD_OUT * _bytes(self.entries):
+            finding = (
+                f"Nearly all of {self.name} is held out by its name, such as {held_out[0].path}, although no file is "
+                "named as a training split."
+            )
+            self.listing.doubts.append(Doubt(finding, "Name the files or folders to read, or rename them."))
+
+    def by_split(self, purpose: Purpose, is_trained_on: bool) -> None:
+        skipped = len(str(self.root)) if self.root.parts else 0
+        names = [str(entry.path)[skipped:] for entry in self.entries]
+        by_every_word = list(map(split_of, names))
+        # To validate on a folder that also trains is to say that it has splits.
+        splits = dict(zip(self.entries, by_every_word if is_trained_on else splits_of(names), strict=True))
         there = set(splits.values())
         wanted: set[str | None] = {"train", None}
         if spelt := is_glob(self.name) and split_of(str(expanded(self.name).relative_to(self.root))):
@@ -149,6 +207,10 @@ class _Sorter:
                 f"{self.name} holds no {'validation' if purpose == 'validate' else 'training'} files, but "
                 f"{example} and its like. To use those, name them or give a glob that spells their split."
             )
+        if "train" in wanted and "train" not in there:
+            self._doubt_the_names([entry for entry, split in splits.items() if split in HELD_OUT])
+        if list(splits.values()) != by_every_word:
+            self.listing.is_corrected = True
         for split in sorted(there - wanted, key=str):
             reason = f"the {split} split" if split else "not of the validation split"
             self.leave_out(reason, lambda entry: splits[entry] == split)  # noqa: B023
@@ -167,16 +229,15 @@ class _Sorter:
         return self.entries
 
 
-def _inputs(names: tuple[str, ...], texts: frozenset[str]) -> tuple[int, int]:
-    """The number and bytes of the files that these names mean, if all are among `texts`."""
-    roots = tuple(f"{root_of(name)}/" for name in names)
-    if not any(f"{text}/".startswith(roots) for text in texts):
-        return 0, 0
+def _saved_names(folder: Path, file: str, key: str) -> frozenset[str] | None:
+    """The shards or the splits that `save_to_disk` last wrote into this folder. It leaves those of earlier saves."""
     try:
-        entries = list_files(names, "prepare").entries
-    except UserError:
-        return 0, 0
-    return (len(entries), _bytes(entries)) if texts >= {str(path) for path, _ in entries} else (0, 0)
+        listed = json.loads((folder / file).read_bytes())[key]
+        return frozenset(it["filename"] if isinstance(it, dict) else it for it in listed)
+    except (FileNotFoundError, KeyError, TypeError):  # Other programs write a state.json too.
+        return None
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {folder / file}: {error}. Copy or save the dataset again.") from error
 
 
 def _is_part(sidecar: str) -> bool:
@@ -223,8 +284,14 @@ def check_readable(entries: list[Entry]) -> None:
             raise UserError(f"{path} is not a readable file. Check its permissions, or where it links to.")
 
 
-def list_files(names: Sequence[str | Path], purpose: Purpose, validated: Collection[str] = ()) -> Listing:
-    """In the order given, and sorted by path below a folder. `validated` are the real paths that validation reads."""
+def list_files(
+    names: Sequence[str | Path], purpose: Purpose, validated: Collection[str] = (), trained: Collection[str] = ()
+) -> Listing:
+    """In the order given, and sorted by path below a folder.
+
+    For training, `validated` are the real paths of the files that validation reads. For validation, `trained` are
+    those of the folders that training is given.
+    """
     listing = Listing()
     for name in map(str, names):
         if entry := named_entry(name, purpose):
@@ -234,7 +301,8 @@ def list_files(names: Sequence[str | Path], purpose: Purpose, validated: Collect
             continue
         sorter = _Sorter(name, listing)
         sorter.by_kind(purpose)
-        sorter.by_split(purpose)
+        sorter.by_last_save()
+        sorter.by_split(purpose, os.path.realpath(expanded(name)) in trained)
         if validated and not all(real_path(entry) in validated for entry in sorter.entries):
             sorter.leave_out("named by valid_data_path", lambda entry: real_path(entry) in validated)
         listing.entries += sorter.checked()

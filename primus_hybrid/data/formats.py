@@ -1,16 +1,19 @@
 """What a file's ending says about its content."""
 
 import os
+import re
 from typing import Any
 
 INDEXED = "indexed"
 FORMATS = {
     **dict.fromkeys([".txt", ".text", ".md", ".rst"], "text"),
     **dict.fromkeys([".jsonl", ".ndjson", ".json"], "jsonl"),
+    **dict.fromkeys([".csv", ".tsv"], "csv"),
     ".parquet": "parquet",
     ".arrow": "arrow",
 }
-KNOWN_ENDINGS = f".bin with .idx, {', '.join(FORMATS)}; text and JSON Lines also with .gz, .zst, .bz2 or .xz"
+KNOWN_ENDINGS = f".bin with .idx, {', '.join(FORMATS)}; text, JSON and CSV also with .gz, .zst, .bz2 or .xz"
+_ENDINGS = re.compile(rf"(\.({'|'.join(end[1:] for end in FORMATS)}|bin|idx|gz|zstd?|bz2|xz|lzma))+$", re.I)
 ZSTD_WINDOW_BITS = 31
 """What `zstd --long=31` writes. Memory is taken only for the window that a file has."""
 
@@ -24,6 +27,10 @@ def compression(name: str) -> str | None:
 
     # A zip may hold several files, of which fsspec would read the first.
     return None if (found := infer_compression(name)) == "zip" else found
+
+
+def without_ending(name: str) -> str:
+    return _ENDINGS.sub("", name)
 
 
 def file_format(name: str | os.PathLike) -> str | None:

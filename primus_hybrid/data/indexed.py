@@ -5,6 +5,7 @@ whole index in Python lists, and both need torch, whose import takes longer than
 """
 
 import contextlib
+import filecmp
 import hashlib
 import json
 import mmap
@@ -20,12 +21,14 @@ from typing import BinaryIO
 
 import numpy as np
 
+from primus_hybrid.data.checksums import BLOCK_BYTES, CHECKSUM_SUFFIX, BlockCheck, blocks_of, write_checksums
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.errors import UserError
 from primus_hybrid.scratch import scratch_beside
 
 FORMAT_VERSION = 2
-SIDECAR_SUFFIX, SKIPPED_SUFFIX = COMPANIONS = ".meta.json", ".skipped.log"
+SIDECAR_SUFFIX, SKIPPED_SUFFIX = ".meta.json", ".skipped.log"
+COMPANIONS = (SIDECAR_SUFFIX, SKIPPED_SUFFIX, CHECKSUM_SUFFIX)
 PARTS_LOCK = ".parts.lock"
 TOKENIZER_COPY = re.compile(r"tokenizer-[0-9a-f]{16}\b")
 """The folder beside prepared data that holds its tokenizer."""
@@ -68,9 +71,9 @@ def recorded_tokenizer(prefix: Path, sidecar: dict) -> str | None:
 
 
 class IndexedReader:
-    """Holds two descriptors for as long as it lives, and loads nothing that grows with the data."""
+    """Holds three descriptors for as long as it lives, and loads nothing that grows with the data."""
 
-    def __init__(self, prefix: Path) -> None:
+    def __init__(self, prefix: Path, is_trusted: bool = False) -> None:
         self.path, index_file = f"{prefix}.bin", f"{prefix}.idx"
         try:
             for path in (self.path, index_file):
@@ -79,6 +82,9 @@ class IndexedReader:
             with open(index_file, "rb") as file:
                 self._read_index(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             self._descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self.num_tokens = self._count_tokens()
+            self._check = BlockCheck(prefix, len(self._index), self.num_tokens * self._dtype.itemsize, is_trusted)
         except (ValueError, KeyError, OverflowError, struct.error) as error:
             raise UserError(f"{index_file} is cut short or is no Megatron index. Copy or prepare it again.") from error
         except FileNotFoundError as error:
@@ -87,18 +93,28 @@ class IndexedReader:
             ) from error
         except OSError as error:
             raise UserError(f"Cannot read {error.filename or index_file}: {error.strerror}.") from error
-        weakref.finalize(self, os.close, self._descriptor)
         self.num_documents = len(self._boundaries) - 1
-        self.num_tokens = self._count_tokens()
+        self._sound_index_blocks: set[int] = set()
 
     def _read_index(self, index: mmap.mmap) -> None:
         magic, version, code, sequences, boundaries = _HEADER.unpack_from(index)
         if (magic, version) != (_MAGIC, 1):
             raise ValueError
         self._dtype = np.dtype(_DTYPES[code])
+        self._index = index
+        self._pointers_at, self._boundaries_at = _HEADER.size + 4 * sequences, _HEADER.size + 12 * sequences
         self._lengths = np.frombuffer(index, np.int32, sequences, _HEADER.size)
-        self._pointers = np.frombuffer(index, np.int64, sequences, _HEADER.size + 4 * sequences)
-        self._boundaries = np.frombuffer(index, np.int64, boundaries, _HEADER.size + 12 * sequences)
+        self._pointers = np.frombuffer(index, np.int64, sequences, self._pointers_at)
+        self._boundaries = np.frombuffer(index, np.int64, boundaries, self._boundaries_at)
+        if sequences and boundaries > 1 and not self._boundaries[-1]:  # Its end was never written.
+            raise ValueError
+
+    def _check_index(self, start: int, size: int) -> None:
+        for number in blocks_of(start, start + size):
+            if number not in self._sound_index_blocks:
+                block = self._index[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]
+                self._check.require_sound(".idx", number, block)
+                self._sound_index_blocks.add(number)
 
     def _count_tokens(self) -> int:
         if not len(self._lengths):
@@ -120,24 +136,39 @@ class IndexedReader:
         return data
 
     def tokens(self, first: int, count: int) -> np.ndarray:
-        return np.frombuffer(self._read(first, count), self._dtype).astype(np.int64)
+        """Reads and checks the whole blocks that hold them."""
+        block_tokens = BLOCK_BYTES // self._dtype.itemsize
+        numbers = blocks_of(first * self._dtype.itemsize, (first + count) * self._dtype.itemsize)
+        start, stop = numbers.start * block_tokens, min(numbers.stop * block_tokens, self.num_tokens)
+        data = self._read(start, stop - start)
+        for at, number in enumerate(numbers):
+            self._check.require_sound(".bin", number, data[at * BLOCK_BYTES : (at + 1) * BLOCK_BYTES])
+        return np.frombuffer(data, self._dtype)[first - start : first - start + count].astype(np.int64)
 
-    def blocks(self, firsts: Iterable[int], count: int) -> np.ndarray:
-        """`count` tokens from each of these positions, end to end. A block stops where the shard does."""
+    def peek(self, firsts: Iterable[int], count: int) -> np.ndarray:
+        """`count` tokens from each of these positions, or up to the shard's end, end to end. They are not checked."""
         data = b"".join(self._read(first, min(count, self.num_tokens - first)) for first in firsts)
         return np.frombuffer(data, self._dtype).astype(np.int64)
 
     def document_start(self, document: int) -> int:
-        if document >= self.num_documents or (sequence := self._boundaries[document]) >= len(self._pointers):
+        if document < self.num_documents:
+            self._check_index(self._boundaries_at + 8 * document, 8)
+            self._check_index(self._pointers_at + 8 * int(self._boundaries[document]), 8)
+        return self._unchecked_start(document)
+
+    def _unchecked_start(self, document: int) -> int:
+        if document >= self.num_documents or not 0 <= self._boundaries[document] < len(self._pointers):
             return self.num_tokens
-        return int(self._pointers[sequence]) // self._dtype.itemsize
+        return int(self._pointers[self._boundaries[document]]) // self._dtype.itemsize
 
     def document_starts(self, first: int, count: int) -> list[int]:
         # bisect and not np.searchsorted: the mapped index is unaligned, so NumPy would copy all of it.
         documents = range(self.num_documents)
-        low = bisect_left(documents, first, key=self.document_start)
-        high = bisect_left(documents, first + count, lo=low, key=self.document_start)
-        return [self.document_start(document) for document in range(low, high)]
+        low = bisect_left(documents, first, key=self._unchecked_start)
+        high = bisect_left(documents, first + count, lo=low, key=self._unchecked_start)
+        # A search that damage has led astray ends beside that damage, so the neighbours are checked too.
+        starts = map(self.document_start, range(max(low - 1, 0), high + 1))
+        return [start for start in starts if first <= start < first + count]
 
     def document_at(self, position: int) -> int:
         """Counted from 1."""
@@ -150,6 +181,7 @@ class IndexedReader:
 
     def document_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each document's first token, its length, and its first prompt's length, or -1 for plain text."""
+        self._check_index(0, len(self._index))
         edges = np.append(self._pointers // self._dtype.itemsize, self.num_tokens)[self._boundaries]
         lengths, firsts = np.append(self._lengths, [0, 0]), self._boundaries[:-1]
         is_conversation = (np.diff(self._boundaries) > 3) & (lengths[firsts] == 0)
@@ -185,7 +217,8 @@ class IndexedWriter:
         self.num_sequences += len(lengths)
         self.num_documents += len(boundaries)
 
-    def commit(self, prefix: Path, sidecar: dict) -> None:
+    def commit(self, prefix: Path, sidecar: dict, may_differ: bool = True) -> None:
+        """Unless they `may_differ`, the files at the prefix are replaced only by the same tokens and index."""
         with (self._scratch / "idx").open("wb") as index:
             code = next(code for code, name in _DTYPES.items() if name == self.dtype.name)
             index.write(_HEADER.pack(_MAGIC, 1, code, self.num_sequences, self.num_documents + 1))
@@ -195,6 +228,12 @@ class IndexedWriter:
             for file in (index, self._tokens):
                 file.flush()
                 os.fsync(file.fileno())
+        if not may_differ and not all(self._is_unchanged(prefix, name) for name in ("bin", "idx")):
+            raise UserError(
+                f"{prefix}.bin exists, and its inputs now give other tokens or masks. A run that trains on it needs it "
+                "as it is. Choose another --out, or add --overwrite."
+            )
+        write_checksums([self._scratch / "idx", self._scratch / "bin"], self._scratch / "checksums")
         (self._scratch / "sidecar").write_text(json.dumps(sidecar, indent=2) + "\n")
         # The index goes first and comes back last: no moment shows an index beside tokens that are not its own.
         with_suffix(prefix, ".idx").unlink(missing_ok=True)
@@ -203,6 +242,7 @@ class IndexedWriter:
         for name, suffix in (
             ("skipped", SKIPPED_SUFFIX),
             ("sidecar", SIDECAR_SUFFIX),
+            ("checksums", CHECKSUM_SUFFIX),
             ("bin", ".bin"),
             ("idx", ".idx"),
         ):
@@ -210,6 +250,10 @@ class IndexedWriter:
                 (self._scratch / name).replace(with_suffix(prefix, suffix))
             else:
                 with_suffix(prefix, suffix).unlink(missing_ok=True)
+
+    def _is_unchanged(self, prefix: Path, name: str) -> bool:
+        earlier = with_suffix(prefix, f".{name}")
+        return not earlier.exists() or filecmp.cmp(earlier, self._scratch / name, shallow=False)
 
 
 @contextlib.contextmanager

@@ -1,15 +1,39 @@
-"""Text that both training and validation would read, as far as paths and the records of `prepare` show it."""
+"""Text that both training and validation would read.
+
+Paths show a file that is given for both. A copy, a file in another format and prepared data show only in their tokens,
+so documents are compared too.
+"""
 
 import contextlib
 import functools
 import os
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
 
+from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
 from primus_hybrid.data.files import list_files, real_path
+from primus_hybrid.data.indexed import IndexedReader, read_sidecar
+from primus_hybrid.data.memo import remembered
 from primus_hybrid.data.released import list_released_files
-from primus_hybrid.data.sources import OpenSource
+from primus_hybrid.data.shards import Shard, spread
+from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
+
+MOST_DOCUMENTS = 2**14
+"""So many are compared on each side, besides the first of each file."""
+MOST_TOKENS = 2**14
+"""Of one document."""
+SHARED_AT_MOST = 0.1
+"""The share of a validation file's tokens that training may hold too, because real corpora repeat some documents."""
+FEWEST_DOCUMENTS = 10
+"""Files with fewer are judged together."""
+
+type DocumentKey = tuple[int, int]
+"""A document's length, and a checksum of its tokens."""
 
 
 def _inputs(names: tuple[str, ...], version: int) -> list[str]:
@@ -36,25 +60,85 @@ def _texts(source: OpenSource) -> Iterator[tuple[str, str]]:
     yield from ((path, holder) for holder, origin in held.items() for path in listed(*origin))
 
 
-def read_by_both(train: Sequence[OpenSource], valid: Sequence[OpenSource]) -> list[str]:
-    """Gives a warning, or none. Two parts of one corpus share their inputs and no document."""
-    validated = dict(pair for source in valid for pair in _texts(source))
-    trained = (pair for source in train for pair in _texts(source))
-    both = {
-        path for path, by in trained if path in validated and not (by.startswith("parts ") and by == validated[path])
-    }
-    identities = {shard.identity for source in train for shard in source.shards}
-    copies = [source.stated.name for source in valid if any(shard.identity in identities for shard in source.shards)]
-    named = sorted(both) or copies
-    return [f"Training reads the text of {some(named, 3)} too, so val_loss is not that of unseen text."] * bool(named)
+def _key(reader: IndexedReader, document: int) -> DocumentKey:
+    start = reader.document_start(document)
+    length = reader.document_start(document + 1) - start
+    return length, zlib.crc32(reader.tokens(start, min(length, MOST_TOKENS)).data)
 
 
-def cut_twice(train: Sequence[OpenSource]) -> list[str]:
-    """The same under a split, which cuts a file at one place and a shard that was made from it at another."""
-    holders: dict[str, set[str]] = {}
+def _documents_by_file(shard: Shard) -> list[range]:
+    counts = (read_sidecar(shard.prefix) or {}).get("documents_by_file", [shard.documents])
+    return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)]) if stop > start]
+
+
+def _validated(valid: Sequence[OpenSource]) -> dict[tuple[str, int, int], set[DocumentKey]]:
+    """The first and last documents of each file, by the name of its source and its place there."""
+    files = [
+        (str(source.stated), number, shard, documents)
+        for source in valid
+        for number, shard in enumerate(source.shards)
+        for documents in _documents_by_file(shard)
+    ]
+    files = list(spread(files, MOST_DOCUMENTS))
+    half = max(FEWEST_DOCUMENTS, MOST_DOCUMENTS // len(files) // 2)
+    keys: dict[tuple[str, int, int], set[DocumentKey]] = defaultdict(set)
+    for name, number, shard, documents in files:
+        place = (name, number, documents.start) if len(documents) >= FEWEST_DOCUMENTS else (name, -1, -1)
+        keys[place] |= {_key(shard.open(), document) for document in {*documents[:half], *documents[-half:]}}
+    return keys
+
+
+def _trained(train: Sequence[OpenSource], wanted: set[DocumentKey]) -> set[DocumentKey]:
+    """Those of the wanted documents that are found. A copied stretch is followed from any document that is met."""
+    shards, found = [shard for source in train for shard in source.shards], set[DocumentKey]()
+    for shard in shards:
+        reader = shard.open()
+        pending = [documents.start for documents in spread(_documents_by_file(shard), MOST_DOCUMENTS)]
+        pending += spread(range(shard.documents), max(1, MOST_DOCUMENTS // len(shards)))
+        while pending:
+            document = pending.pop()
+            if 0 <= document < shard.documents and (key := _key(reader, document)) in wanted and key not in found:
+                found.add(key)
+                pending += [document - 1, document + 1]
+    return found
+
+
+def _sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSource]) -> list[str]:
+    validated = _validated(valid)
+    trained = _trained(train, set().union(*validated.values()))
+
+    def tokens(keys: set[DocumentKey]) -> int:
+        return sum(length for length, _ in keys)
+
+    shared = (name for (name, *_), keys in validated.items() if tokens(keys & trained) > SHARED_AT_MOST * tokens(keys))
+    return sorted(set(shared))
+
+
+def _remembered_sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSource], cache: Path) -> list[str]:
+    """One rank of a node compares the documents for all."""
+    shards = [shard for source in (*train, *valid) for shard in source.shards]
+    stamps = [stamp for shard in shards for stamp in shard.stamps]
+    names = [(str(source.stated), len(source.shards)) for source in valid]
+    question = str(shards[0].prefix), stamps, [names, [shard.identity for shard in shards]]
+    return remembered(cache, [question], lambda _: _sources_in_both(train, valid))[0]
+
+
+def _cut_twice(train: Sequence[OpenSource]) -> list[str]:
+    """A split cuts a file at one place, and a shard that was made from it at another."""
+    holders: dict[str, set[str]] = defaultdict(set)
     for path, holder in (pair for source in train for pair in _texts(source)):
-        holders.setdefault(path, set()).add(holder)
-    twice = [path for path, found in holders.items() if len(found) > 1]
-    return [
-        f"The text of {some(twice, 3)} is in the blend in two forms, so split may validate on trained text."
-    ] * bool(twice)
+        holders[path].add(holder)
+    return [path for path, found in holders.items() if len(found) > 1]
+
+
+def held_out_in_training(train: Sources, valid: Sources | None) -> list[Doubt]:
+    """At most one doubt about open sources. Without `valid`, the training data's own split validates."""
+    if valid is None:
+        twice = _cut_twice(train.sources)
+        finding = f"The text of {some(twice, 3)} is in the blend in two forms, so split may validate on trained text."
+        return [Doubt(finding, "Give it once.", TRAIN_ON_HELD_OUT)] if twice else []
+    both = sorted(train.real_paths.keys() & valid.real_paths.keys())
+    both = both or _remembered_sources_in_both(train.sources, valid.sources, train.cache)
+    finding = f"Training reads the text of {some(both, 3)} too, so the validation loss is not that of unseen text."
+    remedy = "Take it out of the training data, or hold a share out with split."
+    return [Doubt(finding, remedy, TRAIN_ON_HELD_OUT)] if both else []

@@ -76,7 +76,13 @@ def _make_room(folder: Path, corpus: str, overwrite: bool) -> None:
 
 
 def prepare_parts(
-    inputs: Sequence[str | Path], out: str | Path, reading: Reading, job: int, jobs: int, overwrite: bool = False
+    inputs: Sequence[str | Path],
+    out: str | Path,
+    reading: Reading,
+    job: int,
+    jobs: int,
+    overwrite: bool = False,
+    train_on_held_out: bool = False,
 ) -> dict:
     """Gives the sums of this job's parts, and `notes`."""
     folder = expanded(out)
@@ -84,13 +90,14 @@ def prepare_parts(
         raise UserError(f"--out {out} is a file. With --shard, give a folder.")
     if folder.name and with_suffix(folder, ".idx").exists():
         raise UserError(f"{folder}.idx exists, and a run would read that instead of the folder. Choose another --out.")
-    listing, names = list_inputs(inputs, folder), relative_inputs(inputs, folder)
+    listing, names = list_inputs(inputs, folder, train_on_held_out), relative_inputs(inputs, folder)
     files = [entry.path for entry in listing.entries]
     ends = list(accumulate(path.stat().st_size for path in files))
     if not ends[-1]:
         raise UserError(f"The corpus {some(inputs)} is empty: it has no document with text.")
     each = math.ceil(ends[-1] / jobs / PART_BYTES)
-    corpus = digest([[path.name for path in files], ends, jobs, reading.tokenizer.fingerprint, reading.text_field])
+    settings = reading.tokenizer.fingerprint, reading.facts["text_field"]
+    corpus = digest([[path.name for path in files], ends, jobs, *settings])
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / PARTS_LOCK):
         _make_room(folder, corpus, overwrite)
@@ -107,7 +114,9 @@ def prepare_parts(
         else:
             own |= {"part": number, "parts": parts, "jobs": jobs} | ({} if number else {"left_out": listing.left_out})
             own |= {"inputs": names, "input_files": len(files), "input_bytes": ends[-1]}
-            sidecars[prefix] = write_shard(prefix, stretches, reading, own)
+            # A file with a new time may hold other text, and the part may then be the only copy of the old.
+            may_differ = overwrite or not earlier or earlier.get("times") == own["times"]
+            sidecars[prefix] = write_shard(prefix, stretches, reading, own, may_differ=may_differ)
         read |= {path for path, *_ in stretches}
     sums = {name: sum(sidecar[name] for sidecar in sidecars.values()) for name in _SUMMED}
     sums |= summed(list(sidecars.values()))

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import accumulate
 from typing import Any
@@ -12,6 +12,7 @@ from primus_hybrid.data.order import taken
 from primus_hybrid.data.samples import BlendedSamples, packed
 from primus_hybrid.data.sources import OpenSource
 from primus_hybrid.data.stream import TRAINING
+from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
 
 
@@ -67,11 +68,12 @@ class History:
     """The paths of validation that are read as format 1 read them."""
     day: str | None = None
     """The date that the run's chat template takes for today's, if it asks."""
+    records_version: int = RECORDS_VERSION
 
     @classmethod
     def read(cls, saved: dict[str, Any]) -> "History":
         stages = [Stage(stage["first"], [Share(**share) for share in stage["shares"]]) for stage in saved["stages"]]
-        return cls(stages, saved["released_validation"], saved.get("day"))
+        return cls(stages, saved["released_validation"], saved.get("day"), saved.get("records_version", 1))
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)
@@ -84,15 +86,36 @@ class History:
                 standing[key] = replace(share, offset=position)
         return standing
 
-    def then(self, stage: Stage, samples: int) -> "History":
+    def corrected(self, sources: Sequence[OpenSource]) -> list[str]:
+        """The names of the sources that give other samples than in this run, because they are now read rightly."""
+        if self.records_version == RECORDS_VERSION or not self.stages:
+            return []
+        identities = {share.identity for share in self.stages[-1].shares}
+        names = {share.name for share in self.stages[-1].shares}
+        changed = (source for source in sources if source.streams[TRAINING].identity not in identities)
+        return [source.stated.name for source in changed if source.is_corrected and source.stated.name in names]
+
+    def differs_only_in(self, corrected: Collection[str], stage: Stage, is_weighted: bool) -> bool:
+        """Whether this is the run's last blend, but for the samples of these sources."""
+
+        def described(stage: Stage) -> list[tuple[str, int | None]]:
+            return [
+                (share.name if share.name in corrected else share.identity, share.weight if is_weighted else None)
+                for share in stage.shares
+            ]
+
+        return described(self.stages[-1]) == described(stage)
+
+    def then(self, stage: Stage, samples: int, corrected: Collection[str] = ()) -> "History":
         """With another blend from this sample on. Each source goes on from where it was, and a new one begins."""
-        standing, shares = self._standing(samples), []
+        standing, last, shares = self._standing(samples), self.stages[-1], []
         number = max(share.number for share in standing.values())
         present = {share.identity for share in stage.shares}
-        gone = [share for share in self.stages[-1].shares if share.identity not in present]
+        gone = [share for share in last.shares if share.identity not in present]
         names, places = {share.name for share in gone}, {share.place for share in gone}
+        earlier_keys = {share.name: key for key, share in zip(_keys(last), last.shares, strict=True)}
         for key, share in zip(_keys(stage), stage.shares, strict=True):
-            if earlier := standing.get(key):
+            if earlier := standing.get(earlier_keys[share.name] if share.name in corrected else key):
                 shares.append(replace(share, number=earlier.number, offset=earlier.offset))
             elif share.name in names or share.place in places:
                 raise UserError(

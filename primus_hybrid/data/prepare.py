@@ -7,24 +7,31 @@ from pathlib import Path
 
 from primus_hybrid.data.chat.account import left_out
 from primus_hybrid.data.corpus import Stretch
+from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, refuse_unless_meant
 from primus_hybrid.data.files import Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
+from primus_hybrid.data.memo import file_digest
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.released import list_released_files
+from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
+_KEEP_OR_OVERWRITE = "Choose another --out, or add --overwrite."
+
 
 def relative_inputs(inputs: Sequence[str | Path], folder: Path) -> list[str]:
     return [os.path.relpath(expanded(name), folder) for name in inputs]
 
 
-def list_inputs(inputs: Sequence[str | Path], out: Path) -> Listing:
+def list_inputs(inputs: Sequence[str | Path], out: Path, train_on_held_out: bool) -> Listing:
     """Without our own output, where that lies among the inputs."""
     listing, own = list_files(inputs, "prepare"), os.path.abspath(out)
+    doubts = named_beside_training(inputs) + listing.doubts
+    refuse_unless_meant(doubts, {TRAIN_ON_HELD_OUT: train_on_held_out}, as_flag=True)
     for reason, paths in list(listing.left_out.items()):
         paths[:] = [path for path in paths if not os.path.abspath(path).startswith((f"{own}.", f"{own}/"))]
         if not paths:
@@ -32,24 +39,39 @@ def list_inputs(inputs: Sequence[str | Path], out: Path) -> Listing:
     return listing
 
 
-def _earlier_reading(prefix: Path, inputs: list[str], reading: Reading) -> Reading:
-    """The same command again only brings its own output up to date; anything else there may be the only copy."""
+def _earlier_output(prefix: Path, inputs: list[str], reading: Reading) -> tuple[dict, Reading]:
+    """The record of what the same command wrote before, if anything, and how that read its text."""
     there = [path for end in (".bin", ".idx", *COMPANIONS) if (path := with_suffix(prefix, end)).exists()]
     if not there:
-        return reading
+        return {}, reading
     try:
         earlier = read_sidecar(prefix) or {}
     except UserError:
-        raise UserError(f"{there[-1]} exists, and is not ours. Choose another --out, or add --overwrite.") from None
-    if (earlier.get("inputs"), earlier.get("text_field")) == (inputs, reading.text_field):
+        raise UserError(f"{there[-1]} exists, and is not ours. {_KEEP_OR_OVERWRITE}") from None
+    if (earlier.get("inputs"), earlier.get("text_field")) == (inputs, reading.facts["text_field"]):
         recorded = earlier.get("tokenizer_fingerprint", "")
         if earlier["format_version"] == 1 and (then := as_recorded(reading.tokenizer, recorded)):
-            return replace(reading, tokenizer=then, is_released=True)
+            return earlier, replace(reading, tokenizer=then, is_released=True)
         if recorded == reading.tokenizer.fingerprint:
-            return reading
-    raise UserError(
-        f"{there[0]} exists and was made from other inputs or settings. Choose another --out, or add --overwrite."
-    )
+            return earlier, reading
+    raise UserError(f"{there[0]} exists and was made from other inputs or settings. {_KEEP_OR_OVERWRITE}")
+
+
+def _contents(files: Sequence[Path], folder: Path) -> list[tuple[str, int, str]]:
+    """The name, size and digest of each."""
+    return [(os.path.relpath(path, folder), path.stat().st_size, file_digest(path)[:16]) for path in files]
+
+
+def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str, int, str]]) -> None:
+    """The same command replaces its tokens only while all their text is still read. A file may have grown."""
+    names, digests = {name for name, _, _ in contents}, {digest for _, _, digest in contents}
+    for name, size, digest in earlier.get("contents", []):
+        path = Path(os.path.normpath(prefix.parent / name))
+        if digest not in digests and not (name in names and file_digest(path, size)[:16] == digest):
+            raise UserError(
+                f"{prefix}.bin holds the text of {path}, which is gone or has changed, so it may be the only copy. "
+                f"{_KEEP_OR_OVERWRITE}"
+            )
 
 
 def prepare(
@@ -60,22 +82,29 @@ def prepare(
     text_field: str | None = None,
     overwrite: bool = False,
     skip_bad_records: bool = False,
+    train_on_held_out: bool = False,
 ) -> dict:
-    """Writes OUT.bin, OUT.idx and OUT.meta.json, all or nothing. Gives the last one's content, and `notes`."""
+    """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json, and `notes`."""
     prefix = as_prefix(out)
     if not prefix.name or str(out).endswith("/"):
         raise UserError(
             f"--out {out} is a folder. Give a file prefix, such as {prefix / 'corpus'}, or add --shard 0/1."
         )
     names, reading = relative_inputs(inputs, prefix.parent), Reading(tokenizer, text_field, skip_bad_records)
-    reading, notes = reading if overwrite else _earlier_reading(prefix, names, reading), []
+    earlier, reading = ({}, reading) if overwrite else _earlier_output(prefix, names, reading)
+    notes = []
     if reading.is_released:
         listing, otherwise = list_released_files(inputs, "prepare")
         if changes := " and ".join(filter(None, [otherwise, difference(tokenizer, reading.tokenizer)])):
             notes.append(f"{prefix} is of format 1, and keeps its files and ids. With --overwrite it would {changes}.")
     else:
-        listing = list_inputs(inputs, prefix)
-    stretches = [Stretch.whole(path) for path, _ in listing.entries]
-    facts = {"inputs": names, "input_bytes": sum(stretch.stop for stretch in stretches), "left_out": listing.left_out}
-    sidecar = write_shard(prefix, stretches, reading, facts, some(inputs))
+        listing = list_inputs(inputs, prefix, train_on_held_out)
+    files = [path for path, _ in listing.entries]
+    contents = _contents(files, prefix.parent)
+    _require_earlier_text(prefix, earlier, contents)
+    facts: dict = {"inputs": names, "input_bytes": sum(size for _, size, _ in contents), "contents": contents}
+    facts["left_out"] = listing.left_out
+    # Version 0.1.0 did not record its texts, so only the tokens themselves can show that none is lost.
+    may_differ = not earlier or "contents" in earlier
+    sidecar = write_shard(prefix, list(map(Stretch.whole, files)), reading, facts, some(inputs), may_differ)
     return sidecar | {"notes": tokenizer.notes + listing.notes() + notes + left_out(sidecar)}

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from primus_hybrid.data.chat.account import check_template
+from primus_hybrid.data.doubts import TRUST_SHARDS, Doubt
 from primus_hybrid.data.indexed import recorded_tokenizer
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -58,9 +59,14 @@ def check_tokenizer(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[str]:
         if then.start == tokenizer.start and (change := difference(tokenizer, then)):
             warnings.append(f"{shard.prefix} is of format 1, and keeps its ids. {tokenizer.name} would {change}.")
     check_template(shards, tokenizer)
-    if lacking := _lacking_the_start(shards, tokenizer):
-        warnings.append(
-            f"The documents of {some([shard.prefix for shard in lacking], 3)} do not begin with "
-            f"{tokenizer.decode(tokenizer.start)}, as this model's others and its prompts do. Prepare them again."
-        )
     return warnings
+
+
+def missing_start(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[Doubt]:
+    """At most one doubt."""
+    lacking = [shard.prefix for shard in _lacking_the_start(shards, tokenizer)]
+    if not lacking:
+        return []
+    start = tokenizer.decode(tokenizer.start)
+    finding = f"The documents of {some(lacking, 3)} do not begin with {start}, as this model's prompts do."
+    return [Doubt(finding, "Prepare them again.", TRUST_SHARDS)]

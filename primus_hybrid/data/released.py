@@ -18,7 +18,7 @@ def _files_in(folder: Path) -> list[Entry]:
         name = Path(path.name.lower())
         kind = FORMATS.get(Path(name.stem).suffix if name.suffix in (".gz", ".zst", ".zstd") else name.suffix)
         is_ours = path.name.endswith(SIDECAR_SUFFIX) or TOKENIZER_COPY.fullmatch(path.parent.name)
-        if kind and kind != "arrow" and not (is_ours or path.is_dir()):
+        if kind and kind not in ("arrow", "csv") and not (is_ours or path.is_dir()):
             entries.append(Entry(path, kind))
     if any(kind != "text" for _, kind in entries):
         entries = [entry for entry in entries if entry.path.stem.upper() != "README"]

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primus_hybrid.data.chat.packing import PADDING, TEXT, UNSCORED, Packing
+from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.order import hash_integers, interleave, permute
 from primus_hybrid.data.sources import Document, OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, TokenStream
@@ -140,6 +141,10 @@ class PackedSamples(Samples):
         """Notes and warnings."""
         return [], []
 
+    def too_long(self) -> list[Doubt]:
+        """A doubt if many conversations do not fit a sample."""
+        return []
+
 
 class ConversationSamples(PackedSamples):
     """Whole conversations, packed once. Each pass visits the samples in a new order."""
@@ -175,6 +180,9 @@ class ConversationSamples(PackedSamples):
 
     def account(self, role: str = "") -> tuple[list[str], list[str]]:
         return self._packing.account(f"{self.source.stated}{role}")
+
+    def too_long(self) -> list[Doubt]:
+        return self._packing.doubts(str(self.source.stated))
 
 
 class BlendedSamples(Samples):

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate, batched
@@ -15,7 +16,7 @@ from primus_hybrid.data.memo import Stamp, digest, remembered, stamp
 from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
-SURVEY_VERSION = 1
+SURVEY_VERSION = 2
 TOKENS_AT_ONCE = 2**17
 _OF_THE_SIDECAR = (
     *("format_version", "tokenizer", "tokenizer_fingerprint", "tokenizer_copy", "vocab_size", "skipped_records"),
@@ -34,6 +35,8 @@ class Probe(NamedTuple):
 
 # Checkpoints record what these two give, so neither may change.
 QUICK, THOROUGH = Probe(32, 2**11, 16), Probe(64, 2**17, 1024)
+QUICK_CHECKS, THOROUGH_CHECKS = 2, 512
+"""The blocks that are checked before a start. The last is always among them, because copies break off there."""
 
 
 class Request(NamedTuple):
@@ -42,6 +45,12 @@ class Request(NamedTuple):
     split: tuple[float, ...] = ()
     segments: tuple[int, ...] = ()
     """The documents of each stretch that the split cuts apart from the others. By default there is one."""
+    is_trusted: bool = False
+
+
+def spread[Item](items: Sequence[Item], most: int) -> Sequence[Item]:
+    """Evenly spaced ones, from the last backwards."""
+    return items[:: -max(1, math.ceil(len(items) / most))]
 
 
 def split_points(split: Sequence[float], documents: int) -> list[int]:
@@ -57,7 +66,7 @@ def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
     firsts = range(0, total, max(probe.tokens, total // probe.blocks))
     # Small blocks are handled together: over many small steps, the survey's threads mostly wait for each other.
     for group in batched(firsts, max(1, TOKENS_AT_ONCE // probe.tokens)):
-        content.update((tokens := reader.blocks(group, probe.tokens)).data)
+        content.update((tokens := reader.peek(group, probe.tokens)).data)
         at = int((unsigned := tokens.view(np.uint64)).argmax())
         worst = max(worst, (int(unsigned[at]), group[at // probe.tokens] + at % probe.tokens))
     for document in range(0, reader.num_documents, max(1, reader.num_documents // probe.documents)):
@@ -67,7 +76,9 @@ def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
 
 def _survey(request: Request) -> dict:
     sidecar = read_sidecar(request.prefix) or {}
-    reader = IndexedReader(request.prefix)
+    reader = IndexedReader(request.prefix, request.is_trusted)
+    for position in spread(range(reader.num_tokens), THOROUGH_CHECKS if request.is_thorough else QUICK_CHECKS):
+        reader.tokens(position, 1)
     identity, worst = quick = _probe(reader, QUICK)
     fingerprint, worst = _probe(reader, THOROUGH) if request.is_thorough else quick
     if sidecar.get("conversations"):
@@ -77,7 +88,9 @@ def _survey(request: Request) -> dict:
         raise UserError(
             f"{reader.path} holds conversations, and needs {request.prefix}{SIDECAR_SUFFIX}. Copy that too."
         )
-    starts = {reader.document_start(reader.num_documents * eighth // 8) for eighth in range(8)} - {reader.num_tokens}
+    edges = {reader.document_start(reader.num_documents * eighth // 8) for eighth in range(9)}
+    first_tokens = set(reader.peek(edges - {reader.num_tokens}, 1).tolist())
+    last_tokens = set(reader.peek([edge - 1 for edge in edges if edge], 1).tolist())
     cuts, before = [], 0
     for documents in request.segments or [reader.num_documents]:
         points = [before + point for point in split_points(request.split, documents)[:3]]
@@ -87,8 +100,9 @@ def _survey(request: Request) -> dict:
         "documents": reader.num_documents,
         "identity": identity,
         "fingerprint": fingerprint,
-        "worst": (worst, int(reader.tokens(worst, 1)[0])),
-        "first_tokens": sorted({int(reader.tokens(start, 1)[0]) for start in starts}),
+        "worst": (worst, int(reader.peek([worst], 1)[0])),
+        "first_tokens": sorted(first_tokens),
+        "last_token": last_tokens.pop() if len(last_tokens) == 1 else None,
         "cuts": cuts,
         "sidecar": {name: sidecar[name] for name in _OF_THE_SIDECAR if name in sidecar},
     }
@@ -102,6 +116,7 @@ def _stamps(prefix: Path) -> list[Stamp]:
 class Shard:
     prefix: Path
     stamps: list[Stamp]
+    is_trusted: bool
     documents: int
     identity: str
     """From the quick probe, so it is the same in any blend."""
@@ -110,6 +125,8 @@ class Shard:
     """A position and its id."""
     first_tokens: list[int]
     """What some of its documents begin with."""
+    last_token: int | None
+    """What those end in, if they all end alike."""
     cuts: list[list[tuple[int, int]]]
     """For each segment, the document and token at which training begins, validation begins, and validation ends."""
     sidecar: dict
@@ -117,8 +134,8 @@ class Shard:
 
     @functools.lru_cache(MOST_OPEN)  # noqa: B019 (the cache is what bounds the open files)
     def open(self) -> IndexedReader:
-        reader = IndexedReader(self.prefix)
-        if _stamps(self.prefix) != self.stamps and _survey(Request(self.prefix, False))["identity"] != self.identity:
+        reader, again = IndexedReader(self.prefix, self.is_trusted), Request(self.prefix, False, is_trusted=True)
+        if _stamps(self.prefix) != self.stamps and _survey(again)["identity"] != self.identity:
             raise UserError(f"{reader.path} has changed since the run began. Restore it.")
         return reader
 
@@ -126,4 +143,7 @@ class Shard:
 def survey(requests: Sequence[Request], cache: Path) -> list[Shard]:
     questions = [(str(prefix), _stamps(prefix), [SURVEY_VERSION, *rest]) for prefix, *rest in requests]  # type: ignore[arg-type]
     answers = remembered(cache, questions, lambda at: _survey(requests[at]))
-    return [Shard(r.prefix, q[1], **answer) for r, q, answer in zip(requests, questions, answers, strict=True)]
+    return [
+        Shard(request.prefix, stamps, request.is_trusted, **answer)
+        for request, (_, stamps, _), answer in zip(requests, questions, answers, strict=True)
+    ]

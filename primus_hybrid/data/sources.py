@@ -17,7 +17,9 @@ from primus_hybrid.data.cache import prepared_prefix
 from primus_hybrid.data.chat.account import endless_turns, left_out, summed
 from primus_hybrid.data.chat.template import today
 from primus_hybrid.data.corpus import PIECE_CHARS
+from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, real_path
+from primus_hybrid.data.foreign import foreign_shards
 from primus_hybrid.data.formats import INDEXED
 from primus_hybrid.data.indexed import SKIPPED_SUFFIX, read_sidecar
 from primus_hybrid.data.memo import cache_folder
@@ -25,7 +27,7 @@ from primus_hybrid.data.parts import require_all_parts
 from primus_hybrid.data.provenance import check_tokenizer
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.shards import Request, Shard, survey
-from primus_hybrid.data.splits import beside_training
+from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.stream import TRAINING, VALIDATION, Span, TokenStream, check_ids
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import Reading
@@ -50,6 +52,8 @@ class OpenSource:
     is_released: bool
     drops_long: bool = False
     """Whether a conversation that is longer than a sample is dropped, and not cut."""
+    skips: bool = False
+    """Whether its bad records are skipped."""
     shards: list[Shard] = field(default_factory=list)
     texts: dict[Shard, tuple[list[Entry], list[int]]] = field(default_factory=dict)
     """For a shard in the cache: the files that it was made from, and at which document each ends, if that is known."""
@@ -63,6 +67,13 @@ class OpenSource:
             entries = list(run)
             groups += [[entry] for entry in entries] if alone else [entries]
         return groups
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether version 0.1.0 may have made other samples of the same files."""
+        prepared_here = [shard.sidecar for shard in self.texts]
+        has_new_records = any(sidecar.get("conversations") for sidecar in prepared_here)
+        return self.listing.is_corrected or has_new_records or (self.skips and bool(prepared_here))
 
     def document(self, span: Span, number: int) -> Document:
         """`number` counts within the span's shard."""
@@ -93,9 +104,13 @@ class Sources:
         *,
         split: Sequence[float] = (),
         validated: Collection[str] = (),
+        trained: Collection[str] = (),
         is_released: Callable[[int, Source], bool] = lambda place, source: False,
         long_conversations: str = "cut",
+        trust_shards: bool = False,
     ) -> None:
+        """`validated` and `trained` are as for `list_files`."""
+        self._trusts_shards = trust_shards
         self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
         stated = parse_blend(words)
         self.notes = [f"{source} has the weight 0, and is not read." for source in stated if source.weight == 0]
@@ -107,10 +122,11 @@ class Sources:
                 if otherwise:
                     self.notes.append(f"{source} keeps the files that the run began with. A new run would {otherwise}.")
             else:
-                listing = list_files(source.paths, purpose, validated)
+                listing = list_files(source.paths, purpose, validated, trained)
             self.sources.append(OpenSource(source, listing, released, long_conversations == "drop"))
+        self.doubts: list[Doubt] = [doubt for source in self.sources for doubt in source.listing.doubts]
         if purpose == "train":
-            self.warnings += beside_training([path for source in self.sources for path in source.stated.paths])
+            self.doubts += named_beside_training([path for source in self.sources for path in source.stated.paths])
         self._is_small = sum(len(source.groups) for source in self.sources) <= FEW_SHARDS
 
     @cached_property
@@ -118,7 +134,7 @@ class Sources:
         return Counter(real_path(entry) for source in self.sources for entry in source.listing.entries)
 
     def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> Request:
-        return Request(prefix, self._is_small or source.is_released, self.split, segments)
+        return Request(prefix, self._is_small or source.is_released, self.split, segments, self._trusts_shards)
 
     @cached_property
     def prepared(self) -> list[Shard]:
@@ -188,8 +204,10 @@ class Sources:
         for shard in self.prepared:
             if not 0 <= shard.worst[1] < tokenizer.vocab_size:
                 check_ids(shard, shard.worst[0], np.array(shard.worst[1:]), tokenizer)
+        self.doubts += foreign_shards(self.prepared, tokenizer)
         prepared = iter(self.prepared)
         for source in self.sources:
+            source.skips = skip_bad_records
             reading = Reading(tokenizer, text_field, skip_bad_records, source.is_released, day or today())
             source.shards = [
                 next(prepared) if entries[0].kind == INDEXED else self._prepare(source, entries, reading)

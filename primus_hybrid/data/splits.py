@@ -1,14 +1,22 @@
 """Which split a file belongs to by its name, as in a folder from the Hugging Face Hub."""
 
+import glob
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
+from primus_hybrid.data.formats import file_format, without_ending
 from primus_hybrid.units import some
 
 _SPLITS = {"test": "test|testing|eval|evaluation", "validation": "validation|valid|val|dev", "train": "train|training"}
 """The words by which the `datasets` library knows a file's split."""
+HELD_OUT = ("test", "validation")
+_SPLIT_WORDS = frozenset("|".join(_SPLITS.values()).split("|"))
+_ALSO_TOPICS = frozenset({"dev", "testing", "evaluation", "training"})
+"""As in `web-dev` and `dog-training`."""
+_FILLERS = frozenset({"split", "set", "data", "dataset", "part", "shard", "chunk", "of", "text", "document", "v"})
 
 
 def split_of(name: str) -> str | None:
@@ -24,9 +32,52 @@ def split_of(name: str) -> str | None:
     return found
 
 
-def beside_training(names: Sequence[str | Path]) -> list[str]:
-    """A warning where all splits are named together, as happens when a shell has expanded a glob."""
-    splits = {name: split_of(os.path.basename(name)) for name in map(os.path.normpath, names)}
-    held_out = [name for name, split in splits.items() if split not in (None, "train")]
-    said = f"By their names, these are not of the training split, but they are read with it: {some(held_out)}."
-    return [said] * bool(held_out and "train" in splits.values())
+def _words(part: str) -> tuple[str, ...]:
+    """Those of one folder's or file's name that tell it from others."""
+    return tuple(word for word in re.findall(r"[^\W\d_]+", without_ending(part).lower()) if word not in _FILLERS)
+
+
+def _without_split_words(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(word for word in words if word not in _SPLIT_WORDS)
+
+
+def _names_a_split(name: str, twins: set[tuple[str, ...]]) -> bool:
+    """Whether the split's word is what the name is about."""
+    is_one_document = file_format(name) == "text"
+    for words in map(_words, name.split("/")):
+        rest = _without_split_words(words)
+        if rest == words:
+            continue
+        ends_the_name = words[-1] in _SPLIT_WORDS - _ALSO_TOPICS and not is_one_document
+        if not rest or rest in twins or ends_the_name:
+            return True
+    return False
+
+
+def splits_of(names: Sequence[str]) -> list[str | None]:
+    """The splits of files that lie together. Where none is named as a training split, a word may be a mere topic."""
+    splits = [split_of(name) for name in names]
+    if not any(splits):
+        return splits
+    # Twins differ in the split's word alone, as `wiki.valid` does from `wiki.train` or from `wiki`.
+    held_out: set[tuple[str, ...]] = set()
+    others: set[tuple[str, ...]] = set()
+    for part in {part for name in names for part in name.split("/")}:
+        (held_out if split_of(part) in HELD_OUT else others).add(_without_split_words(_words(part)))
+    twins = held_out & others
+    named = [split if _names_a_split(name, twins) else None for name, split in zip(names, splits, strict=True)]
+    return splits if "train" in named else named
+
+
+def named_beside_training(names: Sequence[str | Path]) -> list[Doubt]:
+    """A doubt where held-out files are named together with others, as happens when a shell has expanded a glob."""
+    paths = [os.path.normpath(name) for name in names if not glob.has_magic(str(name))]
+    if len(paths) < 2:
+        return []
+    shared = len(os.path.commonpath(list(map(os.path.abspath, paths))))
+    splits = splits_of([os.path.abspath(path)[shared:] for path in paths])
+    held_out = [path for path, split in zip(paths, splits, strict=True) if split in HELD_OUT]
+    if len(held_out) in (0, len(paths)):
+        return []
+    finding = f"By their names, these are held out, but they are given with the training files: {some(held_out)}."
+    return [Doubt(finding, "Leave them out, or name their folder instead.", TRAIN_ON_HELD_OUT)]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from tqdm import tqdm
 from primus_hybrid.data.chat import replies
 from primus_hybrid.data.chat.account import summed
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
-from primus_hybrid.data.corpus import Piece, Reader, Stretch
+from primus_hybrid.data.corpus import MAX_UNDIVIDED_BYTES, TEXT_FIELD, Piece, Reader, Stretch, in_pieces
 from primus_hybrid.data.indexed import FORMAT_VERSION, indexed_writer
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import RunError, UserError
@@ -29,6 +30,8 @@ PIECE_OVERHEAD_CHARS = 64
 # While one batch is turned into arrays under the GIL, the cores tokenize the other.
 BATCHES_IN_FLIGHT = 2
 SEAM_CHARS = 256
+RECORDS_VERSION = 2
+"""Goes up when the same conversations give other tokens or masks, or when records are read that were skipped."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class Reading:
     def chat_facts(self) -> dict:
         """What decides the tokens of conversations too."""
         day = {"day": self.day} if tells_the_date(self.tokenizer) else {}
-        return {"chat_template": template_digest(self.tokenizer)} | day
+        return {"chat_template": template_digest(self.tokenizer), "records_version": RECORDS_VERSION} | day
 
     def has_the_template_of(self, sidecar: dict) -> bool:
         """Whether it would write that shard's conversations, if there are any, as they are."""
@@ -66,7 +69,7 @@ class Reading:
             "tokenizer": tokenizer.name,
             "tokenizer_fingerprint": tokenizer.fingerprint_1 if self.is_released else tokenizer.fingerprint,
             "vocab_size": tokenizer.vocab_size,
-            "text_field": self.text_field,
+            "text_field": self.text_field or TEXT_FIELD,
         }
 
     @cached_property
@@ -100,7 +103,7 @@ def _seamless(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
     """Parts of a long text get the ids of the whole. Each repeats the end of the last, as a tokenizer may mark a
     text's first word, and two stay joined where a token would cross from one to the other."""
     held = None
-    for piece in pieces:
+    for piece in chain.from_iterable(map(in_pieces, pieces)):
         part = _Part(*piece)
         if held:
             lead = held.text[-SEAM_CHARS:]
@@ -108,6 +111,11 @@ def _seamless(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
             if np.array_equal(across[: len(before)], before):
                 yield held
                 part = _Part(lead + piece.text, piece.ends_document, repeated=len(before))
+            elif len(held.text.encode()) > MAX_UNDIVIDED_BYTES:
+                raise UserError(
+                    f"A text that begins {held.text[:40]!r} has no place in {MAX_UNDIVIDED_BYTES:,} bytes where its "
+                    "tokens part. Split or remove it."
+                )
             else:
                 part = _Part(held.text + piece.text, piece.ends_document, repeated=held.repeated)
         held = None if part.ends_document else part
@@ -174,7 +182,14 @@ def _tokenized(batches: Iterable[list[_Part]], reading: Reading) -> Iterator[_To
         yield from (future.result() for future in pending)
 
 
-def write_shard(prefix: Path, stretches: Sequence[Stretch], reading: Reading, sidecar: dict, corpus: str = "") -> dict:
+def write_shard(
+    prefix: Path,
+    stretches: Sequence[Stretch],
+    reading: Reading,
+    sidecar: dict,
+    corpus: str = "",
+    may_differ: bool = True,
+) -> dict:
     """Writes all its files or none, and gives the sidecar. Where it is the whole of a `corpus`, it may not be empty."""
     tokenizer, size = reading.tokenizer, sum(stop - start for _, start, stop in stretches)
     try:
@@ -205,7 +220,7 @@ def write_shard(prefix: Path, stretches: Sequence[Stretch], reading: Reading, si
                 "skipped_records": sum(reader.skipped for reader in readers),
                 "documents_by_file": [reader.documents for reader in readers],
             }
-            writer.commit(prefix, sidecar := reading.facts | sidecar | counts | chat)
+            writer.commit(prefix, sidecar := reading.facts | sidecar | counts | chat, may_differ)
     except OSError as error:
         raise RunError(
             f"Cannot write {prefix}.bin: {error.strerror}. Free some space or choose another place."

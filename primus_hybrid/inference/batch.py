@@ -9,7 +9,7 @@ from primus_hybrid.data.samples import BlendedSamples, Samples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.training.corpus import last_manifest, open_corpus, used_up
+from primus_hybrid.training.corpus import last_manifest, read_corpus, used_up
 
 
 def _sample(samples: Samples, tokenizer: Tokenizer | None, index: int) -> dict[str, Any]:
@@ -47,7 +47,7 @@ def step_samples(reference: str) -> dict[str, Any]:
         raise UserError(f"Name a step from 1 to {config.training.train_iters or 0}, as in {run}@1.")
     config.checkpoint.run_dir = str(run)
     indices = range(config.timeline.samples(step - 1), config.timeline.samples(step))
-    corpus = open_corpus(config)
+    corpus = read_corpus(config)
     if found := last_manifest(config):
         if found[0].is_same(run) and found[1].fingerprints.get("data") != corpus.train.fingerprint:
             raise UserError(f"The data at {' '.join(config.data.train_data_path)} is not what {run} was trained on.")
@@ -56,7 +56,7 @@ def step_samples(reference: str) -> dict[str, Any]:
     if isinstance(corpus.train, BlendedSamples) and first < corpus.train.first:
         stage = next(stage for stage in reversed(corpus.history.stages) if stage.first <= first)
         config.data = read_run_config(run, step).data
-        earlier = open_corpus(config, [share.released_path for share in stage.shares]).train
+        earlier = read_corpus(config, [share.released_path for share in stage.shares]).train
         assert isinstance(earlier, BlendedSamples)
         if [source.stream.identity for source in earlier.sources] != [share.identity for share in stage.shares]:
             raise UserError(f"The data of step {step} is not what {run} was trained on.")

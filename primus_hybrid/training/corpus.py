@@ -10,17 +10,19 @@ from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, today
+from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, Doubt, refuse_unless_meant
 from primus_hybrid.data.order import taken
-from primus_hybrid.data.overlap import cut_twice, read_by_both
+from primus_hybrid.data.overlap import held_out_in_training
 from primus_hybrid.data.position import History, Stage
+from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
-from primus_hybrid.data.sources import Sources
+from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.training.tokenizer import choose_tokenizer
+from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids
 from primus_hybrid.units import some
 
 VALIDATION_SEED = 0
@@ -41,15 +43,29 @@ class Corpus:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     has_conversations: bool = False
+    doubts: list[Doubt] = field(default_factory=list)
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {"data": self.train.fingerprint, "tokenizer": self.tokenizer.fingerprint if self.tokenizer else ""}
 
     def fingerprints_in(self, manifest: Manifest) -> dict[str, str]:
-        """Those of a checkpoint, with a tokenizer that is ours in today's spelling."""
-        is_ours = self.tokenizer and self.tokenizer.made(manifest.fingerprints.get("tokenizer"))
-        return manifest.fingerprints | ({"tokenizer": self.fingerprints["tokenizer"]} if is_ours else {})
+        """Those of a checkpoint, but ours where only our way of reading the same files has changed."""
+        found = dict(manifest.fingerprints)
+        if self.tokenizer and self.tokenizer.made(found.get("tokenizer")):
+            found["tokenizer"] = self.fingerprints["tokenizer"]
+        if manifest.data and (corrected := self._corrected(manifest)):
+            is_weighted = self._sources[0].stated.weight is not None
+            if History.read(manifest.data).differs_only_in(corrected, self.history.stages[-1], is_weighted):
+                found["data"] = self.fingerprints["data"]
+        return found
+
+    @property
+    def _sources(self) -> list[OpenSource]:
+        return [samples.source for samples in self.train.sources] if isinstance(self.train, BlendedSamples) else []
+
+    def _corrected(self, manifest: Manifest) -> list[str]:
+        return History.read(manifest.data).corrected(self._sources) if manifest.data else []
 
     @property
     def contents(self) -> dict[str, Any]:
@@ -72,13 +88,18 @@ class Corpus:
         """Puts each source where that checkpoint left it."""
         if not isinstance(self.train, BlendedSamples):
             return
-        sources, training = [samples.source for samples in self.train.sources], config.training
+        sources, training = self._sources, config.training
         is_same = manifest.fingerprints.get("data") == self.train.fingerprint
         if is_same and not manifest.data:
             return
         earlier = History.read(manifest.data) if manifest.data else _released_history(run, manifest)
+        if corrected := self._corrected(manifest):
+            self.notes.append(
+                f"An earlier version misread {some(corrected)}. From step {manifest.step + 1} on the run reads it "
+                "rightly, so its samples and losses differ from that version's. CHANGELOG.md lists the corrections."
+            )
         if not is_same:
-            earlier = earlier.then(self.history.stages[0], used_up(config, manifest.step))
+            earlier = earlier.then(self.history.stages[0], used_up(config, manifest.step), corrected)
         self.train = (last := earlier.stages[-1]).blend(sources, training.seq_length, training.seed)
         stage = Stage.of(self.train, [share.number for share in last.shares])
         self.history = replace(self.history, stages=[*earlier.stages[:-1], stage])
@@ -94,7 +115,7 @@ def _released_history(run: RunFolder, manifest: Manifest) -> History:
     config = read_run_config(run, manifest.step)
     config.checkpoint.run_dir, config.data.valid_data_path = str(run), []
     try:
-        corpus = open_corpus(config)
+        corpus = read_corpus(config)
         if corpus.train.fingerprint != manifest.fingerprints.get("data"):
             raise UserError("Its content has changed.")
     except UserError as error:
@@ -161,6 +182,7 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
         return was and len(source.paths) == 1
 
     if data.valid_data_path:
+        trained = {os.path.realpath(path) for source in parse_blend(data.train_data_path) for path in source.paths}
         try:
             valid = Sources(
                 data.valid_data_path,
@@ -170,6 +192,8 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
                     len(source.paths) == 1 and os.path.realpath(source.paths[0]) in valid_paths
                 ),
                 long_conversations=data.long_conversations,
+                trust_shards=data.trust_shards,
+                trained=trained,
             )
         except UserError:
             if config.training.eval_samples:
@@ -183,11 +207,30 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
         validated=validated,
         is_released=is_released,
         long_conversations=data.long_conversations,
+        trust_shards=data.trust_shards,
     )
     return train, valid if config.training.eval_samples else None
 
 
-def open_corpus(config: Config, released: list[str | None] | None = None) -> Corpus:
+def _has_trained_on(config: Config, corpus: Corpus) -> bool:
+    """Whether the run goes on with the data that it has had, for training and for validation."""
+    if not (found := last_manifest(config)):
+        return False
+    run, manifest = found
+    same_validation = read_run_config(run, manifest.step).data.valid_data_path == config.data.valid_data_path
+    return same_validation and corpus.fingerprints_in(manifest).get("data") == corpus.train.fingerprint
+
+
+def open_corpus(config: Config) -> Corpus:
+    """Refuses doubtful data, unless the user means it or the run has begun on it."""
+    corpus, data = read_corpus(config), config.data
+    if corpus.doubts and not _has_trained_on(config, corpus):
+        refuse_unless_meant(corpus.doubts, {TRUST_SHARDS: data.trust_shards, TRAIN_ON_HELD_OUT: data.train_on_held_out})
+    corpus.warnings += [doubt.finding for doubt in corpus.doubts]
+    return corpus
+
+
+def read_corpus(config: Config, released: list[str | None] | None = None) -> Corpus:
     """Text is prepared by whichever process asks first. The blend is as a new run has it, until `go_on_from`.
 
     `released` stands in for what the run's last blend says in `Share.released_path`.
@@ -209,10 +252,8 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
             f"{name} has {tokenizer.vocab_size} tokens, but the model of {config.checkpoint.load} has "
             f"{config.model.vocab_size}. Give the tokenizer_model that belongs to it."
         )
-    elif 2 * tokenizer.vocab_size < vocab_size:
-        train.warnings.append(
-            f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the model's {vocab_size:,} ids."
-        )
+    else:
+        train.doubts += too_few_ids(config, tokenizer, name)
     day = (kept_day := _first_day(config)) or today()
     for sources in found:
         sources.open(tokenizer, data.text_field, data.skip_bad_records, day)
@@ -231,11 +272,19 @@ def open_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         held_out = packed(
             (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
         )
-        corpus.warnings += read_by_both(train.sources, valid.sources) if valid else cut_twice(train.sources)
+        corpus.doubts += held_out_in_training(train, valid)
         corpus.valid = _validated(held_out, training.eval_samples or 0, corpus.notes)
     accounts = [it.account() for it in blend.sources] + [it.account(", in validation") for it, _ in corpus.valid]
     corpus.notes += [note for own, _ in accounts for note in own]
     corpus.warnings += [warning for _, own in accounts for warning in own]
     corpus.notes += dict.fromkeys(note for sources in found for note in sources.notes)
     corpus.warnings += dict.fromkeys(warning for sources in found for warning in sources.warnings)
+    corpus.doubts += dict.fromkeys(doubt for sources in found for doubt in sources.doubts)
+    lacking_the_start = missing_start([shard for sources in found for shard in sources.prepared], tokenizer)
+    if config.checkpoint.load or config.checkpoint.branch:
+        corpus.doubts += lacking_the_start
+    else:  # A new model learns to do with and without it.
+        corpus.warnings += [doubt.finding for doubt in lacking_the_start]
+    if data.long_conversations == "auto":
+        corpus.doubts += [doubt for samples in blend.sources for doubt in samples.too_long()]
     return corpus

@@ -7,13 +7,17 @@ from pathlib import Path
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.resolve import BYTE_VOCABULARY
 from primus_hybrid.data.chat.template import template_digest
+from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.provenance import fitted_to
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.errors import UserError
-from primus_hybrid.planning.vocabulary import tokenizer_holder, tokenizer_name
+from primus_hybrid.planning.vocabulary import KEY, tokenizer_holder, tokenizer_name
 from primus_hybrid.run import RunFolder
+
+MOST_SPARE_ROWS = 2048
+"""Released models pad their embedding by fewer."""
 
 
 def run_tokenizer(run: RunFolder) -> Tokenizer:
@@ -80,3 +84,14 @@ def choose_tokenizer(
         return tokenizer, chosen, notes
     fitted, said = fitted_to(shards, tokenizer)
     return fitted, chosen, notes + said
+
+
+def too_few_ids(config: Config, tokenizer: Tokenizer, name: str) -> list[Doubt]:
+    """A doubt if a loaded model has no tokenizer, and the one that a default gives it is too small to be its own."""
+    assert config.provenance
+    rows = config.model.vocab_size
+    is_chosen = tokenizer_holder(config) or KEY in config.provenance.origin.claimed
+    if is_chosen or rows - tokenizer.vocab_size <= min(MOST_SPARE_ROWS, tokenizer.vocab_size):
+        return []
+    finding = f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the loaded model's {rows:,} ids."
+    return [Doubt(finding, "Give the one that it was trained with as tokenizer_model=NAME.")]

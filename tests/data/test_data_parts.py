@@ -62,7 +62,7 @@ def test_a_folder_trains_only_when_every_job_is_done():
 def die_in_the_third_part():
     parts.PART_BYTES = 30_000
     kill = lambda *_: os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
-    plant("primus_hybrid.data.indexed.IndexedWriter.commit", lambda _, prefix, __: "00002-of" in prefix.name, kill)
+    plant("primus_hybrid.data.indexed.IndexedWriter.commit", lambda _, prefix, *__: "00002-of" in prefix.name, kill)
 
 
 def test_a_killed_job_goes_on_and_leaves_nothing_behind(tmp_path, monkeypatch):

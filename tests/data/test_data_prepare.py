@@ -1,6 +1,9 @@
 """Corpora as people save them give the clean file's tokens; broken ones are named by file, line and cause."""
 
+import contextlib
+import csv
 import gzip
+import io
 import json
 from pathlib import Path
 
@@ -16,6 +19,7 @@ from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
 
 TEXTS = ["First line\nsecond line", "Ünïcödé 漢字 שלום 🙂", "separators \u2028 and \x85 stay", "<|endoftext|>"]
+RECORDS = [{"id": 2**64 - 1, "score": 0.5, "text": text} for text in TEXTS]
 BYTES = load_tokenizer("bytes")
 BOM = b"\xef\xbb\xbf"
 
@@ -32,6 +36,20 @@ def parquet(values, field="text") -> bytes:
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({field: values}), sink, row_group_size=3)
     return sink.getvalue().to_pybytes()
+
+
+def feather(texts) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_file(
+        sink, pa.schema({"text": pa.string()}), options=pa.ipc.IpcWriteOptions(compression="lz4")
+    ) as out:
+        out.write_table(pa.table({"text": texts}), max_chunksize=3)
+    return sink.getvalue().to_pybytes()
+
+
+def table(delimiter, column="text", texts=TEXTS) -> bytes:
+    csv.writer(out := io.StringIO(), delimiter=delimiter).writerows([("id", column), *enumerate(texts)])
+    return out.getvalue().encode()
 
 
 def expected_tokens(texts) -> list[int]:
@@ -56,6 +74,15 @@ SAME_CORPUS = {
     "two-members.json.gz": gzip.compress(jsonl(TEXTS[:1])) + gzip.compress(jsonl(TEXTS[1:])),
     "two-frames.jsonl.zst": zstd(jsonl(TEXTS[:1])) + zstd(jsonl(TEXTS[1:])),
     "table.parquet": parquet(TEXTS),
+    "compressed.arrow": feather(TEXTS),
+    "array.json": json.dumps(RECORDS).encode(),
+    "indented.json": BOM + json.dumps(RECORDS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode(),
+    "array.jsonl.gz": gzip.compress(b"\n[\n" + b",\n".join(jsonl().splitlines()) + b"\n]\n"),
+    "from-jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "table.csv": table(","),
+    "excel.csv": BOM + table(";", "Text ") + b";\r\n",
+    "joined.csv": table(",", texts=TEXTS[:2]) + BOM + table(",", texts=TEXTS[2:]),
+    "table.tsv.zst": zstd(table("\t")),
 }
 
 
@@ -113,7 +140,16 @@ BROKEN = {
     "cut.jsonl": (jsonl() + b'{"text": "cut', "line 5: not valid JSON"),
     "field.jsonl": (jsonl(["a"]) + jsonl(["b"], "body"), r"line 2: no field 'text' \(found: id, body\)"),
     "null.jsonl": (jsonl(["a", None]), "line 2: field 'text' holds null"),
-    "array.json": (b'[{"text": "a"}]', "line 1: not a JSON object"),
+    "array.json": (b'[{"text": "a"}, "b"]', "record 2: not a JSON object"),
+    "cut.json": (b'[{"text": "a"}, {"text": "b', "record 2: not valid JSON"),
+    "two-arrays.json": (b'[{"text": "a"}][{"text": "b"}]', "not valid JSON"),
+    "wrapped.json": (b'{"data": [\n{"text": "a"},\n{"text": "b"}\n]}', r"no field 'text' \(found: data\)"),
+    "latin1.json": ('[{"text": "café"}]'.encode("latin-1"), "not valid UTF-8"),
+    "unquoted.csv": (b"text\none\ntwo, three\n", "record 2: the header has 1 columns, and this row 2"),
+    "open-quote.csv": (b'text\n"one\ntwo\n', "not valid CSV"),
+    "headless.csv": (b"one\ntwo\n", "the first row must name the columns"),
+    "twice.csv": (b"text,text\na,b\n", "two columns are named text"),
+    "utf16.tsv": ("text\na\n".encode("utf-16"), "Save the file as UTF-8"),
     "nested.jsonl": (b"[" * 100_000, "line 1: not valid JSON"),
     "surrogate.jsonl": (b'{"text": "\\ud800"}', "line 1: character 1 is not valid UTF-8"),
     "latin1.txt": ("ok\ncafé".encode("latin-1"), "line 2: character 4 is not valid UTF-8"),
@@ -124,7 +160,7 @@ BROKEN = {
     "cut.parquet": (parquet(TEXTS)[:-9], "cut short"),
     "column.parquet": (parquet(TEXTS, "body"), "no field 'text'"),
     "null.parquet": (parquet([*TEXTS, None]), "row 5: field 'text' holds null"),
-    "table.csv": (b"text\na\n", "Known endings"),
+    "table.xlsx": (b"PK", "Known endings"),
 }
 
 
@@ -144,6 +180,32 @@ def test_an_oversized_document_is_refused(tmp_path, monkeypatch, name, content):
         prepared_tokens(tmp_path, name, content)
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.csv"])
+def test_an_oversized_record_of_several_lines_is_refused_before_it_is_read(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(corpus, "MAX_DOCUMENT_CHARS", 100)
+    begun = b'[{"text": "' if name == "a.json" else b'text\n"'
+    with pytest.raises(UserError, match="record 1: longer than the limit of 100"):
+        prepared_tokens(tmp_path, name, begun + b"x" * 2**22)
+
+
+@pytest.mark.parametrize("words", ["A word, and  another. ", "漢字と仮名。", "x\n\n"])
+def test_a_long_record_reaches_the_tokenizer_in_parts_and_gets_the_ids_of_the_whole(tmp_path, monkeypatch, words):
+    monkeypatch.setattr(corpus, "PIECE_CHARS", 301)
+    monkeypatch.setattr(corpus, "MAX_UNDIVIDED_BYTES", 4000)
+    gpt2, text, sizes = load_tokenizer("openai-community/gpt2"), words * (20_000 // len(words)), []
+    expected, encode = [*gpt2.encode(text), gpt2.eod], gpt2.encode_batch
+    monkeypatch.setattr(gpt2, "encode_batch", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
+    assert prepared_tokens(tmp_path, "a.jsonl", jsonl([text]), gpt2) == expected
+    assert max(sizes) < 4000
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv"])
+def test_skipping_loses_only_the_bad_record(tmp_path, name):
+    content = b'[\n{"text": "a"},\n{"body": 1},\n{"text": "b"}\n]' if name == "a.json" else b"text\na\n1,2\nb\n"
+    assert prepared_tokens(tmp_path, name, content, skip_bad_records=True) == expected_tokens("ab")
+    assert "record 2" in (tmp_path / "out.skipped.log").read_text()
+
+
 def test_an_interrupted_prepare_keeps_the_earlier_result(tmp_path, monkeypatch):
     prepared_tokens(tmp_path, "a.jsonl", jsonl())
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
@@ -159,10 +221,36 @@ def test_an_interrupted_prepare_keeps_the_earlier_result(tmp_path, monkeypatch):
 
 def test_only_the_same_command_replaces_output_unasked(tmp_path):
     prepared_tokens(tmp_path, "a.txt", b"old")
-    assert prepared_tokens(tmp_path, "a.txt", b"new") == expected_tokens(["new"])
+    assert prepared_tokens(tmp_path, "a.txt", b"old and new") == expected_tokens(["old and new"])
     with pytest.raises(UserError, match="--overwrite"):
         prepared_tokens(tmp_path, "b.txt", b"other")
     assert prepared_tokens(tmp_path, "b.txt", b"other", overwrite=True) == expected_tokens(["other"])
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "as version 0.1.0 wrote it"])
+@pytest.mark.parametrize("change", ["deleted", "rewritten", "renamed"])
+def test_tokens_whose_text_is_gone_are_not_replaced(tmp_path, change, recorded):
+    (inbox := tmp_path / "inbox").mkdir()
+    for name in "ab":
+        (inbox / f"{name}.txt").write_text(name)
+    sidecar = prepare([inbox], tmp_path / "out", BYTES)
+    if not recorded:
+        (tmp_path / "out.meta.json").write_text(json.dumps({k: v for k, v in sidecar.items() if k != "contents"}))
+    (inbox / "b.txt").unlink()
+    (inbox / ("b.txt" if change == "rewritten" else "c.txt")).write_text("b" if change == "renamed" else "c")
+    with contextlib.nullcontext() if change == "renamed" else pytest.raises(UserError, match="add --overwrite"):
+        prepare([inbox], tmp_path / "out", BYTES)
+    assert np.fromfile(tmp_path / "out.bin", dtype=np.uint16).tolist() == expected_tokens("ab")
+
+
+def test_a_test_split_that_a_shell_has_named_is_not_prepared_unasked(tmp_path):
+    for name in ("test", "train"):
+        (tmp_path / f"{name}.jsonl").write_bytes(jsonl([name]))
+    words = ["prepare", "test.jsonl", "train.jsonl", "--out", "out", "--tokenizer", "bytes"]
+    for more in ([], ["--shard", "0/1"]):
+        cli(*words, *more, cwd=tmp_path).refused("test.jsonl", "--train-on-held-out")
+    cli(*words, "--train-on-held-out", cwd=tmp_path).ok
+    assert np.fromfile(tmp_path / "out.bin", dtype=np.uint16).tolist() == expected_tokens(["test", "train"])
 
 
 def test_an_unwritable_place_is_named(tmp_path):

@@ -1,9 +1,11 @@
 """Every file of a source is used, named as left out, or refused."""
 
 import bz2
+import cProfile
 import gzip
 import lzma
 import os
+import pstats
 import resource
 import shutil
 
@@ -41,14 +43,16 @@ def write(tmp_path, *names):
     for name in names:
         (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         line = write_jsonl(tmp_path / "line.jsonl", [name]).read_bytes()
+        header = b"text\n" if name.endswith("sv") else b""
         packers = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress, ".zst": zstd.compress}
         if path.suffix == ".parquet":
             pq.write_table(pa.table({"text": [name]}), path)
         elif path.suffix == ".bin":
             prepare([tmp_path / "line.jsonl"], path, BYTES)
-            os.remove(path.with_suffix(".meta.json"))
+            for ending in (".meta.json", ".crc32"):
+                os.remove(path.with_suffix(ending))
         else:
-            path.write_bytes(packers.get(path.suffix, bytes)(line if ".json" in name else name.encode()))
+            path.write_bytes(packers.get(path.suffix, bytes)(line if ".json" in name else header + name.encode()))
 
 
 def read(*words, purpose="train", share=0, **options):
@@ -73,6 +77,13 @@ def read(*words, purpose="train", share=0, **options):
         ("c4-train.0.json.gz latest.jsonl", "c4-validation.0.json.gz dev/0.jsonl split=test/0.jsonl"),
         ("train/0.jsonl train_test/train.jsonl", "test/how-to-train.jsonl train_test/test.jsonl"),
         ("train_text_document.bin", "valid_text_document.bin"),
+        ("cooking.jsonl software-testing/0.jsonl unit-test-guides.jsonl web-dev.jsonl", "test.jsonl"),
+        ("blood-test.txt how-to-train-a-dog.txt input-validation.md", "validation/0.txt"),
+        ("0.jsonl 1.jsonl", "c4-val.0.json.gz eval_set.jsonl"),
+        ("wiki.txt", "wiki.valid.txt wiki_dev.txt"),
+        ("news_train.jsonl", "web-dev.jsonl"),
+        ("a.csv b.tsv", "README.md"),
+        ("a.txt", "metadata.csv"),
     ],
 )
 @pytest.mark.parametrize("source", ["corpus", "corpus/", "corpus/*"])
@@ -125,7 +136,8 @@ def test_validation_takes_its_own_files_and_training_leaves_them(tmp_path):
     assert read("hub/test-*")[0] == read("hub/test-0.jsonl")[0] == ["hub/test-0.jsonl"]
     write(tmp_path, "sets/train-set/train-0.jsonl", "sets/train-set/test-0.jsonl")
     assert read("sets/train*/*")[0] == ["sets/train-set/train-0.jsonl"]
-    assert "read with it: hub/test-0.jsonl" in read("hub/train-0.jsonl", "hub/test-0.jsonl")[1]
+    (doubt,) = Sources(["hub/train-0.jsonl", "hub/test-0.jsonl"], "train").doubts
+    assert doubt.finding.endswith("training files: hub/test-0.jsonl.")
     documents, said = read("flat", validated=Sources(["./flat/b.jsonl"], "validate").real_paths)
     assert documents == ["flat/a.jsonl"] and "valid_data_path: flat/b.jsonl" in said
 
@@ -152,6 +164,41 @@ def test_what_save_to_disk_writes_is_read_without_its_caches(tmp_path):
     datasets.load_from_disk("saved/train").map(lambda row: {"text": row["text"].upper()})
     documents, said = read("saved")
     assert documents == texts and "saved/test/data-00000-of-00001.arrow" in said
+
+
+def test_a_dataset_that_was_saved_twice_gives_what_datasets_loads(tmp_path):
+    import datasets
+
+    old, new = (datasets.Dataset.from_dict({"text": [f"{age} {n}" for n in range(6)]}) for age in ("old", "new"))
+    datasets.DatasetDict(train=old, extra=old).save_to_disk("saved", num_shards={"train": 3, "extra": 1})
+    datasets.DatasetDict(train=new).save_to_disk("saved", num_shards={"train": 2})
+    for source in ("saved", "saved/train"):
+        documents, said = read(source)
+        assert documents == list(datasets.load_from_disk("saved")["train"]["text"]) and "00002-of-00003" in said
+    os.remove("saved/train/data-00001-of-00002.arrow")
+    with pytest.raises(UserError, match=r"data-00001-of-00002\.arrow is missing"):
+        read("saved")
+
+
+def test_a_folder_that_is_nearly_all_held_out_by_name_is_doubted(tmp_path):
+    write(tmp_path, "topics/news.jsonl")
+    write_jsonl(tmp_path / "topics/dev/0.jsonl", ["code"] * 50)
+    (doubt,) = Sources(["topics"], "train").doubts
+    assert "topics/dev/0.jsonl" in doubt.finding
+    write(tmp_path, "topics/train.jsonl")
+    assert not Sources(["topics"], "train").doubts
+
+
+def test_listing_text_beside_its_shards_looks_at_each_file_a_few_times(tmp_path):
+    def calls(files):
+        for number in range(files):
+            write(tmp_path, f"{files}/{number}.jsonl")
+            prepare([f"{files}/{number}.jsonl"], f"{files}/{number}", BYTES)
+        with cProfile.Profile() as profile:
+            assert len(list_files([str(files)], "train").entries) == files
+        return pstats.Stats(profile).total_calls
+
+    assert calls(200) < 11 * calls(20)
 
 
 def test_a_long_window_of_zstd_is_read(tmp_path):

@@ -1,9 +1,11 @@
 """Blends, splits and branches, through the real command."""
 
+import gzip
 import json
 import math
 import re
 import shutil
+from dataclasses import asdict
 
 import pytest
 from support import cli, losses, records, train
@@ -11,8 +13,10 @@ from tokenizer_cases import LINES, chat_tokenizer, write_jsonl
 
 from primus_hybrid.config import load_config
 from primus_hybrid.config.finish import finish
+from primus_hybrid.data import files, overlap, position
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer
+from primus_hybrid.errors import UserError
 from primus_hybrid.inference.batch import step_samples
 from primus_hybrid.training.corpus import open_corpus
 
@@ -69,18 +73,78 @@ def test_no_validation_document_is_ever_in_a_training_batch(words, trained, vali
     assert not in_training & in_validation and not corpus.warnings
 
 
+def corpus_of(*words):
+    return open_corpus(finish(load_config("quickstart", list(words))))
+
+
 @pytest.mark.parametrize(
-    "words",
+    ("words", "named"),
     [
-        ["train_data_path=good.jsonl", "valid_data_path=good.jsonl"],
-        ["train_data_path=web", "valid_data_path=1.jsonl"],
-        ["train_data_path=1.jsonl", "valid_data_path=web"],
-        ["train_data_path=[web,1.jsonl]", "split=8,2"],
+        ("train_data_path=good.jsonl valid_data_path=good.jsonl", "good.jsonl"),
+        ("train_data_path=web valid_data_path=1.jsonl", "1.jsonl"),
+        ("train_data_path=1.jsonl valid_data_path=web", "web"),
+        ("train_data_path=[web,1.jsonl] split=8,2", "1.jsonl"),
+        ("train_data_path=code valid_data_path=copy.jsonl.gz", "copy.jsonl.gz"),
+        ("train_data_path=far/moved valid_data_path=1.jsonl", "1.jsonl"),
+        ("train_data_path=code valid_data_path=tail.jsonl", "tail.jsonl"),
+        ("train_data_path=[hub/test-0.jsonl,hub/train-0.jsonl]", "hub/test-0.jsonl"),
     ],
 )
-def test_text_that_is_given_for_both_gets_a_warning(words):
-    (warning,) = open_corpus(finish(load_config("quickstart", words))).warnings
-    assert re.search(r"text of \S*/(good|1)\.jsonl", warning)
+def test_held_out_text_is_trained_on_only_if_that_is_meant(tmp_path, words, named):
+    lines = (tmp_path / "code/b.jsonl").read_bytes()
+    (tmp_path / "copy.jsonl.gz").write_bytes(gzip.compress(lines))
+    (tmp_path / "tail.jsonl").write_bytes(b"".join(lines.splitlines(keepends=True)[-3:]))
+    shutil.copytree("web", "far/moved")
+    with pytest.raises(UserError, match=rf"{re.escape(named)}.*train_on_held_out=true"):
+        corpus_of(*words.split())
+    (warning,) = corpus_of(*words.split(), "train_on_held_out=true").warnings
+    assert named in warning
+
+
+def test_a_copied_stretch_is_found_in_a_large_corpus_and_a_repeated_document_is_no_leak(tmp_path, monkeypatch):
+    monkeypatch.setattr(overlap, "MOST_DOCUMENTS", 64)
+    texts = [f"Document {number}." for number in range(3000)]
+    write_jsonl(tmp_path / "large.jsonl", texts[:2000])
+    write_jsonl(tmp_path / "copied.jsonl", texts[700:760])
+    write_jsonl(tmp_path / "own.jsonl", texts[1999:2040])
+    assert not corpus_of("train_data_path=large.jsonl", "valid_data_path=own.jsonl").warnings
+    with pytest.raises(UserError, match=r"text of copied\.jsonl too"):
+        corpus_of("train_data_path=large.jsonl", "valid_data_path=[own.jsonl,copied.jsonl]")
+
+
+def test_a_folder_that_is_given_for_both_is_divided_by_any_splits_word(tmp_path):
+    shutil.copy("good.jsonl", "code/web-dev.jsonl")
+    corpus = corpus_of("train_data_path=code", "valid_data_path=code", "seq_length=32")
+    assert seen(corpus.train, 400) == characters("code/a", "code/b")
+    assert seen(corpus.valid[0][0], 100) == characters("good")
+
+
+def test_a_run_resumes_on_data_that_it_has_begun_on_but_takes_no_new_leak():
+    words = [*TINY, "train_data_path=web", "valid_data_path=1.jsonl"]
+    train("run", *words, "train_iters=1", "train_on_held_out=true").ok
+    assert "warning: Training reads" in train("run", *words, "train_iters=2").ok.out
+    train("run", *words, "train_iters=3", "valid_data_path=0.jsonl").refused("0.jsonl", "train_on_held_out")
+
+
+def as_version_0_1_0():
+    """It held out each name that has a split's word, and did not record how it read."""
+    files.splits_of = lambda names: list(map(files.split_of, names))
+    position.History.saved = lambda self: {k: v for k, v in asdict(self).items() if k != "records_version"}
+
+
+def test_a_run_whose_files_were_misread_resumes_at_its_step_and_says_so_once(tmp_path):
+    shutil.copy("good.jsonl", "code/web-dev.jsonl")
+    words = [*TINY, "train_data_path=[1,web,1,code]", "train_iters=30"]
+    train("run", *words, "exit_interval=2", prepare=as_version_0_1_0).ok
+    shutil.copytree("run", "edited")
+    said = train("run", *words, "exit_interval=4").ok.out
+    assert "resuming after step 2" in said and "misread code" in said and "web goes on after 4 samples" in said
+    assert "misread" not in train("run", *words, "exit_interval=5").ok.out
+    texts = [sample["text"] for step in range(3, 30) for sample in step_samples(f"run@{step}")["samples"]]
+    assert characters("good") & set("".join(texts))
+    train("edited", *words, "train_data_path=[3,web,1,code]").refused("holds another run")
+    prepare(["good.jsonl"], "web/1", load_tokenizer("bytes"), overwrite=True)
+    train("edited", *words).refused("has changed")
 
 
 def test_the_table_shows_each_source_and_warns_of_repeats(tmp_path):

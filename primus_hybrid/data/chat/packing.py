@@ -11,10 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.stream import Span, TokenStream, check_ids
 
 PADDING, UNSCORED, TEXT, TURN_END = -1, 0, 1, 2
 """The kinds of token. The last two carry loss, and `TURN_END` stands for no text."""
+MOST_TOO_LONG = 0.1
+"""The share of conversations that may be longer than a sample unless the user says what is to become of them."""
 
 
 class Item(NamedTuple):
@@ -102,6 +105,17 @@ class Packing:
             starts[filled], kinds[filled], filled = True, UNSCORED, filled + count
         starts[filled : filled + 1] = True
         return tokens, starts, kinds
+
+    def doubts(self, name: str) -> list[Doubt]:
+        too_long = self.cut + self.dropped
+        if too_long <= MOST_TOO_LONG * self.conversations:
+            return []
+        finding = (
+            f"{name}: {too_long:,} of {self.conversations:,} conversations are longer than a sample, so the model "
+            "would not learn how they end."
+        )
+        remedy = f"A seq_length of {self.longest - 1:,} holds them all. Or give long_conversations=cut or drop."
+        return [Doubt(finding, remedy)]
 
     def account(self, name: str) -> tuple[list[str], list[str]]:
         """Notes and warnings."""
