@@ -57,33 +57,47 @@ def await_weights(module: nn.Module) -> None:
 
 
 class Router(TopKRouter):
-    """Keeps the auxiliary loss as a sum over tokens, which adds up to the same figure in every layout."""
+    """Keeps the auxiliary loss as a sum over tokens, which adds up to the same figure in every layout.
+
+    Padding is routed like any token, but counts neither in that loss nor in the experts' load.
+    """
 
     aux_loss_sum: Tensor | float = 0.0
-    samples: tuple[int, int]
-    """The rows and length of the micro-batch, of which this rank is given one run of tokens."""
+    aux_loss_scale: Tensor | float = 1.0
+    """Multiplies the gradient of that sum."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.expert_bias is None:  # The load is reported all the same.
             self.local_tokens_per_expert = torch.zeros(self.num_experts, dtype=torch.int64)
 
+    def set_batch(self, rows: int, length: int, padding: Tensor | None) -> None:
+        """Describes the whole micro-batch, of which this rank is given one run of tokens."""
+        self._rows, self._length = rows, length
+        self._share = self.cp_group.rank() * self.tp_group.size() + self.tp_group.rank()
+        self._padding = None if padding is None else padding.view(self.tp_cp_group.size(), -1, 1)[self._share]
+
+    def _without_padding(self, by_token: Tensor) -> Tensor:
+        return by_token if self._padding is None else by_token.masked_fill(self._padding, 0)
+
     def _apply_expert_bias(self, routing_map: Tensor, padding_mask: None = None) -> None:
         """Megatron compiles this count of tokens, which would make a Triton kernel that nothing checks."""
         if torch.is_grad_enabled():
-            self.local_tokens_per_expert += routing_map.sum(0)
+            self.local_tokens_per_expert += self._without_padding(routing_map).sum(0)
 
     def _apply_seq_aux_loss(self, probs: Tensor, scores: Tensor, routing_map: Tensor, *_: Any, **__: Any) -> Tensor:
         """Megatron's needs every rank to hold a part of every sample."""
-        (rows, length), own = self.samples, len(scores)
-        first = (self.cp_group.rank() * self.tp_group.size() + self.tp_group.rank()) * own
-        row = torch.arange(first, first + own, device=scores.device) // length
-        counts = scores.new_zeros(rows, self.num_experts).index_add_(0, row, routing_map.to(scores.dtype))
+        scores, routing_map = self._without_padding(scores), self._without_padding(routing_map)
+        first = self._share * len(scores)
+        row = torch.arange(first, first + len(scores), device=scores.device) // self._length
+        counts = scores.new_zeros(self._rows, self.num_experts).index_add_(0, row, routing_map.to(scores.dtype))
         if self.tp_cp_group.size() > 1:
             torch.distributed.all_reduce(counts, group=self.tp_cp_group)
-        loss = (scores * counts[row]).sum() * (self.num_experts / self.topk / length)
+        if self._padding is not None:  # A padded row's counts are scaled up to those of a full one.
+            counts *= self.topk * self._length / counts.sum(1, keepdim=True).clamp(min=1)
+        loss = (scores * counts[row]).sum() * (self.num_experts / self.topk / self._length)
         self.aux_loss_sum = self.aux_loss_sum + loss.detach()
-        return MoEAuxLossAutoScaler.apply(probs, loss * self.config.moe_aux_loss_coeff)
+        return MoEAuxLossAutoScaler.apply(probs, loss * (self.config.moe_aux_loss_coeff * self.aux_loss_scale))
 
 
 class DataParallel(DistributedDataParallel):

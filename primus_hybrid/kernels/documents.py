@@ -1,6 +1,6 @@
 """Where documents begin in a micro-batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -20,6 +20,8 @@ class Documents:
     starts: Tensor
     """[rows, length] bool on the host: true at each document's first token."""
     device: torch.device
+    padding: Tensor | None = field(default=None, kw_only=True)
+    """[rows, length] bool on the device: the positions that only fill a row. None if there are none."""
 
     @classmethod
     def whole_rows(cls, rows: int, length: int, device: torch.device) -> "Documents":
@@ -93,10 +95,14 @@ class Documents:
     def part(self, first: int, stop: int, margin: int = 0) -> "Part":
         """These tokens of the flattened batch as one row, between `margin` more that begin no document."""
         if (first, stop, margin) not in self._parts:
-            starts = F.pad(self.starts.flatten()[max(first, 0) : stop], (margin + max(-first, 0), margin))
-            starts[0] = True
+
+            def cut(marks: Tensor) -> Tensor:
+                return F.pad(marks.flatten()[max(first, 0) : stop], (margin + max(-first, 0), margin))[None]
+
+            starts, padding = cut(self.starts), None if self.padding is None else cut(self.padding)
+            starts[0, 0] = True
             whole = Documents(self.starts, self.device)  # A copy, so that no cycle keeps the device's tensors alive.
-            self._parts[first, stop, margin] = Part(starts[None], self.device, whole, first)
+            self._parts[first, stop, margin] = Part(starts, self.device, whole, first, padding=padding)
         return self._parts[first, stop, margin]
 
     def share(self, rank: int, ranks: int) -> "Part":

@@ -15,7 +15,7 @@ LARGEST_BLOCK = 2048
 
 @torch.no_grad()
 def largest_logits(q: Tensor, k: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
-    """[heads] in fp32, over the pairs that attention sees, for q [B, S, heads, D] and k [B, S, groups, D]."""
+    """[heads] in fp32, over what attention sees outside padding, for q [B, S, heads, D] and k [B, S, groups, D]."""
     (rows, length), heads, earlier = k.shape[:2], q.shape[2], k.shape[1] - q.shape[1]
     block = min(math.isqrt(SCORES_AT_ONCE // heads), LARGEST_BLOCK) or 1
     offsets, index = documents.host_offsets.tolist(), torch.arange(length, device=q.device)
@@ -30,5 +30,7 @@ def largest_logits(q: Tensor, k: Tensor, scale: float, documents: Documents, win
         for seen in (slice(at, at + block) for at in range(earliest, min(own.stop, length), block)):
             scores = torch.einsum("tgrd,sgd->grts", queries, k[row, seen])
             hidden = (index[seen] > index[own, None]) | (index[seen] < beginnings[row, own, None])
+            if documents.padding is not None:
+                hidden |= documents.padding[row, own, None]
             largest = largest.maximum(scores.masked_fill_(hidden, -torch.inf).amax((2, 3)).flatten())
     return largest.float() * scale

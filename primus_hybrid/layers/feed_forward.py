@@ -158,5 +158,5 @@ class MoE(Layer):
                 ]
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        self.moe.router.samples = documents.rows, documents.length
+        self.moe.router.set_batch(documents.rows, documents.length, documents.padding)
         return self.moe(x)[0]

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from primus_hybrid.compat.pinned import send
 from primus_hybrid.config import Config
 from primus_hybrid.kernels import Documents
 from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.runtime import Runtime
-from primus_hybrid.model.targets import isolated, masked, targets
+from primus_hybrid.model.targets import isolated, masked, padded_positions, targets
 
 
 @dataclass
@@ -35,10 +36,12 @@ def micro_batch(
     rows_that_count: int | None = None,
     make_targets: Callable[[np.ndarray, np.ndarray, Config], tuple[np.ndarray, np.ndarray]] = targets,
     scored: np.ndarray | None = None,
+    padding: np.ndarray | None = None,
 ) -> MicroBatch:
     """From samples [rows, length + 1]. Rows from `rows_that_count` on only fill the batch.
 
-    `scored` says of each token whether it may carry loss, as only the replies of a conversation do.
+    `scored` says of each token whether it may carry loss, as only the replies of a conversation do. `padding` says
+    whether it only fills its row.
     """
     scored = np.ones(tokens.shape, bool) if scored is None else scored
     labels, weights = make_targets(tokens, starts, config)
@@ -52,5 +55,7 @@ def micro_batch(
         share = torch.from_numpy(array).flatten(1).chunk(cp.size(), 1)[cp.rank()].contiguous()
         return share if device.type == "cpu" else share.pin_memory().to(device, non_blocking=True)
 
-    packed = PackedDocuments.of(Documents(torch.from_numpy(boundaries), device))
-    return MicroBatch(own(tokens[None, :, :-1]), own(labels), own(weights), packed)
+    documents = Documents(torch.from_numpy(boundaries), device)
+    if padding is not None and padding.any():
+        documents.padding = send(torch.from_numpy(padded_positions(padding)), device)
+    return MicroBatch(own(tokens[None, :, :-1]), own(labels), own(weights), PackedDocuments.of(documents))

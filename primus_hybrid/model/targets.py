@@ -27,6 +27,11 @@ def isolated(scored: np.ndarray, config: Config) -> np.ndarray:
     return ~scored[:, :1] | config.data.reset_at_documents
 
 
+def padded_positions(padding: np.ndarray) -> np.ndarray:
+    """[rows, length]: the positions whose target is padding. A row that is full has no position for its last token."""
+    return padding[:, 1:].copy()
+
+
 def masked(weights: np.ndarray, starts: np.ndarray, scored: np.ndarray) -> np.ndarray:
     """Weights [heads, rows, length] that are 0 where a conversation's token is not `scored`, [rows, length + 1]."""
     if scored.all():

@@ -19,6 +19,7 @@ from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.model.qk_clip import QKClip
+from primus_hybrid.model.targets import padded_positions
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
 from primus_hybrid.training.objective import Objective, run_stage
 
@@ -57,11 +58,31 @@ class Stepper:
 
     def _micro_batch(self, rows: Rows, rows_that_count: int | None = None) -> MicroBatch:
         config, runtime, targets = self.config, self.model.runtime, self.objective.targets
-        return micro_batch(rows.tokens, rows.starts, config, runtime, rows_that_count, targets, rows.scored)
+        return micro_batch(
+            rows.tokens, rows.starts, config, runtime, rows_that_count, targets, rows.scored, rows.padding
+        )
 
     def _split(self, rows: Rows) -> list[MicroBatch]:
         size, rows = self.micro_batch_size, rows.with_prompts() if self.objective.learns_prompts else rows
         return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, self.own_rows, size)]
+
+    def _scale_aux_loss(self, rows: Rows, batches: list[MicroBatch]) -> Tensor | int:
+        """Gives the global batch's tokens without padding, over which the auxiliary loss is a mean.
+
+        Megatron divides every gradient by the tokens that carry loss, so the routers make up the difference.
+        """
+        if not (self.model.routers and self.config.model.moe_aux_loss_coeff):
+            return self.config.tokens_per_step
+        counts = torch.zeros(2, dtype=torch.int64, device=self.device)
+        counts[0] += sum(batch.weights[0].ne(0).sum() for batch in batches)
+        if self.groups.cp.rank() == 0:  # The others have the same rows.
+            counts[1] += np.count_nonzero(~padded_positions(rows.padding))
+        dist.all_reduce(counts, group=self.groups.dp_cp)
+        scored, unpadded = counts.clamp(min=1)
+        scale = scored / unpadded
+        for router in self.model.routers:
+            router.aux_loss_scale = scale
+        return unpadded
 
     def _finalize(self, *args: Any, **kwargs: Any) -> None:
         if self.model.routers:
@@ -110,11 +131,13 @@ class Stepper:
         rows = self.read_ahead(step).result()
         self.read_ahead(step + 1)
         self.optimizer.zero_grad()
+        batches = self._split(rows)
+        balanced_tokens = self._scale_aux_loss(rows, batches)
         with self._clip.measuring(self.optimizer.steps_taken + 1):
-            totals = self._run(self._split(rows), train=True)[0]
+            totals = self._run(batches, train=True)[0]
         routing = torch.zeros(2, dtype=torch.float64, device=self.device)
         for router in self.model.routers:
-            routing[0] += router.aux_loss_sum / self.config.tokens_per_step
+            routing[0] += router.aux_loss_sum / balanced_tokens
             router.aux_loss_sum = 0.0
         routing[1] = self.expert_loads.sum() / self.groups.tp_dp_cp.size()
         summed = torch.cat([totals, routing / max(self.config.model.pattern.symbols.count("E"), 1)])
