@@ -17,6 +17,7 @@ from typing import Any
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
+from primus_hybrid.run.folder import DAMAGED
 
 FORMAT_VERSION = 2
 WEIGHT = "weight"
@@ -74,6 +75,8 @@ class Manifest:
     """Sentences on where the weights came from, before this run's own steps. Format 1 does not say."""
     late_starts: dict[str, int] = field(default_factory=dict)
     """For a tensor that was frozen once, the updates that came before its state began. Left out when it is empty."""
+    revision: int = 0
+    """Which corrections of the losses the release that saved it had, as `training.corrections` counts them."""
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -90,7 +93,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = dataclasses.asdict(self)
-        for name in ("simulated", "late_starts"):
+        for name in ("simulated", "late_starts", "revision"):
             if not values[name]:
                 del values[name]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")
@@ -153,7 +156,7 @@ def remove_unfinished(run: RunFolder) -> None:
 
 def set_aside(run: RunFolder, step: int) -> Path:
     """Frees a damaged checkpoint's name, and keeps what is left of it."""
-    target = run.step_folder(step, ".damaged")
+    target = run.step_folder(step, DAMAGED)
     while target.exists():
         target = target.with_name(target.name + "_")
     return run.step_folder(step).rename(target)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
@@ -138,14 +137,11 @@ def _by_tensor(contents: Iterable[Stored]) -> dict[str, dict[Region, list[Stored
 
 
 def open_checkpoint(reference: str | Path) -> Checkpoint:
-    """The checkpoint `RUN@STEP`, or the newest whole one of `RUN`, with its files verified."""
-    run, steps = RunFolder.locate(reference)
-    while True:
-        try:
-            checkpoint = Checkpoint(run, steps.pop(0))
-            checkpoint.manifest.verify(checkpoint.folder)
-            return checkpoint
-        except DamagedCheckpoint as damage:
-            if not steps:
-                raise
-            print(f"{damage} Using step {steps[0]} instead.", file=sys.stderr)
+    """The checkpoint `RUN@STEP`, or the newest one of `RUN`, with its files verified."""
+    run, step = RunFolder.locate_step(reference)
+    try:
+        checkpoint = Checkpoint(run, step)
+        checkpoint.manifest.verify(checkpoint.folder)
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(f"{damage} {run.way_past(step)}") from None
+    return checkpoint

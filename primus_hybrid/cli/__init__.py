@@ -61,6 +61,8 @@ def _parser() -> argparse.ArgumentParser:
 def _from_primus_form(words: list[str]) -> list[str]:
     """`primus-cli [direct [--env K=V] [--single] --] train pretrain ...` is `primus-cli train ...`."""
     if "--" in words and "direct" in words[: words.index("--")]:
+        from primus_hybrid.config.files import passed_on
+
         launcher = _Parser(prog="primus-cli direct", allow_abbrev=False)
         launcher.add_argument("mode", choices=["direct"])
         launcher.add_argument("--env", action="append", default=[], metavar="NAME=VALUE")
@@ -71,7 +73,7 @@ def _from_primus_form(words: list[str]) -> list[str]:
             print(f"note: these launcher options have no effect here: {' '.join(unused)}", file=sys.stderr)
         for name, equals, value in (entry.partition("=") for entry in options.env):
             if name and equals:
-                os.environ[name] = value
+                os.environ[name] = passed_on(name, value)
         words = words[words.index("--") + 1 :] + ["--nproc=1"] * options.single + ["--dry-run"] * options.dry_run
     if words[:1] == ["container"] or words[:2] == ["train", "posttrain"]:
         raise UserError(

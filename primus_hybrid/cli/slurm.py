@@ -114,7 +114,7 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
                 print(f"note: {path} does not exist here. The job fails unless the nodes have it.", file=sys.stderr)
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
-    # A Primus file's variables are no settings, and so are not in the frozen config.
+    # A Primus file's variables are no settings, and so are not in the frozen config. The job reads their references.
     variables = [f"--env={name}={value}" for name, value in config.exports.items() if name not in os.environ]
     command = [python, "-m", "primus_hybrid", *(["direct", *variables, "--"] if variables else [])]
     command += ["train", "--config", str(frozen.absolute()), *["--force"] * args.force]

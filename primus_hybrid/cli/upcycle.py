@@ -41,7 +41,7 @@ def add_design(parser: argparse.ArgumentParser) -> None:
     add("--seq-length", type=positive, metavar="N", help="tokens of each; default: %(default)s")
     add("--seed", type=int, help="chooses the samples; default: %(default)s")
     add("--split", type=_shares, metavar="95,5", help="read only the training share, as `train` would with that split")
-    add("--text-field", help="the field or column that holds the text; default: %(default)s")
+    add("--text-field", help="the field or column that holds the text; default: `text`, or the conversation")
     add("--tokenizer", help="for a source that has none: `bytes`, a Hugging Face name, or a folder")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
     parser.set_defaults(**dataclasses.asdict(Request()))

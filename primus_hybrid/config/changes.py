@@ -24,7 +24,9 @@ ONLY_IN_A_BRANCH = dotted("global_batch_size objective freeze relative_lr")
 _FOR_ESTIMATES = dotted(
     "assumed_mfu memory_gb_per_s matmul_efficiency attention_efficiency scan_efficiency pointwise_efficiency"
 )
-_UNREPORTED = _FOR_ESTIMATES | dotted("run_dir earlier_batches detected environment")
+_UNREPORTED = _FOR_ESTIMATES | dotted(
+    "run_dir earlier_batches loaded_context_length allow_model_mismatch detected environment"
+)
 
 
 def is_fixed(name: str) -> bool:

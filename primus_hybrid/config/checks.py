@@ -156,6 +156,11 @@ def check(config: Config) -> None:
         bool(config.data.mock_data or config.data.train_data_path),
         "mock_data is false, but there is no data. Give train_data_path=...",
     )
+    _require(
+        bool(config.data.mock_data) or all(config.data.train_data_path),
+        "train_data_path is empty, as an unset variable leaves it. Give the data, or mock_data=true for synthetic "
+        "tokens.",
+    )
     check_split(split := config.data.split)
     _require(
         not (split and config.data.valid_data_path),

@@ -12,7 +12,7 @@ from primus_hybrid.config import catalog, primus
 from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, dump_yaml, substitute
 from primus_hybrid.config.finish import editable, finish
 from primus_hybrid.config.interpolation import Reference, names_a_setting, value_or_reference
-from primus_hybrid.config.origin import BUDGET, PRESET_KEYS, Origin, Provenance, Values
+from primus_hybrid.config.origin import PRESET_KEYS, Origin, Provenance, Values
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.config.presets import preset, take_parents
@@ -56,7 +56,7 @@ class _Reader:
             own = Origin(flatten(document, str(path), value_or_reference))
             own = replace(own, experiment=path.stem) if shipped else own.as_stated()
         if own.values.get("hardware.detected"):
-            values = {k: v for k, v in own.values.items() if k == BUDGET or not k.startswith("hardware.")}
+            values = {k: v for k, v in own.values.items() if k in own.for_any_hardware or not k.startswith("hardware.")}
             own = replace(own, values=values, stated=own.stated & frozenset(values))
         origin = Origin()
         for entry in entries if "_self_" in entries else [*entries, "_self_"]:

@@ -20,6 +20,8 @@ MAX_FILES = 64
 """Files that one config may build on, through `defaults` or `extends`."""
 HYDRA_VARIABLE = re.compile(r"\$\{oc\.env:([^,}]+)(?:, *([^}]*))?\}")
 PRIMUS_VARIABLE = re.compile(r"\$\{([^:}]+)(?::([^}]*))?\}")
+PASSED_ON = ("environment", "hardware.environment", "env")
+"""The keys that hold variables for the run, in our files and in Primus's."""
 
 
 class _Loader(yaml.CSafeLoader):
@@ -92,8 +94,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return values
 
 
-def substitute(value: Any, variable: re.Pattern[str], path: Path) -> Any:
-    """Puts in environment variables, or their defaults. The result stays text until the schema gives it a type."""
+def substitute(value: Any, variable: re.Pattern[str], path: Path | str) -> Any:
+    """Puts in environment variables, or their defaults. The result stays text until the schema gives it a type.
+
+    Variables that a file passes on to the run stay references, because they may be secrets and a config is saved.
+    """
 
     def look_up(match: re.Match[str]) -> str:
         if (text := os.environ.get(match[1], match[2])) is None:
@@ -101,10 +106,25 @@ def substitute(value: Any, variable: re.Pattern[str], path: Path) -> Any:
         return text
 
     if isinstance(value, dict):
-        return {name: substitute(item, variable, path) for name, item in value.items()}
+        return {name: item if name in PASSED_ON else substitute(item, variable, path) for name, item in value.items()}
     if isinstance(value, list):
         return [substitute(item, variable, path) for item in value]
     return variable.sub(look_up, value) if isinstance(value, str) else value
+
+
+def passed_on(name: str, value: str) -> str:
+    """The value that a config gives a variable of the run, with its references read now."""
+    return substitute(value, HYDRA_VARIABLE, f"The config's {name}")
+
+
+def as_hydra_variables(text: str) -> str:
+    """Rewrites Primus's `${NAME:default}` as our `${oc.env:NAME,default}`."""
+
+    def rewritten(match: re.Match[str]) -> str:
+        default = "" if match[2] is None else f",{match[2]}"
+        return f"${{oc.env:{match[1]}{default}}}"
+
+    return PRIMUS_VARIABLE.sub(rewritten, text)
 
 
 class Ancestry:

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from primus_hybrid.config.changes import dotted
 from primus_hybrid.config.checks import check
-from primus_hybrid.config.inheritance import earlier_run, kept_values, loaded_values
+from primus_hybrid.config.inheritance import earlier_run, kept_values
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.keys import Section
 from primus_hybrid.config.kinds import unused_options
+from primus_hybrid.config.loaded import loaded_values
 from primus_hybrid.config.origin import Origin, Provenance, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
 from primus_hybrid.config.schema import ALIGN, BARE_NAMES, SECTIONS, SETTINGS, Config, default_value
@@ -84,8 +85,6 @@ def _idle_settings(origin: Origin, config: Config) -> list[str]:
         notes.append(f"No layer of this model reads {', '.join(idle)}.")
     if config.training.objective == ALIGN and config.training.recompute_granularity:
         notes.append("objective=align holds one layer's activations at a time, so nothing is recomputed.")
-    if config.training.objective == ALIGN and not (config.checkpoint.load or config.checkpoint.branch):
-        notes.append("Without load=RUN, every layer but the aligned mixers keeps its random weights.")
     if late := [step for step in config.training.iterations_to_skip if step > (config.training.train_iters or 0)]:
         notes.append(f"iterations_to_skip names step {late[0]}, which lies after the run's last.")
     return notes

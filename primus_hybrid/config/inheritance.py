@@ -1,12 +1,13 @@
-"""What a launch takes over from the run that it resumes, branches from or loads."""
+"""What a launch takes over from the run that it resumes or branches from."""
 
 from pathlib import Path
 
 from primus_hybrid.config.changes import TEACHING, decides_losses, dotted, shown
+from primus_hybrid.config.loaded import SET_BY_LOAD
 from primus_hybrid.config.origin import SUPERSEDES, Origin, Values
 from primus_hybrid.config.resolve import Earlier, Resolver
 from primus_hybrid.config.saved import read_run_config
-from primus_hybrid.config.schema import BARE_NAMES, TAUGHT, Config, default_value
+from primus_hybrid.config.schema import TAUGHT, default_value
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
@@ -24,7 +25,6 @@ _SETTLED_AT_THE_START = dotted("transformer_impl keep_scan_states")
 """They are inherited by rules of their own, in `resolve.py`."""
 _OVERLAP, _BATCH, _PRESET = "parallel.overlap_grad_reduce", "training.global_batch_size", "model.preset"
 _TOKENIZER, _OBJECTIVE = "data.tokenizer_model", "training.objective"
-_YARN = dotted("rope_type rotary_scaling_factor")
 
 
 def earlier_run(given: Resolver, resume: bool) -> Earlier | None:
@@ -93,56 +93,8 @@ def kept_values(origin: Origin, earlier: Earlier) -> tuple[Values, list[str]]:
     for name, value in kept.items():
         now = origin.values.get(name, default_value(name))
         quiet = name in _BEGINNINGS | saved.derived | {"model.vocab_size", _TOKENIZER} or saved.checkpoint.branch
-        if value != now and not quiet and not (name.startswith("model.") and saved.checkpoint.load):
+        was_loaded = saved.checkpoint.load and (name.startswith("model.") or name in SET_BY_LOAD)
+        if value != now and not quiet and not was_loaded:
             what = "global batch" if name == _BATCH else name.partition(".")[2]
             notes.append(f"The run keeps its {what} of {shown(value)}, not {shown(now)}.")
     return kept | cooling, notes
-
-
-def _longer_context(origin: Origin, given: Resolver, source: Config) -> Values:
-    """YaRN extends the length that the weights were trained at. Imported weights know only their longest context."""
-    model = source.model
-    same = (model.rope_type, model.rotary_scaling_factor) == (given["rope_type"], given["rotary_scaling_factor"])
-    if given["rope_type"] != "yarn" or same:
-        return {}
-    trained = source.training.seq_length if source.training.train_iters else model.max_position_embeddings
-    length = model.original_max_position_embeddings if model.rope_type == "yarn" else trained
-    if BARE_NAMES["original_max_position_embeddings"] in origin.claimed:
-        length = given["original_max_position_embeddings"]
-    lengths = {
-        BARE_NAMES["original_max_position_embeddings"]: length,
-        BARE_NAMES["max_position_embeddings"]: int(length * given["rotary_scaling_factor"]),
-    }
-    return {name: value for name, value in lengths.items() if name not in origin.claimed}
-
-
-def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
-    """The model and tokenizer that `load` continues. Once it has saved, the new run no longer needs the old one."""
-    asked = Resolver(given)
-    sources = [RunFolder.parse(asked[name])[0] for name in ("branch", "load") if asked[name]]
-    folders = [RunFolder(Path(asked["run_dir"])), *sources]
-    run = next((run for run in folders if run.config_file.is_file() and run.saved_steps()), None)
-    if run is None:
-        raise UserError(
-            f"load={asked['load']}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP."
-        )
-    source, values, notes = read_run_config(run), {}, []
-    if _PRESET not in origin.typed:
-        values = {name: value for name, value in source.values().items() if name.startswith("model.")}
-        values["model.hybrid_layer_pattern"] = source.model.hybrid_layer_pattern.replace("|", "")
-        # No shipped preset has YaRN, so a shipped experiment that does is one that extends the loaded run.
-        asked_for = origin.stated | (_YARN if origin.experiment and asked["rope_type"] == "yarn" else set())
-        values = {name: value for name, value in values.items() if name not in asked_for - {_PRESET}}
-        notes.append(f"The model ({source.model.preset}) is that of {run}.")
-    values["model.vocab_size"] = source.model.vocab_size
-    if _TOKENIZER not in origin.typed and run.tokenizer_folder.is_dir():
-        values[_TOKENIZER] = source.data.tokenizer_model
-        if _TOKENIZER in origin.claimed and (stated := asked[_TOKENIZER]) != values[_TOKENIZER]:
-            notes.append(f"The tokenizer is that of {run}, so the file's tokenizer_model, {stated}, is not read.")
-    if lengths := _longer_context(origin, Resolver(given | values), source):
-        settled = Resolver(given | values | lengths)
-        notes.append(
-            f"YaRN extends {settled['original_max_position_embeddings']} positions, and exports will state "
-            f"{settled['max_position_embeddings']}."
-        )
-    return values | lengths, notes

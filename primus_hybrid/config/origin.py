@@ -12,6 +12,7 @@ PRESET_KEYS = {"model": "model.preset", "hardware": "hardware.profile"}
 """The groups of presets, and the setting that holds the name of the chosen one."""
 BUDGET = "hardware.memory_budget_gib"
 """The one hardware setting that is the user's and never a profile's."""
+ENVIRONMENT = "hardware.environment"
 SUPERSEDES = {
     "training.train_tokens": "training.train_iters",
     "training.eval_iters": "training.eval_samples",
@@ -50,6 +51,11 @@ class Origin:
     def claimed(self) -> frozenset[str]:
         return self.stated - self.spelt_out
 
+    @property
+    def for_any_hardware(self) -> frozenset[str]:
+        """The hardware settings that stay when another profile takes the place of a saved one."""
+        return frozenset({BUDGET}) | (self.claimed & {ENVIRONMENT})
+
     def as_stated(self) -> "Origin":
         return replace(self, stated=self.names)
 
@@ -62,7 +68,7 @@ class Origin:
         # It also spells a whole preset out, which would hide one that is chosen afterwards.
         for group in later.presets:
             if PRESET_KEYS[group] in self.values:
-                stale |= {name for name in self.values if name.startswith(f"{group}.") and name != BUDGET}
+                stale |= {name for name in self.values if name.startswith(f"{group}.")} - self.for_any_hardware
         replaced = stale | later.names
         return Origin(
             {name: value for name, value in self.values.items() if name not in stale} | later.values,

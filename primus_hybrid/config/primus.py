@@ -7,7 +7,7 @@ from typing import Any
 
 from primus_hybrid.config import catalog
 from primus_hybrid.config import primus_keys as keys
-from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, substitute
+from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, as_hydra_variables, substitute
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.config.origin import Origin
 from primus_hybrid.config.pattern import MAX_LAYERS
@@ -171,5 +171,6 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
         for part in (defaults, settings)
     )
     origin = Origin(silent).then(Origin(said, {"model": preset}).as_stated())
-    exports = {name: str(value) for name, value in _mapping(document.get("env"), f"{path}: env").items()}
+    variables = _mapping(document.get("env"), f"{path}: env")
+    exports = {name: as_hydra_variables(str(value)) for name, value in variables.items()}
     return replace(origin, notes=tuple(notes), exports=exports), ours

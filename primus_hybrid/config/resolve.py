@@ -154,6 +154,7 @@ _WHEN_EMPTY: dict[str, Callable[[Resolver], Any]] = {
 }
 _CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
     "vocab_size": _vocab_size,
+    "loaded_context_length": lambda run, value: value if run["load"] else None,
     "earlier_batches": _earlier_batches,
     "sequence_parallel": _sequence_parallel,
     "transformer_impl": _transformer_impl,

@@ -31,6 +31,13 @@ def nested(values: Values) -> dict[str, dict[str, Any]]:
     return sections
 
 
+def shareable(config: Config) -> dict[str, dict[str, Any]]:
+    """The sections for a report or a dashboard. A variable's value may be a secret, so only its name is there."""
+    sections = nested(config.values())
+    sections["hardware"]["environment"] = list(config.hardware.environment)
+    return sections
+
+
 def _with_value(name: str, value: Any) -> str:
     """A derived setting is recorded with its value, so that one which is edited afterwards counts as stated."""
     return f"{name.partition('.')[2]}={json.dumps(value)}"

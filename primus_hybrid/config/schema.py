@@ -38,7 +38,9 @@ class DataConfig(Section):
     )
     valid_data_path: list[str] = key([], "Validation data, in the same forms.")
     split: list[float] = key([], "Shares of each shard's documents to train on, validate on and hold out.", least=0)
-    mock_data: bool | None = key(None, "Train on synthetic tokens. Default: when there is no `train_data_path`.")
+    mock_data: bool | None = key(
+        None, "Train on synthetic tokens. Default: in a run of up to 50 steps from random weights with no data."
+    )
     tokenizer_model: str = key(
         "bytes", "`bytes`, a Hugging Face name, a folder or a file. Prepared data's own beats any default."
     )
@@ -167,7 +169,11 @@ class OptimizerConfig(Section):
     muon_extra_scale_factor: float = key(
         0.2, "Root mean square of Muon's update over `lr`. 0.2 is near AdamW's.", above=0
     )
-    qk_clip: bool | None = key(None, "Shrink the attention heads whose logits pass the threshold. Default: with Muon.")
+    qk_clip: bool | None = key(
+        None,
+        "Shrink the attention heads whose logits pass the threshold. Default: with Muon, "
+        "unless loaded weights were trained without it.",
+    )
     qk_clip_threshold: float = key(100.0, "The largest logit that QK-clip allows.", above=0)
     qk_clip_interval: int = key(10, "Applied steps between its measurements.", least=1)
     freeze: list[str] = key([], "Patterns of the tensors that stay as they are, such as `layers.*.up_proj` or `mlp.*`.")
@@ -223,6 +229,12 @@ class CheckpointConfig(Section):
     load: str | None = key(None, "Start a new run from `RUN` or `RUN@STEP`, with its model and tokenizer.")
     branch: str | None = key(None, "Go on from `RUN@STEP` in a new `run_dir`, with its data position and metrics.")
     no_load_optim: bool = key(False, "With `load`, take the weights only.")
+    allow_model_mismatch: bool = key(
+        False, "With `load`, go on although the model leaves out loaded tensors or computes something else with them."
+    )
+    loaded_context_length: int | None = key(
+        None, "Set by `load`: the longest context that the loaded weights were trained for.", least=1
+    )
 
 
 @dataclass
@@ -270,7 +282,9 @@ class HardwareConfig(Section):
         None, "Run Mamba2 through FLA's per-channel kernels. Default: on Hopper with Triton 3.4 to 3.7.0."
     )
     safe_to_overlap: bool = key(True, "False turns `overlap_grad_reduce` off unless it is stated.")
-    environment: dict[str, Variable] = key({}, "Variables set before torch starts, unless the user has set them.")
+    environment: dict[str, Variable] = key(
+        {}, "Variables set before torch starts, unless the user has set them. `${oc.env:NAME}` is read only then."
+    )
 
 
 @dataclass

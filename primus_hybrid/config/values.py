@@ -86,6 +86,8 @@ def _patterns(value: Any) -> list[str]:
 def _list(kind: type, value: Any, name: str) -> list[Any]:
     if name in _PATTERN_LISTS:
         return _patterns(value)
+    if name == "data.train_data_path" and isinstance(value, str) and not value.strip():
+        return [""]  # Unlike no data at all, this is refused.
     if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
         value = parse_yaml(value, name)
     elif isinstance(value, str):
@@ -99,13 +101,15 @@ def _variables(value: Any, where: str) -> Any:
     """The one nested setting, which OmegaConf checks against the schema's dataclass."""
     if isinstance(value, dict) and all(isinstance(item, Variable) for item in value.values()):
         return value
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or not all(isinstance(item, dict | Variable) for item in value.values()):
         raise UserError(f"{where} holds `NAME: {{value: ...}}` lines, and can be set in a file only.")
     try:
         checked = OmegaConf.merge(OmegaConf.structured(_Environment), {"environment": value})
         plain: Any = OmegaConf.to_container(checked, resolve=False)
     except OmegaConfBaseException as error:
         raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
+    if not all(isinstance(variable["dense_only"], bool) for variable in plain["environment"].values()):
+        raise UserError(f"{where}: dense_only must be true or false.")
     return {name: Variable(**variable) for name, variable in plain["environment"].items()}
 
 

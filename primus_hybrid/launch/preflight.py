@@ -4,8 +4,9 @@ import math
 import os
 from pathlib import Path
 
-from primus_hybrid.config import Config
+from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import SYNTHETIC_STEPS
 from primus_hybrid.config.schema import TAUGHT
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.teacher import with_teacher_if_here
@@ -18,10 +19,43 @@ from primus_hybrid.training.objective import Objective
 from primus_hybrid.training.resume import refuse_an_idle_source
 
 
+def _refuse_unasked_synthetic_tokens(config: Config) -> None:
+    """Only a short demonstration from random weights takes them without being told."""
+    if not config.data.mock_data or "data.mock_data" not in config.derived:
+        return
+    steps = config.training.train_iters or 0
+    if config.run.saved_steps() and steps <= (read_run_config(config.run).training.train_iters or 0):
+        return
+    if config.checkpoint.load:
+        run = f"the model of load={config.checkpoint.load}"
+    elif config.data.valid_data_path:
+        run = "a run that has valid_data_path"
+    elif steps > SYNTHETIC_STEPS:
+        run = f"for {steps:,} steps"
+    else:
+        return
+    raise UserError(
+        f"There is no training data, so this would train {run} on synthetic tokens. Give train_data_path=..., or "
+        "mock_data=true if that is what you want."
+    )
+
+
+def _refuse_an_empty_source(config: Config) -> None:
+    for name in ("load", "branch"):
+        if config[f"checkpoint.{name}"] == "" and not config.run.saved_steps():
+            raise UserError(f"{name} is empty, as an unset variable leaves it. Give a run, or {name}=null for none.")
+
+
+def _refuse_a_doubtful_start(config: Config) -> None:
+    refuse_an_idle_source(config)
+    _refuse_an_empty_source(config)
+    _refuse_unasked_synthetic_tokens(config)
+
+
 def launchable(config: Config, objective: Objective | None = None) -> Config:
     """The config with what a saved run keeps, unless it asks for something that a launch would pass over."""
     config = finish(config, {"training.objective": objective.name} if objective else None)
-    refuse_an_idle_source(config)
+    _refuse_a_doubtful_start(config)
     if not objective and (name := config.training.objective) not in (Objective().name, *TAUGHT):
         raise UserError(
             f"The objective {name} is not one of ours. Pass it to train() in the program that defines it, or give "
@@ -42,7 +76,7 @@ def rehearse(config: Config, nproc: int | None) -> tuple[Config, list[str]]:
     A GPU that is named but not here is taken to come in whole nodes. Gives the config and its notes.
     """
     config, notes = anticipated(config)
-    refuse_an_idle_source(config)
+    _refuse_a_doubtful_start(config)
     config, said = with_teacher_if_here(config)
     ranks, gpu = requested_topology(config, nproc).ranks, config.hardware.profile != "cpu"
     is_auto = config.training.micro_batch_size == "auto"

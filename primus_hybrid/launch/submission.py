@@ -11,7 +11,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.launch.preflight import launchable
 from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
 from primus_hybrid.planning.checks import check_run
-from primus_hybrid.planning.machine import profile_budget
+from primus_hybrid.planning.machine import environment_of, exports_of, profile_budget
 from primus_hybrid.planning.plan import make_plan, refuse_if_hopeless
 from primus_hybrid.planning.vocabulary import anticipated
 from primus_hybrid.training.resume import refuse_by_settings
@@ -38,6 +38,15 @@ def _refuse_missing_data(config: Config) -> None:
         raise UserError(f"The tokenizer folder {data.tokenizer_model} does not exist. {ONLY_THERE}")
 
 
+def _refuse_missing_variables(config: Config) -> None:
+    """The job reads them from the environment that it inherits."""
+    try:
+        exports_of(config)
+        environment_of(config)
+    except UserError as error:
+        raise UserError(f"{error} {ONLY_THERE}") from None
+
+
 def _refuse_what_cannot_fit(config: Config, ranks: int) -> list[str]:
     hardware, notes = config.hardware, []
     if hardware.detected:
@@ -61,6 +70,7 @@ def checked_for_a_queue(config: Config, ranks: int, force: bool) -> tuple[Config
     notes = notes + said + refuse_by_settings(config)
     if not force:
         _refuse_missing_data(config)
+        _refuse_missing_variables(config)
         notes = notes + _refuse_what_cannot_fit(config, ranks)
     return config, notes
 

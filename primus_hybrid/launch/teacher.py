@@ -19,7 +19,7 @@ def _with_step(config: Config, name: str) -> str:
     if step is None and earlier and (before := earlier.config.training.teacher):
         other, pinned = RunFolder.parse(before)
         name = f"{run}@{pinned}" if other.is_same(run) and pinned is not None else name
-    return f"{run}@{RunFolder.locate(name)[1][0]}"
+    return f"{run}@{RunFolder.locate_step(name)[1]}"
 
 
 def _imported_model(config: Config, name: str, may_download: bool) -> ModelConfig:

@@ -47,12 +47,23 @@ def _frozen(shape: ModelShape, patterns: tuple[str, ...], only: tuple[int, ...])
     return others.union(*(matching(shape, pattern, "freeze") for pattern in patterns))
 
 
-def frozen_tensors(config: Config) -> frozenset[str]:
-    """Those that `freeze` names, and under `align` all that lie outside the new mixers."""
+def _named_frozen(config: Config) -> frozenset[str]:
     only = new_mixers(config) if config.training.objective == ALIGN else []
     if not (only or config.optimizer.freeze):
         return frozenset()
     return _frozen(ModelShape.from_model(config.model), tuple(config.optimizer.freeze), tuple(only))
+
+
+def biases_frozen_with_routers(config: Config) -> frozenset[str]:
+    """A router whose expert bias moved would choose other experts, although no pattern may name the bias."""
+    named = _named_frozen(config)
+    biases = frozenset(name.removesuffix("router") + "expert_bias" for name in named if name.endswith(".router"))
+    return biases - named if config.model.moe_router_score_function == "sigmoid" else frozenset()
+
+
+def frozen_tensors(config: Config) -> frozenset[str]:
+    """Those that `freeze` names, a frozen router's bias, and under `align` all that lie outside the new mixers."""
+    return _named_frozen(config) | biases_frozen_with_routers(config)
 
 
 @cache

@@ -10,6 +10,8 @@ from importlib import metadata
 from packaging.version import Version
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.files import passed_on
+from primus_hybrid.config.origin import ENVIRONMENT
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB, host_memory, visible_gpus
 from primus_hybrid.hardware.topology import Topology
@@ -111,15 +113,26 @@ def _reported_budget(config: Config, local_ranks: int) -> Budget:
     return Budget(host_memory() // local_ranks, f"reported by this machine{shared}")
 
 
-def apply_environment(config: Config) -> None:
-    """Sets the profile's variables. Call before torch starts. A variable that the user has set always wins."""
-    for name, value in config.exports.items():
-        os.environ.setdefault(name, value)
-    if not runs_on_gpu(config):
-        return
-    has_experts = "E" in config.model.pattern.symbols
+def environment_of(config: Config) -> dict[str, str]:
+    """What the `hardware` section adds to the environment. It refuses a reference to a variable that is not set."""
+    is_stated = config.provenance is not None and ENVIRONMENT in config.provenance.origin.claimed
+    if not (is_stated or runs_on_gpu(config)):
+        return {}
+    has_experts, added = "E" in config.model.pattern.symbols, {}
     for name, variable in config.hardware.environment.items():
         # torch also reads its allocator's settings under two older names.
         names = (name, name.replace("_ALLOC", "_CUDA_ALLOC"), name.replace("_ALLOC", "_HIP_ALLOC"))
         if not (variable.dense_only and has_experts) and not any(known in os.environ for known in names):
-            os.environ[name] = variable.value
+            added[name] = passed_on(name, variable.value)
+    return added
+
+
+def exports_of(config: Config) -> dict[str, str]:
+    """The same for a Primus file's variables."""
+    return {name: passed_on(name, value) for name, value in config.exports.items() if name not in os.environ}
+
+
+def apply_environment(config: Config) -> None:
+    """Sets the config's variables. Call before torch starts. A variable that the user has set always wins."""
+    os.environ.update(exports_of(config))
+    os.environ.update(environment_of(config))  # After those, which may hide the GPUs.

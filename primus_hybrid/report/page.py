@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from primus_hybrid.config.saved import nested
+from primus_hybrid.config.saved import shareable
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.charts import CHARTS, draw, draw_sources, line_style, short_number
 from primus_hybrid.report.evaluations import draw_evaluations, last_scores
@@ -63,7 +63,7 @@ def render(runs: Sequence[Run]) -> str:
 
 
 def _settings(run: Run) -> dict[str, Any]:
-    sections = nested(run.config.values())
+    sections = shareable(run.config)
     return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
 
 

@@ -1,6 +1,7 @@
 """Where everything lies in a run's folder, and what `RUN@STEP` means."""
 
 import re
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from primus_hybrid.run.metrics import MetricsFile
 
 CONFIG_BEGINS = b"model:\n  preset:"
 """Every config that we write begins so, in every release."""
+DAMAGED = ".damaged"
 
 
 def _numbered(folder: Path, ending: str) -> list[int]:
@@ -41,6 +43,22 @@ class RunFolder:
         if step is not None and step not in steps:
             raise UserError(f"{run} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
         return run, steps[::-1] if step is None else [step]
+
+    @classmethod
+    def locate_step(cls, reference: str | Path) -> tuple["RunFolder", int]:
+        """The one step that a reference means. `RUN` never means an older one because its newest was damaged."""
+        run, (step, *_) = cls.locate(reference)
+        newest = max([step, *_numbered(run.checkpoints_folder, f"{re.escape(DAMAGED)}_*")])
+        if newest > step and cls.parse(reference)[1] is None:
+            raise UserError(f"The newest checkpoint of {run}, of step {newest}, is damaged. {run.way_past(newest)}")
+        return run, step
+
+    def way_past(self, damaged_step: int) -> str:
+        """The remedy for a command that was given a damaged checkpoint."""
+        earlier = [step for step in self.saved_steps() if step < damaged_step]
+        if not earlier:
+            return "Restore it from a backup."
+        return f"Restore it from a backup, or name the step before: {shlex.quote(f'{self}@{earlier[-1]}')}."
 
     def __str__(self) -> str:
         return str(self.path)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.saved import nested
+from primus_hybrid.config.saved import shareable
 from primus_hybrid.run import Record
 from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.run.metrics import json_safe
@@ -53,7 +53,7 @@ class WeightsAndBiases:
             id=id_file.read_text(),
             resume="allow",
             dir=run_dir,
-            config=nested(config.values()),
+            config=shareable(config),
             settings=wandb.Settings(silent=True, console="off", login_timeout=1, init_timeout=CLOSE_SECONDS),
         )
 

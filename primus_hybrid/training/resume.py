@@ -5,6 +5,7 @@ import shlex
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, Changes, changes_between, decides_losses, described, is_fixed
 from primus_hybrid.config.finish import finish
+from primus_hybrid.config.loaded import EXTENSION
 from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
@@ -147,8 +148,22 @@ def unsuited_state(source: Config, config: Config) -> tuple[str, str] | None:
     return None
 
 
+def _mismatch(config: Config, source: Config, unused: list[str]) -> str:
+    """Why the loaded weights would compute something else here, apart from the settings that the user has stated."""
+    if needed := [name for name in unused if not name.startswith("mtp.")]:
+        return f"{len(needed)} of its tensors have no place here, {needed[0]} the first"
+    stated = config.provenance.origin.claimed if config.provenance else frozenset()
+    meant = stated | {"model.vocab_size", "model.init_method_std"}
+    if config.model.rope_type in ("yarn", "llama3"):
+        meant |= EXTENSION
+    if config.model.pattern.trunk == source.model.pattern.trunk:
+        meant |= {"model.hybrid_layer_pattern"}
+    changes = {name: pair for name, pair in changes_between(source, config).items() if name not in meant}
+    return described({name: pair for name, pair in changes.items() if name.startswith("model.") and is_fixed(name)})
+
+
 def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
-    """Refuses weights of other shapes. Gives notes."""
+    """Refuses a model that is not the loaded one. Gives notes."""
     ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
     for name, spec in ours.items():
         if name not in theirs or theirs[name].shape != spec.shape:
@@ -158,6 +173,12 @@ def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
                 "Leave out model= and the sizes, and the model is the loaded one."
             )
     unused = [name for name in theirs if name not in ours]
+    mismatch = _mismatch(config, source, unused)
+    if mismatch and not config.checkpoint.allow_model_mismatch:
+        raise UserError(
+            f"This is not the model of load={config.checkpoint.load}: {mismatch}.\nLeave out model= and the model's "
+            "settings to go on with the loaded one, or give allow_model_mismatch=true."
+        )
     notes = [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
     if has_state and (pair := unsuited_state(source, config)) and not config.checkpoint.no_load_optim:
         notes.append(

@@ -23,6 +23,7 @@ from primus_hybrid.run.files import UNFINISHED
 from primus_hybrid.run.metrics import json_safe
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.agreement import from_all_ranks
+from primus_hybrid.training.corrections import REVISION
 
 
 def _bytes(shard: Shard) -> int:
@@ -76,6 +77,7 @@ class Saver:
         files = _in_files_of(room, self.optimizer.shards())
         manifest = Manifest(record["step"], self.optimizer.steps_taken, simulated=is_simulated(), **self.facts)
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
+        manifest.revision = REVISION
         manifest.settings, manifest.late_starts = self._decisive, self.optimizer.late_starts
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])

@@ -81,20 +81,29 @@ def _verified(run: RunFolder, step: int, hosts: dist.ProcessGroup) -> Checkpoint
     return checkpoint
 
 
-def newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str], None], owned: bool) -> Checkpoint:
-    """Damaged checkpoints of an `owned` run make way for new ones."""
+def named_checkpoint(reference: str, hosts: dist.ProcessGroup) -> Checkpoint:
+    """`RUN@STEP`, or the newest of `RUN`, which is another run than this one."""
     try:
-        (run, steps), mistake = RunFolder.locate(reference), None
+        (run, step), mistake = RunFolder.locate_step(reference), None
     except UserError as error:
         mistake = error
     raise_together(mistake, hosts)
     require_the_same({"the step that is named": RunFolder.parse(reference)[1]}, hosts, SAME_FILES)
+    # The source may be saving meanwhile, so one rank's step holds for all.
+    step = from_all_ranks(step, hosts)[0]
+    found = _verified(run, step, hosts)
+    if not isinstance(found, Checkpoint):
+        raise UserError(f"{found} {run.way_past(step)}")
+    return found
+
+
+def _newest_whole(run: RunFolder, hosts: dist.ProcessGroup, say: Callable[[str], None]) -> Checkpoint:
+    """A run does the steps after it again, so its damaged checkpoints make way for new ones."""
     damaged: list[tuple[int, str]] = []
-    # The source may be saving meanwhile, so one rank's list holds for all.
-    for step in from_all_ranks(steps, hosts)[0]:
+    for step in from_all_ranks(run.saved_steps()[::-1], hosts)[0]:
         if isinstance(found := _verified(run, step, hosts), Checkpoint):
             for bad_step, message in damaged:
-                moved = f" It is now {set_aside(run, bad_step).name}." if owned and hosts.rank() == 0 else ""
+                moved = f" It is now {set_aside(run, bad_step).name}." if hosts.rank() == 0 else ""
                 say(f"warning: {message}{moved} Using step {step} instead.")
             return found
         damaged.append((step, found))
@@ -104,9 +113,9 @@ def newest_whole(reference: str, hosts: dist.ProcessGroup, say: Callable[[str], 
 def find_start(config: Config, hosts: dist.ProcessGroup, say: Callable[[str], None]) -> Start:
     settings = config.checkpoint
     if config.run.saved_steps():
-        return Start("resume", newest_whole(settings.run_dir, hosts, say, owned=True))
+        return Start("resume", _newest_whole(config.run, hosts, say))
     if source := settings.branch or settings.load:
-        return Start("branch" if settings.branch else "load", newest_whole(source, hosts, say, owned=False))
+        return Start("branch" if settings.branch else "load", named_checkpoint(source, hosts))
     return Start("new")
 
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import described
+from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.model.kernel_check import require_right_kernels
@@ -30,6 +31,7 @@ from primus_hybrid.training.callbacks.profiling import KernelRecording, Profilin
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
+from primus_hybrid.training.corrections import corrections_since
 from primus_hybrid.training.data_table import positions, whole_account
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import Watchdog
@@ -74,9 +76,18 @@ def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) ->
     job.settle({"training.keep_scan_states": all(agreement.from_all_ranks(job.plan().keep_scan_states, hosts))})
 
 
+def _refuse_to_align_random_weights(config: Config) -> None:
+    if config.training.objective == ALIGN and not config.data.mock_data:
+        raise UserError(
+            "objective=align trains the new mixers alone, so all other layers would keep their random weights. Give "
+            "load= the run that `primus-cli upcycle` wrote, or mock_data=true for a trial of speed."
+        )
+
+
 def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessGroup, console: Console) -> bool:
     """Refuses what does not fit the checkpoint, and notes what has changed."""
     if not (checkpoint := start.checkpoint):
+        _refuse_to_align_random_weights(config)
         return True
     if start.kind == "load":
         config.notes += resume.check_loaded(config, start.trained, has_state=bool(checkpoint.step))
@@ -102,6 +113,7 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
         if not start.unlogged or done > (config.training.train_iters or 0):
             console.say("\n".join([message, *(f"note: {note}" for note in config.notes)]))
             return False
+    config.notes += corrections_since(manifest.revision, config, corpus.has_conversations)
     if pair := resume.unsuited_state(start.trained, config):
         config.notes.append(f"The parent was trained with {pair[0]}, so the optimizer's state starts afresh.")
     if changes:
@@ -153,7 +165,7 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         _settle(job, corpus, start, hosts)
         if not _has_work(config := job.config, corpus, start, hosts, console):
             return
-        teacher = open_teacher(config, corpus.tokenizer, start, hosts, console.say)
+        teacher = open_teacher(config, corpus.tokenizer, start, hosts)
         evaluation = Evaluation.if_asked(config, corpus.tokenizer, hosts)
         console.say(summary(job.plan(), corpus, start.described(config)))
         tuning = stack.enter_context(tuned_products(config, console.say))

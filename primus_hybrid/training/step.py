@@ -76,7 +76,7 @@ class Stepper:
         counts = torch.zeros(2, dtype=torch.int64, device=self.device)
         counts[0] += sum(batch.weights[0].ne(0).sum() for batch in batches)
         if self.groups.cp.rank() == 0:  # The others have the same rows.
-            counts[1] += np.count_nonzero(~padded_positions(rows.padding))
+            counts[1] += int(np.count_nonzero(~padded_positions(rows.padding)))
         dist.all_reduce(counts, group=self.groups.dp_cp)
         scored, unpadded = counts.clamp(min=1)
         scale = scored / unpadded

@@ -25,7 +25,7 @@ from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.agreement import from_all_ranks, raise_together, require_the_same
 from primus_hybrid.training.align import Align
 from primus_hybrid.training.distill import Distill
-from primus_hybrid.training.start import Start, newest_whole
+from primus_hybrid.training.start import Start, named_checkpoint
 
 Read = Callable[[str], Tensor]
 
@@ -112,14 +112,12 @@ def _refuse_another(config: Config, start: Start, fingerprint: str) -> None:
         )
 
 
-def open_teacher(
-    config: Config, tokenizer: Tokenizer | None, start: Start, hosts: dist.ProcessGroup, say: Callable[[str], None]
-) -> Teacher | None:
+def open_teacher(config: Config, tokenizer: Tokenizer | None, start: Start, hosts: dist.ProcessGroup) -> Teacher | None:
     """All ranks call this together. It adds to the config's notes."""
     if not (name := config.training.teacher):
         return None
     run, step = RunFolder.parse(name)
-    checkpoint, mistake = None if step is None else newest_whole(name, hosts, say, owned=False), None
+    checkpoint, mistake = None if step is None else named_checkpoint(name, hosts), None
     try:
         if checkpoint:
             model = checkpoint.config.model
