@@ -83,7 +83,9 @@ def csv_records(
     if header is None:
         return
     csv.field_size_limit(most_chars)
-    choices = {it: _column_names(next(csv.reader([header], delimiter=it)), known) for it in _DELIMITERS}
+    choices = {
+        it: _column_names(next(csv.reader([header], delimiter=it, skipinitialspace=True)), known) for it in _DELIMITERS
+    }
     widest = sorted(choices, key=lambda it: -len(choices[it]))
     delimiter = next((it for it in widest if suffice(choices[it])), widest[0])
     names = choices[delimiter]
@@ -94,8 +96,9 @@ def csv_records(
             f"the first row must name the columns, and has no '{known[0]}' (found: {', '.join(names)[:200]}). "
             "Name the right one with --text-field, or text_field= when training"
         )
+    is_spaced = f"{delimiter} " in header
     try:
-        rows = csv.reader(chain([header], lines), delimiter=delimiter, strict=True)
+        rows = csv.reader(chain([header], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         cells = next(rows)
         for row in rows:
             if not any(cell.strip() for cell in row) or row == cells:

@@ -81,6 +81,7 @@ SAME_CORPUS = {
     "from-jq.json": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
     "table.csv": table(","),
     "excel.csv": BOM + table(";", "Text ") + b";\r\n",
+    "spaced.csv": ("id, text\n" + "".join(f'1, "{text}"\n' for text in TEXTS)).encode(),
     "joined.csv": table(",", texts=TEXTS[:2]) + BOM + table(",", texts=TEXTS[2:]),
     "table.tsv.zst": zstd(table("\t")),
 }
