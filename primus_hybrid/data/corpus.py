@@ -25,8 +25,8 @@ from primus_hybrid.errors import UserError
 
 TEXT_FIELD = "text"
 MAX_DOCUMENT_CHARS = 32 * 2**20
-MAX_UNDIVIDED_BYTES = 4 * 2**20
-"""Of a conversation, or of a text that cannot be parted. A tokenizer takes up to 200 bytes of memory for each."""
+MAX_UNDIVIDED_BYTES = 2 * 2**20
+"""Of a conversation, or of a text that cannot be parted. A tokenizer takes up to 300 bytes of memory for each."""
 PIECE_CHARS = 2**16
 
 

@@ -80,7 +80,7 @@ def _validated(valid: Sequence[OpenSource]) -> dict[tuple[str, int, int], set[Do
         for documents in _documents_by_file(shard)
     ]
     files = list(spread(files, MOST_DOCUMENTS))
-    half = max(FEWEST_DOCUMENTS, MOST_DOCUMENTS // len(files) // 2)
+    half = max(FEWEST_DOCUMENTS, MOST_DOCUMENTS // max(len(files), 1) // 2)
     keys: dict[tuple[str, int, int], set[DocumentKey]] = defaultdict(set)
     for name, number, shard, documents in files:
         place = (name, number, documents.start) if len(documents) >= FEWEST_DOCUMENTS else (name, -1, -1)

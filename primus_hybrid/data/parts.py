@@ -122,7 +122,7 @@ def prepare_parts(
     sums |= summed(list(sidecars.values()))
     notes = reading.tokenizer.notes + listing.notes() + left_out(sums)
     notes += [f"{kept} of this job's {each} parts were finished already."] * bool(kept)
-    notes += ["This job had nothing to do: a compressed or text file is read by one job alone."] * (not read)
+    notes += ["This job had nothing to do: only Parquet, Arrow and plain JSON Lines are divided."] * (not read)
     prefixes = {"prefixes": [str(prefix) for prefix in sidecars], "left_out": listing.left_out}
     return reading.facts | prefixes | {"files": len(read), **sums, "notes": notes}
 

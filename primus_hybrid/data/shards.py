@@ -21,7 +21,7 @@ TOKENS_AT_ONCE = 2**17
 _OF_THE_SIDECAR = (
     *("format_version", "tokenizer", "tokenizer_fingerprint", "tokenizer_copy", "vocab_size", "skipped_records"),
     *("blank_records", "inputs", "corpus", "part", "parts", "jobs"),
-    *("conversations", "chat_template", "beside_text", "fields_left_out"),
+    *("conversations", "chat_template", "records_version", "beside_text", "fields_left_out"),
 )
 
 

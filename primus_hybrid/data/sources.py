@@ -30,7 +30,7 @@ from primus_hybrid.data.shards import Request, Shard, survey
 from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.stream import TRAINING, VALIDATION, Span, TokenStream, check_ids
 from primus_hybrid.data.tokenizer import Tokenizer
-from primus_hybrid.data.tokenizing import Reading
+from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
@@ -181,6 +181,11 @@ class Sources:
             logs = some([f"{shard.prefix}{SKIPPED_SUFFIX}" for shard in skipping], 2)
             self.warnings.append(
                 f"{source.stated}: bad records that were skipped: {count:,}. They are named in {logs}."
+            )
+        chats = [shard for shard in source.shards if shard.sidecar.get("conversations")]
+        if older := [shard.prefix for shard in chats if shard.sidecar.get("records_version") != RECORDS_VERSION]:
+            self.notes.append(
+                f"{some(older, 2)} keeps the masks that an earlier version gave it. Prepare it again for a new run."
             )
         if blank := sum(shard.sidecar.get("blank_records", 0) for shard in source.shards):
             self.notes.append(f"{source.stated}: blank documents that were left out: {blank:,}.")

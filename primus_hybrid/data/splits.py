@@ -74,8 +74,11 @@ def named_beside_training(names: Sequence[str | Path]) -> list[Doubt]:
     paths = [os.path.normpath(name) for name in names if not glob.has_magic(str(name))]
     if len(paths) < 2:
         return []
-    shared = len(os.path.commonpath(list(map(os.path.abspath, paths))))
-    splits = splits_of([os.path.abspath(path)[shared:] for path in paths])
+    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    splits = splits_of([own[-1] for own in parts])
+    # A glob such as `hub/*/*` gives paths that part at the splits' folders. Other folders above a path mean nothing.
+    if len({own[:-2] for own in parts}) == 1 and len({own[:-1] for own in parts}) > 1:
+        splits = splits_of(["/".join(own[-2:]) for own in parts])
     held_out = [path for path, split in zip(paths, splits, strict=True) if split in HELD_OUT]
     if len(held_out) in (0, len(paths)):
         return []

@@ -24,9 +24,9 @@ from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.scratch import scratch_beside
 
-BATCH_CHARS_PER_CORE = 2**19
-# A short record costs memory and time beyond its characters.
-PIECE_OVERHEAD_CHARS = 64
+BATCH_BYTES_PER_CORE = 2**19
+# A short record costs memory and time beyond its bytes.
+PIECE_OVERHEAD_BYTES = 64
 # While one batch is turned into arrays under the GIL, the cores tokenize the other.
 BATCHES_IN_FLIGHT = 2
 SEAM_CHARS = 256
@@ -124,11 +124,11 @@ def _seamless(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
 
 
 def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
-    limit = BATCH_CHARS_PER_CORE * len(os.sched_getaffinity(0))
+    limit = BATCH_BYTES_PER_CORE * len(os.sched_getaffinity(0))
     batch, size = [], 0
     for part in parts:
         batch.append(part)
-        size += len(part.text) + PIECE_OVERHEAD_CHARS
+        size += len(part.text.encode()) + PIECE_OVERHEAD_BYTES
         if size >= limit:
             yield batch
             batch, size = [], 0

@@ -25,7 +25,7 @@ from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.samples import open_samples
 from primus_hybrid.data.shards import split_points
 from primus_hybrid.data.sources import Sources
-from primus_hybrid.data.splits import split_of
+from primus_hybrid.data.splits import named_beside_training, split_of
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.data.tokenizing import Reading
 from primus_hybrid.errors import UserError
@@ -178,6 +178,22 @@ def test_a_dataset_that_was_saved_twice_gives_what_datasets_loads(tmp_path):
     os.remove("saved/train/data-00001-of-00002.arrow")
     with pytest.raises(UserError, match=r"data-00001-of-00002\.arrow is missing"):
         read("saved")
+
+
+@pytest.mark.parametrize(
+    ("names", "held_out"),
+    [
+        ("hub/test/0.jsonl hub/train/0.jsonl", "hub/test/0.jsonl"),
+        ("0.jsonl 1.jsonl valid.jsonl", "valid.jsonl"),
+        ("/dev/shm/web /home/dev/code.jsonl", None),
+        ("cooking.jsonl web-dev.jsonl", None),
+        ("test-0.jsonl test-1.jsonl", None),
+        ("train.jsonl test-*", None),
+    ],
+)
+def test_held_out_files_that_are_named_with_others_are_doubted(names, held_out):
+    found = [doubt.finding.rpartition(": ")[2] for doubt in named_beside_training(names.split())]
+    assert found == ([f"{held_out}."] if held_out else [])
 
 
 def test_a_folder_that_is_nearly_all_held_out_by_name_is_doubted(tmp_path):
