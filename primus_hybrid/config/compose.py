@@ -18,7 +18,7 @@ from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.config.presets import preset, take_parents
 from primus_hybrid.config.resolve import Resolver, default_run_dir
 from primus_hybrid.config.saved import config_yaml, is_saved_config, nested, saved_provenance
-from primus_hybrid.config.schema import Config, HardwareConfig
+from primus_hybrid.config.schema import BARE_NAMES, Config, HardwareConfig
 from primus_hybrid.config.values import flatten, setting_name
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile
@@ -112,7 +112,15 @@ def _folder(config_dir: str | Path | None) -> Path | None:
     return None if config_dir is None else Path(config_dir).expanduser()
 
 
-def read_origin(source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Origin:
+def _begun_under_a_former_name(run_dir: str) -> str | None:
+    folders = (run_dir.replace(current, former) for former, current in catalog.RENAMED.items() if current in run_dir)
+    return next((folder for folder in folders if RunFolder(Path(folder)).saved_steps()), None)
+
+
+def read_origin(
+    source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None, extra: Origin | None = None
+) -> Origin:
+    """`extra` comes after the overrides."""
     reader = _Reader(_folder(config_dir))
     path, bare_name = catalog.find_experiment(str(source), config_dir=reader.config_dir)
     pairs = list(split_overrides(overrides))
@@ -120,7 +128,7 @@ def read_origin(source: str | Path, overrides: Sequence[str] = (), config_dir: s
     if (run := RunFolder(path.parent)).config_file == path and run.checkpoints_folder.is_dir():
         # A run's own config means that run, wherever it has been moved.
         written = replace(written, values=written.values | {"checkpoint.run_dir": str(run)})
-    typed = reader.overrides(pairs)
+    typed = reader.overrides(pairs).then(extra or Origin())
     said = replace(written, by_name=written.by_name or bare_name).then(typed)
     named = said.presets.get("hardware") or said.values.get("hardware.profile")
     profile = catalog.preset_name("hardware", named or detected_profile(), reader.config_dir if named else None)
@@ -133,7 +141,7 @@ def read_origin(source: str | Path, overrides: Sequence[str] = (), config_dir: s
     origin = base.then(replace(said, presets={}))
     if not origin.values.get("checkpoint.run_dir"):
         run_dir = default_run_dir(path, Resolver(origin.values), typed.presets.get("model"))
-        origin = origin.then(Origin({"checkpoint.run_dir": run_dir}))
+        origin = origin.then(Origin({"checkpoint.run_dir": _begun_under_a_former_name(run_dir) or run_dir}))
     return origin
 
 
@@ -147,6 +155,15 @@ def load_config(source: str | Path, overrides: Sequence[str] = (), config_dir: s
     `config_dir` holds the user's own experiments, and presets under `model/` and `hardware/`.
     """
     return config_of(read_origin(source, overrides, config_dir))
+
+
+def load_with_values(source: str | Path, overrides: Sequence[str], values: Values) -> Config:
+    """`load_config` with further settings by name, which are taken as they are: no `${...}` in a path is replaced."""
+    literal = Origin(flatten(values, "the program's config")).as_typed()
+    for written, _ in split_overrides(overrides):
+        if BARE_NAMES.get(written, written) in literal.values:
+            raise UserError(f"This program decides {written}. Leave that override out.")
+    return config_of(read_origin(source, overrides, extra=literal))
 
 
 def detected_hardware() -> HardwareConfig:

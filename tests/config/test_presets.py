@@ -33,7 +33,8 @@ PARAMETERS = {
     "qwen3_next_80B": 79_674_391_296,
     "nemotron_h_8B": 8_100_852_736,
     "olmo_hybrid_7B": 7_430_870_688,
-    "granite_hybrid_39B": 38_456_152_576,
+    "granite_hybrid_7B": 6_939_037_248,
+    "hybrid_moe_39B": 38_456_152_576,
 }
 MODELS = catalog.preset_names("model")
 
@@ -60,6 +61,32 @@ def test_every_model_builds_on_the_meta_device_with_its_stated_size():
     assert {name: sizes[name] for name in PARAMETERS} == PARAMETERS
 
 
+@pytest.mark.parametrize(
+    ("name", "rotary_base", "positions"),
+    [
+        ("qwen3_5_9B", 1e7, 262144),
+        ("qwen3_next_80B", 1e7, 262144),
+        ("nemotron_h_8B", None, 8192),
+        ("olmo_hybrid_7B", None, 65536),
+        ("granite_hybrid_7B", None, 131072),
+        ("kimi_linear_48B", None, 1048576),
+        ("ling_3_flash", 6e6, 262144),
+    ],
+)
+def test_a_released_models_preset_has_its_positions(name, rotary_base, positions):
+    model = with_model(name).model
+    assert (None if model.rope_type == "none" else model.rotary_base) == rotary_base
+    assert model.max_position_embeddings == positions
+
+
+def test_a_former_name_means_the_same_model_and_finds_its_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert with_model("granite_hybrid_39B").model == with_model("hybrid_moe_39B").model
+    begun = "runs/granite_hybrid_39B_BF16-pretrain-synthetic"
+    (tmp_path / begun / "checkpoints/step_00000001").mkdir(parents=True)
+    assert load_config("granite_hybrid_39B_BF16-pretrain").checkpoint.run_dir == begun
+
+
 def test_lings_trunk_has_the_released_size():
     trunk = with_model("ling_3_flash").model.pattern.trunk
     model = with_model("ling_3_flash", f"hybrid_layer_pattern={trunk}").model
@@ -76,7 +103,7 @@ def test_a_name_says_what_the_model_is(name):
         assert model.pattern.trunk.count("+") * 8 == len(model.pattern.trunk)
     else:
         family = name.partition("_")[0]
-        public = {"qwen3": "G*", "olmo": "G*", "nemotron": "M*", "granite": "M*"}
+        public = {"qwen3": "G*", "olmo": "G*", "nemotron": "M*", "granite": "M*", "hybrid": "M*"}
         assert mixers == set((recurrent | public | {"llama": "*", "kimi": "K+", "ling": "K+"})[family])
     size = ModelShape.from_model(model).parameters()
     if stated := re.search(r"_(\d+)([MB])$", name):

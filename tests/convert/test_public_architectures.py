@@ -101,7 +101,7 @@ def stack(pattern: str, **kinds: str) -> list[str]:
         ("qwen3_next_80B", "qwen3_next", lambda _: {}),
         ("olmo_hybrid_7B", "olmo_hybrid", lambda _: {}),
         ("nemotron_h_8B", "nemotron_h", lambda pattern: {"layers_block_type": stack(pattern, mlp="mlp")}),
-        ("granite_hybrid_39B", "granitemoehybrid", lambda pattern: {"layer_types": stack(pattern)}),
+        ("hybrid_moe_39B", "granitemoehybrid", lambda pattern: {"layer_types": stack(pattern)}),
     ],
 )
 def test_a_full_size_preset_has_the_parameters_of_its_classes_defaults(preset, model_type, changes):

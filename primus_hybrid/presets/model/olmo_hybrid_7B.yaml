@@ -1,4 +1,4 @@
-# OLMo Hybrid with the defaults of transformers' OlmoHybridConfig. A released model may differ.
+# OLMo Hybrid 7B, whose attention has no positions.
 defaults: [base/olmo@_here_, _self_]
 hybrid_layer_pattern: "G-G-G-*-G-G-G-*-G-G-G-*-G-G-G-*-G-G-G-*-G-G-G-*-G-G-G-*-G-G-G-*-"
 hidden_size: 3840
@@ -11,4 +11,4 @@ linear_num_value_heads: 30
 linear_key_head_dim: 96
 linear_value_head_dim: 192
 num_attention_heads: 30
-rotary_base: 10000
+rope_type: "none"

@@ -1,10 +1,10 @@
-# granite_hybrid_39B on 1T tokens. For 4 nodes of 8 GPUs.
+# granite_hybrid_7B on 1T tokens. For a node of 8 GPUs.
 # Add train_data_path=...; without it, 50 steps on synthetic tokens.
 defaults:
-  - model: granite_hybrid_39B
+  - model: granite_hybrid_7B
   - _self_
 data:
-  tokenizer_model: ibm-granite/granite-4.0-h-small-base
+  tokenizer_model: ibm-granite/granite-4.0-h-tiny-base
   eod_mask_loss: true
 training:
   seq_length: 4096

@@ -1,4 +1,4 @@
 # For throughput on 32 x MI325X. The batch is the planner's.
-defaults: [../granite_hybrid_39B_BF16-pretrain, hardware: mi325x, _self_]
+defaults: [../hybrid_moe_39B_BF16-pretrain, hardware: mi325x, _self_]
 training: {micro_batch_size: 2, global_batch_size: 64}
 annotation: {source: estimated, gpus: 32, peak_gib: 165.9}

@@ -1,5 +1,5 @@
-# Granite 4 H with the default sizes of transformers' GraniteMoeHybridConfig. The released models are smaller.
-# The class's own stack has no attention. Here every eighth block has it, with the usual scale of its scores.
+# Mamba2, attention in every eighth block, and a few large experts. It is no released model.
+# The sizes are the defaults of transformers' GraniteMoeHybridConfig.
 defaults: [base/softmax_moe@_here_, _self_]
 hybrid_layer_pattern: "MEMEMEMEME*EMEMEMEMEMEMEME*EMEMEMEMEMEMEME*EMEMEMEMEMEMEME*EMEME"
 hidden_size: 4096
