@@ -53,6 +53,14 @@ class HybridLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **kwargs: Any) -> list[int]:
         return self._tokenizer.encode(string) if add_special_tokens is False else self._tokenizer.encode_prompt(string)
 
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        """Where one token spans a context's end and its whole continuation, lm-eval leaves the continuation none."""
+        context_ids, continuation_ids = super()._encode_pair(context, continuation)
+        if not continuation_ids:
+            spaces = context[len(context.rstrip()) :]
+            continuation_ids = self._tokenizer.encode(spaces + continuation)
+        return context_ids, continuation_ids
+
     def _likelihoods(self, pairs: Sequence[Pair]) -> list[tuple[float, bool]]:
         requests, shortened = [], 0
         for context, continuation in pairs:
@@ -74,6 +82,12 @@ class HybridLM(TemplateLM):
         return super().loglikelihood(requests, disable_tqdm)
 
     def _loglikelihood_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
+        for (question, choice), _, continuation in requests:
+            if not continuation:
+                raise UserError(
+                    f"A task's answer {choice!r} after {question[-60:]!r} has no token, so it would score as certain. "
+                    "Mend the task, or leave it out."
+                )
         results = self._likelihoods([(context, continuation) for _, context, continuation in requests])
         for (texts, _, _), result in zip(requests, results, strict=True):
             self.cache_hook.add_partial("loglikelihood", texts, result)
