@@ -9,15 +9,33 @@ import argparse
 import importlib.util
 import json
 import sys
+import tempfile
 from itertools import islice
 from pathlib import Path
 
 from primus_hybrid import export as export_run
-from primus_hybrid import load_config, train
+from primus_hybrid import train
+from primus_hybrid.config.compose import load_with_values
+from primus_hybrid.convert.destination import check_destination
 from primus_hybrid.data.corpus import find_files, read_pieces
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
+
+
+def training_inputs(corpus: str, held_out: str, ours: list[Path]) -> list[str | Path]:
+    """The corpus, without the held-out files and our own results where it holds them."""
+    files = find_files([corpus])
+    unwanted = {path.resolve() for path in (*find_files([held_out]), *ours)}
+    kept = [path for path in files if unwanted.isdisjoint([path.resolve(), *path.resolve().parents])]
+    if not kept:
+        raise UserError(f"--held-out {held_out} is all of {corpus}, so nothing is left to train on. Name other text.")
+    return [corpus] if kept == files else [*kept]
+
+
+def refuse_to_replace(scores: Path) -> None:
+    if scores.exists() and b'"bits_per_byte,none"' not in scores.read_bytes():
+        raise UserError(f"{scores} exists, and this recipe did not write it. Move it, or choose another --out.")
 
 
 def held_out_task(corpus: str, text_field: str | None, limit: int | None, folder: Path) -> dict:
@@ -68,17 +86,26 @@ def main() -> None:
     if importlib.util.find_spec("lm_eval") is None:
         raise UserError("This recipe needs lm-eval. Run it with `uv run --group lm-eval`.")
 
-    data, run, export = args.out / "data", args.out / "run", args.out / "hf"
-    places = [f"train_data_path={data / 'train'}", f"valid_data_path={data / 'valid'}", f"run_dir={run}"]
-    config = load_config(args.config, [*places, *overrides])
-    tokenizer = load_tokenizer(config.data.tokenizer_model)
-    for name, corpus in (("train", args.corpus), ("valid", args.held_out)):
-        prepare([corpus], data / name, tokenizer, text_field=config.data.text_field)
-    train(config)
+    data, run, export, scores = (args.out / name for name in ("data", "run", "hf", "scores.json"))
+    places = {"train_data_path": [str(data / "train")], "valid_data_path": [str(data / "valid")], "run_dir": str(run)}
+    config = load_with_values(args.config, overrides, places)
+    check_destination(export, "hf", overwrite=True)
+    refuse_to_replace(scores)
+    settings = config.data
+    tokenizer = load_tokenizer(settings.tokenizer_model)
+    corpora = {"train": training_inputs(args.corpus, args.held_out, [run, export, scores]), "valid": [args.held_out]}
+    for name, inputs in corpora.items():
+        prepare(
+            inputs, data / name, tokenizer, text_field=settings.text_field, train_on_held_out=settings.train_on_held_out
+        )
+    trained = train(config)
+    if trained.saved_steps[-1:] != [trained.config.training.train_iters]:
+        raise RunError(f"The run in {run} has stopped before its end. The same command goes on.")
     print(export_run(run, export, overwrite=True).verification)
-    task = held_out_task(args.held_out, config.data.text_field, args.limit, data)
-    scores = score(export, [task, *args.task], config.training.seq_length, args.limit)
-    (args.out / "scores.json").write_text(json.dumps(scores, indent=2) + "\n")
+    with tempfile.TemporaryDirectory() as folder:
+        task = held_out_task(args.held_out, settings.text_field, args.limit, Path(folder))
+        results = score(export, [task, *args.task], config.training.seq_length, args.limit)
+    scores.write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -43,8 +43,9 @@ def main() -> None:
         corpus.write_text("".join(json.dumps({"text": document(rng)}) + "\n" for _ in range(STEPS * BATCH + 1)))
     lines = []
     for name, pattern in PATTERNS.items():
-        own = [f"hybrid_layer_pattern={pattern}", f"train_data_path={corpus}", f"run_dir={args.out / name}"]
-        run = train(load_config("quickstart", [*SETTINGS, *own, *args.overrides]))
+        config = load_config("quickstart", [*SETTINGS, f"hybrid_layer_pattern={pattern}", *args.overrides])
+        config.data.train_data_path, config.checkpoint.run_dir = [str(corpus)], str(args.out / name)
+        run = train(config)
         for task, rows in groupby(evaluate(run, recall=True)["recall"], lambda row: row["task"]):
             figures = "  ".join(f"{row['distance']}: {row['accuracy']:.2f}" for row in rows)
             lines.append(f"{name:10} {task:7} {figures}")

@@ -1,5 +1,6 @@
 """Results as JSON, as a table, and against an earlier day's."""
 
+import contextlib
 import datetime
 import json
 from pathlib import Path
@@ -12,11 +13,24 @@ from primus_hybrid.simulation import is_simulated
 
 FORMAT_VERSION = 1
 COLUMNS = ("tokens/s", "TFLOP/s", "MFU", "of matmul", "peak GiB", "predicted", "peer tok/s", "ours/peer")
+_MARKS = ({"format", "machine"}, {"documents", "ours"})
+"""The keys by which a file is known as a timing, or as a count."""
 
 
 def new_report(machine: dict[str, Any]) -> dict[str, Any]:
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     return {"format": FORMAT_VERSION, "date": now, "simulated": is_simulated(), "machine": machine}
+
+
+def refuse_to_replace(path: Path) -> None:
+    """Only an earlier result may be."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    with contextlib.suppress(ValueError, TypeError):
+        keys = set(json.loads(path.read_bytes()))
+        if any(marks <= keys for marks in _MARKS):
+            return
+    raise UserError(f"{path} exists, and is not a result of bench. Choose another place with --out.")
 
 
 def save(report: dict[str, Any], path: Path) -> None:

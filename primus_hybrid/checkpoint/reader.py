@@ -32,9 +32,14 @@ class Stored(NamedTuple):
     has_state: bool
 
 
+def without_markup(name: str) -> str:
+    """For a model card, which is Markdown."""
+    return re.sub(r"[^\w.@+-]", "_", name)
+
+
 def quoted_name(path: str | Path) -> str:
-    """For a model card, which is public and is Markdown: no folders above it, and no markup."""
-    return "`" + re.sub(r"[^\w.@+-]", "_", Path(path).name) + "`"
+    """A model card is public, so it names no folders above this one."""
+    return f"`{without_markup(Path(path).name)}`"
 
 
 class Checkpoint:
@@ -63,8 +68,11 @@ class Checkpoint:
         tokens = f"{self.config.tokens_after(self.step):,} {'synthetic ' * bool(self.config.data.mock_data)}tokens"
         own = "It was then trained on" if self.origins else "It was pretrained from random weights on"
         training = self.config.training
-        taught = f", with the objective {training.objective} and the teacher {quoted_name(training.teacher or '')}"
-        return self.origins + [f"{own} {tokens} with primus-hybrid{taught * bool(training.teacher)}."] * bool(self.step)
+        taught = ""
+        if training.teacher:
+            objective = without_markup(training.objective)
+            taught = f", with the objective {objective} and the teacher {quoted_name(training.teacher)}"
+        return [*self.origins, f"{own} {tokens} with primus-hybrid{taught}."] if self.step else self.origins
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:

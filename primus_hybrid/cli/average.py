@@ -13,10 +13,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="+", metavar="RUN@STEP", help="of one model, from one run or several")
     parser.add_argument("--out", required=True, type=Path, metavar="RUN", help="a new folder")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result there")
+    parser.add_argument("--tokenizer", metavar="FOLDER", help="whose chat template to keep, where the runs' differ")
+    parser.add_argument("--allow-unrelated", action="store_true", help="average runs that never shared their weights")
 
 
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.convert.average import average
 
-    names, notes = average(args.checkpoints, args.out.expanduser(), args.overwrite)
+    out = args.out.expanduser()
+    names, notes = average(args.checkpoints, out, args.overwrite, args.tokenizer, args.allow_unrelated)
     print(f"Wrote {args.out}, the mean of {', '.join(names)}.", *(f"note: {note}" for note in notes), sep="\n")

@@ -163,6 +163,10 @@ def _refuse_other_options(args: argparse.Namespace, kind: str) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.out:
+        from primus_hybrid.bench.results import refuse_to_replace
+
+        refuse_to_replace(args.out)
     say = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
     kinds = {"replay": _replay, "counts": _counts, "time_to_loss": _time_to_loss}
     kind = next((name for name in kinds if getattr(args, name)), "matrix")

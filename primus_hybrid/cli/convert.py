@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import shlex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -47,4 +48,4 @@ def run(args: argparse.Namespace) -> None:
     if result.kind == REMOTE_CODE:
         print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
     if args.to == "checkpoint":
-        print(f"Train on from it with: load={result.out}")
+        print("Train on from it with:", shlex.quote(f"load={result.out}"))

@@ -44,6 +44,8 @@ def add_design(parser: argparse.ArgumentParser) -> None:
     add("--text-field", help="the field or column that holds the text; default: `text`, or the conversation")
     add("--tokenizer", help="for a source that has none: `bytes`, a Hugging Face name, or a folder")
     add("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
+    add("--trust-shards", action="store_true", help="read shards whose tokens look damaged, or made for another model")
+    add("--train-on-held-out", action="store_true", help="learn from text that is held out, or named as such")
     parser.set_defaults(**dataclasses.asdict(Request()))
 
 

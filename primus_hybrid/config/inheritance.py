@@ -1,5 +1,6 @@
 """What a launch takes over from the run that it resumes or branches from."""
 
+import shlex
 from pathlib import Path
 
 from primus_hybrid.config.changes import TEACHING, decides_losses, dotted, shown
@@ -35,7 +36,8 @@ def earlier_run(given: Resolver, resume: bool) -> Earlier | None:
         return None
     parent, steps = RunFolder.locate(branch)
     if not steps[0]:
-        raise UserError(f"branch={branch}: those are weights, and not a step of a run. Use load={parent} instead.")
+        load = shlex.quote(f"load={parent}")
+        raise UserError(f"branch={branch}: those are weights, and not a step of a run. Use {load} instead.")
     return Earlier(read_run_config(parent, steps[0] + 1), steps[0])
 
 

@@ -9,10 +9,11 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run.files import flush, flush_all, sha256_of
 from primus_hybrid.scratch import scratch_beside
 
 MARKER = ".primus-hybrid.json"
-"""In a folder that we wrote, it lists the files that we put there."""
+"""In a folder that we wrote, it lists the files that we put there, with their checksums."""
 _TOKENIZER = r"tokenizer(_config)?\.json"
 _UNMARKED = {
     "hf": (
@@ -42,6 +43,23 @@ def _own_files(folder: Path, kind: str, names: list[str]) -> set[str]:
     return {name for name in names if re.fullmatch("|".join((*always, *sometimes)), name)}
 
 
+def _edited_files(folder: Path, names: list[str]) -> list[str]:
+    """Those that have changed since the marker was written. One without checksums tells that by its own time."""
+    if MARKER not in names:
+        return []
+    marker, others = folder / MARKER, [name for name in names if name != MARKER]
+    checksums = json.loads(marker.read_bytes()).get("sha256")
+    if isinstance(checksums, dict):
+        return [name for name in others if sha256_of(folder / name) != checksums.get(name)]
+    return [name for name in others if (folder / name).stat().st_mtime > marker.stat().st_mtime]
+
+
+def _refuse_the_users_files(out: Path, names: list[str], what: str) -> None:
+    if names:
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        raise UserError(f"{out} {what}: {', '.join(names[:5])}{more}. Move them, or choose another --out.")
+
+
 def check_destination(out: Path, kind: str, overwrite: bool) -> None:
     """A slip in `--out` must not cost a trained run or anyone's files, even with `--overwrite`."""
     if kind == "gguf" and out.is_dir():
@@ -56,15 +74,35 @@ def check_destination(out: Path, kind: str, overwrite: bool) -> None:
     else:
         names = _files(out)
         is_ours = bool(own := _own_files(out, kind, names))
-        if own and (others := [name for name in names if name not in own]):
-            listed = ", ".join(others[:5]) + f" and {len(others) - 5} more" * (len(others) > 5)
-            raise UserError(
-                f"{out} also holds files that we did not write: {listed}. Move them, or choose another --out."
-            )
+        if own:
+            foreign = [name for name in names if name not in own]
+            _refuse_the_users_files(out, foreign, "also holds files that we did not write")
+        if own and overwrite:
+            _refuse_the_users_files(out, _edited_files(out, names), "holds files that have changed since we wrote them")
     if not is_ours:
         raise UserError(f"{out} exists and is not an earlier result of this kind ({kind}). Choose another --out.")
     if not overwrite:
         raise UserError(f"{out} exists. Choose another --out, or add --overwrite.")
+
+
+def _mark(folder: Path, kind: str) -> None:
+    names = _files(folder)
+    marker = {"kind": kind, "files": names, "sha256": {name: sha256_of(folder / name) for name in names}}
+    (folder / MARKER).write_text(json.dumps(marker, indent=1) + "\n")
+
+
+def _move_into_place(result: Path, destination: Path) -> None:
+    """An earlier result waits beside the draft, which is removed only once the new one would survive a power cut."""
+    earlier = result.with_name("replaced")
+    if destination.is_dir():
+        destination.rename(earlier)
+    try:
+        result.replace(destination)
+    except BaseException:
+        if earlier.exists():
+            earlier.rename(destination)
+        raise
+    flush(destination.parent)
 
 
 @contextlib.contextmanager
@@ -75,10 +113,9 @@ def drafting(out: Path, kind: str, overwrite: bool) -> Iterator[Path]:
         with scratch_beside(destination) as scratch:
             yield (result := Path(scratch, "result"))
             if result.is_dir():
-                (result / MARKER).write_text(json.dumps({"kind": kind, "files": _files(result)}, indent=1) + "\n")
+                _mark(result, kind)
+            flush_all(result)
             check_destination(out, kind, overwrite)  # Again, because writing may have taken an hour.
-            if destination.is_dir():
-                destination.rename(Path(scratch, "replaced"))
-            result.replace(destination)
+            _move_into_place(result, destination)
     except (OSError, SafetensorError) as error:
         raise RunError(f"Cannot write {out}: {error}. Free some space or choose another place.") from error

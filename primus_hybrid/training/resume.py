@@ -15,7 +15,7 @@ from primus_hybrid.training.schedule import scheduled_rate
 
 def _use_load(source: object) -> str:
     return (
-        f"To start a new run from its weights, give load={source} and another run_dir; "
+        f"To start a new run from its weights, give {shlex.quote(f'load={source}')} and another run_dir; "
         "to start afresh, another run_dir."
     )
 

@@ -3,8 +3,10 @@
 import dataclasses
 import hashlib
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -60,17 +62,25 @@ class Teacher:
         return model
 
 
+def tensor_digest(tensor: Tensor) -> str:
+    return hashlib.sha256(tensor.float().contiguous().numpy().data).hexdigest()
+
+
+def deciding_settings(model: ModelConfig) -> dict[str, Any]:
+    """A setting that a later release adds has its default in an older model, and so is not among them."""
+    defaults = vars(ModelConfig())
+    return {name: it for name, it in vars(model).items() if is_fixed(f"model.{name}") and it != defaults.get(name)}
+
+
 def _fingerprint(model: ModelConfig, read: Read, hosts: dist.ProcessGroup) -> str:
     """The ranks of each node share the work, and the nodes must agree."""
     ranks = Topology.of_this_rank().local_ranks
     node, place = divmod(hosts.rank(), ranks)
     share = list(ModelShape.from_model(model).tensors())[place::ranks]
-    own = {name: hashlib.sha256(read(name).float().contiguous().numpy().data).hexdigest() for name in share}
+    own = {name: tensor_digest(read(name)) for name in share}
     shares = from_all_ranks(own, hosts)[node * ranks : (node + 1) * ranks]
     digests = {name: digest for found in shares for name, digest in found.items()}
-    # A setting that a later release adds has its default here, and so changes nothing.
-    defaults = vars(ModelConfig())
-    settings = {name: it for name, it in vars(model).items() if is_fixed(f"model.{name}") and it != defaults.get(name)}
+    settings = deciding_settings(model)
     fingerprint = hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:16]
     require_the_same({"the teacher": fingerprint}, hosts, "Give every node the same teacher.")
     return fingerprint
@@ -108,7 +118,7 @@ def _refuse_another(config: Config, start: Start, fingerprint: str) -> None:
         )
         raise UserError(
             f"{start.checkpoint} was trained with another teacher: {cause}. Give that teacher, or "
-            f"load={start.checkpoint} and another run_dir to go on with this one."
+            f"{shlex.quote(f'load={start.checkpoint}')} and another run_dir to go on with this one."
         )
 
 

@@ -42,7 +42,7 @@ def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> tu
     device, shortest = join_ranks(Config(hardware=detected_hardware())), min(lengths)
     lines, copying, notes = list[Line](), list[Line](), list[str]()
     for length in sorted(set(lengths)):
-        samples, _ = text.open(tokenizer, length)
+        samples = text.to_judge(tokenizer, length)
         if (samples.num_tokens or 0) <= length:
             notes.append(f"The text is too short for a loss at {length:,} tokens.")
             continue

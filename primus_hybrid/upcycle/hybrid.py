@@ -77,7 +77,9 @@ def _probes(text: Samples, rows: tuple[int, int], tokenizer: Tokenizer, request:
 
 
 @torch.no_grad()
-def upcycle(name: str, data: str, out: Path, request: Request, overwrite: bool = False) -> Upcycled:
+def upcycle(
+    name: str, data: str, out: Path, request: Request, overwrite: bool = False, held_out: str | None = None
+) -> Upcycled:
     if request.seq_length < SHORTEST or request.samples < 1 or request.seed < 0:
         raise UserError(f"--seq-length is at least {SHORTEST}, --samples at least 1 and --seed at least 0.")
     check_destination(out, "checkpoint", overwrite)
@@ -85,7 +87,7 @@ def upcycle(name: str, data: str, out: Path, request: Request, overwrite: bool =
     if source.folder.resolve().is_relative_to(out.resolve()):
         raise UserError(f"--out {out} holds the source. Choose another place.")
     teacher, (design, count, notes) = source.weights, _checked_design(source, request)
-    text, said = Text(data, request.text_field, request.split).open(tokenizer, request.seq_length, request.seed)
+    text, said = Text(data, request, held_out).to_learn(tokenizer)
     scoring, reporting = (_probes(text, rows, tokenizer, request) for rows in (SCORED, REPORTED))
     if text.samples_per_pass < request.samples + reporting.of_text.any(1).sum():
         said.append(

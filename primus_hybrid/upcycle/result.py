@@ -25,6 +25,8 @@ class Request:
     text_field: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
+    trust_shards: bool = False
+    train_on_held_out: bool = False
 
     def design(self, teacher: ModelConfig) -> Design:
         return Design(teacher, self.mixer, self.attention, self.kv_rank, self.stock)

@@ -108,7 +108,13 @@ def test_a_bf16_run_reaches_every_gguf_type(tmp_path, cli):
 def test_the_recipe_scores_its_export(tmp_path):
     pytest.importorskip("lm_eval", reason="needs lm-eval: uv sync --group lm-eval")
     corpus = ROOT / "tests/data/format_1/corpus.jsonl"
-    words = [corpus, "--held-out", corpus, "--out", tmp_path, "train_iters=3", "seq_length=32", "hardware=cpu"]
+    out, mine = tmp_path / "${seed}", json.dumps({"id": 1, "text": "Words that are held out. " * 4}) + "\n"
+    (data := out / "data").mkdir(parents=True)
+    (data / "corpus.jsonl").write_bytes(corpus.read_bytes())
+    (held_out := data / "held_out.jsonl").write_text(mine)
+    words = [data, "--held-out", held_out, "--out", out, "train_iters=3", "seq_length=32", "hardware=cpu"]
     subprocess.run([sys.executable, ROOT / "recipes/corpus_to_model.py", *words], check=True)
-    scores = json.loads((tmp_path / "scores.json").read_text())
+    assert held_out.read_text() == mine
+    assert json.loads((data / "train.meta.json").read_text())["inputs"] == ["corpus.jsonl"]
+    scores = json.loads((out / "scores.json").read_text())
     assert 0 < scores["held_out"]["bits_per_byte,none"] < 9

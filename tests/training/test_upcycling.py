@@ -131,6 +131,39 @@ def test_the_recipe_refuses_before_it_calibrates(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_recipe_knows_its_inputs_by_content_and_spares_edits(tmp_path):
+    def write(name, word):
+        (data / name).write_text("".join(json.dumps({"text": f"{word} {n} " * 20}) + "\n" for n in range(12)))
+
+    (data := tmp_path / "data").mkdir()
+    write("a.jsonl", "learnt")
+    write("b.jsonl", "judged")
+    source, out = random_run(tmp_path / "teacher", *TEACHER), tmp_path / "${seed}"
+    words = [source, "--data", data, "--held-out", data / "b.jsonl", "--out", out, "--samples", 2, "--seq-length", 32]
+    words += ["--align-tokens", 32, "--distill-tokens", 0, "--distill-length", 32]
+    recipe(*words).ok
+    assert len(losses(out / "align")) == 1
+    # What is held out is no part of what was learnt, so only the edit stands in the way.
+    write("b.jsonl", "another")
+    (out / "hf/README.md").write_text("Mine.")
+    recipe(*words).refused("have changed since we wrote them: README.md")
+    write("a.jsonl", "changed")
+    recipe(*words).refused(f"the data {data}", "other content")
+    shutil.rmtree(source)
+    random_run(source, *TEACHER, "seed=1")
+    recipe(*words).refused(f"the source {source}@0", "other content")
+    (out / "recipe.json").write_text(json.dumps({"stages": {"calibrated": {"extra": 1}}}))
+    recipe(*words).refused("extra=1")
+
+
+def test_the_recipe_does_not_judge_on_text_that_it_learns_from(tmp_path):
+    (book := tmp_path / "book.txt").write_text("One long document. " * 100)
+    words = [random_run(tmp_path / "teacher", *TEACHER), "--data", book, "--out", tmp_path / "up"]
+    recipe(*words).refused("--held-out FILE", "--train-on-held-out")
+    recipe(*words, "--held-out", shutil.copy(book, tmp_path / "copy.txt")).refused("--train-on-held-out")
+
+
+@pytest.mark.slow
 def test_mla_survives_bf16_and_an_ordinary_rate(teacher, tmp_path):
     cli("upcycle", teacher, *DATA, "--keep", 3, "--attention", "mla", "--out", tmp_path / "mla").ok
     before = loss_of(tmp_path / "mla")

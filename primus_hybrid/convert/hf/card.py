@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from primus_hybrid.checkpoint.reader import without_markup
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.targets import REMOTE_CODE
@@ -42,7 +43,7 @@ library_name: transformers
 pipeline_tag: text-generation
 ---
 
-# {model.preset}
+# {without_markup(model.preset)}
 
 {" ".join([f"A language model of {trained:,} parameters ({layers} layers).", *history])}
 Its model type is `{model_type}`, and it needs transformers 5.27 or later.

@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.architectures.record import Fields
 from primus_hybrid.convert.hf.configs import config_class
+from primus_hybrid.convert.hf.numbers import MAX_BYTES, in_one_spelling, refuse_absurd_values, with_declared_floats
 from primus_hybrid.errors import UserError
 
 NO_LIMIT = (None, (0, math.inf), [0, math.inf])
@@ -38,7 +39,7 @@ _NATIVE_LAYER = (
 def read_json(path: Path) -> dict:
     try:
         return dict(json.loads(path.read_text(encoding="utf-8-sig")))
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RecursionError) as error:
         raise UserError(f"{path} is not a JSON object: {error}") from error
 
 
@@ -111,9 +112,12 @@ def _translated(fields: Fields) -> tuple[Fields, Fields]:
 def read_config_and_keys(folder: Path) -> tuple[Any, Fields]:
     """The config of the folder's language model, and the stated keys that its import has still to account for."""
     file = folder / "config.json"
-    require(read_json(file), _LOADING)
+    if file.stat().st_size > MAX_BYTES:
+        raise UserError(f"{file} is over the limit of {MAX_BYTES >> 20} MiB for a model's config.")
+    require(written := read_json(file), _LOADING)
+    refuse_absurd_values(written, file)
     try:
-        fields, others = _translated(PreTrainedConfig.get_config_dict(folder)[0])
+        fields, others = _translated(in_one_spelling(PreTrainedConfig.get_config_dict(folder)[0]))
         model_type = fields.get("model_type")
         if model_type not in ARCHITECTURES:
             known = ", ".join([*ARCHITECTURES, *_WRAPPERS])
@@ -123,7 +127,8 @@ def read_config_and_keys(folder: Path) -> tuple[Any, Fields]:
         stated = others | fields
         if ARCHITECTURES[model_type].classes is None:
             return SimpleNamespace(**fields), stated
-        config = config_class(model_type).from_dict(dict(fields))
+        kind = config_class(model_type)
+        config = kind.from_dict(with_declared_floats(fields, kind))
     except UserError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, OSError, StrictDataclassError) as error:

@@ -50,6 +50,8 @@ def model_settings(config: Any, stated: Fields, tensor_names: Collection[str]) -
         settings |= record.read(watched, tensor_names)
     except AttributeError as error:
         raise UserError(f"config.json lacks the field {error.name}.") from error
+    except ZeroDivisionError:
+        raise UserError("config.json has 0 for a size or a step that must be at least 1. Mend the file.") from None
     tied = record.ties and getattr(watched, "tie_word_embeddings", False)
     settings["untie_embeddings_and_output_weights"] = not tied
     settings.setdefault("preset", config.model_type)
