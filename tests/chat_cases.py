@@ -6,6 +6,9 @@ import re
 import numpy as np
 from tokenizer_cases import chat_tokenizer
 
+from primus_hybrid.data.chat import replies
+from primus_hybrid.data.chat.records import form_in, read_conversation
+
 _ON, _OFF = "{% generation %}", "{% endgeneration %}"
 _ASK = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 TEMPLATES = {
@@ -36,11 +39,6 @@ TEMPLATES = {
         f"{_ON}{{{{ m.content }}}}<|turn|>{_OFF}"
         "{% else %}{{ m.content }}<|turn|>{% endif %}{{ '\\n' }}{% endfor %}"
         "{{ '<assistant>' if add_generation_prompt else eos_token }}"
-    ),
-    "has no token to end a turn": (
-        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}"
-        f"{_ON}{{{{ m.content }}}}[END]{_OFF}"
-        "{% else %}{{ m.content }}{% endif %}{{ '\\n' }}{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
     ),
     "tools": (
         "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}"
@@ -90,6 +88,16 @@ def by_transformers(folder, records, template=TEMPLATES["chatml"]):
         for it in records
     )
     return [(it["input_ids"], it["assistant_masks"]) for it in encoded]
+
+
+def shown(record, template):
+    """Each document of a record, with the tokens that carry loss in [[ ]]."""
+    rendered = replies.render(read_conversation(record, form_in(record)), template)
+    documents = []
+    for ids, stretches in replies.encode(rendered, template):
+        texts = map(template.tokenizer.decode, np.split(ids, stretches.cumsum()[:-1]))
+        documents.append("".join(f"[[{text}]]" if at % 2 else text for at, text in enumerate(texts)))
+    return documents
 
 
 def documents_of(samples, first=0, count=None):

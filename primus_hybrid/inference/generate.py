@@ -39,13 +39,14 @@ class _Request:
 
 def _chat_request(tokenizer: Tokenizer, prompt: str, system: str | None) -> _Request:
     template = ChatTemplate(tokenizer)
-    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
+    messages = [{"role": "user", "content": prompt}]
+    if system is not None:
+        messages.insert(0, {"role": "system", "content": system})
     try:
-        ids = tokenizer.encode(render_prompt(messages, template))
+        ids = template.encode(render_prompt(messages, template))
     except BadRecord as cause:
         raise UserError(f"Cannot make the prompt: {cause}.") from None
-    turn = template.turn
-    return _Request(tokenizer, ids, template.stops, "" if turn.ends else turn.closing.strip() or turn.separator)
+    return _Request(tokenizer, ids, template.stops, template.turn.stop_text)
 
 
 class _Printer(transformers.generation.BaseStreamer):
@@ -55,7 +56,7 @@ class _Printer(transformers.generation.BaseStreamer):
         self._request, self._new, self._printed = request, list[int](), 0
         tokenizer = request.tokenizer
         shown = [token for token in request.ids if token not in (tokenizer.eod, *tokenizer.start)]
-        self._prompt = tokenizer.decode(shown) * shows_prompt
+        self._prompt = tokenizer.decode(shown) if shows_prompt else ""
 
     def put(self, value: torch.Tensor) -> None:
         # The prompt comes first, as a batch.

@@ -31,9 +31,10 @@ SYSTEM = {"role": "system", "content": "Say yes."}
 HARD = [
     {"messages": [SYSTEM, *turns("Say yes", "yes", "yes", "yes")]},
     {"messages": turns(" assistant\n", "  naïve 🙂 \n", "again", "<think>why</think>because")},
-    {"messages": turns("a", "<think>early</think>one", "b", "two<|turn|>three", "c", "", "unanswered")},
+    {"messages": turns("a", "one", "b", "two<|turn|>three", "c", "", "unanswered")},
     {"messages": turns("q7Zx0Kv9w", "q7Zx0Kv9w")},
 ]
+EARLY_THOUGHT = {"messages": turns("a", "<think>early</think>one", "b", "two")}
 CALL = {"type": "function", "function": {"name": "add", "arguments": {"x": 1}}}
 WITH_TOOLS = {
     "tools": [{"type": "function", "function": {"name": "add"}}],
@@ -66,10 +67,12 @@ def read(*words, **options):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_ids_and_masks_are_those_of_transformers(tmp_path, folder, name, tags):
     tokenizer_with(folder, tags(TEMPLATES[name]))
-    records = HARD + [WITH_TOOLS] * (name == "tools")
+    records = [*HARD, WITH_TOOLS] if name == "tools" else HARD
+    if name != "keeps the last thought alone":
+        records = [*records, EARLY_THOUGHT]
     samples, sources = opened(write_records(tmp_path / "a.jsonl", records))
     assert sorted(documents_of(samples)) == sorted(by_transformers(folder, records, TEMPLATES[name]))
-    assert bool(sources.warnings) == (name == "has no token to end a turn")
+    assert not sources.warnings
 
 
 FORMS = {
@@ -109,12 +112,14 @@ def test_a_table_adds_no_nulls_to_tools(folder):
 
 
 @pytest.mark.parametrize("name", ["both.jsonl", "both.parquet"])
-def test_text_beside_a_conversation_is_read_as_it_always_was(tmp_path, folder, name):
+def test_text_beside_a_conversation_is_read_only_by_choice(tmp_path, folder, name):
     records = [record | {"text": f"plain {at}"} for at, record in enumerate(numbered(3))]
     write_records(tmp_path / "both.jsonl", records)
     pq.write_table(pa.Table.from_pylist(records), "both.parquet")
     tokenizer = load_tokenizer("tokenizer")
-    (note,) = prepare([name], "both", tokenizer)["notes"]
+    with pytest.raises(UserError, match="Say which to read"):
+        prepare([name], "both", tokenizer, skip_bad_records=True)
+    (note,) = prepare([name], "both", tokenizer, text_field="text")["notes"]
     prepare([write_jsonl(tmp_path / "plain.jsonl", [it["text"] for it in records])], "plain", tokenizer)
     assert all(
         (tmp_path / f"both{end}").read_bytes() == (tmp_path / f"plain{end}").read_bytes() for end in (".bin", ".idx")
@@ -135,7 +140,7 @@ def test_what_the_template_does_not_write_is_named_and_weight_0_has_no_loss(tmp_
 
 
 BAD = {
-    "unknown role 'bot'": {"conversations": [{"from": "human", "value": "a"}, {"from": "bot", "value": "b"}]},
+    "unknown role 'judge'": {"conversations": [{"from": "human", "value": "a"}, {"from": "judge", "value": "b"}]},
     "no assistant reply": {"messages": turns("a")},
     "message 1 has no role": {"messages": ["a", "b"]},
     "message 2 has no content": {"messages": turns("a", None)},

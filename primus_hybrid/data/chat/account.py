@@ -26,8 +26,8 @@ def left_out(sidecar: dict) -> list[str]:
     notes = []
     if count := sidecar.get("beside_text"):
         notes.append(
-            f"Records that were read as plain text, so that their conversation (messages, conversations, or prompt and "
-            f"completion) is left out: {count:,}. To read that, give --text-field messages, or text_field=messages."
+            f"Records that were read as plain text, so that their conversation is left out: {count:,}. To read that, "
+            "give --text-field messages, or text_field=messages."
         )
     if fields := sidecar.get("fields_left_out"):
         named = some([f"{name} ({count:,})" for name, count in sorted(fields.items())], 20)
@@ -36,13 +36,14 @@ def left_out(sidecar: dict) -> list[str]:
 
 
 def endless_turns(tokenizer: Tokenizer) -> list[str]:
-    """A warning, or none."""
+    """A warning for data that an earlier release prepared with a template which is now refused, or none."""
     turn = ChatTemplate(tokenizer).turn
-    warning = (
-        f"The chat template ends a reply with {turn.closing!r}, which is no special token of {tokenizer.name}, so "
-        "other programs will not stop there. Let it end a reply with a special token, such as eos_token."
-    )
-    return [warning] * (not turn.ends)
+    if turn.ends:
+        return []
+    return [
+        f"The chat template ends a reply with {turn.stop_text!r}, which is no special token of {tokenizer.name}, so "
+        "other programs will not stop there. Let it end a reply with eos_token, and prepare the conversations again."
+    ]
 
 
 def check_template(shards: Iterable[Shard], tokenizer: Tokenizer) -> None:

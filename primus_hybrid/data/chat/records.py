@@ -1,25 +1,41 @@
 """The forms in which a record holds a conversation, read into the one that chat templates take."""
 
-import json
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from primus_hybrid.data.chat.messages import (
+    LOSS_FLAGS,
+    REASONING_KEYS,
+    Message,
+    decoded,
+    first_of,
+    has_known_role,
+    has_role,
+    objects,
+    read_message,
+    stated,
+    text_of,
+    truth,
+)
 from primus_hybrid.data.formats import BadRecord
 
-Message = dict[str, Any]
-
-FORMS = (("messages",), ("conversations",), ("prompt", "completion"))
-FOR_THE_TEMPLATE = ("tools", "documents", "chat_template_kwargs")
-FIELDS = (*(name for form in FORMS for name in form), "system", *FOR_THE_TEMPLATE)
-ROLES = {role: role for role in ("system", "user", "assistant", "tool", "developer", "ipython")}
-ROLES |= {"human": "user", "gpt": "assistant"}
-_SHAREGPT = {"from": "role", "value": "content"}
+LISTS = ("messages", "conversations", "conversation")
+PROMPTS = ("prompt", "instruction", "question", "query", "problem", "input")
+REPLIES = ("completion", "response", "output", "solution", "answer")
+CONTEXTS = ("context", "passage", "choices", "options")
+"""A prompt makes no sense without these, so they become part of it."""
+SYSTEMS = ("system", "system_prompt", "system_message")
+VARIABLES = ("tools", "functions", "documents", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
+FIELDS = (*LISTS, *PROMPTS, *REPLIES, *CONTEXTS, *SYSTEMS, "history", *VARIABLES)
+MOST_MESSAGES = 10_000
+_PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from)': ")
 
 
 @dataclass
 class Conversation:
-    messages: list[Message]
+    messages: list[Message] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
     """What the template is given beside the messages, such as `tools`."""
     replies: list[int] = field(default_factory=list)
@@ -27,75 +43,183 @@ class Conversation:
     left_out: set[str] = field(default_factory=set)
     """The record's fields that are no part of it."""
 
+    def add(self, written: list, has_loss: bool = True) -> None:
+        """Appends messages as a record writes them."""
+        if len(self.messages) + len(written) > MOST_MESSAGES:
+            raise BadRecord(f"it has more than the limit of {MOST_MESSAGES:,} messages. Split it")
+        for entry in written:
+            message, is_wanted = read_message(entry, f"message {len(self.messages) + 1}")
+            is_reply = message["role"] == "assistant"
+            if is_wanted and not is_reply:
+                self.left_out.add("loss outside replies")
+            self._append(message, is_reply and has_loss and is_wanted is not False)
+
+    def _append(self, message: Message, is_learnt: bool) -> None:
+        """Calls that directly follow a reply belong to it."""
+        last = len(self.messages) - 1
+        only_calls = stated(message).keys() == {"role", "tool_calls"}
+        follows_reply = last >= 0 and self.messages[last]["role"] == "assistant"
+        if only_calls and follows_reply and is_learnt == (last in self.replies[-1:]):
+            self.messages[last].setdefault("tool_calls", []).extend(message["tool_calls"])
+            return
+        if is_learnt:
+            self.replies.append(last + 1)
+        self.messages.append(message)
+
 
 def form_in(fields: Collection[str]) -> tuple[str, ...]:
-    """The fields that hold a conversation, or none."""
-    return next((form for form in FORMS if all(name in fields for name in form)), ())
+    """The field that holds a list of messages, or those of a prompt and its reply, or none."""
+    if listed := first_of(LISTS, fields):
+        return (listed,)
+    prompt, reply = first_of(PROMPTS, fields), first_of(REPLIES, fields)
+    return (prompt, reply) if prompt and reply else ()
 
 
-def _structured(record: dict, name: str, kind: type) -> Any:
-    """Tables often keep nested data as JSON text."""
-    value = record[name]
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise BadRecord(f"field '{name}' holds text, not a {kind.__name__}. Mend or remove that record") from None
+def _structured(value: Any, name: str, kind: type) -> Any:
+    value = decoded(value)
     if not isinstance(value, kind):
-        raise BadRecord(f"field '{name}' holds {type(value).__name__}, not a {kind.__name__}. Mend that record")
+        found = "text" if isinstance(value, str) else type(value).__name__
+        raise BadRecord(f"field '{name}' holds {found}, not a {kind.__name__}. Mend or remove that record")
     return value
 
 
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
-        found = "no content" if content is None else f"{type(content).__name__} as its content"
-        raise BadRecord(f"{where} has {found}. Give it text as 'content'")
-    for part in content:
-        kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-        if kind != "text" or not isinstance(part.get("text"), str):
-            raise BadRecord(f'{where} has a part of the type {kind}. Only {{"type": "text", "text": "..."}} is read')
-    return "".join(part["text"] for part in content)
+def _text(value: object, name: str) -> str:
+    if type(value) not in (str, int, float):
+        raise BadRecord(
+            f"field '{name}' holds {type(value).__name__}, not text. Write it out as the model is to see it"
+        )
+    return str(value)
 
 
-def _message(written: object, number: int) -> Message:
-    where = f"message {number}"
-    if not isinstance(written, dict) or not (written.get("role") or written.get("from")):
-        raise BadRecord(f'{where} has no role. Each must look like {{"role": "user", "content": "..."}}')
-    names = {} if written.get("role") else _SHAREGPT
-    message: Message = {names.get(key) or key: value for key, value in written.items() if value is not None}
-    if not isinstance(role := message["role"], str) or role not in ROLES:
-        raise BadRecord(f"{where} has the unknown role {role!r}. Rename it to one of {', '.join(ROLES)}")
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRecord(f"{where} has the weight {message['weight']!r}. Give 0 for no loss, or 1")
-    calls = message.get("tool_calls", [])
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-        raise BadRecord(f"the tool_calls of {where} are not a list of objects. Mend that record")
-    content = message.get("content", "" if calls else None)
-    return message | {"role": ROLES[role], "content": _text(content, where)}
+def _holds_messages(fields: dict, name: str) -> bool:
+    """Whether a prompt or a reply is a list of messages in the place of text."""
+    value = decoded(fields.get(name))
+    if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
+        raise BadRecord(f"field '{name}' holds messages in Python's notation. Save them as JSON")
+    return isinstance(value, list) and any(has_known_role(decoded(entry)) for entry in value)
 
 
-def _written_messages(record: dict, form: tuple[str, ...]) -> list:
-    if len(form) == 1:
-        return _structured(record, form[0], list)
-    written: list = []
-    for name, role in zip(form, ("user", "assistant"), strict=True):
-        is_text = isinstance(record[name], str)
-        written += [{"role": role, "content": record[name]}] if is_text else _structured(record, name, list)
-    return written
+def _take_question(fields: dict) -> Message:
+    """The prompt with all that belongs to it. A field that it already quotes is not written again."""
+    paragraphs: list[str] = []
+    for name in (*PROMPTS, *CONTEXTS):
+        text = _text(fields.pop(name, ""), name)
+        is_quoted = any(f"\n{text.strip()}\n" in f"\n{paragraph}\n" for paragraph in paragraphs)
+        if text.strip() and not is_quoted:
+            paragraphs.append(text)
+    return {"role": "user", "content": "\n\n".join(paragraphs)}
+
+
+def _take_answer(fields: dict, name: str) -> Message:
+    answer = {"role": "assistant", "content": _text(fields.pop(name, ""), name)}
+    return answer | {key: fields.pop(key) for key in (*REASONING_KEYS, "tool_calls") if key in fields}
+
+
+def _entry_as_messages(entry: Any) -> list:
+    """An entry of a list is a message, or an exchange: a pair of texts, or an object with a prompt and a reply."""
+    entry = decoded(entry)
+    if isinstance(entry, list) and len(entry) == 2:
+        return [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
+    if not isinstance(entry, dict) or has_role(entry) or len(form_in(entry)) != 2:
+        return [entry]
+    rest = stated(entry)
+    system = [{"role": "system", "content": rest.pop(name)} for name in SYSTEMS if name in rest]
+    question, answer = _take_question(rest), _take_answer(rest, form_in(entry)[1])
+    return [*system, question, rest | answer]
+
+
+def _take_list(fields: dict, name: str) -> list:
+    entries = _structured(fields.pop(name, []), name, list)
+    return [message for entry in entries for message in _entry_as_messages(entry)]
+
+
+def _take_exchange(conversation: Conversation, fields: dict, prompt: str, reply: str) -> None:
+    """Replies in a prompt are context, as in TRL."""
+    if prompt in LISTS or _holds_messages(fields, prompt):
+        conversation.add(_take_list(fields, prompt), has_loss=False)
+        _check_quoted(conversation, fields)
+    else:
+        conversation.add([_take_question(fields)])
+    conversation.add(_take_list(fields, reply) if _holds_messages(fields, reply) else [_take_answer(fields, reply)])
+
+
+def _ends_with_question(messages: list) -> bool:
+    return bool(messages) and read_message(messages[-1], f"message {len(messages)}")[0]["role"] != "assistant"
+
+
+def _take_turns(conversation: Conversation, fields: dict, form: tuple[str, ...]) -> None:
+    """Replies in a history are learnt, as in LLaMA-Factory."""
+    if len(form) == 2:
+        conversation.add(_take_list(fields, "history"))
+        _take_exchange(conversation, fields, *form)
+        return
+    reply = first_of(REPLIES, fields)
+    if reply and form[0] in LISTS and _ends_with_question(_take_list(dict(fields), form[0])):
+        _take_exchange(conversation, fields, form[0], reply)
+    else:
+        conversation.add(_take_list(fields, form[0]))
+
+
+def _check_quoted(conversation: Conversation, fields: dict) -> None:
+    """Nothing says which message of a prompt its context belongs to."""
+    for name in ("input", *CONTEXTS):
+        text = str(fields.get(name, "")).strip()
+        if text and not any(text in message["content"] for message in conversation.messages):
+            raise BadRecord(f"field '{name}' is in none of the prompt's messages. Put it into one, or remove it")
+
+
+def _take_system(conversation: Conversation, fields: dict) -> None:
+    name = first_of(SYSTEMS, fields)
+    if name and not any(message["role"] == "system" for message in conversation.messages):
+        conversation.messages.insert(0, {"role": "system", "content": text_of(fields.pop(name), f"field '{name}'")})
+        conversation.replies = [at + 1 for at in conversation.replies]
+
+
+def _tool(schema: dict) -> dict:
+    if "function" in schema:
+        return schema | {"function": _tool(_structured(schema["function"], "function", dict))}
+    return schema | {"parameters": decoded(schema["parameters"])} if "parameters" in schema else schema
+
+
+def _take_variables(fields: dict) -> dict[str, Any]:
+    variables = {name: fields.pop(name) for name in VARIABLES if name in fields}
+    variables |= _structured(variables.pop("chat_template_kwargs", {}), "chat_template_kwargs", dict)
+    tools, functions, documents = (
+        objects(variables.pop(name, None) or [], f"the {name}") for name in ("tools", "functions", "documents")
+    )
+    tools += [{"type": "function", "function": function} for function in functions]
+    variables |= stated({"tools": [_tool(schema) for schema in tools], "documents": documents})
+    if truth(variables.get("enable_thinking")) is not None:
+        variables["enable_thinking"] = truth(variables["enable_thinking"])
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _take_loss_flags(fields: dict) -> None:
+    """Of the record as a whole, as in KTO's data."""
+    for name in [name for name in LOSS_FLAGS if name in fields]:
+        value = decoded(fields[name])
+        if truth(value) == LOSS_FLAGS[name]:
+            raise BadRecord(
+                f"its {name} is {value!r}, which marks it as not to be learnt. Remove such records, or rename that "
+                "field if it means something else"
+            )
+        if isinstance(value, list) and name != "label":
+            raise BadRecord(f"field '{name}' holds a list. Give each reply that is not to be learnt a weight of 0")
+        if truth(value) is not None:
+            del fields[name]
 
 
 def read_conversation(record: dict, form: tuple[str, ...]) -> Conversation:
-    given = {name: value for name, value in record.items() if value is not None}
-    messages = [_message(it, number) for number, it in enumerate(_written_messages(given, form), start=1)]
-    used = {*form, *FOR_THE_TEMPLATE}
-    if given.get("system") and not any(message["role"] == "system" for message in messages):
-        messages.insert(0, {"role": "system", "content": _text(given["system"], "the field 'system'")})
-        used.add("system")
-    weights = [message.pop("weight", 1) for message in messages]
-    if not (replies := [at for at, message in enumerate(messages) if message["role"] == "assistant" and weights[at]]):
+    """Each step takes the fields that it reads out of a copy, so that those which remain can be named."""
+    fields, conversation = stated(record), Conversation()
+    if not all(name in fields for name in form):
+        # In a table of several forms, the cells of the others are empty.
+        form = form_in(fields) or form
+    _take_loss_flags(fields)
+    _take_turns(conversation, fields, form)
+    _take_system(conversation, fields)
+    if not conversation.replies:
         raise BadRecord("the conversation has no assistant reply to learn from. Mend or remove that record")
-    variables = {name: _structured(given, name, list) for name in ("tools", "documents") if given.get(name)}
-    if given.get("chat_template_kwargs"):
-        variables |= _structured(given, "chat_template_kwargs", dict)
-    return Conversation(messages, variables, replies, given.keys() - used)
+    conversation.variables = _take_variables(fields)
+    conversation.left_out |= fields.keys()
+    return conversation

@@ -1,159 +1,146 @@
-"""Where the assistant's replies lie in a filled-in template.
-
-A reply is not searched for by its text, which the template may trim or rewrite and which the prompt may hold too. Nor
-is the conversation rendered turn by turn, because templates write a turn differently once others follow it. It is
-rendered again whole, with a mark in the reply's place, and the reply is where the two texts differ.
-"""
+"""From a conversation to the ids of its documents, and to which of them carry loss."""
 
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import tokenizers
 
-from primus_hybrid.data.chat.records import Conversation, Message
-from primus_hybrid.data.chat.template import MARK, ChatTemplate
+from primus_hybrid.data.chat.adapting import adapted
+from primus_hybrid.data.chat.anchors import AnchoredMessages, split_thought
+from primus_hybrid.data.chat.documents import Document, Renderer, TooLong, write_documents
+from primus_hybrid.data.chat.messages import Message
+from primus_hybrid.data.chat.records import Conversation
+from primus_hybrid.data.chat.spans import Span
+from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.formats import BadRecord
+from primus_hybrid.errors import UserError
 
-
-class Reply(NamedTuple):
-    """In characters."""
-
-    begin: int
-    end: int
-    """Of its own text. The end of the turn lies between here and `limit`."""
-    limit: int
+_CHECKED_KEYS = {"role", "content", "reasoning_content", "tool_calls"}
+"""Writing the documents has shown that the template keeps these."""
 
 
 class Rendered(NamedTuple):
     text: str
-    replies: list[Reply]
+    replies: list[Span]
     left_out: set[str]
     """The fields that make no difference to the text."""
 
 
-def _agreement(first: str, second: str) -> int:
-    """The length of their common beginning. Comparing slices is far faster than a loop over characters."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
+def _without(name: str, fields: dict) -> dict:
+    return {key: value for key, value in fields.items() if key != name}
 
 
-def _with_marked_arguments(call: dict, mark: str) -> dict:
-    if isinstance(call.get("function"), dict):
-        return call | {"function": _with_marked_arguments(call["function"], mark)}
-    return call | {"arguments": json.dumps({"a": mark}) if isinstance(call.get("arguments"), str) else {"a": mark}}
+def _unused_fields(conversation: Conversation, render: Renderer) -> set[str]:
+    """Those without which the template writes the same text, and the same prompt for the last reply."""
+    messages, variables, last = conversation.messages, conversation.variables, conversation.replies[-1]
+    keys = {key for message in messages for key, value in message.items() if value} - _CHECKED_KEYS
+    if not keys and not variables:
+        return set()
+    text, prompt = render(messages, variables), render(messages[:last], variables, prompt=True)
 
-
-class _Variations:
-    """A conversation's text, and how it changes with the conversation."""
-
-    def __init__(self, conversation: Conversation, template: ChatTemplate) -> None:
-        self.messages, self.variables, self.template = conversation.messages, conversation.variables, template
-        self.opening = template.turn.opening
-        self.text, self.mark = template.render(self.messages, self.variables), MARK
-        while self.mark in self.text:
-            self.mark += "z"
-
-    def _around(self, at: int, message: Message, goes_on: int | None = None) -> list[str]:
-        """The text between the marks, with this message in the place of those from `at` to `goes_on`."""
-        messages = [*self.messages[:at], message, *self.messages[goes_on or at + 1 :]]
-        if len(parts := self.template.render(messages, self.variables).split(self.mark)) == 1:
-            raise BadRecord(
-                f"the chat template leaves out message {at + 1}, of the role {message['role']}. Give it another role, "
-                "or use another template"
-            )
-        return parts
-
-    def before_content(self, at: int) -> str:
-        return self._around(at, self.messages[at] | {"content": self.mark})[0]
-
-    def reply(self, at: int) -> Reply:
-        text, messages, plain = self.text, self.messages, {"role": "assistant", "content": self.mark}
-        # Results of tools may not follow a reply that called none.
-        asked = next((it for it in range(at + 1, len(messages)) if messages[it]["role"] == "user"), len(messages))
-        before, *_, after = self._around(at, plain, asked)
-        begin = _agreement(text, before.removesuffix(self.opening))
-        if calls := messages[at].get("tool_calls"):
-            marked = [*calls[:-1], _with_marked_arguments(calls[-1], self.mark)]
-            after = self._around(at, messages[at] | {"tool_calls": marked})[-1]
-        elif asked > at + 1:
-            after = self._around(at, plain)[-1]
-        end = max(len(text) - _agreement(text[::-1], after[::-1]), begin)
-        is_usual = at + 1 == len(messages) or (asked == at + 1 and not calls) or not messages[at + 1]["content"]
-        return Reply(begin, end, len(text) if is_usual else _agreement(text, self.before_content(at + 1)))
-
-    def _is_idle(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+    def is_same(messages: list[Message], variables: dict[str, Any]) -> bool:
         try:
-            return self.template.render(messages, variables) == self.text
+            return render(messages, variables) == text and render(messages[:last], variables, prompt=True) == prompt
+        except TooLong:
+            raise
         except BadRecord:
             return False
 
-    def idle_fields(self) -> set[str]:
-        def without(name: str, fields: dict) -> dict:
-            return {key: value for key, value in fields.items() if key != name}
-
-        messages, variables = self.messages, self.variables
-        keys = {key for message in messages for key, value in message.items() if value} - {"role", "content"}
-        idle = {key for key in keys if self._is_idle([without(key, it) for it in messages], variables)}
-        if "tool_calls" in idle:
-            raise BadRecord("the chat template does not write tool_calls. Use one that does, or remove that record")
-        if any(it.get("tool_calls") and it["content"] for it in messages):
-            unspoken = [it | {"content": ""} if it.get("tool_calls") else it for it in messages]
-            idle |= {"content beside tool_calls"} if self._is_idle(unspoken, variables) else set()
-        return idle | {name for name in variables if self._is_idle(messages, without(name, variables))}
+    unused = {key for key in keys if is_same([_without(key, message) for message in messages], variables)}
+    return unused | {name for name in variables if is_same(messages, _without(name, variables))}
 
 
-def _checked(conversation: Conversation, template: ChatTemplate) -> _Variations:
-    """Refuses a conversation of which the template would lose a message."""
-    variations = _Variations(conversation, template)
-    for at, message in enumerate(conversation.messages):
-        if message["role"] != "assistant" and message["content"].strip() not in variations.text:
-            variations.before_content(at)
-    if template.tokenizer.settings.get("sanitize_control_tokens"):
-        written = json.dumps([conversation.messages, conversation.variables], ensure_ascii=False)
-        if spelt := next((token for token in template.markup.values() if token in written), None):
-            raise BadRecord(f"it spells out {spelt}, which sanitize_control_tokens forbids. Mend that record")
-    return variations
+def _loses_context(conversation: Conversation, documents: list[Document]) -> bool:
+    """Whether the text beside the calls of a reply without loss is left out. That of another would be refused."""
+    replies = set(conversation.replies)
+    earlier = [it for at, it in enumerate(conversation.messages[: max(replies)]) if at not in replies]
+    texts = {split_thought(it)[1].strip() for it in earlier if "tool_calls" in it and it["content"]}
+    return any(text not in documents[-1].text for text in texts)
+
+
+def _check_spelt_tokens(conversation: Conversation, template: ChatTemplate) -> None:
+    """Once the template is filled in, a token in a message cannot be told from one of the template's own."""
+    tokenizer = template.tokenizer
+    if tokenizer.settings.get("sanitize_control_tokens"):
+        forbidden, reason = list(template.markup.values()), "sanitize_control_tokens forbids"
+    elif tokenizer.backend.encode_special_tokens:
+        added = template.backend.get_added_tokens_decoder().values()
+        forbidden, reason = [it.content for it in added if it.special], f"{tokenizer.name} keeps out of any text"
+    else:
+        return
+    written = json.dumps([conversation.messages, conversation.variables], ensure_ascii=False)
+    for token in forbidden:
+        if token in written:
+            raise BadRecord(f"it spells out the token {token}, which {reason}. Mend that record")
+
+
+def _check_turns_end(template: ChatTemplate) -> None:
+    if not template.turn.ends:
+        raise UserError(
+            f"The chat template of {template.tokenizer.name} follows a reply with {template.turn.stop_text!r} and with "
+            "no special token, so a model would never learn to stop. Let it write {{ eos_token }} after each reply."
+        )
 
 
 def render_prompt(messages: list[Message], template: ChatTemplate) -> str:
     """The text up to where the assistant is to begin."""
-    _checked(Conversation(messages), template)
+    _check_spelt_tokens(Conversation(messages), template)
+    anchored = AnchoredMessages(messages)
+    text = template.render(anchored.messages, prompt=True)
+    for at, parts in enumerate(anchored.parts):
+        if any(part.anchor not in text for part in parts):
+            raise BadRecord(f"the chat template leaves out message {at + 1}, of the role {messages[at]['role']}")
     return template.render(messages, prompt=True)
 
 
 def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]:
     """The documents that hold its replies."""
-    variations = _checked(conversation, template)
-    left_out = conversation.left_out | variations.idle_fields()
-    return [Rendered(variations.text, [variations.reply(at) for at in conversation.replies], left_out)]
+    _check_turns_end(template)
+    renderer = Renderer(template)
+    try:
+        _check_spelt_tokens(conversation, template)
+        conversation = adapted(conversation, template)
+        documents = write_documents(conversation, renderer)
+        unused = _unused_fields(conversation, renderer)
+    except RecursionError:
+        raise BadRecord("its data is nested too deeply. Mend or remove that record") from None
+    if "documents" in unused:
+        raise BadRecord("the chat template does not write its documents. Put them into a message, or remove them")
+    if _loses_context(conversation, documents):
+        unused.add("content beside tool_calls")
+    return [Rendered(text, replies, conversation.left_out | unused) for text, replies in documents]
 
 
-def _last_token(ids: list[int], ends: np.ndarray, reply: Reply, template: ChatTemplate, stops: list[int]) -> int:
-    """One past the token that ends this reply's turn. `ends` are where the tokens end in the text."""
-    first, last = np.searchsorted(ends, [reply.end, reply.limit], side="right").tolist()
-    if not template.turn.ends:
-        return int(np.searchsorted(ends, reply.end + len(template.turn.closing))) + 1
-    for wanted in (stops, template.markup):
-        if found := next((at + 1 for at in range(first, last) if ids[at] in wanted), None):
-            return found
-    return first
+def _stretches(encoding: tokenizers.Encoding, ids: np.ndarray, spans: list[Span], template: ChatTemplate) -> np.ndarray:
+    def place_of(token: int) -> Span:
+        return Span(*encoding.token_to_chars(token) or (0, 0))
+
+    def end_of(token: int) -> int:
+        return place_of(token).end
+
+    cuts, tokens = [0], range(len(ids))
+    for begin, end in spans:
+        first, last = bisect_right(tokens, begin, key=end_of), bisect_left(tokens, end, key=end_of)
+        # A token of the header may swallow the space with which a reply begins.
+        if first < last and ids[first] in template.markup and place_of(first).begin < begin:
+            first += 1
+        if last == len(ids) or ids[last] not in template.stops:
+            raise UserError(
+                f"The tokenizer {template.tokenizer.name} reads the token that ends a reply as plain text after some "
+                "words. In its tokenizer.json, set single_word and normalized to false for that token."
+            )
+        cuts += [max(first, cuts[-1], 1), last + 1]
+    return np.diff([*cuts, len(ids)])
 
 
 def encode(rendered: Sequence[Rendered], template: ChatTemplate) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each conversation its ids, and the lengths of its stretches: without loss, with loss, without, and so on."""
-    results, stops = [], template.stops
-    encodings = template.tokenizer.backend.encode_batch([it.text for it in rendered], add_special_tokens=False)
-    for conversation, encoding in zip(rendered, encodings, strict=True):
-        ids, (starts, ends), cuts = encoding.ids, np.array(encoding.offsets).T, [0]
-        for reply in conversation.replies:
-            first = int(np.searchsorted(ends, reply.begin, side="right"))
-            # A token of the header may swallow the space with which a reply begins.
-            first += first < len(ids) and ids[first] in template.markup and bool(starts[first] < reply.begin)
-            cuts += [max(first, 1), _last_token(ids, ends, reply, template, stops)]
-        edges = np.minimum(np.maximum.accumulate([*cuts, len(ids)]), len(ids))
-        results.append((np.array(ids, np.int32), np.diff(edges)))
+    """For each document its ids, and the lengths of its stretches: without loss, with loss, without, and so on."""
+    results = []
+    encodings = template.backend.encode_batch([it.text for it in rendered], add_special_tokens=False)
+    for document, encoding in zip(rendered, encodings, strict=True):
+        ids = np.array(encoding.ids, np.int32)
+        results.append((ids, _stretches(encoding, ids, document.replies, template)))
     return results

@@ -1,20 +1,21 @@
-"""A tokenizer's chat template, filled in by transformers, and what it shows about the shape of a turn."""
+"""A tokenizer's chat template, filled in by transformers."""
 
 import datetime
 import json
 import re
 from functools import cached_property
-from itertools import takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
-from primus_hybrid.data.chat.records import Message
+import tokenizers
+
+from primus_hybrid.data.chat.calls import CallShape, call_shapes
+from primus_hybrid.data.chat.messages import Message
+from primus_hybrid.data.chat.turns import Turn, probe_turn
 from primus_hybrid.data.formats import BadRecord
 from primus_hybrid.data.memo import digest
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 
-MARK = "q7Zx0Kv9w"
-"""Stands in for a message's text, to show where the template puts it."""
 HOW_TO_GET_ONE = (
     "Put a chat_template.jinja into a copy of its folder, and give that as tokenizer_model= or --tokenizer. Or take "
     "the tokenizer of the model's chat version, with `primus-cli convert MODEL --to checkpoint --tokenizer NAME`."
@@ -32,19 +33,6 @@ def tells_the_date(tokenizer: Tokenizer) -> bool:
 
 def today() -> str:
     return datetime.date.today().isoformat()
-
-
-class Turn(NamedTuple):
-    """What the template puts around an assistant's text."""
-
-    opening: str
-    """What follows the prompt for a reply and precedes the text, such as an empty think block. The model writes it."""
-    ends: list[int]
-    """The tokens that end a turn. Some templates end the last turn with one of its own."""
-    closing: str
-    """Where no token does: the text that ends a turn."""
-    separator: str
-    """All between a reply and the user's next message."""
 
 
 class ChatTemplate:
@@ -68,7 +56,8 @@ class ChatTemplate:
             name: it for name, it in settings.items() if name.endswith("_token") and isinstance(it, str)
         }
         self._tokens |= extra if isinstance(extra, dict) else {}
-        added = tokenizer.backend.get_added_tokens_decoder()
+        self.backend: tokenizers.Tokenizer = tokenizer.chat_backend()
+        added = self.backend.get_added_tokens_decoder()
         self.markup = {token: it.content for token, it in added.items() if it.content.strip()}
         """The tokens that are not part of the vocabulary proper."""
 
@@ -78,6 +67,8 @@ class ChatTemplate:
 
         variables = self._tokens | (variables or {})
         template = self._templates.get("tool_use" if "tools" in variables else "default", self._templates["default"])
+        # transformers offers reasoning under its two other names.
+        messages = [it | {"reasoning": it["reasoning_content"]} if "reasoning_content" in it else it for it in messages]
         try:
             texts = render_jinja_template([messages], chat_template=template, add_generation_prompt=prompt, **variables)
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -85,40 +76,36 @@ class ChatTemplate:
             raise BadRecord(f"the chat template refuses it ({cause}). Mend the messages, or the template") from None
         return texts[0][0]
 
+    def encode(self, text: str) -> list[int]:
+        """The ids of a filled-in template, with nothing added."""
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    @cached_property
+    def call_shapes(self) -> list[CallShape]:
+        return call_shapes(self.render)
+
     @cached_property
     def turn(self) -> Turn:
-        question, reply = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
         try:
-            prompt, last = self.render([question], prompt=True), self.render([question, reply])
-            inner = self.render([question, reply, {"role": "user", "content": MARK}, reply])
-            if MARK not in last or inner.count(MARK) < 2:
-                raise BadRecord("it does not write a reply's text. Mend it")
+            return probe_turn(self.render, self.backend, self.tokenizer.stops, self.call_shapes)
         except BadRecord as cause:
             raise UserError(
                 f"The tokenizer {self.tokenizer.name} cannot write a plain conversation: {cause}."
             ) from None
-        before, *_, after = last.split(MARK)
-        between = inner.split(MARK)[1]
-        tails = [self.tokenizer.encode(text) for text in (after, between)]
-        agreed = takewhile(lambda pair: pair[0] == pair[1], zip(*tails, strict=False))
-        shared = [token for token, _ in agreed if token in self.tokenizer.stops]
-        firsts = [token for tail in tails for token in [token for token in tail if token in self.markup][:1]]
-        ends_in_text = after.strip() and not self.markup.keys() & tails[0]
-        return Turn(
-            before[len(prompt) :] if before.startswith(prompt) else "",
-            [] if ends_in_text else shared[:1] or list(dict.fromkeys(firsts)),
-            after.rstrip() or after,
-            between.rstrip(),
-        )
 
-    @property
+    @cached_property
     def stops(self) -> list[int]:
-        """The ids that end a reply."""
+        """The ids that end a reply. The loss of each reply ends with one of them."""
         return list(dict.fromkeys([*self.turn.ends, *self.tokenizer.stops]))
 
+    @cached_property
+    def stop_pattern(self) -> re.Pattern[str]:
+        """Finds those tokens in a text."""
+        return re.compile("|".join(re.escape(self.markup[token]) for token in self.stops if token in self.markup))
+
     def stopping_tokenizer(self) -> Tokenizer:
-        """The same tokenizer, with the end of a turn among its stop tokens."""
-        tokenizer = self.tokenizer
+        """The tokenizer of a model that has learnt conversations. It stops where their replies end."""
+        tokenizer = self.tokenizer.for_chat()
         if set(self.stops) == set(tokenizer.stops):
             return tokenizer
         return tokenizer.with_settings({}, tokenizer.generation | {"eos_token_id": self.stops})

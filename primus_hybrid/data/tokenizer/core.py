@@ -19,6 +19,8 @@ FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
 """All that `Tokenizer.save` may write."""
 SAMPLE_TEXT = "It's 2048 now: the quick brown fox,  who'd naïvely jumped 1,234.5 m,\n\n\tsaid 你好 to the lazy dog."
 """Two implementations of one tokenizer are compared on this."""
+SPLIT_IN_PLAIN_TEXT = "split_special_tokens_in_plain_text"
+"""Our own `split_special_tokens`, which transformers does not apply to the tokens of a chat template."""
 
 Settings = dict[str, Any]
 
@@ -106,6 +108,18 @@ class Tokenizer:
         changed.settings, changed.generation = self.settings | settings, generation or self.generation
         return changed
 
+    def chat_backend(self) -> tokenizers.Tokenizer:
+        """The pipeline for a filled-in chat template, whose special tokens are never plain text."""
+        if not self.backend.encode_special_tokens:
+            return self.backend
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = False
+        return backend
+
+    def for_chat(self) -> Self:
+        """The same ids here, and files from which transformers builds the pipeline of `chat_backend`."""
+        return self.with_settings({SPLIT_IN_PLAIN_TEXT: True}) if self.backend.encode_special_tokens else self
+
     def without_start(self) -> "Tokenizer":
         if not self.start:
             return self
@@ -172,7 +186,7 @@ class Tokenizer:
             "tokenizer_class": GENERIC_CLASS,
             "eos_token": self.eod_token,
             "clean_up_tokenization_spaces": False,
-            "split_special_tokens": self.backend.encode_special_tokens,
+            "split_special_tokens": self.backend.encode_special_tokens and not self.settings.get(SPLIT_IN_PLAIN_TEXT),
         }
         documents = [usual | self.settings | fixed, *[self.generation] * bool(self.generation)]
         texts = [self.backend.to_str(), *(json.dumps(document, indent=2) + "\n" for document in documents)]

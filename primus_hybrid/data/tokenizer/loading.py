@@ -14,7 +14,7 @@ _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "*.tiktoken", "*.model")
 _FOR_A_CLASS = ("vocab.json", "vocab.txt", "tekken.json", "tokenization*.py")
 _DOWNLOADED = (
     *(*_VOCABULARIES, *_FOR_A_CLASS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
-    *("added_tokens.json", "*.jinja", "config.json", "generation_config.json"),
+    *("added_tokens.json", "*.jinja", "chat_template.json", "config.json", "generation_config.json"),
 )
 _USUAL_NAMES = ("spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja")
 

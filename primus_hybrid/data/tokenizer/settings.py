@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from primus_hybrid.data.tokenizer.core import GENERIC_CLASS, Settings, added_around, set_start
+from primus_hybrid.data.tokenizer.core import GENERIC_CLASS, SPLIT_IN_PLAIN_TEXT, Settings, added_around, set_start
 from primus_hybrid.errors import UserError
 
 GENERIC_CLASSES = (GENERIC_CLASS, "TokenizersBackend")
@@ -39,6 +39,8 @@ def read_settings(folder: Path) -> Settings:
             raise UserError(f"The tokenizer in {folder} has {role} {token!r}, which must be a token's text. Mend it.")
         if not token:
             settings.pop(role, None)
+    if not settings.get("chat_template"):
+        settings["chat_template"] = read_json(folder / "chat_template.json").get("chat_template")
     paths = {"default": folder / "chat_template.jinja"}
     paths |= {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if templates := {name: path.read_text("utf-8-sig") for name, path in paths.items() if path.exists()}:
@@ -92,7 +94,7 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str)
     _add_tokens(backend, settings, name)
     backend.no_truncation()
     backend.no_padding()
-    backend.encode_special_tokens = bool(settings.get("split_special_tokens"))
+    backend.encode_special_tokens = bool(settings.get("split_special_tokens") or settings.get(SPLIT_IN_PLAIN_TEXT))
     notes, start, bos = [], added_around(backend)[0], kept(settings).get("bos_token")
     if (wanted := settings.get("add_bos_token")) in (True, False) and wanted != bool(start) and bos:
         set_start(backend, [backend.get_vocab()[bos]] * wanted)
