@@ -75,8 +75,9 @@ def test_shards_without_the_start_token_are_noticed(folder, tmp_path):
     load_tokenizer(str(folder / "Chat-1")).without_start().save(tmp_path / "bare")
     cli("prepare", folder / "c.jsonl", "--out", "c", "--tokenizer", "bare", cwd=tmp_path).ok
     (tmp_path / "c.meta.json").unlink()
-    loaded = train("loaded", f"load={folder / 'run'}", "train_data_path=c", "train_iters=1", cwd=tmp_path).ok
-    assert "warning: The documents of c do not begin with <|start|>" in loaded.out
+    words = ["loaded", f"load={folder / 'run'}", "train_data_path=c", "train_iters=1"]
+    train(*words, cwd=tmp_path).refused("The documents of c do not begin with <|start|>", "trust_shards=true")
+    train(*words, "trust_shards=true", cwd=tmp_path).ok
     new = train(
         "new", *TINY, "train_data_path=c", f"tokenizer_model={folder / 'Chat-1'}", "seq_length=800", cwd=tmp_path
     )

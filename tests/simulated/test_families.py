@@ -110,7 +110,14 @@ def test_on_hopper_with_an_older_triton_only_mamba2_needs_the_workaround():
 
 
 def test_validation_runs(tmp_path):
-    words = ["mock_data=false", "valid_data_path=builtin:pydoc", "train_iters=2", "eval_interval=1", "eval_iters=1"]
+    words = [
+        "mock_data=false",
+        "valid_data_path=builtin:pydoc",
+        "train_on_held_out=true",
+        "train_iters=2",
+        "eval_interval=1",
+        "eval_iters=1",
+    ]
     two_steps(*TINY, *words, f"run_dir={tmp_path}").assert_sound()
     assert "val_loss" in (tmp_path / "metrics.jsonl").read_text()
 

@@ -17,7 +17,7 @@ from support import Command, cli, free_port, losses, plant, records, train, trai
 from primus_hybrid.run import MetricsFile
 
 SMALL = ["hybrid_layer_pattern=K-", "hidden_size=32", "train_iters=6", "save_interval=2"]
-VALIDATED = [*SMALL, "valid_data_path=builtin:pydoc", "eval_interval=2", "eval_iters=3"]
+VALIDATED = [*SMALL, "valid_data_path=builtin:pydoc", "train_on_held_out=true", "eval_interval=2", "eval_iters=3"]
 
 
 @pytest.fixture(scope="module")
@@ -175,6 +175,7 @@ def test_a_bad_token_saves_the_good_steps_and_can_be_passed(tmp_path):
     (tmp_path / "text.txt").write_text("some words " * 70)
     cli("prepare", "text.txt", "--out", "text", "--tokenizer", "bytes", cwd=tmp_path).ok
     np.memmap(tmp_path / "text.bin", np.uint16, "r+")[200] = 999
+    (tmp_path / "text.crc32").unlink()  # As for shards of another tool, which have no checksums.
     words, options = (
         [*SMALL, "train_data_path=text", "save_interval=100", "--nproc=2"],
         {"cwd": tmp_path, "prepare": probe_nothing},

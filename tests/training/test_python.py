@@ -149,7 +149,10 @@ class Nothing(ph.Objective):
 
 def without_tokens(run):
     with pytest.raises(ph.RunError, match="every token was masked"):
-        ph.train(config(run, "valid_data_path=builtin:pydoc", "eval_interval=1", "eval_iters=1"), objective=Nothing())
+        ph.train(
+            config(run, "valid_data_path=builtin:pydoc", "train_on_held_out=true", "eval_interval=1", "eval_iters=1"),
+            objective=Nothing(),
+        )
 
 
 def test_a_step_without_a_token_to_learn_from_has_no_loss(tmp_path):

@@ -33,7 +33,7 @@ def whole(tmp_path_factory):
 
 def test_a_run_says_what_it_does_and_leaves_a_whole_folder(tmp_path, corpus):
     run = tmp_path / "a run"
-    data = [f"train_data_path={corpus}", f"valid_data_path={corpus}"]
+    data = [f"train_data_path={corpus}", f"valid_data_path={corpus}", "train_on_held_out=true"]
     result = train(run, *data, "train_iters=7", "eval_interval=3", "eval_iters=2", "tensorboard=true").ok
     assert result.err == ""
     for words in (

@@ -14,7 +14,15 @@ from primus_hybrid.checkpoint import open_checkpoint
 
 TINY = ["model=ling_tiny", "hybrid_layer_pattern=K-+E", "hidden_size=32", "ffn_hidden_size=32", "num_experts=8"]
 TINY += ["moe_router_num_groups=1", "moe_router_group_topk=1", "lr=1e-3"]
-PARENT = [*TINY, "train_iters=8", "save_interval=2", "valid_data_path=builtin:pydoc", "eval_interval=4", "eval_iters=2"]
+PARENT = [
+    *TINY,
+    "train_iters=8",
+    "save_interval=2",
+    "valid_data_path=builtin:pydoc",
+    "train_on_held_out=true",
+    "eval_interval=4",
+    "eval_iters=2",
+]
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +66,14 @@ def test_a_branch_in_another_layout(parent, tmp_path, layout):
 
 def test_a_branch_at_another_batch_skips_and_repeats_no_sample(tmp_path):
     """At a rate of 0, a step's loss is the mean of its samples' own, which a run with batches of one gives."""
-    still = ["hybrid_layer_pattern=K-", "hidden_size=32", "lr=0", "micro_batch_size=1", "valid_data_path=builtin:pydoc"]
+    still = [
+        "hybrid_layer_pattern=K-",
+        "hidden_size=32",
+        "lr=0",
+        "micro_batch_size=1",
+        "valid_data_path=builtin:pydoc",
+        "train_on_held_out=true",
+    ]
     train(tmp_path / "single", *still, "global_batch_size=1", "train_iters=28").ok
     train(tmp_path / "a", *still, "train_iters=3", "save_interval=1", "eval_iters=2").ok
     branch(tmp_path / "a", 2, tmp_path / "b", "global_batch_size=6", "train_iters=4", "--nproc=2").ok

@@ -57,7 +57,7 @@ def first_documents(run):
 
 def on_texts(folder):
     (data := folder / "texts.jsonl").write_text("".join(f'{{"text": "{text}"}}\n' for text in TEXTS * 4))
-    return [f"train_data_path={data}", f"valid_data_path={data}", "train_iters=1", "lr=0"]
+    return [f"train_data_path={data}", f"valid_data_path={data}", "train_on_held_out=true", "train_iters=1", "lr=0"]
 
 
 @torch.no_grad()
