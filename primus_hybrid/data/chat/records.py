@@ -1,5 +1,6 @@
 """The forms in which a record holds a conversation, read into the one that chat templates take."""
 
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -28,7 +29,7 @@ CONTEXTS = ("context", "passage", "choices", "options")
 """A prompt makes no sense without these, so they become part of it."""
 SYSTEMS = ("system", "system_prompt", "system_message")
 VARIABLES = ("tools", "functions", "documents", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
-FIELDS = (*LISTS, *PROMPTS, *REPLIES, *CONTEXTS, *SYSTEMS, "history", *VARIABLES)
+FIELDS = (*LISTS, *PROMPTS, *REPLIES, *CONTEXTS, *SYSTEMS, "history", *VARIABLES, *REASONING_KEYS, *LOSS_FLAGS)
 MOST_MESSAGES = 10_000
 _PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from)': ")
 
@@ -84,6 +85,8 @@ def _structured(value: Any, name: str, kind: type) -> Any:
 
 
 def _text(value: object, name: str) -> str:
+    if isinstance(value, float) and math.isnan(value):
+        raise BadRecord(f"field '{name}' holds NaN, not text. Write a missing value as null")
     if type(value) not in (str, int, float):
         raise BadRecord(
             f"field '{name}' holds {type(value).__name__}, not text. Write it out as the model is to see it"
@@ -209,9 +212,19 @@ def _take_loss_flags(fields: dict) -> None:
             del fields[name]
 
 
+def _with_usual_names(fields: dict) -> dict:
+    """A known field counts in any case, so that a `Context` or a `Label` is not lost."""
+    renamed = dict(fields)
+    for name in fields:
+        usual = name.strip().lower()
+        if usual in FIELDS and usual not in renamed:
+            renamed[usual] = renamed.pop(name)
+    return renamed
+
+
 def read_conversation(record: dict, form: tuple[str, ...]) -> Conversation:
     """Each step takes the fields that it reads out of a copy, so that those which remain can be named."""
-    fields, conversation = stated(record), Conversation()
+    fields, conversation = _with_usual_names(stated(record)), Conversation()
     if not all(name in fields for name in form):
         # In a table of several forms, the cells of the others are empty.
         form = form_in(fields) or form
