@@ -174,6 +174,15 @@ def test_a_header_that_only_the_prompt_has_is_used():
     ]
 
 
+def test_a_greeting_is_learnt_if_the_template_has_a_prompt_for_it():
+    messages, rest = [reply("Hi"), user(), reply()], "<user>Q<eot><assistant>[[A<eot>]]"
+    assert show(written(), *messages) == [f"<assistant>[[Hi<eot>]]{rest}"]
+    needs_a_message = "{{ 'S' if messages[0].role != 'system' }}" + written()
+    assert show(needs_a_message, *messages) == [f"S<assistant>Hi<eot>{rest}"]
+    (rendered,) = replies.render(read_conversation({"messages": messages}, ("messages",)), template_of(needs_a_message))
+    assert rendered.left_out == {"loss before the first question"}
+
+
 LOSSES = {
     "leaves out the text": (written("{{ m.content if not m.tool_calls }}"), calling(content="Let me see")),
     "leaves out the reasoning": (written("{{ m.thinking if m.tool_calls }}{{ m.content }}"), reply(thinking="a")),

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +62,26 @@ def _loses_context(conversation: Conversation, documents: list[Document]) -> boo
     return any(text not in documents[-1].text for text in texts)
 
 
+def _has_prompt(conversation: Conversation, at: int, render: Renderer) -> bool:
+    messages, variables = conversation.messages, conversation.variables
+    try:
+        return render(messages, variables).startswith(render(messages[:at], variables, prompt=True))
+    except TooLong:
+        raise
+    except BadRecord:
+        return False
+
+
+def _without_unprompted(conversation: Conversation, render: Renderer) -> Conversation:
+    """Many templates have no generation prompt for a greeting before the first question. It is then only context."""
+    roles = [message["role"] for message in conversation.messages]
+    asked = roles.index("user") if "user" in roles else 0
+    prompted = [at for at in conversation.replies if at >= asked or _has_prompt(conversation, at, render)]
+    if not prompted or prompted == conversation.replies:
+        return conversation
+    return replace(conversation, replies=prompted, left_out={*conversation.left_out, "loss before the first question"})
+
+
 def _check_spelt_tokens(conversation: Conversation, template: ChatTemplate) -> None:
     """Once the template is filled in, a token in a message cannot be told from one of the template's own."""
     tokenizer = template.tokenizer
@@ -102,7 +123,7 @@ def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]
     renderer = Renderer(template)
     try:
         _check_spelt_tokens(conversation, template)
-        conversation = adapted(conversation, template)
+        conversation = _without_unprompted(adapted(conversation, template), renderer)
         documents = write_documents(conversation, renderer)
         unused = _unused_fields(conversation, renderer)
     except RecursionError:
