@@ -29,6 +29,8 @@ _METADATA = re.compile(r"(state|dataset_(infos?|dict)|tokenizer(_config)?|specia
 _DESCRIBES, _UNKNOWN, _BESIDE = "about the data", "of no known format", "beside files of another kind"
 MOST_HELD_OUT = 0.9
 """The largest share of a folder that may be held out by name where no file is named as a training split."""
+MOST_UNREAD_CSV = 10
+"""CSV files that have so many times the bytes of the data beside them do not merely describe it."""
 
 
 class Entry(NamedTuple):
@@ -215,12 +217,17 @@ class _Sorter:
             reason = f"the {split} split" if split else "not of the validation split"
             self.leave_out(reason, lambda entry: splits[entry] == split)  # noqa: B023
 
+    def _is_mostly_unread(self) -> bool:
+        read = _bytes(self.entries)
+        tables = [entry for entry in self.unread if entry.kind == "csv"]
+        return _bytes(self.unread) > max(read, 2**20) or _bytes(tables) > MOST_UNREAD_CSV * read
+
     def checked(self) -> list[Entry]:
         if not self.entries:
             seen = [path for paths in self.listing.left_out.values() for path in paths]
             found = f" It holds {some(seen, 3)}." * bool(seen)
             raise UserError(f"{self.name} holds no corpus files.{found} Known endings: {KNOWN_ENDINGS}.")
-        if self.unread and _bytes(self.unread) > max(_bytes(self.entries), 2**20):
+        if self.unread and self._is_mostly_unread():
             largest = max(self.unread, key=lambda entry: _bytes([entry]))
             raise UserError(
                 f"Most of {self.name} would be left out, such as {_files_of(largest)[0]}. Name the files to read "

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,8 @@ _SPLIT_WORDS = frozenset("|".join(_SPLITS.values()).split("|"))
 _ALSO_TOPICS = frozenset({"dev", "testing", "evaluation", "training"})
 """As in `web-dev` and `dog-training`."""
 _FILLERS = frozenset({"split", "set", "data", "dataset", "part", "shard", "chunk", "of", "text", "document", "v"})
+_HASHED_SHARD = re.compile(r"-\d+-of-\d+-[0-9a-f]+$")
+"""The end of a name such as `test-00000-of-00001-2a1df75c`, which older versions of `push_to_hub` wrote."""
 
 
 def split_of(name: str) -> str | None:
@@ -34,7 +37,8 @@ def split_of(name: str) -> str | None:
 
 def _words(part: str) -> tuple[str, ...]:
     """Those of one folder's or file's name that tell it from others."""
-    return tuple(word for word in re.findall(r"[^\W\d_]+", without_ending(part).lower()) if word not in _FILLERS)
+    stem = _HASHED_SHARD.sub("", without_ending(part).lower())
+    return tuple(word for word in re.findall(r"[^\W\d_]+", stem) if word not in _FILLERS)
 
 
 def _without_split_words(words: tuple[str, ...]) -> tuple[str, ...]:
@@ -49,13 +53,14 @@ def _names_a_split(name: str, twins: set[tuple[str, ...]]) -> bool:
         if rest == words:
             continue
         ends_the_name = words[-1] in _SPLIT_WORDS - _ALSO_TOPICS and not is_one_document
-        if not rest or rest in twins or ends_the_name:
+        is_training = "train" in (words[0], words[-1])
+        if not rest or rest in twins or ends_the_name or is_training:
             return True
     return False
 
 
-def splits_of(names: Sequence[str]) -> list[str | None]:
-    """The splits of files that lie together. Where none is named as a training split, a word may be a mere topic."""
+def _splits_side_by_side(names: Sequence[str]) -> list[str | None]:
+    """Where no file is named as a training split, a split's word may be a mere topic."""
     splits = [split_of(name) for name in names]
     if not any(splits):
         return splits
@@ -67,6 +72,30 @@ def splits_of(names: Sequence[str]) -> list[str | None]:
     twins = held_out & others
     named = [split if _names_a_split(name, twins) else None for name, split in zip(names, splits, strict=True)]
     return splits if "train" in named else named
+
+
+def _training_folder(name: str) -> str:
+    """The path up to the first folder that is named as a training split, with its slash. Empty if there is none."""
+    folder = ""
+    for part in name.split("/")[:-1]:
+        folder += f"{part}/"
+        if split_of(folder) == "train":
+            return folder
+    return ""
+
+
+def splits_of(names: Sequence[str]) -> list[str | None]:
+    """The split of each of the files that lie together. A training folder gives the files that it would give alone."""
+    splits = dict(zip(names, _splits_side_by_side(names), strict=True))
+    by_folder: dict[str, list[str]] = defaultdict(list)
+    for name in names:
+        if folder := _training_folder(name):
+            by_folder[folder].append(name.removeprefix(folder))
+    for folder, inner_names in by_folder.items():
+        for name, split in zip(inner_names, splits_of(inner_names), strict=True):
+            if split is None and splits[folder + name] in HELD_OUT:
+                splits[folder + name] = "train"
+    return [splits[name] for name in names]
 
 
 def named_beside_training(names: Sequence[str | Path]) -> list[Doubt]:

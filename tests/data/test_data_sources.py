@@ -82,6 +82,12 @@ def read(*words, purpose="train", share=0, **options):
         ("0.jsonl 1.jsonl", "c4-val.0.json.gz eval_set.jsonl"),
         ("wiki.txt", "wiki.valid.txt wiki_dev.txt"),
         ("news_train.jsonl", "web-dev.jsonl"),
+        ("train-00000-of-00001-2a1df75c.parquet", "validation-00000-of-00001-134b8fd0.parquet"),
+        ("0.parquet", "test-00000-of-00001-a8f3c9e1.parquet"),
+        ("train_big.jsonl", "test_de.jsonl val_small.jsonl"),
+        ("plays_train.txt", "sonnets_val.txt"),
+        ("train/cooking.jsonl train/dev-tools/0.jsonl train/web-dev.jsonl", "test/0.jsonl train/val.jsonl"),
+        ("training_data/train_big.jsonl", "training_data/val_small.jsonl"),
         ("a.csv b.tsv", "README.md"),
         ("a.txt", "metadata.csv"),
     ],
@@ -203,6 +209,13 @@ def test_a_folder_that_is_nearly_all_held_out_by_name_is_doubted(tmp_path):
     assert "topics/dev/0.jsonl" in doubt.finding
     write(tmp_path, "topics/train.jsonl")
     assert not Sources(["topics"], "train").doubts
+
+
+def test_a_note_beside_a_table_is_not_taken_for_the_corpus(tmp_path):
+    write(tmp_path, "sheets/notes.txt")
+    (tmp_path / "sheets/data.csv").write_text("text\n" + "A row of the corpus.\n" * 50)
+    with pytest.raises(UserError, match=r"Most of sheets would be left out, such as sheets/data\.csv"):
+        read("sheets")
 
 
 def test_listing_text_beside_its_shards_looks_at_each_file_a_few_times(tmp_path):
