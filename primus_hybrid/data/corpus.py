@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from primus_hybrid.data import tables
 from primus_hybrid.data.chat import replies
-from primus_hybrid.data.chat.records import FIELDS, form_in, read_conversation
+from primus_hybrid.data.chat.records import FIELDS, form_in, holds_messages, read_conversation
 from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import BadRecord, compression, decompressed, file_format
@@ -250,16 +250,23 @@ class Reader:
     def _suffice(self, fields: list[str]) -> bool:
         return self.field in fields or bool(form_in(fields))
 
+    def _holds_a_list(self, record: dict) -> bool:
+        """Whether the chosen field holds messages. As JSON text, they count only in a field other than `text`."""
+        value = record.get(self.field)
+        if isinstance(value, str):
+            return self.field != TEXT_FIELD and holds_messages(record, self.field)
+        return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
     def _document(self, record: object) -> list[Piece]:
         """Nothing for a blank one."""
         if not isinstance(record, dict):
             raise BadRecord(f'not a JSON object. Each record must look like {{"{self.field}": "..."}}')
         value = record.get(self.field)
         absent = (None, "") if value else (None,)  # A table gives a row of plain text empty cells.
-        form = form_in([name for name in FIELDS if record.get(name) not in absent])
-        if isinstance(value, list) and value and isinstance(value[0], dict) and self.field not in form:
-            form = (self.field,)
-        if form and (not isinstance(value, str) or form == (self.field,)):
+        form = form_in([name for name, cell in record.items() if cell not in absent])
+        if self._holds_a_list(record) and self.field not in form:
+            return self._conversation(record, (self.field,))
+        if form and (not isinstance(value, str) or form == (self.field.lower(),)):
             return self._conversation(record, form)
         if form and not self._is_chosen:
             if not str(value).strip():

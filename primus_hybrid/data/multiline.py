@@ -69,9 +69,11 @@ def _lines(text: IO[str], most_chars: int) -> Iterator[str]:
 
 
 def _column_names(cells: list[str], known: Sequence[str]) -> list[str]:
-    """A spreadsheet's `Text` is our `text`."""
-    names, spellings = [cell.strip() for cell in cells], {name.lower(): name for name in known}
-    return [name if spellings.get(name.lower(), name) in names else spellings[name.lower()] for name in names]
+    """A spreadsheet's `Text` is our `text`, unless another column is spelt so. The first known spelling counts."""
+    names = [cell.strip() for cell in cells]
+    spellings = {name.lower(): name for name in reversed(known)}
+    usual_names = [spellings.get(name.lower(), name) for name in names]
+    return [name if usual in names else usual for name, usual in zip(names, usual_names, strict=True)]
 
 
 def csv_records(

@@ -313,3 +313,22 @@ def test_the_judge_of_templates_finds_nothing_wrong(tmp_path):
     done = subprocess.run([sys.executable, tool, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"three turns {len(TEMPLATES)} 0 0" in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_call_keeps_its_arguments_under_any_of_their_names(key):
+    template = written(arguments="{{ call.function | tojson }}")
+    for call in ({"name": "f", key: {"x": 1}}, {"function": {"name": "f", key: {"x": 1}}}):
+        assert show(template, user(), reply("", tool_calls=[call])) == [
+            '<user>Q<eot><assistant>[[<call>f{"name": "f", "arguments": {"x": 1}}</call><eot>]]'
+        ]
+
+
+def test_calls_that_would_be_learnt_empty_are_refused():
+    with pytest.raises(BadRecord, match="has 'city' and no 'arguments'"):
+        show(written(), user(), reply("", tool_calls=[{"name": "f", "city": "Oslo"}]))
+    messages = user(), reply(None, function_calls="f(x=1)")
+    with pytest.raises(BadRecord, match="does not write its function_calls"):
+        show(written(), *messages)
+    writes_them = written(reply="{{ m.content }}{{ m.function_calls }}")
+    assert show(writes_them, *messages) == ["<user>Q<eot><assistant>[[f(x=1)<eot>]]"]

@@ -32,6 +32,8 @@ FORMS = {
     ),
     "Dolly": ({"instruction": "Who?", "context": "Ann did.", "response": "Ann"}, turns("Who?\n\nAnn did.", "Ann")),
     "capitals": ({"question": "Q", "Context": "C", "answer": "A", "LABEL": "true"}, turns("Q\n\nC", "A")),
+    "a pair in capitals": ({"Instruction": "Q", "Output": "A"}, turns("Q", "A")),
+    "exchanges in capitals": ({"conversation": [{"Input": "Q", "Output": "A"}]}, turns("Q", "A")),
     "OpenOrca": ({"system_prompt": "S", "question": "Q", "response": "A"}, [SYSTEM, *turns("Q", "A")]),
     "prompt and response": ({"prompt": "Q", "response": "A"}, turns("Q", "A")),
     "a number as the answer": ({"question": "Q", "answer": 0}, turns("Q", "0")),
@@ -70,6 +72,13 @@ def test_other_fields_are_named():
     assert read(record).left_out == {"answer", "label", "system_prompt"}
     messages = [{"role": "user", "content": "Q", "train": True}, {"role": "assistant", "content": "A"}]
     assert read({"messages": messages}).left_out == {"loss outside replies"}
+
+
+@pytest.mark.parametrize("mode", ["on", "off", "High", True])
+def test_a_mode_of_reasoning_is_not_learnt_as_a_thought(mode):
+    conversation = read({"input": turns("Q"), "output": "A", "reasoning": mode})
+    assert (conversation.messages, conversation.left_out) == (turns("Q", "A"), {"reasoning"})
+    assert read({"input": "Q", "output": "A", "reasoning": "On we go"}).messages[1]["reasoning_content"] == "On we go"
 
 
 def test_calls_and_their_results_may_be_roles():
@@ -138,6 +147,9 @@ BAD = {
     "'input' holds NaN": {"instruction": "Q", "input": float("nan"), "output": "A"},
     "Python's notation": {"prompt": str(turns("Q")), "completion": "A"},
     "not a list of JSON objects": share_gpt(("human", "Q"), ("function_call", "f(1)")),
+    "a part that is a thought": {"messages": turns("Q", [{"text": "Hm", "thought": True}, {"text": "A"}])},
+    "marks one part": {"messages": turns("Q", [{"text": "No", "train": False}, {"text": "A"}])},
+    "<image> stands for the field 'images'": {"messages": turns("<image>What is it?", "A"), "images": ["cat.png"]},
     "more than the limit": {"messages": turns("Q", "A") * MOST_MESSAGES},
 }
 

@@ -49,6 +49,7 @@ CORPORA = {
         {"messages": [turn("user", question), turn("assistant", [{"type": "text", "text": "Yes"}])]}
         for question in ("42", '{"a": 1}', "Plain")
     ],
+    "capitals": [{"Question": question, "Answer": "Yes"} for question in "ab"],
     "weights": [{"messages": [turn("user", "?"), turn("assistant", "No", weight=0), turn("assistant", "Yes")]}] * 2,
 }
 
@@ -106,6 +107,18 @@ def test_text_beside_a_conversation_is_read_only_when_it_is_chosen(tokenizer, na
     assert read("Title", text_field="text") == [["Title<|endoftext|>"]]
     with pytest.raises(UserError, match="Say which to read"):
         read("Title", skip_bad_records=True)
+
+
+def test_a_column_that_is_named_as_the_text_is_read_as_plain_text(tokenizer):
+    Path("a.csv").write_text("Question,Response\nWhy?,Because\n")
+    assert prepared("a.csv", tokenizer, text_field="Response") == [["Because<|endoftext|>"]]
+
+
+def test_a_chosen_field_may_hold_its_messages_as_json_text(tokenizer):
+    messages = json.dumps([turn("user", "?"), turn("assistant", "Yes")])
+    assert prepared(write_lines("a.jsonl", [{"dialog": messages}]), tokenizer, text_field="dialog") == [
+        ["user:?<|endoftext|>assistant:", "Yes<|endoftext|>"]
+    ]
 
 
 def test_a_conversation_past_the_limit_is_a_bad_record(tokenizer, monkeypatch):

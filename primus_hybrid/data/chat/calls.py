@@ -6,10 +6,14 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from primus_hybrid.data.chat.anchors import ANCHOR
-from primus_hybrid.data.chat.messages import Message, decoded
+from primus_hybrid.data.chat.messages import Message, decoded, first_of, stated
 from primus_hybrid.data.formats import BadRecord
 
 Render = Callable[[list[Message], dict[str, Any]], str]
+
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+"""As OpenAI, Llama, LangChain and Anthropic name them."""
+_CALL_KEYS = ("name", "id", "call_id", "type", "index")
 
 _NAME = "look_up"
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "."}}, "required": ["word"]}
@@ -46,7 +50,12 @@ class CallShape(NamedTuple):
     """The template's instruction, if the calls go into the content."""
 
     def _arguments(self, function: dict) -> str | dict:
-        given = function.get("arguments", function.get("parameters")) or {}
+        filled = stated(function)
+        key = first_of(_ARGUMENT_KEYS, filled)
+        unknown = sorted(filled.keys() - _CALL_KEYS)
+        if unknown and not key:
+            raise BadRecord(f"its call of {function['name']} has '{unknown[0]}' and no 'arguments'. Mend that record")
+        given = filled[key] if key else {}
         arguments = decoded(given)
         if not isinstance(arguments, dict):
             raise BadRecord(f"the arguments of its call of {function['name']} are not a JSON object. Mend that record")
@@ -59,11 +68,13 @@ class CallShape(NamedTuple):
         if not isinstance(given, dict) or not isinstance(given.get("name"), str):
             raise BadRecord('a tool call has no name. Each must look like {"name": "...", "arguments": {...}}')
         function = {"name": given["name"], "arguments": self._arguments(given)}
-        rest = {key: value for key, value in call.items() if key not in ("name", "arguments", "parameters", "function")}
+        rest = {key: value for key, value in call.items() if key not in ("name", "function", *_ARGUMENT_KEYS)}
+        # The record's order of keys is kept, because some templates write the whole call as JSON.
+        as_given = {key: value for key, value in given.items() if key not in _ARGUMENT_KEYS[1:]} | function
         if not self.is_nested:
-            return function | rest if "function" in call else call | function
+            return function | rest if "function" in call else as_given
         if "function" in call:
-            return call | {"function": given | function, "type": call.get("type", "function")}
+            return call | {"function": as_given, "type": call.get("type", "function")}
         return {"type": "function"} | rest | {"function": function}
 
     def applied_to(self, reply: Message) -> Message:

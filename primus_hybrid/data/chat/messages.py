@@ -85,6 +85,10 @@ def text_of(content: object, where: str) -> str:
         kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
         if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
             raise BadRecord(f'{where} has a part of the type {kind}. Only {{"type": "text", "text": "..."}} is read')
+        if part.get("thought"):
+            raise BadRecord(f"{where} has a part that is a thought. Give that as the message's reasoning_content")
+        if any(truth(part.get(key)) == means_no_loss for key, means_no_loss in LOSS_FLAGS.items()):
+            raise BadRecord(f"{where} marks one part as not to be learnt, but a reply is learnt whole or not at all")
     return "".join(part["text"] for part in content)
 
 

@@ -30,6 +30,10 @@ CONTEXTS = ("context", "passage", "choices", "options")
 SYSTEMS = ("system", "system_prompt", "system_message")
 VARIABLES = ("tools", "functions", "documents", "enable_thinking", "reasoning_effort", "chat_template_kwargs")
 FIELDS = (*LISTS, *PROMPTS, *REPLIES, *CONTEXTS, *SYSTEMS, "history", *VARIABLES, *REASONING_KEYS, *LOSS_FLAGS)
+_REASONING_MODES = ("on", "off", "true", "false", "low", "medium", "high")
+"""Some datasets, such as Llama-Nemotron's, say in a field `reasoning` how the reply was made."""
+_MEDIA = {"<image>": ("image", "images"), "<video>": ("video", "videos"), "<audio>": ("audio", "audios")}
+"""Each placeholder in a message, and the fields that hold what it stands for."""
 MOST_MESSAGES = 10_000
 _PYTHON_MESSAGES = re.compile(r"\[\{'(role|content|from)': ")
 
@@ -69,10 +73,11 @@ class Conversation:
 
 
 def form_in(fields: Collection[str]) -> tuple[str, ...]:
-    """The field that holds a list of messages, or those of a prompt and its reply, or none."""
-    if listed := first_of(LISTS, fields):
+    """The field that holds a list of messages, or those of a prompt and its reply, or none. In lower case."""
+    names = {name.strip().lower() for name in fields}
+    if listed := first_of(LISTS, names):
         return (listed,)
-    prompt, reply = first_of(PROMPTS, fields), first_of(REPLIES, fields)
+    prompt, reply = first_of(PROMPTS, names), first_of(REPLIES, names)
     return (prompt, reply) if prompt and reply else ()
 
 
@@ -94,8 +99,8 @@ def _text(value: object, name: str) -> str:
     return str(value)
 
 
-def _holds_messages(fields: dict, name: str) -> bool:
-    """Whether a prompt or a reply is a list of messages in the place of text."""
+def holds_messages(fields: dict, name: str) -> bool:
+    """Whether the field holds a list of messages in the place of text."""
     value = decoded(fields.get(name))
     if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
         raise BadRecord(f"field '{name}' holds messages in Python's notation. Save them as JSON")
@@ -115,7 +120,12 @@ def _take_question(fields: dict) -> Message:
 
 def _take_answer(fields: dict, name: str) -> Message:
     answer = {"role": "assistant", "content": _text(fields.pop(name, ""), name)}
-    return answer | {key: fields.pop(key) for key in (*REASONING_KEYS, "tool_calls") if key in fields}
+    for key in REASONING_KEYS:
+        if key in fields and str(fields[key]).strip().lower() not in _REASONING_MODES:
+            answer[key] = fields.pop(key)
+    if "tool_calls" in fields:
+        answer["tool_calls"] = fields.pop("tool_calls")
+    return answer
 
 
 def _entry_as_messages(entry: Any) -> list:
@@ -125,10 +135,11 @@ def _entry_as_messages(entry: Any) -> list:
         return [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
     if not isinstance(entry, dict) or has_role(entry) or len(form_in(entry)) != 2:
         return [entry]
-    rest = stated(entry)
+    rest = _with_usual_names(stated(entry))
     system = [{"role": "system", "content": rest.pop(name)} for name in SYSTEMS if name in rest]
     question, answer = _take_question(rest), _take_answer(rest, form_in(entry)[1])
-    return [*system, question, rest | answer]
+    others = {key: value for key, value in rest.items() if key not in REASONING_KEYS}
+    return [*system, question, others | answer]
 
 
 def _take_list(fields: dict, name: str) -> list:
@@ -138,12 +149,12 @@ def _take_list(fields: dict, name: str) -> list:
 
 def _take_exchange(conversation: Conversation, fields: dict, prompt: str, reply: str) -> None:
     """Replies in a prompt are context, as in TRL."""
-    if prompt in LISTS or _holds_messages(fields, prompt):
+    if prompt in LISTS or holds_messages(fields, prompt):
         conversation.add(_take_list(fields, prompt), has_loss=False)
         _check_quoted(conversation, fields)
     else:
         conversation.add([_take_question(fields)])
-    conversation.add(_take_list(fields, reply) if _holds_messages(fields, reply) else [_take_answer(fields, reply)])
+    conversation.add(_take_list(fields, reply) if holds_messages(fields, reply) else [_take_answer(fields, reply)])
 
 
 def _ends_with_question(messages: list) -> bool:
@@ -169,6 +180,15 @@ def _check_quoted(conversation: Conversation, fields: dict) -> None:
         text = str(fields.get(name, "")).strip()
         if text and not any(text in message["content"] for message in conversation.messages):
             raise BadRecord(f"field '{name}' is in none of the prompt's messages. Put it into one, or remove it")
+
+
+def _check_no_media(conversation: Conversation, fields: dict) -> None:
+    for placeholder, names in _MEDIA.items():
+        name = first_of(names, fields)
+        if name and any(placeholder in message["content"] for message in conversation.messages):
+            raise BadRecord(
+                f"its {placeholder} stands for the field '{name}', and only text is read. Remove that record"
+            )
 
 
 def _take_system(conversation: Conversation, fields: dict) -> None:
@@ -231,6 +251,7 @@ def read_conversation(record: dict, form: tuple[str, ...]) -> Conversation:
     _take_loss_flags(fields)
     _take_turns(conversation, fields, form)
     _take_system(conversation, fields)
+    _check_no_media(conversation, fields)
     if not conversation.replies:
         raise BadRecord("the conversation has no assistant reply to learn from. Mend or remove that record")
     conversation.variables = _take_variables(fields)

@@ -21,6 +21,11 @@ from primus_hybrid.errors import UserError
 
 _CHECKED_KEYS = {"role", "content", "reasoning_content", "tool_calls"}
 """Writing the documents has shown that the template keeps these."""
+_NEEDED_FIELDS = {
+    "documents": "Put them into a message, or remove them",
+    "function_calls": "Give them as tool_calls, or use another template",
+}
+"""Without these the replies would be other ones, or make no sense. Each has its remedy."""
 
 
 class Rendered(NamedTuple):
@@ -128,8 +133,9 @@ def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]
         unused = _unused_fields(conversation, renderer)
     except RecursionError:
         raise BadRecord("its data is nested too deeply. Mend or remove that record") from None
-    if "documents" in unused:
-        raise BadRecord("the chat template does not write its documents. Put them into a message, or remove them")
+    for name, remedy in _NEEDED_FIELDS.items():
+        if name in unused:
+            raise BadRecord(f"the chat template does not write its {name}. {remedy}")
     if _loses_context(conversation, documents):
         unused.add("content beside tool_calls")
     return [Rendered(text, replies, conversation.left_out | unused) for text, replies in documents]
