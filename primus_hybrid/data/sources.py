@@ -71,9 +71,9 @@ class OpenSource:
     @property
     def is_corrected(self) -> bool:
         """Whether version 0.1.0 may have made other samples of the same files."""
-        prepared_here = [shard.sidecar for shard in self.texts]
-        has_new_records = any(sidecar.get("conversations") for sidecar in prepared_here)
-        return self.listing.is_corrected or has_new_records or (self.skips and bool(prepared_here))
+        has_new_masks = any(shard.sidecar.get("records_version") == RECORDS_VERSION for shard in self.shards)
+        may_skip_other_records = self.skips and bool(self.texts)
+        return self.listing.is_corrected or has_new_masks or may_skip_other_records
 
     def document(self, span: Span, number: int) -> Document:
         """`number` counts within the span's shard."""

@@ -9,7 +9,7 @@ import numpy as np
 from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
-from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, today
+from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, Doubt, refuse_unless_meant
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.overlap import held_out_in_training
@@ -20,6 +20,7 @@ from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, p
 from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids
@@ -159,6 +160,21 @@ def _first_day(config: Config) -> str | None:
     return History.read(found[1].data).day if (found := last_manifest(config)) and found[1].data else None
 
 
+def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
+    """How a run goes on if this version refuses the chat template that an earlier one took."""
+    found = last_manifest(config)
+    if not found or not template_digest(tokenizer):
+        return None
+    run, manifest = found
+    if not manifest.data or History.read(manifest.data).records_version == RECORDS_VERSION:
+        return None
+    return (
+        f"{run} was saved by an earlier version, which checked conversations less. If its chat template is at fault, "
+        f"save a mended one as {run.tokenizer_folder / 'chat_template.jinja'}, and the run goes on from step "
+        f"{manifest.step}. Its own is the chat_template in the tokenizer_config.json there."
+    )
+
+
 def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> list[tuple[PackedSamples, int]]:
     blend = BlendedSamples(sources)
     counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
@@ -255,8 +271,13 @@ def read_corpus(config: Config, released: list[str | None] | None = None) -> Cor
     else:
         train.doubts += too_few_ids(config, tokenizer, name)
     day = (kept_day := _first_day(config)) or today()
-    for sources in found:
-        sources.open(tokenizer, data.text_field, data.skip_bad_records, day)
+    try:
+        for sources in found:
+            sources.open(tokenizer, data.text_field, data.skip_bad_records, day)
+    except UserError as error:
+        if advice := _upgrade_advice(config, tokenizer):
+            raise UserError(f"{error}\n{advice}") from error
+        raise
     if train.has_conversations:
         tokenizer = ChatTemplate(tokenizer).stopping_tokenizer()
     if has_conversations := any(sources.has_conversations for sources in found):
