@@ -29,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pathlib import Path
 
-    from primus_hybrid.data.chat.account import endless_turns
     from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
     from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
@@ -43,14 +42,18 @@ def run(args: argparse.Namespace) -> None:
         summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite, args.train_on_held_out)
         out, written = Path(args.out), f"the parts of job {args.shard} to {args.out}"
     else:
-        names = ("text_field", "overwrite", "skip_bad_records", "train_on_held_out")
-        options = {name: getattr(args, name) for name in names}
-        summary = prepare(args.inputs, args.out, tokenizer, **options)
+        summary = prepare(
+            args.inputs,
+            args.out,
+            tokenizer,
+            text_field=args.text_field,
+            overwrite=args.overwrite,
+            skip_bad_records=args.skip_bad_records,
+            train_on_held_out=args.train_on_held_out,
+        )
         written = f"{(out := as_prefix(args.out))}.bin and .idx"
     for note in summary["notes"]:
         print(f"note: {note}", file=sys.stderr if args.json else sys.stdout)
-    for warning in endless_turns(tokenizer) if "conversations" in summary else ():
-        print(f"warning: {warning}", file=sys.stderr)
     if logs := [log for name in summary.get("prefixes", [out]) if (log := Path(f"{name}{SKIPPED_SUFFIX}")).exists()]:
         with logs[0].open(encoding="utf-8") as file:
             print(

@@ -26,7 +26,7 @@ from primus_hybrid.errors import UserError
 TEXT_FIELD = "text"
 MAX_DOCUMENT_CHARS = 32 * 2**20
 MAX_UNDIVIDED_BYTES = 2 * 2**20
-"""Of a conversation, or of a text that cannot be parted. A tokenizer takes up to 300 bytes of memory for each."""
+"""The limit for a conversation, or a text that cannot be parted. Tokenizing takes up to 300 times its size."""
 PIECE_CHARS = 2**16
 
 

@@ -9,7 +9,7 @@ from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.tokenizer import Tokenizer
 
 SHARDS_READ = 16
-"""Of those whose documents end alike."""
+"""So many are read of each group of shards whose documents end alike."""
 DOCUMENTS_READ = 32
 EXCERPT_TOKENS = 128
 FEWEST_DOCUMENTS = 4

@@ -26,7 +26,7 @@ from primus_hybrid.units import some
 MOST_DOCUMENTS = 2**14
 """So many are compared on each side, besides the first of each file."""
 MOST_TOKENS = 2**14
-"""Of one document."""
+"""So many tokens of a document go into its checksum."""
 SHARED_AT_MOST = 0.1
 """The share of a validation file's tokens that training may hold too, because real corpora repeat some documents."""
 FEWEST_DOCUMENTS = 10

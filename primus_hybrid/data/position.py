@@ -115,7 +115,9 @@ class History:
         names, places = {share.name for share in gone}, {share.place for share in gone}
         earlier_keys = {share.name: key for key, share in zip(_keys(last), last.shares, strict=True)}
         for key, share in zip(_keys(stage), stage.shares, strict=True):
-            if earlier := standing.get(earlier_keys[share.name] if share.name in corrected else key):
+            # A corrected source has other content now, so its name alone leads to where it stood.
+            earlier_key = earlier_keys[share.name] if share.name in corrected else key
+            if earlier := standing.get(earlier_key):
                 shares.append(replace(share, number=earlier.number, offset=earlier.offset))
             elif share.name in names or share.place in places:
                 raise UserError(

@@ -280,8 +280,9 @@ def read_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         raise
     if train.has_conversations:
         tokenizer = ChatTemplate(tokenizer).stopping_tokenizer()
-    if has_conversations := any(sources.has_conversations for sources in found):
-        notes += ["Conversations are isolated, whatever reset_at_documents says."] * (not data.reset_at_documents)
+    has_conversations = any(sources.has_conversations for sources in found)
+    if has_conversations and not data.reset_at_documents:
+        notes.append("Conversations are isolated, whatever reset_at_documents says.")
     blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
     history = History(
         [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else kept_day

@@ -23,7 +23,10 @@ THINKING_SWITCHES: tuple[dict[str, Any], ...] = (
 
 
 class _Thinking(NamedTuple):
+    """How a template takes reasoning."""
+
     switch: dict[str, Any]
+    """One of `THINKING_SWITCHES`."""
     reads_field: bool
     """It writes a message's `reasoning_content`."""
     reads_block: bool
@@ -48,7 +51,7 @@ def _is_written(reply: Message, variables: dict[str, Any], template: ChatTemplat
 
 
 def _keeps_block(reply: Message, variables: dict[str, Any], template: ChatTemplate) -> bool:
-    """And does not put an empty one of its own before it."""
+    """Whether the template keeps a think block in the content, and puts no empty one of its own before it."""
     try:
         text = template.render([PROBE_QUESTION, reply], variables)
         prompt = template.render([PROBE_QUESTION], variables, prompt=True)
@@ -59,7 +62,7 @@ def _keeps_block(reply: Message, variables: dict[str, Any], template: ChatTempla
 
 @functools.lru_cache(4)
 def _thinking(template: ChatTemplate) -> _Thinking:
-    """Some templates write reasoning only where a call follows it. That too is a notation of their own."""
+    """Probes how the template takes reasoning. Some write it only where a call follows, so that is tried too."""
     reasoning = {"reasoning_content": "Because."}
     answers = [{"role": "assistant", "content": "Yes."}, *(it.probe(argument="No.") for it in template.call_shapes[:1])]
     inline = _with_think_block(answers[0] | reasoning)

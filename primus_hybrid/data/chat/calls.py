@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from primus_hybrid.data.chat.anchors import ANCHOR
-from primus_hybrid.data.chat.messages import Message, decoded, first_of, stated
+from primus_hybrid.data.chat.messages import Message, first_of, non_empty, parse_json_text
 from primus_hybrid.data.formats import BadRecord
 
 Render = Callable[[list[Message], dict[str, Any]], str]
@@ -50,13 +50,13 @@ class CallShape(NamedTuple):
     """The template's instruction, if the calls go into the content."""
 
     def _arguments(self, function: dict) -> str | dict:
-        filled = stated(function)
+        filled = non_empty(function)
         key = first_of(_ARGUMENT_KEYS, filled)
         unknown = sorted(filled.keys() - _CALL_KEYS)
         if unknown and not key:
             raise BadRecord(f"its call of {function['name']} has '{unknown[0]}' and no 'arguments'. Mend that record")
         given = filled[key] if key else {}
-        arguments = decoded(given)
+        arguments = parse_json_text(given)
         if not isinstance(arguments, dict):
             raise BadRecord(f"the arguments of its call of {function['name']} are not a JSON object. Mend that record")
         if not self.has_text_arguments:
@@ -64,7 +64,7 @@ class CallShape(NamedTuple):
         return given if isinstance(given, str) else _json(arguments)
 
     def _call(self, call: dict) -> dict:
-        given = decoded(function_of(call))
+        given = parse_json_text(function_of(call))
         if not isinstance(given, dict) or not isinstance(given.get("name"), str):
             raise BadRecord('a tool call has no name. Each must look like {"name": "...", "arguments": {...}}')
         function = {"name": given["name"], "arguments": self._arguments(given)}

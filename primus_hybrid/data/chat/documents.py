@@ -21,15 +21,15 @@ from primus_hybrid.data.chat.anchors import (
 )
 from primus_hybrid.data.chat.messages import Message
 from primus_hybrid.data.chat.records import Conversation
-from primus_hybrid.data.chat.spans import Cue, Lost, Span, check_present, reply_begin, reply_span
+from primus_hybrid.data.chat.spans import Lost, PromptEnd, Span, check_present, reply_begin, reply_span
 from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.formats import BadRecord
 
 MOST_WORK = 2**28
-"""For one record, in characters that the template is given and writes."""
+"""The most characters that the template may read and write for one record."""
 WORK_PER_MESSAGE = 256
 MOST_CHARS = 2**25
-"""Of all documents of one record."""
+"""The most characters that the documents of one record may have together."""
 
 
 class Document(NamedTuple):
@@ -42,7 +42,7 @@ class TooLong(BadRecord):
         super().__init__("the chat template would have to write it out too many times. Split it into shorter ones")
 
 
-class _Disturbed(Exception):
+class _AnchorsChangeText(Exception):
     """The anchors change what the template writes."""
 
 
@@ -62,60 +62,66 @@ class Renderer:
 
 
 class _Writer:
+    """Writes the documents of one conversation. `at` is always the index of a message."""
+
     def __init__(self, conversation: Conversation, render: Renderer, plain_roles: tuple[str, ...]) -> None:
         self.conversation, self.messages, self.render = conversation, conversation.messages, render
         self.template = render.template
         self.anchored = AnchoredMessages(self.messages, plain_roles)
         roles = [message["role"] for message in self.messages]
-        self._instructions = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
-        self._last_question = list(accumulate((at if role == "user" else 0 for at, role in enumerate(roles)), max))
-        self._exact_cues: dict[int, Cue] = {}
-        self._earlier_cues: dict[int, Cue] = {}
+        self._num_instructions = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
+        questions = [at if role == "user" else 0 for at, role in enumerate(roles)]
+        self._last_question = list(accumulate(questions, max))
+        """For each message, the index of the latest user message up to it."""
+        self._exact_prompt_ends: dict[int, PromptEnd] = {}
+        self._earlier_prompt_ends: dict[int, PromptEnd] = {}
         self._excerpts_suffice: bool | None = None
 
     def _text(self, plain: list[Message], anchored: list[Message], prompt: bool = False) -> str:
-        """With anchors, and otherwise just what the template writes for the plain messages."""
+        """Renders the anchored messages, and checks that the anchors change nothing else in the text."""
         expected = self.render(plain, self.conversation.variables, prompt)
         text = self.render(anchored, self.conversation.variables, prompt)
         if without_anchors(text) != expected:
-            raise _Disturbed
+            raise _AnchorsChangeText
         return text
 
     def _prompt(self, chosen: list[int] | range) -> str:
         return self._text([self.messages[at] for at in chosen], [self.anchored.messages[at] for at in chosen], True)
 
-    def _exact_cue(self, at: int) -> Cue:
-        if at not in self._exact_cues:
-            self._exact_cues[at] = Cue.of(self._prompt(range(at)))
-        return self._exact_cues[at]
+    def _exact_prompt_end(self, at: int) -> PromptEnd:
+        if at not in self._exact_prompt_ends:
+            self._exact_prompt_ends[at] = PromptEnd.of(self._prompt(range(at)))
+        return self._exact_prompt_ends[at]
 
     def _excerpt(self, at: int) -> list[int]:
         """What a generation prompt usually depends on: the instructions, the question, and the latest messages."""
-        first = at - 1
+        first = max(at - 1, 0)
         while first > 0 and not (self.anchored.parts[first] and self.messages[first]["role"] in ("user", "assistant")):
             first -= 1
-        first = max(first, 0)
-        return sorted({*range(min(self._instructions, first)), self._last_question[first], *range(first, at)} - {at})
+        instructions = range(min(self._num_instructions, first))
+        latest = range(first, at)
+        return sorted({*instructions, self._last_question[first], *latest} - {at})
 
-    def _excerpt_cue(self, at: int) -> Cue | None:
+    def _excerpt_prompt_end(self, at: int) -> PromptEnd | None:
         try:
-            return Cue.of(self._prompt(self._excerpt(at)))
+            return PromptEnd.of(self._prompt(self._excerpt(at)))
         except TooLong:
             raise
         except BadRecord:
             return None
 
-    def _earlier_cue(self, at: int) -> Cue:
-        """From an excerpt, so that the work is linear in the turns, if that gives the last reply its true cue."""
+    def _earlier_prompt_end(self, at: int) -> PromptEnd:
+        """Renders only an excerpt, so that the work is linear in the turns, if that is exact for the last reply."""
         if self._excerpts_suffice is None:
             last = self.conversation.replies[-1]
-            self._excerpts_suffice = self._excerpt_cue(last) == self._exact_cue(last)
-        if at not in self._earlier_cues:
-            excerpted = self._excerpt_cue(at) if self._excerpts_suffice else None
-            self._earlier_cues[at] = excerpted or self._exact_cue(at)
-        return self._earlier_cues[at]
+            self._excerpts_suffice = self._excerpt_prompt_end(last) == self._exact_prompt_end(last)
+        if at not in self._earlier_prompt_ends:
+            excerpted = self._excerpt_prompt_end(at) if self._excerpts_suffice else None
+            self._earlier_prompt_ends[at] = excerpted or self._exact_prompt_end(at)
+        return self._earlier_prompt_ends[at]
 
     def _with_end(self, text: str, last: Message) -> AnchoredText:
+        """Appends the stop token that some templates write only once another message follows."""
         if last["role"] == "assistant":
             text += self.template.turn.after_last_call if "tool_calls" in last else self.template.turn.after_last_text
         return AnchoredText(text)
@@ -132,19 +138,19 @@ class _Writer:
             thought, answer = split_thought(anchored)
             plain, anchored = plain | {"content": without_anchors(answer)}, anchored | {"content": answer}
         whole = AnchoredText(self._text([*self.messages[:at], plain], [*self.anchored.messages[:at], anchored]))
-        cue = Cue.of(prompt)
-        rest = whole.text[self._answer_begin(whole, at, cue) :]
-        if cue.opens_thought:
+        prompt_end = PromptEnd.of(prompt)
+        rest = whole.text[self._answer_begin(whole, at, prompt_end) :]
+        if prompt_end.opens_thought:
             thought = thought.lstrip().removeprefix(THINK) or END_THINK
             thought = thought.lstrip() if prompt[-1].isspace() else thought
         if thought:
             rest = _without_empty_thought(rest)
         return self._with_end(prompt + thought + rest, plain)
 
-    def _answer_begin(self, whole: AnchoredText, at: int, cue: Cue) -> int:
+    def _answer_begin(self, whole: AnchoredText, at: int, prompt_end: PromptEnd) -> int:
         """Where the prompt ends, or else where the reply's own text begins."""
         try:
-            return reply_begin(whole, cue)
+            return reply_begin(whole, prompt_end)
         except Lost:
             for part in self.anchored.parts[at]:
                 written = part.text.lstrip() + part.anchor
@@ -166,15 +172,17 @@ class _Writer:
                 raise Lost(f"leaves out message {at + 1}, of the role {message['role']}")
 
     def _spans(self, document: AnchoredText, count: int, pending: list[int]) -> dict[int, Span]:
-        """Of the pending replies that it holds. One that ends the document must be among them."""
+        """The span of each pending reply that the document holds. Raises `Lost` if it loses its last message."""
         self._check_messages(document, count)
         spans, end = {}, 0
         for at in pending:
             is_last = at == count - 1
             try:
                 check_present(document, self.anchored.parts[at])
-                cue = self._exact_cue(at) if is_last else self._earlier_cue(at)
-                span = reply_span(document, self.messages[at], self.anchored.parts[at], cue, self.template.stop_pattern)
+                prompt_end = self._exact_prompt_end(at) if is_last else self._earlier_prompt_end(at)
+                span = reply_span(
+                    document, self.messages[at], self.anchored.parts[at], prompt_end, self.template.stop_pattern
+                )
                 if span.begin < end:
                     raise Lost("writes a reply out of order")
             except Lost as lost:
@@ -185,7 +193,7 @@ class _Writer:
         return spans
 
     def _document(self, count: int, pending: list[int]) -> tuple[AnchoredText, dict[int, Span]]:
-        """Of the first `count` messages."""
+        """The document of the first `count` messages, and the spans of the pending replies in it."""
         document = self._from_template(count)
         try:
             return document, self._spans(document, count, pending)
@@ -198,7 +206,9 @@ class _Writer:
             raise BadRecord(f"the chat template {lost}. Mend that record, or use another template") from None
 
     def documents(self) -> list[Document]:
-        documents, pending, count, size = [], self.conversation.replies, len(self.messages), 0
+        """Begins with all messages, and then cuts them after the last reply that is still to be learnt."""
+        documents, size = [], 0
+        pending, count = self.conversation.replies, len(self.messages)
         while pending:
             document, spans = self._document(count, pending)
             if spans:
@@ -220,6 +230,6 @@ def _without_empty_thought(text: str) -> str:
 def write_documents(conversation: Conversation, render: Renderer) -> list[Document]:
     """A template may look at how a message ends, or compare two. Such messages then go without anchors."""
     for plain_roles in ((), ("user",), ("user", "system", "developer")):
-        with suppress(_Disturbed):
+        with suppress(_AnchorsChangeText):
             return _Writer(conversation, render, plain_roles).documents()
     raise BadRecord("the chat template cuts or rewrites its texts, so that its replies cannot be found. Use another")

@@ -36,27 +36,27 @@ LOSS_FLAGS = {
 }
 """For each key, the value that says "do not learn this"."""
 _PARTIAL_MASKS = ("train_detail", "training_detail")
-_TRUTH = {
+_FLAG_VALUES = {
     **dict.fromkeys(["true", "yes", "1", "1.0"], True),
     **dict.fromkeys(["false", "no", "0", "0.0"], False),
 }
 
 
-def truth(value: object) -> bool | None:
+def parse_flag(value: object) -> bool | None:
     """What a flag says, however a table spells it. None for a value that is no flag."""
-    return _TRUTH.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    return _FLAG_VALUES.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
 
 
 def first_of(names: tuple[str, ...], fields: Collection[str]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
-def stated(fields: dict) -> dict:
+def non_empty(fields: dict) -> dict:
     """Without what a table writes for a missing value."""
     return {name: value for name, value in fields.items() if value not in (None, "", [])}
 
 
-def decoded(value: Any) -> Any:
+def parse_json_text(value: Any) -> Any:
     """Tables often keep nested data as JSON text. Other text stays as it is."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
@@ -66,10 +66,10 @@ def decoded(value: Any) -> Any:
         return value
 
 
-def objects(value: Any, what: str) -> list[dict]:
+def json_objects(value: Any, what: str) -> list[dict]:
     """One object or a list of them, as JSON text or not."""
-    value = decoded(value)
-    items = [decoded(item) for item in value] if isinstance(value, list) else [value]
+    value = parse_json_text(value)
+    items = [parse_json_text(item) for item in value] if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
         raise BadRecord(f"{what} are not a list of JSON objects. Mend that record")
     return items
@@ -87,7 +87,7 @@ def text_of(content: object, where: str) -> str:
             raise BadRecord(f'{where} has a part of the type {kind}. Only {{"type": "text", "text": "..."}} is read')
         if part.get("thought"):
             raise BadRecord(f"{where} has a part that is a thought. Give that as the message's reasoning_content")
-        if any(truth(part.get(key)) == means_no_loss for key, means_no_loss in LOSS_FLAGS.items()):
+        if any(parse_flag(part.get(key)) == means_no_loss for key, means_no_loss in LOSS_FLAGS.items()):
             raise BadRecord(f"{where} marks one part as not to be learnt, but a reply is learnt whole or not at all")
     return "".join(part["text"] for part in content)
 
@@ -102,7 +102,7 @@ def has_known_role(written: object) -> bool:
 
 def _with_usual_keys(written: dict) -> Message:
     message = {key: value for key, value in written.items() if value is not None}
-    filled = stated(message)
+    filled = non_empty(message)
     for usual, names in _KEY_NAMES.items():
         name = first_of(names, filled) or first_of(names, message)
         if name is None:
@@ -120,13 +120,13 @@ def _take_loss_flags(message: Message, where: str) -> list[bool]:
         if message.get(key):
             raise BadRecord(f"{where} has {key}, but a reply is learnt whole or not at all. Give it a weight of 0 or 1")
     wishes = []
-    for key, value in stated(message).items():
+    for key, value in non_empty(message).items():
         # A label may also be a rating or a topic.
-        if key not in LOSS_FLAGS or (key == "label" and truth(value) is None):
+        if key not in LOSS_FLAGS or (key == "label" and parse_flag(value) is None):
             continue
-        if truth(value) is None:
+        if parse_flag(value) is None:
             raise BadRecord(f"{where} has the {key} {value!r}. Give true or false, or 1 or 0")
-        wishes.append(truth(message.pop(key)) != LOSS_FLAGS[key])
+        wishes.append(parse_flag(message.pop(key)) != LOSS_FLAGS[key])
     return wishes
 
 
@@ -143,7 +143,7 @@ def read_message(written: object, where: str) -> tuple[Message, bool | None]:
         role = "assistant"
         message |= {"content": "", "tool_calls": message.get("content")}
     if "tool_calls" in message:
-        calls = objects(message.pop("tool_calls"), f"the tool_calls of {where}")
+        calls = json_objects(message.pop("tool_calls"), f"the tool_calls of {where}")
         message |= {"tool_calls": calls} if calls else {}
     if "reasoning_content" in message:
         message["reasoning_content"] = text_of(message["reasoning_content"], f"the reasoning of {where}")

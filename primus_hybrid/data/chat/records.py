@@ -10,15 +10,15 @@ from primus_hybrid.data.chat.messages import (
     LOSS_FLAGS,
     REASONING_KEYS,
     Message,
-    decoded,
     first_of,
     has_known_role,
     has_role,
-    objects,
+    json_objects,
+    non_empty,
+    parse_flag,
+    parse_json_text,
     read_message,
-    stated,
     text_of,
-    truth,
 )
 from primus_hybrid.data.formats import BadRecord
 
@@ -62,9 +62,10 @@ class Conversation:
     def _append(self, message: Message, is_learnt: bool) -> None:
         """Calls that directly follow a reply belong to it."""
         last = len(self.messages) - 1
-        only_calls = stated(message).keys() == {"role", "tool_calls"}
+        only_calls = non_empty(message).keys() == {"role", "tool_calls"}
         follows_reply = last >= 0 and self.messages[last]["role"] == "assistant"
-        if only_calls and follows_reply and is_learnt == (last in self.replies[-1:]):
+        is_last_learnt = self.replies[-1:] == [last]
+        if only_calls and follows_reply and is_learnt == is_last_learnt:
             self.messages[last].setdefault("tool_calls", []).extend(message["tool_calls"])
             return
         if is_learnt:
@@ -82,7 +83,7 @@ def form_in(fields: Collection[str]) -> tuple[str, ...]:
 
 
 def _structured(value: Any, name: str, kind: type) -> Any:
-    value = decoded(value)
+    value = parse_json_text(value)
     if not isinstance(value, kind):
         found = "text" if isinstance(value, str) else type(value).__name__
         raise BadRecord(f"field '{name}' holds {found}, not a {kind.__name__}. Mend or remove that record")
@@ -101,10 +102,10 @@ def _text(value: object, name: str) -> str:
 
 def holds_messages(fields: dict, name: str) -> bool:
     """Whether the field holds a list of messages in the place of text."""
-    value = decoded(fields.get(name))
+    value = parse_json_text(fields.get(name))
     if isinstance(value, str) and _PYTHON_MESSAGES.match(value):
         raise BadRecord(f"field '{name}' holds messages in Python's notation. Save them as JSON")
-    return isinstance(value, list) and any(has_known_role(decoded(entry)) for entry in value)
+    return isinstance(value, list) and any(has_known_role(parse_json_text(entry)) for entry in value)
 
 
 def _take_question(fields: dict) -> Message:
@@ -130,12 +131,12 @@ def _take_answer(fields: dict, name: str) -> Message:
 
 def _entry_as_messages(entry: Any) -> list:
     """An entry of a list is a message, or an exchange: a pair of texts, or an object with a prompt and a reply."""
-    entry = decoded(entry)
+    entry = parse_json_text(entry)
     if isinstance(entry, list) and len(entry) == 2:
         return [{"role": "user", "content": entry[0]}, {"role": "assistant", "content": entry[1]}]
     if not isinstance(entry, dict) or has_role(entry) or len(form_in(entry)) != 2:
         return [entry]
-    rest = _with_usual_names(stated(entry))
+    rest = _with_usual_names(non_empty(entry))
     system = [{"role": "system", "content": rest.pop(name)} for name in SYSTEMS if name in rest]
     question, answer = _take_question(rest), _take_answer(rest, form_in(entry)[1])
     others = {key: value for key, value in rest.items() if key not in REASONING_KEYS}
@@ -201,34 +202,34 @@ def _take_system(conversation: Conversation, fields: dict) -> None:
 def _tool(schema: dict) -> dict:
     if "function" in schema:
         return schema | {"function": _tool(_structured(schema["function"], "function", dict))}
-    return schema | {"parameters": decoded(schema["parameters"])} if "parameters" in schema else schema
+    return schema | {"parameters": parse_json_text(schema["parameters"])} if "parameters" in schema else schema
 
 
 def _take_variables(fields: dict) -> dict[str, Any]:
     variables = {name: fields.pop(name) for name in VARIABLES if name in fields}
     variables |= _structured(variables.pop("chat_template_kwargs", {}), "chat_template_kwargs", dict)
     tools, functions, documents = (
-        objects(variables.pop(name, None) or [], f"the {name}") for name in ("tools", "functions", "documents")
+        json_objects(variables.pop(name, None) or [], f"the {name}") for name in ("tools", "functions", "documents")
     )
     tools += [{"type": "function", "function": function} for function in functions]
-    variables |= stated({"tools": [_tool(schema) for schema in tools], "documents": documents})
-    if truth(variables.get("enable_thinking")) is not None:
-        variables["enable_thinking"] = truth(variables["enable_thinking"])
+    variables |= non_empty({"tools": [_tool(schema) for schema in tools], "documents": documents})
+    if parse_flag(variables.get("enable_thinking")) is not None:
+        variables["enable_thinking"] = parse_flag(variables["enable_thinking"])
     return {name: value for name, value in variables.items() if value is not None}
 
 
 def _take_loss_flags(fields: dict) -> None:
-    """Of the record as a whole, as in KTO's data."""
+    """Refuses a record that is marked as not to be learnt as a whole, as in KTO's data."""
     for name in [name for name in LOSS_FLAGS if name in fields]:
-        value = decoded(fields[name])
-        if truth(value) == LOSS_FLAGS[name]:
+        value = parse_json_text(fields[name])
+        if parse_flag(value) == LOSS_FLAGS[name]:
             raise BadRecord(
                 f"its {name} is {value!r}, which marks it as not to be learnt. Remove such records, or rename that "
                 "field if it means something else"
             )
         if isinstance(value, list) and name != "label":
             raise BadRecord(f"field '{name}' holds a list. Give each reply that is not to be learnt a weight of 0")
-        if truth(value) is not None:
+        if parse_flag(value) is not None:
             del fields[name]
 
 
@@ -244,7 +245,7 @@ def _with_usual_names(fields: dict) -> dict:
 
 def read_conversation(record: dict, form: tuple[str, ...]) -> Conversation:
     """Each step takes the fields that it reads out of a copy, so that those which remain can be named."""
-    fields, conversation = _with_usual_names(stated(record)), Conversation()
+    fields, conversation = _with_usual_names(non_empty(record)), Conversation()
     if not all(name in fields for name in form):
         # In a table of several forms, the cells of the others are empty.
         form = form_in(fields) or form

@@ -40,7 +40,7 @@ def _without(name: str, fields: dict) -> dict:
 
 
 def _unused_fields(conversation: Conversation, render: Renderer) -> set[str]:
-    """Those without which the template writes the same text, and the same prompt for the last reply."""
+    """The fields without which the template writes the same text, and the same prompt for the last reply."""
     messages, variables, last = conversation.messages, conversation.variables, conversation.replies[-1]
     keys = {key for message in messages for key, value in message.items() if value} - _CHECKED_KEYS
     if not keys and not variables:
@@ -142,6 +142,8 @@ def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]
 
 
 def _stretches(encoding: tokenizers.Encoding, ids: np.ndarray, spans: list[Span], template: ChatTemplate) -> np.ndarray:
+    """Turns spans of characters into the lengths of the runs of tokens without and with loss."""
+
     def place_of(token: int) -> Span:
         return Span(*encoding.token_to_chars(token) or (0, 0))
 

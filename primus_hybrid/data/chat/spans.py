@@ -29,26 +29,26 @@ _WORD = re.compile(r"<[^\s<>]*>|\[[^\s\[\]]*\]|\w+|.", re.DOTALL)
 
 
 class Lost(Exception):
-    """What the template does, so that a reply cannot be learnt from its text."""
+    """A reply cannot be learnt from the template's text. The message completes "the chat template ..."."""
 
 
 class Span(NamedTuple):
-    """In characters."""
+    """A range of characters."""
 
     begin: int
     end: int
 
 
-class Cue(NamedTuple):
+class PromptEnd(NamedTuple):
     """The end of a generation prompt."""
 
     anchor: str
-    """Its last one, if it has any."""
+    """The prompt's last anchor. Empty if it has none."""
     text: str
-    """What follows that."""
+    """The prompt's text after that anchor."""
 
     @classmethod
-    def of(cls, prompt: str) -> "Cue":
+    def of(cls, prompt: str) -> "PromptEnd":
         last = ANCHORS.search(prompt, max(prompt.rfind(ANCHOR), 0))
         return cls(last[0], prompt[last.end() :]) if last else cls("", prompt)
 
@@ -61,28 +61,28 @@ class Cue(NamedTuple):
         return bool(_CLOSED_THOUGHT.search(self.text[-40:]))
 
 
-def _shared_words(cue: str, text: str) -> int:
+def _shared_words(prompt_end: str, text: str) -> int:
     """The length of their common beginning, in whole words and tags: `<think>` shares nothing with `<tool_call>`."""
-    if text.startswith(cue):
-        return len(cue)
-    shared = common_length(cue, text)
-    return next(word.start() for word in _WORD.finditer(cue) if word.end() > shared)
+    if text.startswith(prompt_end):
+        return len(prompt_end)
+    shared = common_length(prompt_end, text)
+    return next(word.start() for word in _WORD.finditer(prompt_end) if word.end() > shared)
 
 
-def reply_begin(document: AnchoredText, cue: Cue, has_reasoning: bool = False) -> int:
+def reply_begin(document: AnchoredText, prompt_end: PromptEnd, has_reasoning: bool = False) -> int:
     """Where the prompt ends. Templates leave the think tags of a prompt out of a reply that has no reasoning."""
-    if cue.anchor and cue.anchor not in document.ends:
+    if prompt_end.anchor and prompt_end.anchor not in document.ends:
         raise Lost("leaves out the message before a reply")
-    start = document.ends.get(cue.anchor, 0)
-    shared = _shared_words(cue.text, document.text[start : start + len(cue.text)])
-    unwritten = cue.text[shared:]
+    start = document.ends.get(prompt_end.anchor, 0)
+    shared = _shared_words(prompt_end.text, document.text[start : start + len(prompt_end.text)])
+    unwritten = prompt_end.text[shared:]
     if unwritten.strip() and (has_reasoning or not _THOUGHT_TAG.match(unwritten)):
-        raise Lost(f"does not write a reply after its generation prompt, which ends with {cue.text[-60:]!r}")
+        raise Lost(f"does not write a reply after its generation prompt, which ends with {prompt_end.text[-60:]!r}")
     return start + shared
 
 
 def _is_quoted(text: str, written: str) -> bool:
-    """Apart from white space, and perhaps as a JSON string."""
+    """Whether `written` holds the text, apart from white space, and perhaps as a JSON string."""
     written = "".join(without_anchors(written).split())
     if "".join(text.split()) in written:
         return True
@@ -97,7 +97,7 @@ def check_present(document: AnchoredText, parts: list[Part]) -> None:
 
 
 def _check_calls(reply: Message, written: str) -> None:
-    """By their names, because a call may have no argument that takes an anchor."""
+    """Looks for the calls by their names, because a call may have no argument that takes an anchor."""
     position = 0
     for call in reply.get("tool_calls", []):
         name = function_of(call)["name"]
@@ -107,13 +107,15 @@ def _check_calls(reply: Message, written: str) -> None:
         position += len(name)
 
 
-def reply_span(document: AnchoredText, reply: Message, parts: list[Part], cue: Cue, stop: re.Pattern[str]) -> Span:
-    """In the text with its anchors. `parts` are the reply's, and must be present."""
+def reply_span(
+    document: AnchoredText, reply: Message, parts: list[Part], prompt_end: PromptEnd, stop: re.Pattern[str]
+) -> Span:
+    """The characters under loss, in the text with its anchors. `parts` are the reply's, and must be present."""
     text, has_reasoning = document.text, any(part.kind == REASONING for part in parts)
-    if has_reasoning and cue.closes_thought:
+    if has_reasoning and prompt_end.closes_thought:
         raise Lost("closes the think block in the generation prompt, so that a reply's reasoning has no place")
-    begin = reply_begin(document, cue, has_reasoning)
-    if cue.opens_thought and _OPENING.match(text, begin):
+    begin = reply_begin(document, prompt_end, has_reasoning)
+    if prompt_end.opens_thought and _OPENING.match(text, begin):
         raise Lost("opens a second think block after that of the generation prompt")
     last_word = max([begin, *(document.ends[part.anchor] for part in parts)])
     stopped = stop.search(text, last_word, document.next_anchor(last_word))
@@ -124,9 +126,9 @@ def reply_span(document: AnchoredText, reply: Message, parts: list[Part], cue: C
     if len(stop.findall(text, begin, last_word)) > sum(len(stop.findall(part.text)) for part in parts):
         raise Lost("writes a token that stops generation in the middle of a reply")
     # A prompt may have written the first words for the model.
-    with_cue = text[document.ends.get(cue.anchor, 0) : last_word]
+    written = text[document.ends.get(prompt_end.anchor, 0) : last_word]
     for part in parts:
-        if part.kind != ARGUMENT and not _is_quoted(part.text, with_cue):
+        if part.kind != ARGUMENT and not _is_quoted(part.text, written):
             raise Lost(f"leaves out some of the {part.kind} of a reply")
     _check_calls(reply, text[begin : stopped.end()])
     return Span(begin, stopped.end())

@@ -61,7 +61,10 @@ class _Prober:
         return {end.token for end in inside if end.token not in self._stops}
 
     def ends(self, last: str, inner: str, passed_over: Collection[int]) -> tuple[list[int], str]:
-        """From what follows a last reply and an earlier one: their ends, and the text of one that the last lacks."""
+        """The tokens that end a reply, and the text to append to a last reply that has none.
+
+        `last` is the text after a conversation's last reply, and `inner` that after an earlier one.
+        """
         shared = last[: common_length(last, inner)]
         if end := self.end_in(shared, passed_over):
             return [end.token], ""
