@@ -102,6 +102,7 @@ def evaluate(
     max_samples: int | None = None,
     by_position: bool = False,
     text_field: str | None = None,
+    trust_shards: bool = False,
     precision: str | None = None,
     recall: bool = False,
     tasks: str | Sequence[str] = (),
@@ -118,6 +119,7 @@ def evaluate(
     for is_idle, words in (
         (by_position and not has_loss, "--by-position needs --data or --text"),
         (text_field and not has_loss, "--text-field needs --data"),
+        (trust_shards and data is None, "--trust-shards needs --data"),
         (seed is not None and not recall, "--seed needs --recall"),
         (num_fewshot is not None and (num_fewshot < 0 or not tasks), "--num-fewshot is 0 or more, and needs --tasks"),
     ):
@@ -131,7 +133,9 @@ def evaluate(
     from primus_hybrid.inference.evaluation_data import open_for_scoring
 
     tokenizer, length = trained.tokenizer, seq_length or trained.config.training.seq_length
-    samples = None if data is None else open_for_scoring(str(data), tokenizer, trained.config, length, text_field)
+    samples = None
+    if data is not None:
+        samples = open_for_scoring(str(data), tokenizer, trained.config, length, text_field, trust_shards)
     suites: dict[str, Recall | Tasks] = {}
     if recall:
         suites["recall"] = Recall(tokenizer, length, max_samples or TrainingConfig.eval_recall_samples, seed or 0)

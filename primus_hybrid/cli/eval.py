@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--by-position", action="store_true", help="also give the loss by length of context")
     parser.add_argument("--text-field", help="the field or column that holds the text (default: the run's)")
+    parser.add_argument("--trust-shards", action="store_true", help="score shards that look damaged or foreign")
     parser.add_argument("--precision", choices=("fp32", "bf16"), help="default: bf16 on a GPU, but fp32 for --text")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
@@ -71,7 +72,7 @@ def run(args: argparse.Namespace) -> None:
 
     if args.data is None and args.text is None and not args.recall and not args.tasks:
         raise UserError("Say what to measure, with --data, --text, --recall or --tasks.")
-    options = ("data", "text", "seq_length", "max_samples", "by_position", "text_field", "precision")
+    options = ("data", "text", "seq_length", "max_samples", "by_position", "text_field", "trust_shards", "precision")
     names = (*options, "recall", "tasks", "num_fewshot", "seed")
     result = evaluate(args.run, **{name: getattr(args, name) for name in names})
     if args.json:

@@ -137,4 +137,5 @@ def test_a_loaded_model_takes_no_shards_that_lack_its_start_token(tmp_path):
     train("more", *words).refused("do not begin with", "trust_shards=true")
     assert not (tmp_path / "more/metrics.jsonl").exists()
     cli("eval", "base", "--data", "shard").refused("do not begin with", "--trust-shards")
+    cli("eval", "base", "--data", "shard", "--trust-shards").ok
     train("more", *words, "trust_shards=true").ok
