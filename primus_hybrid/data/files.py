@@ -16,7 +16,7 @@ from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
 from primus_hybrid.data.paths import expanded
-from primus_hybrid.data.splits import HELD_OUT, split_of, splits_of
+from primus_hybrid.data.splits import HELD_OUT, in_usual_words, split_of, splits_of
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
@@ -191,13 +191,14 @@ class _Sorter:
 
     def by_split(self, purpose: Purpose, is_trained_on: bool) -> None:
         skipped = len(str(self.root)) if self.root.parts else 0
-        names = [str(entry.path)[skipped:] for entry in self.entries]
-        by_every_word = list(map(split_of, names))
+        written = [str(entry.path)[skipped:] for entry in self.entries]
+        names = list(map(in_usual_words, written))
         # To validate on a folder that also trains is to say that it has splits.
-        splits = dict(zip(self.entries, by_every_word if is_trained_on else splits_of(names), strict=True))
+        splits = dict(zip(self.entries, map(split_of, names) if is_trained_on else splits_of(names), strict=True))
         there = set(splits.values())
         wanted: set[str | None] = {"train", None}
-        if spelt := is_glob(self.name) and split_of(str(expanded(self.name).relative_to(self.root))):
+        pattern = str(expanded(self.name).relative_to(self.root)) if is_glob(self.name) else ""
+        if spelt := split_of(in_usual_words(pattern)):
             wanted = {spelt, None}
         elif purpose != "train" and len(there) == 1:
             wanted = there
@@ -211,7 +212,7 @@ class _Sorter:
             )
         if "train" in wanted and "train" not in there:
             self._doubt_the_names([entry for entry, split in splits.items() if split in HELD_OUT])
-        if list(splits.values()) != by_every_word:
+        if list(splits.values()) != list(map(split_of, written)):
             self.listing.is_corrected = True
         for split in sorted(there - wanted, key=str):
             reason = f"the {split} split" if split else "not of the validation split"

@@ -22,6 +22,12 @@ _HASHED_SHARD = re.compile(r"-\d+-of-\d+-[0-9a-f]+$")
 """The end of a name such as `test-00000-of-00001-2a1df75c`, which older versions of `push_to_hub` wrote."""
 
 
+def in_usual_words(name: str) -> str:
+    """Spells `held_out`, `holdout` and `testset` by the words of splits."""
+    name = re.sub(r"(?<![a-z])h[eo]ld[-_ ]?out(?![a-z])", "validation", name.lower())
+    return re.sub(r"(?<![a-z])(train|valid|val|dev|test|eval)set(?![a-z])", r"\1_set", name)
+
+
 def split_of(name: str) -> str | None:
     """A held-out folder holds out all below it, unless it is named after several splits, as `train_test` is."""
     found = None
@@ -103,7 +109,7 @@ def named_beside_training(names: Sequence[str | Path]) -> list[Doubt]:
     paths = [os.path.normpath(name) for name in names if not glob.has_magic(str(name))]
     if len(paths) < 2:
         return []
-    parts = [Path(os.path.abspath(path)).parts for path in paths]
+    parts = [Path(in_usual_words(os.path.abspath(path))).parts for path in paths]
     splits = splits_of([own[-1] for own in parts])
     # A glob such as `hub/*/*` gives paths that part at the splits' folders. Other folders above a path mean nothing.
     if len({own[:-2] for own in parts}) == 1 and len({own[:-1] for own in parts}) > 1:

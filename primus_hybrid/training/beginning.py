@@ -13,6 +13,7 @@ from primus_hybrid.run import RunFolder
 from primus_hybrid.run.files import UNFINISHED, write_atomically
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.start import Start
+from primus_hybrid.training.tokenizer import run_tokenizer
 
 
 def _has_saved(run: RunFolder) -> bool:
@@ -68,6 +69,14 @@ def _keep_config(source: RunFolder, step: int, run: RunFolder, trained: Config |
     write_atomically(kept, text)
 
 
+def _update_tokenizer(run: RunFolder, tokenizer: Tokenizer) -> None:
+    """A resume can find more tokens that end a turn, and exports take them from the run's copy."""
+    saved = run_tokenizer(run).files()
+    for name, text in tokenizer.files().items():
+        if text != saved.get(name):
+            write_atomically(run.tokenizer_folder / name, text)
+
+
 def begin(
     run: RunFolder, config: Config, tokenizer: Tokenizer | None, start: Start, say: Callable[[str], None]
 ) -> None:
@@ -82,6 +91,8 @@ def begin(
         for step in run.config_changes():
             if step >= done + changed:
                 run.earlier_config_file(step).unlink()
+        if tokenizer and run.tokenizer_folder.is_dir():
+            _update_tokenizer(run, tokenizer)
     else:
         _set_attempt_aside(run, say)
         # First, because these two files are what marks the folder as a run's.

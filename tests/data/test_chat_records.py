@@ -150,6 +150,7 @@ BAD = {
     "a part that is a thought": {"messages": turns("Q", [{"text": "Hm", "thought": True}, {"text": "A"}])},
     "marks one part": {"messages": turns("Q", [{"text": "No", "train": False}, {"text": "A"}])},
     "<image> stands for the field 'images'": {"messages": turns("<image>What is it?", "A"), "images": ["cat.png"]},
+    "options are in fields A, B": {"question": "Which?", "A": "This", "B": "That", "answer": "B"},
     "more than the limit": {"messages": turns("Q", "A") * MOST_MESSAGES},
 }
 

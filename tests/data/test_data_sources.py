@@ -88,6 +88,7 @@ def read(*words, purpose="train", share=0, **options):
         ("plays_train.txt", "sonnets_val.txt"),
         ("train/cooking.jsonl train/dev-tools/0.jsonl train/web-dev.jsonl", "test/0.jsonl train/val.jsonl"),
         ("training_data/train_big.jsonl", "training_data/val_small.jsonl"),
+        ("corpus.jsonl threshold_outputs.jsonl", "Holdout/0.jsonl held_out.jsonl testset.jsonl"),
         ("a.csv b.tsv", "README.md"),
         ("a.txt", "metadata.csv"),
     ],

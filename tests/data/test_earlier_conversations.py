@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from chat_cases import write_records
 from support import ROOT, cli, records
+from transformers import AutoTokenizer
 
 TEMPLATE = "tuned/tokenizer/chat_template.jinja"
 
@@ -38,6 +39,9 @@ def test_a_run_on_records_goes_on_by_the_steps_that_its_refusals_name():
     assert "resuming after step 3" in said and "misread chat" in said
     assert "misread" not in resume("exit_interval=5").ok.out
     assert records("tuned")[:3] == before[:3] and records("tuned")[-1]["step"] == 5
+    # transformers must read the end token in a prompt as the run now does.
+    saved = AutoTokenizer.from_pretrained("tuned/tokenizer")
+    assert saved.encode(saved.eos_token, add_special_tokens=False) == [saved.eos_token_id]
 
 
 def test_a_run_on_prepared_conversations_goes_on_once_they_are_prepared_with_the_mended_template():

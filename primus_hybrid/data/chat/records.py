@@ -154,6 +154,7 @@ def _take_exchange(conversation: Conversation, fields: dict, prompt: str, reply:
         conversation.add(_take_list(fields, prompt), has_loss=False)
         _check_quoted(conversation, fields)
     else:
+        _check_no_lettered_options(fields)
         conversation.add([_take_question(fields)])
     conversation.add(_take_list(fields, reply) if holds_messages(fields, reply) else [_take_answer(fields, reply)])
 
@@ -190,6 +191,12 @@ def _check_no_media(conversation: Conversation, fields: dict) -> None:
             raise BadRecord(
                 f"its {placeholder} stands for the field '{name}', and only text is read. Remove that record"
             )
+
+
+def _check_no_lettered_options(fields: dict) -> None:
+    """An answer such as "B" would be learnt without the options that it chooses from."""
+    if {"a", "b"} <= {name.strip().lower() for name in fields}:
+        raise BadRecord("its options are in fields A, B and so on. Write them into the question")
 
 
 def _take_system(conversation: Conversation, fields: dict) -> None:
