@@ -74,8 +74,8 @@ class Router(TopKRouter):
     def set_batch(self, rows: int, length: int, padding: Tensor | None) -> None:
         """Describes the whole micro-batch, of which this rank is given one run of tokens."""
         self._rows, self._length = rows, length
-        self._share = self.cp_group.rank() * self.tp_group.size() + self.tp_group.rank()
-        self._padding = None if padding is None else padding.view(self.tp_cp_group.size(), -1, 1)[self._share]
+        self._shard = self.cp_group.rank() * self.tp_group.size() + self.tp_group.rank()
+        self._padding = None if padding is None else padding.view(self.tp_cp_group.size(), -1, 1)[self._shard]
 
     def _without_padding(self, by_token: Tensor) -> Tensor:
         return by_token if self._padding is None else by_token.masked_fill(self._padding, 0)
@@ -88,7 +88,7 @@ class Router(TopKRouter):
     def _apply_seq_aux_loss(self, probs: Tensor, scores: Tensor, routing_map: Tensor, *_: Any, **__: Any) -> Tensor:
         """Megatron's needs every rank to hold a part of every sample."""
         scores, routing_map = self._without_padding(scores), self._without_padding(routing_map)
-        first = self._share * len(scores)
+        first = self._shard * len(scores)
         row = torch.arange(first, first + len(scores), device=scores.device) // self._length
         counts = scores.new_zeros(self._rows, self.num_experts).index_add_(0, row, routing_map.to(scores.dtype))
         if self.tp_cp_group.size() > 1:

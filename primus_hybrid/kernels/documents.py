@@ -99,8 +99,9 @@ class Documents:
             def cut(marks: Tensor) -> Tensor:
                 return F.pad(marks.flatten()[max(first, 0) : stop], (margin + max(-first, 0), margin))[None]
 
-            starts, padding = cut(self.starts), None if self.padding is None else cut(self.padding)
+            starts = cut(self.starts)
             starts[0, 0] = True
+            padding = None if self.padding is None else cut(self.padding)
             whole = Documents(self.starts, self.device)  # A copy, so that no cycle keeps the device's tensors alive.
             self._parts[first, stop, margin] = Part(starts, self.device, whole, first, padding=padding)
         return self._parts[first, stop, margin]

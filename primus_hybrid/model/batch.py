@@ -55,7 +55,10 @@ def micro_batch(
         share = torch.from_numpy(array).flatten(1).chunk(cp.size(), 1)[cp.rank()].contiguous()
         return share if device.type == "cpu" else share.pin_memory().to(device, non_blocking=True)
 
-    documents = Documents(torch.from_numpy(boundaries), device)
+    inputs, documents = tokens[:, :-1], Documents(torch.from_numpy(boundaries), device)
     if padding is not None and padding.any():
-        documents.padding = send(torch.from_numpy(padded_positions(padding)), device)
-    return MicroBatch(own(tokens[None, :, :-1]), own(labels), own(weights), PackedDocuments.of(documents))
+        is_padded = padded_positions(padding)
+        documents.padding = send(torch.from_numpy(is_padded), device)
+        # MTP blocks read ahead. Past the end of a full row they find token 0, so they must find it in padding too.
+        inputs = np.where(is_padded, 0, inputs)
+    return MicroBatch(own(inputs[None]), own(labels), own(weights), PackedDocuments.of(documents))

@@ -113,7 +113,8 @@ class ParallelModel:
         for holder in still:
             holder.requires_grad_(False)
         for router in self.routers:
-            router.frozen_expert_bias |= router.expert_bias in still
+            # A callback may have frozen the router, which would choose other experts if its bias moved.
+            router.frozen_expert_bias |= router.expert_bias in still or not router.weight.requires_grad
 
     def initial_values(self, piece: Piece) -> Tensor:
         return initial_tensor(piece.name, self.specs[piece.name], self.config)[piece.region.slices]

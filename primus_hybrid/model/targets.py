@@ -28,7 +28,10 @@ def isolated(scored: np.ndarray, config: Config) -> np.ndarray:
 
 
 def padded_positions(padding: np.ndarray) -> np.ndarray:
-    """[rows, length]: the positions whose target is padding. A row that is full has no position for its last token."""
+    """[rows, length]: the positions whose target is padding.
+
+    That includes the position of the last real token, which would be no input if the row ended with it.
+    """
     return padding[:, 1:].copy()
 
 

@@ -67,9 +67,10 @@ class Stepper:
         return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, self.own_rows, size)]
 
     def _scale_aux_loss(self, rows: Rows, batches: list[MicroBatch]) -> Tensor | int:
-        """Gives the global batch's tokens without padding, over which the auxiliary loss is a mean.
+        """Sets the routers' `aux_loss_scale`, and gives the number of unpadded tokens in the global batch.
 
-        Megatron divides every gradient by the tokens that carry loss, so the routers make up the difference.
+        The auxiliary loss is a mean over the unpadded tokens, but Megatron divides every gradient by the number of
+        scored tokens. The scale is the ratio of the two.
         """
         if not (self.model.routers and self.config.model.moe_aux_loss_coeff):
             return self.config.tokens_per_step

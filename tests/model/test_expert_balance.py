@@ -14,7 +14,7 @@ from primus_hybrid.data.samples import Rows, Samples
 LENGTHS = (33, 9, 20, 14)
 """Of the conversations in tokens. The first fills a sample of 32 positions exactly."""
 COMMON = ["global_batch_size=4", "micro_batch_size=4", "init_method_std=0.3", "adam_eps=1e-6", "moe_aux_loss_coeff=0.5"]
-WITH_BIAS = ["model=ling_tiny", "hybrid_layer_pattern=KE+E", "moe_router_bias_update_rate=0.05"]
+WITH_BIAS = ["model=ling_tiny", "hybrid_layer_pattern=KE+E/+E", "moe_router_bias_update_rate=0.05"]
 WITH_BIAS += ["qk_clip=true", "qk_clip_threshold=0.1", "qk_clip_interval=1"]
 
 
@@ -93,9 +93,25 @@ def least_padded():
         pytest.param(2, "micro_batch_size=2 expert_model_parallel_size=2", marks=pytest.mark.slow),
         pytest.param(2, "micro_batch_size=1 pipeline_model_parallel_size=2", marks=pytest.mark.slow),
         pytest.param(4, "micro_batch_size=1 context_parallel_size=4", marks=pytest.mark.slow),
+        pytest.param(2, "context_parallel_size=2 expert_model_parallel_size=2", marks=pytest.mark.slow),
         pytest.param(4, "context_parallel_size=2 tensor_model_parallel_size=2", marks=pytest.mark.slow),
     ],
 )
 def test_padding_changes_no_figure_of_a_step_in_any_layout(least_padded, ranks, layout):
     padded = on_ranks(ranks, figures, ["seq_length=96", *layout.split()])[0]
     assert padded == pytest.approx(least_padded, rel=1e-4)
+
+
+def bias_moves_when_the_first_router_is_frozen():
+    from primus_hybrid import build_model
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    model = build_model(load_config("quickstart", [*COMMON, *WITH_BIAS, "seq_length=32"]))
+    model.routers[0].weight.requires_grad_(False)
+    Stepper(model, Optimizer(model), Conversations(32, 4)).train(1, 1e-3)
+    return [bool(router.expert_bias.any()) for router in model.routers]
+
+
+def test_a_router_that_a_program_freezes_keeps_its_bias():
+    assert on_ranks(1, bias_moves_when_the_first_router_is_frozen)[0] == [False, True, True]
