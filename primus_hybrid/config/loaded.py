@@ -68,11 +68,12 @@ def _longer_context(origin: Origin, given: Resolver, source: Config) -> Values:
 
 def _qk_clip(origin: Origin, given: Resolver, source: Config) -> Values:
     """Muon's default clips only as the weights were clipped before. Others may need logits far above the threshold."""
-    if given["optimizer"] != "muon" or given["qk_clip"] is not None or _CLIP_THRESHOLD in origin.claimed:
+    if _CLIP_THRESHOLD in origin.claimed:
         return {}
     if source.optimizer.clips_logits:
         return {_CLIP_THRESHOLD: source.optimizer.qk_clip_threshold}
-    return {_CLIP: False}
+    is_on_by_default = given["optimizer"] == "muon" and given["qk_clip"] is None
+    return {_CLIP: False} if is_on_by_default else {}
 
 
 def _has_imported_bias(source: Config) -> bool:
@@ -89,7 +90,10 @@ def _model(origin: Origin, given: Resolver, source: Config) -> Values:
 
 
 def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
-    """The values and notes. Once it has saved, the new run reads them from its own folder, and a branch from its."""
+    """The settings that `load` takes over, and notes.
+
+    Only the first launch reads the loaded run. A resume reads the run's own config, and a branch its parent's.
+    """
     asked = Resolver(given)
     sources = [RunFolder.parse(asked[name])[0] for name in ("branch", "load") if asked[name]]
     folders = [RunFolder(Path(asked["run_dir"])), *sources]
@@ -98,14 +102,15 @@ def loaded_values(origin: Origin, given: Values) -> tuple[Values, list[str]]:
         raise UserError(
             f"load={asked['load']}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP."
         )
-    source, is_new = read_run_config(run), run is folders[-1]
+    source = read_run_config(run)
+    is_first_launch = run is folders[-1]
     values: Values = {}
     notes = []
     if _PRESET not in origin.typed:
         values |= _model(origin, asked, source)
         notes.append(f"The model ({source.model.preset}) is that of {run}.")
     values["model.vocab_size"] = source.model.vocab_size
-    values[_CONTEXT] = context_length(source) if is_new else source.checkpoint.loaded_context_length
+    values[_CONTEXT] = context_length(source) if is_first_launch else source.checkpoint.loaded_context_length
     values |= _qk_clip(origin, asked, source)
     if _has_imported_bias(source) and _BIAS_RATE not in origin.claimed:
         values[_BIAS_RATE] = 0.0

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from pathlib import Path
 
 from primus_hybrid.config import Config, read_run_config
@@ -46,10 +47,21 @@ def _refuse_an_empty_source(config: Config) -> None:
             raise UserError(f"{name} is empty, as an unset variable leaves it. Give a run, or {name}=null for none.")
 
 
+def _refuse_to_replace_a_file_with_shapes(config: Config) -> None:
+    name = config.logging.record_kernel_shapes
+    if not (name and Path(name).is_file()):
+        return
+    with open(name, "rb") as file:
+        beginning = file.read(32)
+    if beginning and not re.match(rb"format: \d+\nshapes:", beginning):
+        raise UserError(f"{name} exists, and is not a record of kernel shapes. Give another record_kernel_shapes.")
+
+
 def _refuse_a_doubtful_start(config: Config) -> None:
     refuse_an_idle_source(config)
     _refuse_an_empty_source(config)
     _refuse_unasked_synthetic_tokens(config)
+    _refuse_to_replace_a_file_with_shapes(config)
 
 
 def launchable(config: Config, objective: Objective | None = None) -> Config:

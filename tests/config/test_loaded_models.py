@@ -7,6 +7,8 @@ import pytest
 from primus_hybrid.config import Config, config_yaml, load_config, read_run_config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.errors import UserError
+from primus_hybrid.kernels.recording import RecordingKernels
+from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.launch.preflight import launchable
 from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.training.resume import check_loaded
@@ -55,6 +57,7 @@ def test_muon_clips_a_loaded_model_only_as_it_was_clipped_before_or_when_asked()
     trained("tuned", "load=import", "optimizer=muon")
     assert [clip(source) for source in ("import", "adam", "tuned", "muon")] == [None, None, None, 300]
     assert (clip("import", "qk_clip=true"), clip("import", "qk_clip_threshold=50")) == (100, 50)
+    assert clip("muon", "qk_clip=true") == 300
     resumed = configured("tuned", "load=import", "optimizer=muon")
     assert not resumed.optimizer.clips_logits and not any("qk_clip" in note for note in resumed.notes)
 
@@ -151,3 +154,12 @@ def test_only_the_bare_demonstration_takes_synthetic_tokens_unasked(words):
 def test_an_empty_source_does_not_mean_random_weights(name):
     with pytest.raises(UserError, match=f"{name} is empty"):
         launchable(load_config("quickstart", [f"{name}="]))
+
+
+def test_kernel_shapes_replace_only_an_earlier_record(tmp_path):
+    config = load_config("quickstart", ["record_kernel_shapes=shapes.yaml"])
+    RecordingKernels(ReferenceKernels()).save("shapes.yaml")
+    launchable(config)
+    (tmp_path / "shapes.yaml").write_text("defaults: [quickstart]\n")
+    with pytest.raises(UserError, match="not a record of kernel shapes"):
+        launchable(config)

@@ -166,6 +166,10 @@ def test_what_cannot_work_is_refused_before_a_rank_starts(tmp_path, teacher, wor
     cli(*training(tmp_path / "run", *STUDENT, *words), "--dry-run").refused(message)
 
 
+def test_alignment_on_real_data_needs_trained_weights(tmp_path, teacher):
+    train(tmp_path / "run", *STUDENT, "objective=align", f"teacher={teacher}").refused("keep their random weights")
+
+
 def test_a_teacher_that_is_not_here_is_assumed_by_a_plan_and_refused_by_a_launch(tmp_path):
     words = [*STUDENT, "objective=distill", f"teacher={tmp_path / 'elsewhere'}"]
     assert "A launch here would be refused" in cli("plan", "--config", "quickstart", *words).ok.err
