@@ -30,17 +30,21 @@ def _tokenizer_of(checkpoint: Checkpoint) -> Tokenizer | None:
     return load_tokenizer(str(folder)) if folder.is_dir() else None
 
 
+def _tokenizer_fingerprint(checkpoint: Checkpoint) -> str | None:
+    tokenizer = _tokenizer_of(checkpoint)
+    return tokenizer.fingerprint if tokenizer else None
+
+
 def _refuse_another_model(first: Checkpoint, other: Checkpoint) -> None:
     changes = changes_between(first.config, other.config)
     if model := {name: pair for name, pair in changes.items() if name.startswith("model.") and is_fixed(name)}:
         raise UserError(f"{other} is another model than {first}: {described(model)}. Average steps of one model.")
-    tokenizers = _tokenizer_of(first), _tokenizer_of(other)
-    if len({tokenizer and tokenizer.fingerprint for tokenizer in tokenizers}) > 1:
+    if _tokenizer_fingerprint(first) != _tokenizer_fingerprint(other):
         raise UserError(f"{other} has another tokenizer than {first}. Average steps of one model.")
 
 
 def _similarity(first: Checkpoint, other: Checkpoint) -> float:
-    """The weights themselves tell whether they have a common origin, also where no record does, as in two imports."""
+    """The median cosine similarity of some matrices. It shows a common origin also where no record does."""
     matrices = [name for name, spec in first.specs.items() if len(spec.shape) == 2]
     cosines = []
     for name in matrices[:: math.ceil(len(matrices) / MATRICES_COMPARED)]:
@@ -50,7 +54,10 @@ def _similarity(first: Checkpoint, other: Checkpoint) -> float:
 
 
 def _refuse_unrelated(first: Checkpoint, other: Checkpoint) -> None:
-    if not first.run.is_same(other.run) and (similarity := _similarity(first, other)) < LEAST_SIMILARITY:
+    if first.run.is_same(other.run):
+        return
+    similarity = _similarity(first, other)
+    if similarity < LEAST_SIMILARITY:
         raise UserError(
             f"{other} and {first} did not begin from the same weights: the cosine between their matrices is "
             f"{similarity:.2f}, so their mean is no model. Average runs with a common origin, or add --allow-unrelated."

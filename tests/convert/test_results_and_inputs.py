@@ -120,8 +120,13 @@ def test_the_spelling_of_a_number_does_not_matter(tmp_path, case, spelling):
 
 @pytest.mark.parametrize(
     "fields",
-    ['"num_hidden_layers": 1e12', '"num_experts": 1000000000', *(f'"x": {"[" * n}{"]" * n}' for n in (500, 100_000))],
-    ids=["layers", "experts", "deep", "deeper"],
+    [
+        '"num_hidden_layers": 1e12',
+        '"num_experts": 1000000000',
+        '"num_labels": 1e12',
+        *(f'"x": {"[" * n}{"]" * n}' for n in (500, 100_000)),
+    ],
+    ids=["layers", "experts", "labels", "deep", "deeper"],
 )
 def test_an_absurd_config_is_refused_at_once(tmp_path, fields):
     (tmp_path / "config.json").write_text(f'{{"model_type": "qwen3_next", {fields}}}')

@@ -13,9 +13,10 @@ from primus_hybrid.errors import UserError
 
 MAX_BYTES = 16 << 20
 _LARGEST = {
-    r"(num|n)_(\w+_)?layers?|first_k_dense_replace": MAX_LAYERS,
+    r"(\w+_)?(num|n)_(\w+_)?layers?|first_k_dense_replace": MAX_LAYERS,
     r"(\w+_)?(num|n)_(\w+_)?(experts|heads|groups)": 1 << 13,
     r"vocab_size": 1 << 24,
+    r"num_labels": 1 << 20,
     r"(\w+_)?(hidden_size|intermediate_size|dim|rank|state_size|d_\w+|expand|kernel)": 1 << 20,
 }
 """By the pattern of a key. Each is far above that of any model."""
