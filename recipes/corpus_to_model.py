@@ -21,6 +21,7 @@ from primus_hybrid.data.corpus import find_files, read_pieces
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run import RunFolder
 
 
 def training_inputs(corpus: str, held_out: str, ours: list[Path]) -> list[str | Path]:
@@ -33,9 +34,14 @@ def training_inputs(corpus: str, held_out: str, ours: list[Path]) -> list[str | 
     return [corpus] if kept == files else [*kept]
 
 
-def refuse_to_replace(scores: Path) -> None:
+def refuse_to_replace(run: RunFolder, export: Path, scores: Path) -> None:
+    """A later attempt replaces the export and the scores. Without the run, they could not be made again."""
+    check_destination(export, "hf", overwrite=True)
     if scores.exists() and b'"bits_per_byte,none"' not in scores.read_bytes():
         raise UserError(f"{scores} exists, and this recipe did not write it. Move it, or choose another --out.")
+    for result in (export / "config.json", scores):
+        if result.exists() and not run.saved_steps():
+            raise UserError(f"{result} is of another model, since {run} holds none. Choose another --out.")
 
 
 def held_out_task(corpus: str, text_field: str | None, limit: int | None, folder: Path) -> dict:
@@ -89,8 +95,7 @@ def main() -> None:
     data, run, export, scores = (args.out / name for name in ("data", "run", "hf", "scores.json"))
     places = {"train_data_path": [str(data / "train")], "valid_data_path": [str(data / "valid")], "run_dir": str(run)}
     config = load_with_values(args.config, overrides, places)
-    check_destination(export, "hf", overwrite=True)
-    refuse_to_replace(scores)
+    refuse_to_replace(config.run, export, scores)
     settings = config.data
     tokenizer = load_tokenizer(settings.tokenizer_model)
     corpora = {"train": training_inputs(args.corpus, args.held_out, [run, export, scores]), "valid": [args.held_out]}

@@ -97,24 +97,24 @@ class Recipe:
         return load_with_values(QUICKSTART, [*words, *self.overrides], values)
 
     def _text(self, tokenizer: Tokenizer) -> tuple[Text, list[str]]:
-        """The text, with a part of it held out unless other text is, and notes."""
+        """The text, with a part of it held out unless other text is, and notes. Opening it now finds faults early."""
         text = Text(self.data, self.request, self.held_out)
         text.to_learn(tokenizer)
-        if not self.held_out:
-            split = Text(self.data, dataclasses.replace(self.request, split=self.request.split or SPLIT))
-            try:
-                split.to_judge(tokenizer, self.request.seq_length)
-            except UserError as error:  # Such as for one text file, which is one document.
-                if not self.request.train_on_held_out:
-                    raise UserError(
-                        f"No text can be held out of {self.data} for the table, so give other text as --held-out FILE, "
-                        f"or --train-on-held-out for a table of trained text.\n{error}"
-                    ) from None
-                whole = Text(self.data, dataclasses.replace(self.request, split=()))
-                return whole, ["No documents can be held out of the data, so the table is of text that was trained on."]
-            return split, []
-        text.to_judge(tokenizer, self.request.seq_length)
-        return text, []
+        if self.held_out:
+            text.to_judge(tokenizer, self.request.seq_length)
+            return text, []
+        split = Text(self.data, dataclasses.replace(self.request, split=self.request.split or SPLIT))
+        try:
+            split.to_judge(tokenizer, self.request.seq_length)
+        except UserError as error:  # Such as for one text file, which is one document.
+            if not self.request.train_on_held_out:
+                raise UserError(
+                    f"No text can be held out of {self.data} for the table, so give other text as --held-out FILE, "
+                    f"or --train-on-held-out for a table of trained text.\n{error}"
+                ) from None
+            whole = Text(self.data, dataclasses.replace(self.request, split=()))
+            return whole, ["No documents can be held out of the data, so the table is of text that was trained on."]
+        return split, []
 
     def _train(self, config: Config) -> None:
         if train(config, nproc=self.nproc).saved_steps[-1:] != [config.training.train_iters]:
@@ -162,7 +162,8 @@ class Recipe:
         lengths = [request.seq_length, self.budget.distill_length, 4 * self.budget.distill_length]
         longest = max(source.weights.model.max_position_embeddings, *lengths[:2])
         lines, said = compare(teacher, str(self.out / "hf"), text, [min(it, longest) for it in lengths])
-        table = {"lines": [dataclasses.asdict(line) for line in lines], "notes": (notes := notes + said)}
+        notes += said
+        table = {"lines": [dataclasses.asdict(line) for line in lines], "notes": notes}
         with self._replacing(TABLE, record) as path:
             write_atomically(path, json.dumps(table, indent=1) + "\n")
         print("", side_by_side(lines), *(f"note: {note}" for note in notes), sep="\n")

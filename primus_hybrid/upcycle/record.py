@@ -67,11 +67,15 @@ class Record:
         write_atomically(folder / RECORD, json.dumps(vars(self), indent=1) + "\n")
 
     def refuse_other_arguments(self, folder: Path, stages: dict[str, Arguments]) -> None:
-        """For the stages that have saved something."""
-        stages = json.loads(json.dumps(stages))
-        for name, old in self.stages.items():
-            difference = _difference(old, stages.get(name, old | {"tokens": 0}))
-            if difference and RunFolder(folder / name).saved_steps():
+        """A stage's arguments are fixed once it has saved something, or a later stage that was made from it has."""
+        stages = json.loads(json.dumps(stages))  # As they would be read back.
+        names = list(self.stages)
+        for index, (name, old) in enumerate(self.stages.items()):
+            left_out = old | {"tokens": 0}
+            difference = _difference(old, stages.get(name, left_out))
+            saved = [later for later in names[index:] if RunFolder(folder / later).saved_steps()]
+            if difference and saved:
                 raise UserError(
-                    f"{folder / name} was made with {difference}. Give what the first attempt had, or another --out."
+                    f"{folder / saved[0]} was made with {difference}. Give what the first attempt had, or another "
+                    "--out."
                 )

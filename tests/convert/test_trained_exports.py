@@ -13,6 +13,7 @@ from test_gguf import needs_llama_cpp
 from test_import import THEIR_CONFIGS, their_model
 
 from primus_hybrid.cli import main
+from primus_hybrid.convert.destination import drafting
 
 TEXT = "The naïve way to define a class <|endoftext|> is with the class statement, as this sentence shows."
 SHORT_RUN = ["train_iters=3", "lr_warmup_iters=0"]
@@ -118,3 +119,14 @@ def test_the_recipe_scores_its_export(tmp_path):
     assert json.loads((data / "train.meta.json").read_text())["inputs"] == ["corpus.jsonl"]
     scores = json.loads((out / "scores.json").read_text())
     assert 0 < scores["held_out"]["bits_per_byte,none"] < 9
+
+
+@pytest.mark.slow
+def test_the_recipe_does_not_replace_the_export_of_another_run(tmp_path):
+    pytest.importorskip("lm_eval", reason="needs lm-eval: uv sync --group lm-eval")
+    with drafting(tmp_path / "hf", "hf", overwrite=False) as result:
+        result.mkdir()
+        (result / "config.json").write_text("{}")
+    words = ["train.jsonl", "--held-out", "test.jsonl", "--out", tmp_path]
+    done = subprocess.run([sys.executable, ROOT / "recipes/corpus_to_model.py", *words], capture_output=True, text=True)
+    assert done.returncode == 2 and "is of another model" in done.stderr

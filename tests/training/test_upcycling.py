@@ -15,6 +15,8 @@ from teacher_cases import random_run, weights
 from primus_hybrid import evaluate
 from primus_hybrid.checkpoint import open_checkpoint, write_imported_run
 from primus_hybrid.config import Config
+from primus_hybrid.errors import UserError
+from primus_hybrid.upcycle.record import Record
 
 TEACHER = ["model=llama_tiny", "hybrid_layer_pattern=*-*-*-", "hidden_size=64", "ffn_hidden_size=128"]
 TEACHER += ["num_attention_heads=4", "num_query_groups=2"]
@@ -170,3 +172,13 @@ def test_mla_survives_bf16_and_an_ordinary_rate(teacher, tmp_path):
     train(tmp_path / "on", f"load={tmp_path / 'mla'}", "precision=bf16", "seq_length=64", "lr=3e-4", "train_iters=5").ok
     cli("convert", tmp_path / "on", "--to", "hf", "--out", tmp_path / "hf").ok
     assert max(before, loss_of(tmp_path / "hf")) < loss_of(teacher) + 0.05
+
+
+def test_a_stage_that_was_removed_cannot_be_made_anew_under_a_later_one(tmp_path):
+    record = Record({"calibrated": {"keep": 1}, "align": {"tokens": 32}})
+    other = {"calibrated": {"keep": 2}, "align": {"tokens": 32}}
+    record.refuse_other_arguments(tmp_path, other)
+    (tmp_path / "align/checkpoints/step_00000001").mkdir(parents=True)
+    record.refuse_other_arguments(tmp_path, record.stages)
+    with pytest.raises(UserError, match="align was made with keep=1, and now it would be 2"):
+        record.refuse_other_arguments(tmp_path, other)
