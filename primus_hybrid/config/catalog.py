@@ -19,8 +19,6 @@ EXPERIMENTS = next(
     path for path in (PACKAGE / "examples/configs", PACKAGE.parent / "examples/configs") if path.is_dir()
 )
 PRIMUS_EXPERIMENT_NAMES = {"mamba_370M-pretrain": "mamba_370M_BF16-pretrain"}
-RENAMED = {"granite_hybrid_39B": "hybrid_moe_39B"}
-"""The former names of our models, which still mean them and their experiments."""
 QUICKSTART = EXPERIMENTS / "quickstart.yaml"
 """By its path, because a file of that name in the working folder comes before it."""
 _composed: dict[tuple[str, str], dict[str, Any]] = {}
@@ -45,8 +43,6 @@ def overlay_paths() -> list[Path]:
 
 def _current_name(name: str, experiment: bool) -> str:
     """Primus has called its hybrids `zebra_*` and its pure models `*_pure`."""
-    for former, current in RENAMED.items():
-        name = name.replace(former, current)
     if not re.match(r"zebra_|(kda|gdn)_\d+[MB]_pure", name):
         return name
     mixer = match[0] if (match := re.search("kda|gdn|mamba", name)) else "mamba"

@@ -112,11 +112,6 @@ def _folder(config_dir: str | Path | None) -> Path | None:
     return None if config_dir is None else Path(config_dir).expanduser()
 
 
-def _begun_under_a_former_name(run_dir: str) -> str | None:
-    folders = (run_dir.replace(current, former) for former, current in catalog.RENAMED.items() if current in run_dir)
-    return next((folder for folder in folders if RunFolder(Path(folder)).saved_steps()), None)
-
-
 def read_origin(
     source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None, extra: Origin | None = None
 ) -> Origin:
@@ -141,7 +136,7 @@ def read_origin(
     origin = base.then(replace(said, presets={}))
     if not origin.values.get("checkpoint.run_dir"):
         run_dir = default_run_dir(path, Resolver(origin.values), typed.presets.get("model"))
-        origin = origin.then(Origin({"checkpoint.run_dir": _begun_under_a_former_name(run_dir) or run_dir}))
+        origin = origin.then(Origin({"checkpoint.run_dir": run_dir}))
     return origin
 
 

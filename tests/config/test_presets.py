@@ -5,8 +5,8 @@ import sys
 import pytest
 from support import FAMILIES, PUBLIC_FAMILIES, cli, on_ranks
 
-from primus_hybrid import build_model, load_config
-from primus_hybrid.config import catalog
+from primus_hybrid import UserError, build_model, load_config
+from primus_hybrid.config import catalog, config_yaml
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import profile_budget
@@ -79,12 +79,12 @@ def test_a_released_models_preset_has_its_positions(name, rotary_base, positions
     assert model.max_position_embeddings == positions
 
 
-def test_a_former_name_means_the_same_model_and_finds_its_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    assert with_model("granite_hybrid_39B").model == with_model("hybrid_moe_39B").model
-    begun = "runs/granite_hybrid_39B_BF16-pretrain-synthetic"
-    (tmp_path / begun / "checkpoints/step_00000001").mkdir(parents=True)
-    assert load_config("granite_hybrid_39B_BF16-pretrain").checkpoint.run_dir == begun
+def test_a_run_of_a_preset_that_is_gone_opens_by_its_own_config(tmp_path):
+    saved = config_yaml(with_model("hybrid_moe_39B")).replace("hybrid_moe_39B", "granite_hybrid_39B")
+    (tmp_path / "config.yaml").write_text(saved)
+    assert load_config(tmp_path).model.num_experts == 8
+    with pytest.raises(UserError, match="no model preset"):
+        with_model("granite_hybrid_39B")
 
 
 def test_lings_trunk_has_the_released_size():
