@@ -64,7 +64,7 @@ def gather_gradients(model, optimizer):
                     group = buffer.data_parallel_group
                     own = bucket.grad_data.chunk(group.size())[group.rank()].clone()
                     torch.distributed.all_gather_into_tensor(bucket.grad_data, own, group=group)
-    return model.whole_tensors(lambda holder: getattr(holder, "main_grad", None))
+    return model.whole_tensors(lambda param: getattr(param, "main_grad", None))
 
 
 def objective_of(model):
@@ -102,7 +102,7 @@ def trajectory(overrides, steps=5):
     # A late gather ends when a weight is first used, and validation does not use MTP's.
     for module in (module for chunk in model.chunks for module in chunk.modules()):
         await_weights(module)
-    copies = {(piece.name, piece.region.offset): piece.view(piece.holder).clone() for piece in model.pieces}
+    copies = {(piece.name, piece.region.offset): piece.view(piece.param).clone() for piece in model.param_slices}
     return [SimpleNamespace(**vars(result)) for result in results], gradients, val_loss, copies
 
 

@@ -12,11 +12,11 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from primus_hybrid.checkpoint.folder import WEIGHT, DamagedCheckpoint, Manifest
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config import read_run_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import WEIGHT, DamagedCheckpoint, Manifest
 from primus_hybrid.shapes import ModelShape, TensorSpec
 from primus_hybrid.simulation import is_simulated
 

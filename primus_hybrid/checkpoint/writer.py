@@ -10,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from primus_hybrid.checkpoint.folder import WEIGHT, Manifest, commit, file_record
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import WEIGHT, Manifest, commit, file_record
 from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
 from primus_hybrid.shapes import ModelShape
 

@@ -24,13 +24,13 @@ from primus_hybrid.layers.sublayer import Sublayer
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.init import initial_tensor
-from primus_hybrid.model.pieces import Piece, find_pieces
 from primus_hybrid.model.runtime import Runtime
+from primus_hybrid.model.slices import ParamSlice, find_slices
 from primus_hybrid.model.specs import megatron_pattern, stack_spec, transformer_config
 from primus_hybrid.planning.layout import passes_state, recomputed_layers, virtual_stages
 from primus_hybrid.shapes import ModelShape, padded_vocab_size
 
-Values = Callable[[Piece], Tensor]
+Values = Callable[[ParamSlice], Tensor]
 """Gives a piece's fp32 values."""
 
 
@@ -91,8 +91,8 @@ class ParallelModel:
                 sublayer.precede(following)
 
     @cached_property
-    def pieces(self) -> list[Piece]:
-        return [piece for chunk in self.chunks for piece in find_pieces(chunk, self.specs, self.runtime.groups.dp_cp)]
+    def pieces(self) -> list[ParamSlice]:
+        return [piece for chunk in self.chunks for piece in find_slices(chunk, self.specs, self.runtime.groups.dp_cp)]
 
     @cached_property
     def routers(self) -> list[Router]:
@@ -106,51 +106,51 @@ class ParallelModel:
 
     def freeze(self, names: frozenset[str]) -> None:
         """A parameter that also holds other tensors keeps its gradient, and the optimizer passes over these."""
-        moving = {piece.holder for piece in self.pieces if piece.name not in names}
+        moving = {piece.param for piece in self.param_slices if piece.name not in names}
         # A rank's share of the vocabulary may be all padding, which is no piece.
         tables = {weight: name for chunk in self.chunks for name, weight in _tables(chunk)}
-        still = {piece.holder for piece in self.pieces} - moving | {it for it in tables if tables[it] in names}
-        for holder in still:
-            holder.requires_grad_(False)
+        still = {piece.param for piece in self.param_slices} - moving | {it for it in tables if tables[it] in names}
+        for param in still:
+            param.requires_grad_(False)
         for router in self.routers:
             # A callback may have frozen the router, which would choose other experts if its bias moved.
             router.frozen_expert_bias |= router.expert_bias in still or not router.weight.requires_grad
 
-    def initial_values(self, piece: Piece) -> Tensor:
+    def initial_values(self, piece: ParamSlice) -> Tensor:
         return initial_tensor(piece.name, self.specs[piece.name], self.config)[piece.region.slices]
 
     @staticmethod
     def values_in(checkpoint: Checkpoint) -> Values:
         return lambda piece: checkpoint.read(piece.name, region=piece.region)
 
-    def fill(self, values: Values, also: Callable[[Piece, Tensor], None] | None = None) -> None:
+    def fill(self, values: Values, also: Callable[[ParamSlice, Tensor], None] | None = None) -> None:
         """Sets every weight. `also` sees each piece's fp32 values, before they are rounded to the weight's type."""
         for parameter in self.parameters():
             parameter.detach().zero_()  # The vocabulary's padding is no piece.
 
-        def fill_one(piece: Piece) -> None:
+        def fill_one(piece: ParamSlice) -> None:
             tensor = values(piece)
-            piece.view(piece.holder).copy_(tensor)
+            piece.view(piece.param).copy_(tensor)
             if also:
                 also(piece, tensor)
 
         self.for_each_piece(fill_one)
 
-    def for_each_piece(self, work: Callable[[Piece], None]) -> None:
+    def for_each_piece(self, work: Callable[[ParamSlice], None]) -> None:
         def choose_device() -> None:
             """A new thread would otherwise open a context on the first GPU."""
             if self.runtime.device.type == "cuda":
                 torch.cuda.set_device(self.runtime.device)
 
         with ThreadPoolExecutor(4, initializer=choose_device) as pool:
-            list(pool.map(work, self.pieces))
+            list(pool.map(work, self.param_slices))
 
-    def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda holder: holder) -> dict[str, Tensor]:
+    def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda param: param) -> dict[str, Tensor]:
         """The weights, or `of` each such as its gradient, gathered whole on every rank. For small models."""
         own = [
             (piece.name, piece.region, piece.view(tensor).float().cpu().clone())
-            for piece in self.pieces
-            if piece.first_in_replica and piece.first_replica and (tensor := of(piece.holder)) is not None
+            for piece in self.param_slices
+            if piece.first_in_replica and piece.first_replica and (tensor := of(piece.param)) is not None
         ]
         gathered: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(gathered, own)

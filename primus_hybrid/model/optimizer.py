@@ -24,12 +24,12 @@ from primus_hybrid.compat.megatron import (
 from primus_hybrid.config.schema import DISTILL
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
-from primus_hybrid.model.pieces import Piece
 from primus_hybrid.model.rates import Rates, norms_of_parts
+from primus_hybrid.model.slices import ParamSlice
 from primus_hybrid.optim.adamw import AdamW
 from primus_hybrid.optim.fused_adamw import FusedAdamW
 from primus_hybrid.optim.muon import Muon
-from primus_hybrid.optim.stretch import Place, Stretch
+from primus_hybrid.optim.shard import FlatRange, OptimizerShard
 from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.planning.teacher import teacher_model
 from primus_hybrid.shapes.optimizer import ADAMW, FROZEN, MUON, OptimizerShape
@@ -87,16 +87,16 @@ class Optimizer:
         self._found = list(self._find_masters())
         self._masters = [master for master, *_ in self._found]
         self._unrounded: dict[str, Tensor] = {}
-        self._passengers = [it for it in model.pieces if it.name in self.frozen and it.holder.requires_grad]
+        self._passengers = [it for it in model.param_slices if it.name in self.frozen and it.param.requires_grad]
         """Frozen tensors that share a parameter with others."""
         self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
         self._make_rules()
 
-    def _find_masters(self) -> Iterator[tuple[Tensor, float, int, list[Piece]]]:
+    def _find_masters(self) -> Iterator[tuple[Tensor, float, int, list[ParamSlice]]]:
         """Each master, its weight decay, where it begins in its parameter, and the pieces that it reaches into."""
-        pieces: dict[Tensor, dict[int, Piece]] = defaultdict(dict)
-        for piece in self.model.pieces:
-            pieces[piece.holder][piece.start] = piece
+        pieces: dict[Tensor, dict[int, ParamSlice]] = defaultdict(dict)
+        for piece in self.model.param_slices:
+            pieces[piece.param][piece.start] = piece
         for optimizer in (it for it in self.chain.chained_optimizers if not it.is_stub_optimizer):
             shares = drop_update_rule(optimizer)
             if self.one_pass:
@@ -105,7 +105,7 @@ class Optimizer:
                 own = [it for it in pieces[parameter].values() if start < it.stop and it.start < start + master.numel()]
                 yield master, self.settings.weight_decay * shares[master], start, own
 
-    def _treatment(self, piece: Piece) -> tuple[OptimizerShape, object, int]:
+    def _treatment(self, piece: ParamSlice) -> tuple[OptimizerShape, object, int]:
         """Neighbouring pieces for which this is equal are updated as one."""
         name = piece.name
         rule = FROZEN if name in self.frozen else OptimizerShape.of(self.model.config, self.model.specs[name])
@@ -118,7 +118,9 @@ class Optimizer:
                 for pieces in [[piece] for piece in neighbours] if rule is MUON else [list(neighbours)]:
                     stretch = self._stretch(pieces, start, master, decay, rule)
                     if rule is MUON:
-                        matrices[stretch] = Place(pieces[0].region, self._owned_run(pieces[0])[0], len(stretch.weight))
+                        matrices[stretch] = FlatRange(
+                            pieces[0].region, self._owned_run(pieces[0])[0], len(stretch.weight)
+                        )
                     elif rule is ADAMW:
                         elementwise.append(stretch)
         self._stretches = [*elementwise, *matrices]
@@ -128,16 +130,18 @@ class Optimizer:
             empty = torch.empty(0, dtype=model.megatron.params_dtype, device=model.runtime.device)
             self._muon = Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty)
 
-    def _stretch(self, pieces: list[Piece], start: int, master: Tensor, decay: float, rule: OptimizerShape) -> Stretch:
+    def _stretch(
+        self, pieces: list[ParamSlice], start: int, master: Tensor, decay: float, rule: OptimizerShape
+    ) -> OptimizerShard:
         """Allocates the state for this rank's values of neighbouring pieces. `master` begins at `start` in theirs."""
         first, stop = max(start, pieces[0].start), min(start + master.numel(), pieces[-1].stop)
         weight = master.detach().view(-1)[span := slice(first - start, stop - start)]
         values = {WEIGHT: weight} | {kind: torch.zeros_like(weight) for kind in rule.states}
         for piece in pieces:
             run = slice(max(piece.start - first, 0), piece.stop - first)
-            self._runs[piece.holder, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
+            self._runs[piece.param, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
         name = pieces[0].name
-        return Stretch(name, master, span, decay, values, pieces[0].holder, first, self._rates.multiplier(name))
+        return OptimizerShard(name, master, span, decay, values, pieces[0].param, first, self._rates.multiplier(name))
 
     def defer_scaling(self, wanted: bool) -> None:
         """Saves a pass, but leaves `main_grad` a sum over tokens, not their mean. For steps where no one reads it."""
@@ -153,7 +157,7 @@ class Optimizer:
     def grad_norm(self) -> Tensor:
         """Each optimizer names the gradients that this rank alone counts, and the group that holds the rest."""
         for piece in self._passengers:
-            piece.view(piece.holder.main_grad).zero_()  # type: ignore[attr-defined]
+            piece.view(piece.param.main_grad).zero_()  # type: ignore[attr-defined]
         self.chain.prepare_grads()
         total = squared_norm([], self.model.runtime.device)
         for optimizer in self.chain.chained_optimizers:
@@ -182,13 +186,13 @@ class Optimizer:
         self.chain.step_with_ready_grads()
         self.steps_taken += 1
 
-    def _owned_run(self, piece: Piece) -> tuple[int, dict[str, Tensor]]:
+    def _owned_run(self, piece: ParamSlice) -> tuple[int, dict[str, Tensor]]:
         """Where this rank's run of the piece starts in it, and that run of the master weight and of its state."""
-        return self._runs.get((piece.holder, piece.start), (0, {}))
+        return self._runs.get((piece.param, piece.start), (0, {}))
 
     def scale_rows(self, factors: dict[str, Tensor]) -> None:
         """Multiplies the rows of the named tensors. The model sees that after the next `update`."""
-        for piece in self.model.pieces:
+        for piece in self.model.param_slices:
             first, runs = self._owned_run(piece)
             if runs and piece.name in factors and piece.name not in self.frozen:
                 by_value = factors[piece.name][piece.region.slices[0]].repeat_interleave(
@@ -196,18 +200,18 @@ class Optimizer:
                 )
                 runs[WEIGHT].mul_(by_value[first : first + len(runs[WEIGHT])])
 
-    def _keep_unrounded(self, piece: Piece, tensor: Tensor) -> None:
+    def _keep_unrounded(self, piece: ParamSlice, tensor: Tensor) -> None:
         """A frozen weight has no master. Where its type rounds it, the host keeps the values that will be saved."""
-        dtype, is_saved_here = piece.holder.dtype, piece.first_in_replica and piece.first_replica
+        dtype, is_saved_here = piece.param.dtype, piece.first_in_replica and piece.first_replica
         if is_saved_here and dtype != tensor.dtype and not torch.equal(tensor.to(dtype).float(), tensor):
             self._unrounded[piece.name] = tensor.flatten().clone()
 
     def fill(self, values: Values) -> None:
         """Sets the model's weights and their fp32 masters."""
 
-        def set_master(piece: Piece, tensor: Tensor) -> None:
+        def set_master(piece: ParamSlice, tensor: Tensor) -> None:
             first, runs = self._owned_run(piece)
-            if not piece.holder.requires_grad:
+            if not piece.param.requires_grad:
                 self._keep_unrounded(piece, tensor)
             if runs:
                 runs[WEIGHT].copy_(tensor.flatten()[first : first + len(runs[WEIGHT])])
@@ -229,33 +233,33 @@ class Optimizer:
         for tensor in (*self.model.parameters(), *self._masters):
             tensor.detach().zero_()  # The vocabulary's padding is no piece.
 
-        def load_one(piece: Piece) -> None:
+        def load_one(piece: ParamSlice) -> None:
             first, runs = self._owned_run(piece)
-            if not piece.holder.requires_grad:
-                piece.view(piece.holder).copy_(tensor := checkpoint.read(piece.name, region=piece.region))
+            if not piece.param.requires_grad:
+                piece.view(piece.param).copy_(tensor := checkpoint.read(piece.name, region=piece.region))
                 self._keep_unrounded(piece, tensor)
             for kind, run in runs.items():
                 if kind == WEIGHT or (with_state and checkpoint.has_state(piece.name)):
                     run.copy_(checkpoint.read_run(piece.name, kind, piece.region, first, len(run)))
             if runs:
-                piece.view(piece.holder).view(-1)[first : first + len(runs[WEIGHT])].copy_(runs[WEIGHT])
+                piece.view(piece.param).view(-1)[first : first + len(runs[WEIGHT])].copy_(runs[WEIGHT])
 
         self.model.for_each_piece(load_one)
         for chunk in self.chunks if self.distributed else ():
             chunk.start_param_sync(force_sync=True)
         self._adam.set_steps(lambda name: self.steps_taken - self.late_starts.get(name, 0))
 
-    def own_runs(self) -> Iterator[tuple[Piece, int, dict[str, Tensor]]]:
+    def own_runs(self) -> Iterator[tuple[ParamSlice, int, dict[str, Tensor]]]:
         """Runs of each piece, and where they start in it. Over all ranks, each value comes exactly once.
 
         A weight that has no master comes in the model's type.
         """
-        for piece in self.model.pieces:
+        for piece in self.model.param_slices:
             if not piece.first_in_replica:
                 continue
-            if not piece.holder.requires_grad:
+            if not piece.param.requires_grad:
                 if piece.first_replica:
-                    yield piece, 0, {WEIGHT: piece.view(piece.holder).flatten()}
+                    yield piece, 0, {WEIGHT: piece.view(piece.param).flatten()}
             elif self.distributed or piece.first_replica:
                 first, runs = self._owned_run(piece)
                 if runs:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from primus_hybrid.compat.pinned import send
 from primus_hybrid.model.model import ParallelModel
-from primus_hybrid.optim.stretch import Stretch
+from primus_hybrid.optim.shard import OptimizerShard
 from primus_hybrid.planning.frozen import rate_multipliers
 
 SMALLEST_SCALE = 1e-3
@@ -36,7 +36,7 @@ class Rates:
     def multiplier(self, name: str) -> float:
         return self._multipliers.get(name, 1.0)
 
-    def follow_the_weights(self, stretches: list[Stretch], runs: Iterable[tuple[str, Tensor]]) -> None:
+    def follow_the_weights(self, shards: list[OptimizerShard], runs: Iterable[tuple[str, Tensor]]) -> None:
         """Sets the factors of `relative_lr`. All ranks call it, and their `runs` hold each trained value once."""
         squares = torch.zeros(len(self._places), dtype=torch.float64, device=self._device)
         if own := list(runs):
@@ -45,6 +45,6 @@ class Rates:
             squares.index_add_(0, send(places, self._device), parts)
         dist.all_reduce(squares)
         sums = squares.tolist()
-        for stretch in stretches:
-            scale = math.sqrt(sums[self._places[stretch.name]] / math.prod(self._specs[stretch.name].shape))
-            stretch.factor = self.multiplier(stretch.name) * max(scale, SMALLEST_SCALE)
+        for shard in shards:
+            scale = math.sqrt(sums[self._places[shard.name]] / math.prod(self._specs[shard.name].shape))
+            shard.factor = self.multiplier(shard.name) * max(scale, SMALLEST_SCALE)

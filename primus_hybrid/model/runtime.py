@@ -51,7 +51,7 @@ def _device(config: Config) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _meet(device: torch.device, timeout: datetime.timedelta) -> None:
+def _init_distributed(device: torch.device, timeout: datetime.timedelta) -> None:
     backend = "gloo" if device.type == "cpu" else "nccl"
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         set_interfaces(None, 0, 1)
@@ -96,7 +96,7 @@ def join_ranks(config: Config) -> torch.device:
     """Joins the other ranks, if the environment names any. Gives this rank's device."""
     device = _device(config)
     if not dist.is_initialized():
-        _meet(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
+        _init_distributed(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
     return device
 
 

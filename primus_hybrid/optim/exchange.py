@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from primus_hybrid.optim.stretch import Place
+from primus_hybrid.optim.shard import FlatRange
 from primus_hybrid.shapes import TensorSpec
 from primus_hybrid.shapes.optimizer import ROUND_VALUES
 
-Parts = list[tuple[int, str, Place]]
+Parts = list[tuple[int, str, FlatRange]]
 """The other rank, the matrix, and which of its values travel."""
 
 
@@ -28,7 +28,7 @@ class Round:
     taken_back: Parts = field(default_factory=list)
 
 
-def _schedule(holders: dict[str, dict[int, Place]], specs: dict[str, TensorSpec]) -> Iterator[tuple[str, int, int]]:
+def _schedule(holders: dict[str, dict[int, FlatRange]], specs: dict[str, TensorSpec]) -> Iterator[tuple[str, int, int]]:
     """Each matrix's owner and round. The owner is the least busy of the ranks that hold some of it."""
     work, latest = Counter[int](), Counter[int]()
     loads: dict[int, Counter[tuple[str, int]]] = defaultdict(Counter)
@@ -46,13 +46,13 @@ def _schedule(holders: dict[str, dict[int, Place]], specs: dict[str, TensorSpec]
 
 
 class Exchange:
-    def __init__(self, own: dict[str, Place], specs: dict[str, TensorSpec], group: dist.ProcessGroup) -> None:
+    def __init__(self, own: dict[str, FlatRange], specs: dict[str, TensorSpec], group: dist.ProcessGroup) -> None:
         """`own` is what this rank holds. The ranks of `group` hold all of those matrices between them."""
         self.specs, self.group = specs, group
         of_ranks: list[Any] = [own] * group.size()
         if group.size() > 1:
             dist.all_gather_object(of_ranks, own, group)
-        holders: dict[str, dict[int, Place]] = defaultdict(dict)
+        holders: dict[str, dict[int, FlatRange]] = defaultdict(dict)
         for rank, places in enumerate(of_ranks):
             for name, place in places.items():
                 holders[name][rank] = place
@@ -63,7 +63,7 @@ class Exchange:
         for parts in (parts for round_ in self.rounds for parts in vars(round_).values()):
             parts.sort(key=lambda part: part[0])
 
-    def _enter(self, round_: Round, name: str, owner: int, places: dict[int, Place]) -> None:
+    def _enter(self, round_: Round, name: str, owner: int, places: dict[int, FlatRange]) -> None:
         here = self.group.rank()
         # Of the replicas that hold the same values, one sends them, and that is the owner if it can be.
         senders = {place: rank for rank, place in places.items()} | {places[owner]: owner}

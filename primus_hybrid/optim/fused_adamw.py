@@ -7,17 +7,17 @@ from torch import Tensor
 
 from primus_hybrid.config.schema import OptimizerConfig
 from primus_hybrid.optim.muon import Muon
-from primus_hybrid.optim.stretch import Stretch
+from primus_hybrid.optim.shard import OptimizerShard
 
 
-def _is_rounded(stretch: Stretch) -> bool:
+def _is_rounded(shard: OptimizerShard) -> bool:
     """Otherwise the parameter is in fp32, and is its own master."""
-    return stretch.parameter.dtype != torch.float32
+    return shard.parameter.dtype != torch.float32
 
 
 def _step_muon(muon: Muon, lr: float, scale: Tensor | None, clip: float) -> None:
     """Muon's matrices need the scaling and the cast as passes of their own."""
-    own = list(muon.stretches.values())
+    own = list(muon.shards.values())
     if own and scale is not None:
         torch._foreach_mul_([it.grad for it in own], scale * clip)
     elif own and clip != 1:
@@ -28,16 +28,16 @@ def _step_muon(muon: Muon, lr: float, scale: Tensor | None, clip: float) -> None
 
 
 class FusedAdamW:
-    def __init__(self, settings: OptimizerConfig, stretches: list[Stretch]) -> None:
+    def __init__(self, settings: OptimizerConfig, shards: list[OptimizerShard]) -> None:
         from primus_hybrid.kernels.gpu.adamw import OnePassAdamW  # Only after the choice of Triton's interpreter.
 
-        self.stretches, self._steps = stretches, [0] * len(stretches)
+        self.shards, self._steps = shards, [0] * len(shards)
         betas = settings.adam_beta1, settings.adam_beta2
-        self._kernel = OnePassAdamW([it.weight for it in stretches], betas, settings.adam_eps)
+        self._kernel = OnePassAdamW([it.weight for it in shards], betas, settings.adam_eps)
 
     def set_steps(self, steps_of: Callable[[str], int]) -> None:
         """How many updates the moments of each named tensor have behind them."""
-        self._steps = [steps_of(it.name) for it in self.stretches]
+        self._steps = [steps_of(it.name) for it in self.shards]
 
     def step(self, lr: float, scale: Tensor | None, clip: float, beside: Muon | None) -> None:
         """Updates the masters and the model's weights, by the gradients times `scale` and `clip`."""
@@ -50,9 +50,9 @@ class FusedAdamW:
                 it.values["exp_avg_sq"],
                 it.in_model if _is_rounded(it) else None,
             )
-            for it in self.stretches
+            for it in self.shards
         ]
-        decays, rates = [it.weight_decay for it in self.stretches], [lr * it.factor for it in self.stretches]
+        decays, rates = [it.weight_decay for it in self.shards], [lr * it.factor for it in self.shards]
         self._kernel.step(slots, self._steps, decays, rates, scale, clip)
         if beside:
             _step_muon(beside, lr, scale, clip)

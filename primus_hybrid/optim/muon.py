@@ -9,7 +9,7 @@ from torch import Tensor
 
 from primus_hybrid.config.schema import OptimizerConfig
 from primus_hybrid.optim.exchange import Exchange, Round
-from primus_hybrid.optim.stretch import Place, Stretch
+from primus_hybrid.optim.shard import FlatRange, OptimizerShard
 from primus_hybrid.shapes import TensorSpec
 
 QUINTIC = (3.4445, -4.7750, 2.0315)
@@ -42,20 +42,20 @@ class Muon:
     def __init__(
         self,
         settings: OptimizerConfig,
-        stretches: dict[Stretch, Place],
+        shards: dict[OptimizerShard, FlatRange],
         specs: dict[str, TensorSpec],
         group: dist.ProcessGroup,
         empty: Tensor,
     ) -> None:
         """`group` is the ranks of a pipeline stage. The iteration has the type and device of `empty`."""
         self.settings, self.specs, self.empty = settings, specs, empty
-        self.stretches = {stretch.name: stretch for stretch in stretches}
-        self.exchange = Exchange({stretch.name: place for stretch, place in stretches.items()}, specs, group)
+        self.shards = {shard.name: shard for shard in shards}
+        self.exchange = Exchange({shard.name: place for shard, place in shards.items()}, specs, group)
 
     def step(self, lr: float) -> None:
-        if own := list(self.stretches.values()):
-            momenta = [stretch.values["momentum"] for stretch in own]
-            torch._foreach_lerp_(momenta, [stretch.grad for stretch in own], 1 - self.settings.muon_momentum)
+        if own := list(self.shards.values()):
+            momenta = [shard.values["momentum"] for shard in own]
+            torch._foreach_lerp_(momenta, [shard.grad for shard in own], 1 - self.settings.muon_momentum)
             torch._foreach_mul_([it.weight for it in own], [1 - lr * it.factor * it.weight_decay for it in own])
         for round_ in self.exchange.rounds:
             self._apply(round_, lr)
@@ -64,8 +64,8 @@ class Muon:
         """Nesterov's look ahead."""
         values = self.empty.new_empty(sum(sizes := [place.size for *_, place in round_.sent]))
         for (_, name, _), part in zip(round_.sent, values.split(sizes) if sizes else (), strict=True):
-            stretch = self.stretches[name]
-            part.copy_(stretch.grad.lerp(stretch.values["momentum"], self.settings.muon_momentum))
+            shard = self.shards[name]
+            part.copy_(shard.grad.lerp(shard.values["momentum"], self.settings.muon_momentum))
         return values
 
     def _apply(self, round_: Round, lr: float) -> None:
@@ -78,8 +78,8 @@ class Muon:
             self._orthogonalise(views)
         updates = self.exchange.scatter(round_, matrices, self.empty)
         for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
-            stretch = self.stretches[name]
-            stretch.weight.add_(update, alpha=-lr * stretch.factor)
+            shard = self.shards[name]
+            shard.weight.add_(update, alpha=-lr * shard.factor)
 
     def _orthogonalise(self, views: list[Tensor]) -> None:
         """In place. Scaled by the root of the longer side, an orthogonal matrix has a root mean square of 1."""

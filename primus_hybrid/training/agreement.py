@@ -32,15 +32,15 @@ def _place() -> str:
     return f"node {topology.node}" if topology.nodes > 1 else f"rank {os.environ.get('RANK', 0)}"
 
 
-def raise_together(mistake: UserError | None, hosts: dist.ProcessGroup) -> None:
+def raise_together(mistake: UserError | None, cpu_group: dist.ProcessGroup) -> None:
     """A mistake that only some ranks see would leave the others waiting."""
-    found = from_all_ranks(mistake and (_place(), str(mistake)), hosts)
+    found = from_all_ranks(mistake and (_place(), str(mistake)), cpu_group)
     if first := next(filter(None, found), None):
         raise UserError(first[1] if all(found) else f"On {first[0]}: {first[1]}")
 
 
-def require_the_same(facts: dict[str, Any], hosts: dist.ProcessGroup, remedy: str) -> None:
-    (first, expected), *others = from_all_ranks((_place(), facts), hosts)
+def require_the_same(facts: dict[str, Any], cpu_group: dist.ProcessGroup, remedy: str) -> None:
+    (first, expected), *others = from_all_ranks((_place(), facts), cpu_group)
     for place, found in others:
         differences = [
             f"{name} is {shown(expected.get(name))} on {first} and {shown(found.get(name))} on {place}"
@@ -71,12 +71,12 @@ def _comes_into_sight(run: RunFolder, name: str) -> bool:
     return True
 
 
-def require_one_folder(run: RunFolder, mark: str | None, saves: bool, hosts: dist.ProcessGroup) -> None:
+def require_one_folder(run: RunFolder, mark: str | None, saves: bool, cpu_group: dist.ProcessGroup) -> None:
     """`mark` is the file that the leading rank has just put there. A run with no checkpoints needs only that rank's."""
-    said = from_all_ranks((mark, saves or bool(run.saved_steps())), hosts)
+    said = from_all_ranks((mark, saves or bool(run.saved_steps())), cpu_group)
     unseen = any(needed for _, needed in said) and not _comes_into_sight(run, said[0][0])
     mistake = UserError(
         f"run_dir {run} is not the folder that the first node writes to. Every node saves a part of each checkpoint, "
         "so give one on a file system that all nodes share."
     )
-    raise_together(mistake if unseen else None, hosts)
+    raise_together(mistake if unseen else None, cpu_group)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from primus_hybrid.checkpoint.folder import DamagedCheckpoint, Manifest
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
@@ -23,6 +22,7 @@ from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest
 from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids
 from primus_hybrid.units import some
 

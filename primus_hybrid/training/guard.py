@@ -51,7 +51,7 @@ class Guard:
     def _within(self, steps: int) -> list[Record]:
         return [record for record in self.recent if record["step"] > self.recent[-1]["step"] - steps]
 
-    def objection(self, loss: float, grad_norm: float) -> str | None:
+    def reason_to_skip(self, loss: float, grad_norm: float) -> str | None:
         """The level and the spread are medians, so that an earlier spike does not hide the next."""
         if not (sigmas := self.settings.spike_sigma):
             return None
@@ -64,7 +64,7 @@ class Guard:
                     return SPIKE
         return None
 
-    def hopeless_steps(self, record: Record) -> list[Record]:
+    def fatal_steps(self, record: Record) -> list[Record]:
         """Takes a step's record. If the run must end with it, gives the skipped steps that are the cause."""
         self.recent.append(record)
         if (reason := skip_reason(record)) in (None, ASKED):
@@ -79,7 +79,7 @@ class Guard:
         return faults if ends_badly or len(faults) > self.settings.max_skipped_steps else []
 
 
-def way_back(config: Config, run: RunFolder, faults: list[Record], local_ranks: int) -> str:
+def recovery_message(config: Config, run: RunFolder, faults: list[Record], local_ranks: int) -> str:
     """Says why the run ends, with the command that goes back to before these steps and leaves them out."""
     steps = [fault["step"] for fault in faults]
     causes = " or ".join(dict.fromkeys(CAUSES[skip_reason(fault) or ""] for fault in faults))

@@ -11,13 +11,13 @@ import psutil
 import torch.distributed as dist
 
 from primus_hybrid.checkpoint import Manifest, Shard
-from primus_hybrid.checkpoint.folder import commit, prune
 from primus_hybrid.checkpoint.writer import write_file
 from primus_hybrid.config.changes import decides_losses
 from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.run import Record
+from primus_hybrid.run.checkpoints import commit, prune
 from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.run.files import UNFINISHED
 from primus_hybrid.run.metrics import json_safe

@@ -53,27 +53,27 @@ def _meet(job: Job, run: RunFolder, mark: str | None) -> tuple[Corpus, dist.Proc
     join_ranks(config)
     # Small messages between the hosts go over gloo, and never make a GPU wait.
     timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
-    hosts = dist.new_group(backend="gloo", timeout=timeout)
-    agreement.raise_together(mistake, hosts)
-    agreement.require_one_folder(run, mark, config.checkpoint.save_checkpoints, hosts)
+    cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+    agreement.raise_together(mistake, cpu_group)
+    agreement.require_one_folder(run, mark, config.checkpoint.save_checkpoints, cpu_group)
     facts = agreement.shared_settings(config) | corpus.contents
     facts |= {
         "callbacks": [type(callback).__name__ for callback in job.callbacks],
         "the saved steps": run.saved_steps(),
     }
-    agreement.require_the_same(facts, hosts, "Give every node the same command and the same files.")
-    return corpus, hosts
+    agreement.require_the_same(facts, cpu_group, "Give every node the same command and the same files.")
+    return corpus, cpu_group
 
 
-def _settle(job: Job, corpus: Corpus, start: Start, hosts: dist.ProcessGroup) -> None:
+def _settle(job: Job, corpus: Corpus, start: Start, cpu_group: dist.ProcessGroup) -> None:
     """Finishes the config with all that is known by now."""
     found: dict[str, object] = {"model.vocab_size": corpus.vocab_size, "data.tokenizer_model": corpus.tokenizer_name}
     if start.kind == "branch":
         found["checkpoint.branch"] = str(start.checkpoint)
     job.settle(found)
     # Nodes may differ in memory, but not in their micro-batch.
-    job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, hosts))})
-    job.settle({"training.keep_scan_states": all(agreement.from_all_ranks(job.plan().keep_scan_states, hosts))})
+    job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, cpu_group))})
+    job.settle({"training.keep_scan_states": all(agreement.from_all_ranks(job.plan().keep_scan_states, cpu_group))})
 
 
 def _refuse_to_align_random_weights(config: Config) -> None:
@@ -84,7 +84,7 @@ def _refuse_to_align_random_weights(config: Config) -> None:
         )
 
 
-def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessGroup, console: Console) -> bool:
+def _has_work(config: Config, corpus: Corpus, start: Start, cpu_group: dist.ProcessGroup, console: Console) -> bool:
     """Refuses what does not fit the checkpoint, and notes what has changed."""
     if not (checkpoint := start.checkpoint):
         _refuse_to_align_random_weights(config)
@@ -107,7 +107,7 @@ def _has_work(config: Config, corpus: Corpus, start: Start, hosts: dist.ProcessG
             f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
         )
     due = ["val_loss"] * (bool(corpus.valid) and is_validated(config, done)) + evaluated_prefixes(config)
-    recall_records(start, config, due, hosts)
+    recall_records(start, config, due, cpu_group)
     if done >= (config.training.train_iters or 0):
         message = resume.nothing_left(config, run, done, changes)
         if not start.unlogged or done > (config.training.train_iters or 0):
@@ -160,25 +160,25 @@ def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable
         if leads:
             refuse_to_spoil(run)
         job.settle()  # The folder may have changed since the launch, as after a restart.
-        corpus, hosts = _meet(job, run, mark)
-        start = find_start(job.config, hosts, console.say)
-        _settle(job, corpus, start, hosts)
-        if not _has_work(config := job.config, corpus, start, hosts, console):
+        corpus, cpu_group = _meet(job, run, mark)
+        start = find_start(job.config, cpu_group, console.say)
+        _settle(job, corpus, start, cpu_group)
+        if not _has_work(config := job.config, corpus, start, cpu_group, console):
             return
-        teacher = open_teacher(config, corpus.tokenizer, start, hosts)
-        evaluation = Evaluation.if_asked(config, corpus.tokenizer, hosts)
+        teacher = open_teacher(config, corpus.tokenizer, start, cpu_group)
+        evaluation = Evaluation.if_asked(config, corpus.tokenizer, cpu_group)
         console.say(summary(job.plan(), corpus, start.described(config)))
         tuning = stack.enter_context(tuned_products(config, console.say))
         stepper = _stepper(job, corpus, start, teacher, console)
         # Every rank has read the folder as it was.
-        dist.barrier(hosts)
+        dist.barrier(cpu_group)
         if leads:
             begin(run, config, corpus.tokenizer, start, console.say)
             write_account(run, whole_account(config, corpus))
-        dist.barrier(hosts)
+        dist.barrier(cpu_group)
         run.path.mkdir(parents=True, exist_ok=True)
         with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
-            training = Training(stepper, start.done, folder, hosts, console, watchdog)
+            training = Training(stepper, start.done, folder, cpu_group, console, watchdog)
             fingerprints = corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {})
             facts = {"fingerprints": fingerprints, "data": corpus.history.saved(), "origins": start.origins}
             Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus), *evaluation]).run(

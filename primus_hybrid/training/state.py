@@ -27,12 +27,23 @@ class Training:
         stepper: Stepper,
         step: int,
         folder: HeldFolder,
-        hosts: dist.ProcessGroup,
+        cpu_group: dist.ProcessGroup,
         console: Console,
         watchdog: Watchdog,
     ) -> None:
-        self.stepper, self.folder, self.hosts, self.console, self.watchdog = stepper, folder, hosts, console, watchdog
-        self.config, self.model, self.leads, self.say = stepper.config, stepper.model, hosts.rank() == 0, console.say
+        self.stepper, self.folder, self.cpu_group, self.console, self.watchdog = (
+            stepper,
+            folder,
+            cpu_group,
+            console,
+            watchdog,
+        )
+        self.config, self.model, self.leads, self.say = (
+            stepper.config,
+            stepper.model,
+            cpu_group.rank() == 0,
+            console.say,
+        )
         self.step = step
         """The step that is under way, or else the last one."""
         self.saved_step = step
@@ -43,7 +54,7 @@ class Training:
         """A mistake in the data, which ends the run once its good steps are saved."""
         self.peak_memory = 0
         self.longest_data_stall = 0.0
-        """The largest `data_stall` that a rank brought to the last `confer`."""
+        """The largest `data_stall` that a rank brought to the last `sync_stop_flags`."""
         self._signal, self._signalled_at, self._asked = 0, 0.0, False
 
     @property
@@ -71,19 +82,21 @@ class Training:
     def _max_over_ranks(self, values: list[float]) -> list[float]:
         """This runs at every step while the devices idle, so it takes their own back end. gloo's all-reduce is a ring
         over TCP, whose time grows with the number of ranks."""
-        if self.hosts.size() == 1:
+        if self.cpu_group.size() == 1:
             return values
         largest = torch.tensor(values, dtype=torch.float64, device=self.stepper.device)
         dist.all_reduce(largest, dist.ReduceOp.MAX)
         return largest.tolist()
 
-    def confer(self, fault: UserError | None = None, out_of_time: bool = False, data_stall: float = 0.0) -> None:
+    def sync_stop_flags(
+        self, fault: UserError | None = None, out_of_time: bool = False, data_stall: float = 0.0
+    ) -> None:
         """All ranks call this together, and then have the same reason to stop, or none."""
         own = [self._signal, fault is not None, self._asked, out_of_time, self._own_peak_memory(), data_stall]
         number, has_fault, asked, is_late, peak_memory, self.longest_data_stall = self._max_over_ranks(own)
         self.peak_memory = int(peak_memory)
         if has_fault:
-            self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.hosts)))
+            self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.cpu_group)))
         self.is_urgent |= bool(number)
         if number:
             self.stop_reason = signal.Signals(int(number)).name

@@ -28,7 +28,7 @@ from primus_hybrid.training.objective import Objective, run_stage
 class StepResult:
     loss: float
     grad_norm: float
-    objection: str | None
+    skip_reason: str | None
     """Why the step was not applied."""
     extras: dict[str, float]
     """The objective's further figures, and those of routing and QK-clip where there are any."""
@@ -149,10 +149,10 @@ class Stepper:
         self,
         step: int,
         lr: float,
-        objection: Callable[[float, float], str | None] = lambda loss, norm: None,
+        reason_to_skip: Callable[[float, float], str | None] = lambda loss, norm: None,
         after_backward: Callable[[], None] = lambda: None,
     ) -> StepResult:
-        """Updates the model, unless something is not finite or `objection` has one to the loss and gradient norm."""
+        """Updates the model, unless the loss or gradient norm is not finite, or `reason_to_skip` rejects them."""
         biases = [(it.expert_bias, it.expert_bias.clone()) for it in self.model.routers if it.expert_bias is not None]
         summed = self.accumulate_gradients(step)
         after_backward()
@@ -168,7 +168,7 @@ class Stepper:
             if self.config.model.moe_aux_loss_coeff:
                 extras["aux_loss"] = aux_loss
         is_finite = math.isfinite(loss) and math.isfinite(norm)
-        reason = objection(loss, norm) if is_finite else NOT_FINITE if sums["tokens"] else NO_TOKENS
+        reason = reason_to_skip(loss, norm) if is_finite else NOT_FINITE if sums["tokens"] else NO_TOKENS
         if reason:
             # Megatron has moved them already.
             for bias, before in biases:

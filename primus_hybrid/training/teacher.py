@@ -19,8 +19,8 @@ from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.model import ParallelModel
-from primus_hybrid.model.pieces import Piece
 from primus_hybrid.model.runtime import Runtime, kernels_for
+from primus_hybrid.model.slices import ParamSlice
 from primus_hybrid.planning.teacher import teacher_config, teacher_model
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
@@ -50,7 +50,7 @@ class Teacher:
     def _build(self, config: Config, runtime: Runtime) -> ParallelModel:
         model = ParallelModel(*self.setting(config, runtime))
 
-        def values(piece: Piece) -> Tensor:
+        def values(piece: ParamSlice) -> Tensor:
             whole = self.read(piece.name)
             if (missing := model.specs[piece.name].shape[0] - len(whole)) > 0:
                 whole = F.pad(whole, (0, 0, 0, missing))  # The student's vocabulary is the larger one.
@@ -72,17 +72,17 @@ def deciding_settings(model: ModelConfig) -> dict[str, Any]:
     return {name: it for name, it in vars(model).items() if is_fixed(f"model.{name}") and it != defaults.get(name)}
 
 
-def _fingerprint(model: ModelConfig, read: Read, hosts: dist.ProcessGroup) -> str:
+def _fingerprint(model: ModelConfig, read: Read, cpu_group: dist.ProcessGroup) -> str:
     """The ranks of each node share the work, and the nodes must agree."""
     ranks = Topology.of_this_rank().local_ranks
-    node, place = divmod(hosts.rank(), ranks)
+    node, place = divmod(cpu_group.rank(), ranks)
     share = list(ModelShape.from_model(model).tensors())[place::ranks]
     own = {name: tensor_digest(read(name)) for name in share}
-    shares = from_all_ranks(own, hosts)[node * ranks : (node + 1) * ranks]
+    shares = from_all_ranks(own, cpu_group)[node * ranks : (node + 1) * ranks]
     digests = {name: digest for found in shares for name, digest in found.items()}
     settings = deciding_settings(model)
     fingerprint = hashlib.sha256(json.dumps([settings, digests], sort_keys=True).encode()).hexdigest()[:16]
-    require_the_same({"the teacher": fingerprint}, hosts, "Give every node the same teacher.")
+    require_the_same({"the teacher": fingerprint}, cpu_group, "Give every node the same teacher.")
     return fingerprint
 
 
@@ -122,12 +122,14 @@ def _refuse_another(config: Config, start: Start, fingerprint: str) -> None:
         )
 
 
-def open_teacher(config: Config, tokenizer: Tokenizer | None, start: Start, hosts: dist.ProcessGroup) -> Teacher | None:
+def open_teacher(
+    config: Config, tokenizer: Tokenizer | None, start: Start, cpu_group: dist.ProcessGroup
+) -> Teacher | None:
     """All ranks call this together. It adds to the config's notes."""
     if not (name := config.training.teacher):
         return None
     run, step = RunFolder.parse(name)
-    checkpoint, mistake = None if step is None else named_checkpoint(name, hosts), None
+    checkpoint, mistake = None if step is None else named_checkpoint(name, cpu_group), None
     try:
         if checkpoint:
             model = checkpoint.config.model
@@ -144,6 +146,6 @@ def open_teacher(config: Config, tokenizer: Tokenizer | None, start: Start, host
         config.notes += _check_ids(config, model, tokenizer, theirs)
     except UserError as error:
         mistake = error
-    raise_together(mistake, hosts)
-    _refuse_another(config, start, fingerprint := _fingerprint(model, read, hosts))
+    raise_together(mistake, cpu_group)
+    _refuse_another(config, start, fingerprint := _fingerprint(model, read, cpu_group))
     return Teacher(model, read, fingerprint)

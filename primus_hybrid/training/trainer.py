@@ -15,7 +15,7 @@ from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.run import Record
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.clock import StepClock
-from primus_hybrid.training.guard import ASKED, Guard, skip_reason, way_back
+from primus_hybrid.training.guard import ASKED, Guard, recovery_message, skip_reason
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.metrics import Metrics
 from primus_hybrid.training.saving import Saver
@@ -52,15 +52,15 @@ class Trainer:
                 while training.step < self.last and not training.stop_reason:
                     training.step += 1
                     record = self._step()
-                    self._confer(record)
-                    self._end_if_hopeless(record)
+                    self._sync_stop_flags(record)
+                    self._end_if_fatal(record)
                     if self._is_due(record):
                         self._save(record)
                     self._after_step(record)
                     if training.stop_reason:
                         self._save(record)
             self._say_how_it_ended()
-            dist.barrier(training.hosts)
+            dist.barrier(training.cpu_group)
 
     def _call(self, hook: str, *arguments: Any) -> None:
         for callback in (*self.own_callbacks, *self.job.callbacks):
@@ -102,11 +102,11 @@ class Trainer:
             self.clock.lap()
         else:
             self.stepper.optimizer.defer_scaling(not self._may_read_gradients(step))
-            result = self.stepper.train(step, lr, self.guard.objection, lambda: self._call("after_backward"))
+            result = self.stepper.train(step, lr, self.guard.reason_to_skip, lambda: self._call("after_backward"))
             if self.stepper.device.type == "cuda":
                 torch.cuda.synchronize()
             record |= {"loss": result.loss, "grad_norm": result.grad_norm, **result.extras}
-            record |= {"skipped": True, "skip_reason": result.objection} if result.objection else {}
+            record |= {"skipped": True, "skip_reason": result.skip_reason} if result.skip_reason else {}
             record |= self._speeds(self.clock.lap()) | {"data_stall_s": self.data_stall}
         record |= {"save_stall_s": self.save_stall} if self.save_stall else {}
         self.save_stall = 0.0
@@ -118,7 +118,7 @@ class Trainer:
         return bool(self.job.callbacks or (interval and step % interval == 0))
 
     def _speeds(self, seconds: float) -> Record:
-        speed, ranks = self.config.tokens_per_step / seconds, self.training.hosts.size()
+        speed, ranks = self.config.tokens_per_step / seconds, self.training.cpu_group.size()
         return {
             "seconds": seconds,
             "tokens_per_s": speed,
@@ -142,10 +142,10 @@ class Trainer:
         """Waits until every rank has read the next step's data, and agrees with them on whether to take that step."""
         began = time.perf_counter()
         fault = self._fault_ahead()
-        self.training.confer(fault, time.time() >= deadline, time.perf_counter() - began)
+        self.training.sync_stop_flags(fault, time.time() >= deadline, time.perf_counter() - began)
         self.data_stall = self.training.longest_data_stall
 
-    def _confer(self, record: Record) -> None:
+    def _sync_stop_flags(self, record: Record) -> None:
         training, interval = self.training, self.config.training.exit_interval
         self._await_data(self.deadline)
         record["memory_bytes"] = training.peak_memory
@@ -153,13 +153,13 @@ class Trainer:
             training.stop_reason = training.stop_reason or "exit_interval"
         self.saver.poll()
 
-    def _end_if_hopeless(self, record: Record) -> None:
-        if faults := self.guard.hopeless_steps(record):
+    def _end_if_fatal(self, record: Record) -> None:
+        if faults := self.guard.fatal_steps(record):
             self._log(record)
             self.saver.wait()
-            dist.barrier(self.training.hosts)
+            dist.barrier(self.training.cpu_group)
             raise RunError(
-                way_back(self.config, self.training.folder.now(), faults, Topology.of_this_rank().local_ranks)
+                recovery_message(self.config, self.training.folder.now(), faults, Topology.of_this_rank().local_ranks)
             )
 
     def _is_due(self, record: Record) -> bool:
@@ -189,7 +189,7 @@ class Trainer:
             callback.after_step(self.training, record)
         self._log(record)
         if self.job.callbacks:
-            self.training.confer()
+            self.training.sync_stop_flags()
 
     def _log(self, record: Record) -> None:
         if self.metrics:

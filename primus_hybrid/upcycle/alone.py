@@ -85,15 +85,15 @@ class Alone:
         self.device = self._whole.runtime.device
         self.module: Any = self._whole.chunks[0].decoder.layers[0]
         self.shape: Any = self._whole.shape.layers[0]
-        self._pieces = {it.name.removeprefix("layers.0."): it for it in self._whole.pieces if "." in it.name}
+        self._pieces = {it.name.removeprefix("layers.0."): it for it in self._whole.param_slices if "." in it.name}
 
     @property
     def tensors(self) -> Tensors:
         """Views of the weights: to change one changes the layer."""
-        return {name: piece.view(piece.holder) for name, piece in self._pieces.items()}
+        return {name: piece.view(piece.param) for name, piece in self._pieces.items()}
 
     def gradients(self) -> Tensors:
-        return {name: it.view(it.holder.grad) for name, it in self._pieces.items() if it.holder.grad is not None}
+        return {name: it.view(it.param.grad) for name, it in self._pieces.items() if it.param.grad is not None}
 
     def normed(self, stream: Stream) -> Stream:
         return stream.holding(self.module.norm(stream.values))

@@ -71,7 +71,7 @@ def test_logits_and_gradients(case):
         for name, tensor in hf_tensors(weights).items()
         if plain_spelling(name) in their_gradients
     ).backward()
-    our_gradients = ours.whole_tensors(lambda holder: holder.grad)
+    our_gradients = ours.whole_tensors(lambda param: param.grad)
     for name, tensor in tensors.items():
         if not name.startswith("mtp.") and not name.endswith("expert_bias"):
             expected = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad

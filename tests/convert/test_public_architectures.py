@@ -44,7 +44,7 @@ def test_logits_and_gradients_survive_import_and_logits_export(tmp_path, case):
             parameter += 0 if parameter.grad is None else STEP * parameter.grad
     theirs.save_pretrained(tmp_path / "stepped")
     stepped, _ = read_hf(tmp_path / "stepped")
-    gradients = ours.whole_tensors(lambda holder: holder.grad)
+    gradients = ours.whole_tensors(lambda param: param.grad)
     for name, spec in ModelShape.from_model(weights.model).tensors().items():
         if spec.trained:
             gradient = (stepped.read(name) - weights.read(name)) / STEP

@@ -43,7 +43,7 @@ def test_fp8_products_and_casts_agree_with_the_emulation(gpu):
 def logits_and_gradients(model, tokens, starts):
     logits = model.logits(tokens, starts).float()
     torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens.roll(-1).flatten()).backward()
-    return {"logits": logits.detach().cpu(), **model.whole_tensors(lambda holder: holder.grad)}
+    return {"logits": logits.detach().cpu(), **model.whole_tensors(lambda param: param.grad)}
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["whole", "packed"])

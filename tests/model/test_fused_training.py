@@ -56,7 +56,7 @@ def trained(*words, prepare=lambda stepper: None):
     for chunk in optimizer.chunks:
         chunk.start_param_sync(force_sync=True) if optimizer.distributed else None
     for piece, first, runs in optimizer.own_runs():
-        in_model = piece.view(piece.holder).flatten()[first : first + len(runs["weight"])]
+        in_model = piece.view(piece.param).flatten()[first : first + len(runs["weight"])]
         assert torch.equal(in_model, runs["weight"].to(in_model.dtype)), piece.name
     return figures, {key: x - start[key] for key, x in state().items()}, model
 

@@ -63,7 +63,7 @@ def test_a_loss_that_is_scaled_against_the_promise_stops_the_run():
 def test_decays_routers_routed_experts_and_the_head_stay_out_of_fp8():
     model = build_model(load_config("quickstart", [*EVERY_LAYER, "precision=fp8", "hybrid_layer_pattern=KGME"]))
     rows = {module.weight: module.fp8_rows for module in model.modules() if hasattr(module, "fp8_rows")}
-    narrow = {it.name for it in model.pieces if it.start < rows.get(it.holder, 0) * it.holder.shape[-1]}
+    narrow = {it.name for it in model.param_slices if it.start < rows.get(it.param, 0) * it.param.shape[-1]}
     expected = {0: "q k v g o", 1: "q k v g o", 2: "z x B C o"}
     names = {f"layers.{layer}.{name}_proj" for layer, names in expected.items() for name in names.split()}
     assert narrow == names | {f"layers.3.shared_experts.{name}_proj" for name in ("gate", "up", "down")}

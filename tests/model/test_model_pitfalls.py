@@ -107,7 +107,7 @@ def mtp_loss_and_its_definition():
     state = norm(mlp(joined @ w["mtp.0.eh_proj"].T, "mtp.0.layers.0"), "mtp.0.final_norm")
     defined = F.cross_entropy(state @ w["embedding"].T, tokens[2:], reduction="sum")
     defined.backward()
-    gradients = model.whole_tensors(lambda holder: holder.grad)
+    gradients = model.whole_tensors(lambda param: param.grad)
     return (
         ours.item(),
         defined.item(),
@@ -157,7 +157,7 @@ def test_weight_decay_spares_norms_and_decay_parameters(tmp_path):
 
 def bf16_types():
     model = model_with(*EVERY_LAYER, "precision=bf16")
-    return {piece.name for piece in model.pieces if piece.holder.dtype == torch.float32}, model.routers[
+    return {piece.name for piece in model.param_slices if piece.param.dtype == torch.float32}, model.routers[
         0
     ].local_tokens_per_expert.dtype
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from primus_hybrid import build_model, load_config
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.kernels import Documents, logits
-from primus_hybrid.optim.stretch import Place
+from primus_hybrid.optim.shard import FlatRange
 from primus_hybrid.shapes.optimizer import newton_schulz_flops
 
 EVERY_LAYER = ["model=ling_tiny", "hybrid_layer_pattern=KEGM*-+/+E", "num_query_groups=2", "q_lora_rank=64"]
@@ -69,7 +69,7 @@ def errors_against_torch(precision):
     model, start, gradients = stepper.model, masters(stepper.optimizer), []
     for step in (1, 2, 3):
         stepper.train(step, RATE)
-        gradients.append(model.whole_tensors(lambda holder: getattr(holder, "main_grad", None)))
+        gradients.append(model.whole_tensors(lambda param: getattr(param, "main_grad", None)))
     ours, errors = masters(stepper.optimizer), []
     for name in gradients[0]:
         if re.fullmatch(WITH_ADAMW, name):
@@ -176,7 +176,7 @@ def keys_around_a_clip_with_frozen_queries():
 
     words = ["hybrid_layer_pattern=+-", "q_lora_rank=null", "seq_length=32", "optimizer=muon", "qk_clip_interval=1"]
     model = build_model(load_config("quickstart", [*words, "qk_clip_threshold=1e-3"]))
-    next(piece for piece in model.pieces if piece.name == "layers.0.q_proj").holder.requires_grad_(False)
+    next(piece for piece in model.param_slices if piece.name == "layers.0.q_proj").param.requires_grad_(False)
     before = model.whole_tensors()["layers.0.kv_b_proj"]
     result = Stepper(model, Optimizer(model), Packed()).train(1, 0.0)
     return before, model.whole_tensors()["layers.0.kv_b_proj"], result.extras["max_attention_logit"]
@@ -192,5 +192,5 @@ def test_a_place_names_any_run_of_a_block(region):
     matrix = torch.arange(24).view(4, 6)
     for first in range(region.size):
         for size in range(1, region.size - first + 1):
-            views = Place(region, first, size).views(matrix)
+            views = FlatRange(region, first, size).views(matrix)
             assert torch.cat([view.flatten() for view in views]).equal(matrix[region.slices].flatten()[first:][:size])

@@ -7,9 +7,9 @@ import pytest
 from support import ROOT, cli
 
 from primus_hybrid.checkpoint import open_checkpoint
-from primus_hybrid.checkpoint.folder import set_aside
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import set_aside
 
 CORRECTED = "the losses may differ from those of the release"
 

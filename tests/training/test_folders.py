@@ -217,7 +217,7 @@ def count_what_is_read(folder):
 
     always = lambda *args: True  # noqa: E731
     plant("primus_hybrid.checkpoint.reader.Checkpoint._values", always, lambda *args: note("loaded", 4 * args[-1]))
-    plant("primus_hybrid.checkpoint.folder._hash", always, lambda path, block: note("hashed", block.stop - block.start))
+    plant("primus_hybrid.run.checkpoints._hash", always, lambda path, block: note("hashed", block.stop - block.start))
     plant(f"{metrics.__name__}._parsed", always, lambda line: note("lines", 1))
 
 

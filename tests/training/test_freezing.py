@@ -119,7 +119,7 @@ def gradients_after_a_callback_froze_the_embedding(*overrides, with_workaround=T
     model = build_model(config := load_config("quickstart", [*MODEL, "seq_length=32", *overrides]))
     model.chunks[0].embedding.requires_grad_(False)
     Stepper(model, Optimizer(model), PackedSamples(config)).accumulate_gradients(1)
-    return model.whole_tensors(lambda holder: getattr(holder, "main_grad", None))
+    return model.whole_tensors(lambda param: getattr(param, "main_grad", None))
 
 
 @pytest.mark.slow

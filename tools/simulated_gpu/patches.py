@@ -79,7 +79,7 @@ def _stop_flags_arrive(state: Any) -> None:
 
     def max_over_ranks(training: Any, values: list[float]) -> list[float]:
         on_device(training, values)
-        return [max(column) for column in zip(*state.from_all_ranks(values, training.hosts), strict=True)]
+        return [max(column) for column in zip(*state.from_all_ranks(values, training.cpu_group), strict=True)]
 
     state.Training._max_over_ranks = max_over_ranks
 

@@ -179,8 +179,8 @@ class Diagnostics(Callback):
             owner, weight = next(_OWNER.finditer(piece.name))[0], values[WEIGHT]
             if training.model.specs[piece.name].trained:
                 runs[f"weight_norm/{owner}"].append(_summable(weight))
-            if piece.holder.requires_grad and piece.name not in stepper.optimizer.frozen:
-                gradient = piece.view(piece.holder.main_grad).view(-1)  # type: ignore[attr-defined]
+            if piece.param.requires_grad and piece.name not in stepper.optimizer.frozen:
+                gradient = piece.view(piece.param.main_grad).view(-1)  # type: ignore[attr-defined]
                 runs[f"grad_norm/{owner}"].append(gradient[first : first + len(weight)])
         for name, tensors in runs.items():
             sums.add(name, squared_norm(tensors, stepper.device), 0)
@@ -193,7 +193,7 @@ class Diagnostics(Callback):
             return
         self._watching.close()
         self._sums, totals, counts = None, defaultdict[str, float](float), defaultdict[str, int](int)
-        for of_a_rank in from_all_ranks(sums.on_host(), training.hosts):
+        for of_a_rank in from_all_ranks(sums.on_host(), training.cpu_group):
             for name, (total, count) in of_a_rank.items():
                 totals[name], counts[name] = totals[name] + total, counts[name] + count
         record |= {name: _figure(name, totals[name], counts[name]) for name in sorted(totals)}

@@ -31,16 +31,16 @@ def evaluated_prefixes(config: Config) -> list[str]:
     return [RECALL] * config.training.eval_recall + [TASK] * bool(config.training.eval_tasks)
 
 
-def _from_leader(value: Sequence[Request] | None, hosts: dist.ProcessGroup) -> Sequence[Request] | None:
+def _from_leader(value: Sequence[Request] | None, cpu_group: dist.ProcessGroup) -> Sequence[Request] | None:
     box = [value]
-    dist.broadcast_object_list(box, group=hosts, group_src=0)
+    dist.broadcast_object_list(box, group=cpu_group, group_src=0)
     return box[0]
 
 
 class Evaluation(Callback):
     """The leading rank alone runs lm-eval, and hands its requests to all. A stop signal cuts the work short."""
 
-    def __init__(self, config: Config, tokenizer: Tokenizer | None, hosts: dist.ProcessGroup) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer | None, cpu_group: dist.ProcessGroup) -> None:
         """All ranks make it together, before the model. It refuses whatever would fail at the first save."""
         settings, length = config.training, config.training.seq_length
         keys = " and ".join(name for name in ("eval_recall", "eval_tasks") if getattr(settings, name))
@@ -50,7 +50,7 @@ class Evaluation(Callback):
             raise UserError(f"A run on synthetic tokens has no tokenizer for {keys}. Give train_data_path=...")
         self.recall = Recall(tokenizer, length, settings.eval_recall_samples) if settings.eval_recall else None
         self.tasks, mistake = None, None
-        if settings.eval_tasks and hosts.rank() == 0:
+        if settings.eval_tasks and cpu_group.rank() == 0:
             try:
                 self.tasks = Tasks(
                     settings.eval_tasks, tokenizer, length, settings.eval_task_samples, settings.eval_num_fewshot
@@ -58,20 +58,20 @@ class Evaluation(Callback):
                 config.notes += self.tasks.notes
             except UserError as error:
                 mistake = UserError(f"eval_tasks: {error}")
-        raise_together(mistake, hosts)
+        raise_together(mistake, cpu_group)
 
     @classmethod
-    def if_asked(cls, config: Config, tokenizer: Tokenizer | None, hosts: dist.ProcessGroup) -> list[Callback]:
+    def if_asked(cls, config: Config, tokenizer: Tokenizer | None, cpu_group: dist.ProcessGroup) -> list[Callback]:
         stated = config.provenance.origin.claimed if config.provenance else ()
         for name, needed in _NEEDS.items():
             if f"training.{name}" in stated and not getattr(config.training, needed):
                 config.notes.append(f"Without {needed}, nothing reads {name}.")
-        return [cls(config, tokenizer, hosts)] if evaluated_prefixes(config) else []
+        return [cls(config, tokenizer, cpu_group)] if evaluated_prefixes(config) else []
 
     def after_step(self, training: Training, record: Record) -> None:
         def go_on() -> None:
             training.watchdog.beat(f"the evaluation of step {training.step}")
-            training.confer()
+            training.sync_stop_flags()
             if training.is_urgent or training.fault:
                 raise _CutShort
 
@@ -83,20 +83,20 @@ class Evaluation(Callback):
             with contextlib.suppress(_CutShort):
                 for row in self.recall.measure(score) if self.recall else ():
                     record[f"{RECALL}{row['task']}/{row['distance']}"] = row["accuracy"]
-                for task, figures in self._run_tasks(score, training.hosts).items() if settings.eval_tasks else ():
+                for task, figures in self._run_tasks(score, training.cpu_group).items() if settings.eval_tasks else ():
                     record.update({f"{TASK}{task}/{name}": value for name, value in figures.items()})
         except NotFinite as error:
             training.say(f"warning: step {training.step}: {error}")
 
-    def _run_tasks(self, score: Score, hosts: dist.ProcessGroup) -> Scores:
+    def _run_tasks(self, score: Score, cpu_group: dist.ProcessGroup) -> Scores:
         def together(requests: Sequence[Request]) -> list[Answer]:
-            _from_leader(requests, hosts)
+            _from_leader(requests, cpu_group)
             return score(requests)
 
         if self.tasks:
             scores = self.tasks.measure(together)
-            _from_leader(None, hosts)
+            _from_leader(None, cpu_group)
             return scores
-        while (requests := _from_leader(None, hosts)) is not None:
+        while (requests := _from_leader(None, cpu_group)) is not None:
             score(requests)
         return {}

@@ -25,7 +25,7 @@ class Profiling(Callback):
     def on_end(self, training: Training) -> None:
         if self.profiler:
             self.profiler.stop()
-            self.profiler.export_chrome_trace(str(training.run_dir / f"trace_rank{training.hosts.rank()}.json"))
+            self.profiler.export_chrome_trace(str(training.run_dir / f"trace_rank{training.cpu_group.rank()}.json"))
             self.profiler = None
 
 

@@ -29,7 +29,7 @@ class Validation(Callback):
     def after_step(self, training: Training, record: Record) -> None:
         def may_go_on(fault: UserError | None) -> bool:
             training.watchdog.beat(f"the validation of step {training.step}")
-            training.confer(fault)
+            training.sync_stop_flags(fault)
             return not (training.is_urgent or training.fault)
 
         if not is_validated(training.config, training.step):

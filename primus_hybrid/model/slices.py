@@ -20,12 +20,12 @@ _RENAMES = (
 
 
 @dataclass(frozen=True)
-class Piece:
-    """`region` of the tensor `name` lies in `holder`, from `start` in its flattened values."""
+class ParamSlice:
+    """`region` of the tensor `name` lies in `param`, from `start` in its flattened values."""
 
     name: str
     region: Region
-    holder: Tensor
+    param: Tensor
     start: int
     first_in_replica: bool
     """No earlier stage or tensor-parallel rank holds the same values."""
@@ -36,12 +36,12 @@ class Piece:
     def stop(self) -> int:
         return self.start + self.region.size
 
-    def view(self, like_holder: Tensor) -> Tensor:
-        """This piece of the holder, or of a tensor laid out as the holder is, such as its gradient."""
-        return like_holder.detach().view(-1)[self.start : self.stop].view(self.region.shape)
+    def view(self, like_param: Tensor) -> Tensor:
+        """This piece of the param, or of a tensor laid out as the param is, such as its gradient."""
+        return like_param.detach().view(-1)[self.start : self.stop].view(self.region.shape)
 
 
-def find_pieces(chunk: nn.Module, specs: dict[str, TensorSpec], replicas: ProcessGroup) -> Iterator[Piece]:
+def find_slices(chunk: nn.Module, specs: dict[str, TensorSpec], replicas: ProcessGroup) -> Iterator[ParamSlice]:
     for entry in chunk.sharded_state_dict(metadata={"dp_cp_group": replicas}).values():  # type: ignore[operator]
         if not isinstance(entry, ShardedTensor | ShardedTensorFactory):
             continue
@@ -54,5 +54,7 @@ def find_pieces(chunk: nn.Module, specs: dict[str, TensorSpec], replicas: Proces
             rows = max(min(shard.local_shape[0], specs[name].shape[0] - shard.global_offset[0]), 0)
             region = Region(tuple(shard.global_offset), (rows, *shard.local_shape[1:]))
             if rows:
-                yield Piece(name, region, entry.data, start, not any(shard.replica_id[:2]), not shard.replica_id[2])
+                yield ParamSlice(
+                    name, region, entry.data, start, not any(shard.replica_id[:2]), not shard.replica_id[2]
+                )
             start += shard.data.numel()

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
-from primus_hybrid.run.folder import DAMAGED
+from primus_hybrid.run.folder import DAMAGED, RunFolder
+from primus_hybrid.run.metrics import Record
 
 FORMAT_VERSION = 2
 WEIGHT = "weight"

@@ -9,7 +9,7 @@ from primus_hybrid.checkpoint import WEIGHT
 from primus_hybrid.checkpoint.region import Region
 
 
-class Place(NamedTuple):
+class FlatRange(NamedTuple):
     """`size` values of a named tensor, from `first` in its flattened `region`."""
 
     region: Region
@@ -28,7 +28,7 @@ class Place(NamedTuple):
 
 
 @dataclass(eq=False)
-class Stretch:
+class OptimizerShard:
     """Consecutive values of one of Megatron's master weights, with a rule's state for them."""
 
     name: str
