@@ -91,7 +91,7 @@ class ParallelModel:
                 sublayer.precede(following)
 
     @cached_property
-    def pieces(self) -> list[ParamSlice]:
+    def param_slices(self) -> list[ParamSlice]:
         return [piece for chunk in self.chunks for piece in find_slices(chunk, self.specs, self.runtime.groups.dp_cp)]
 
     @cached_property
