@@ -5,6 +5,7 @@ from typing import Any
 
 _HOMES = {
     "load_config": "config",
+    "load_with_values": "config.compose",
     "Config": "config",
     "ModelConfig": "config",
     "build_model": "model.loading",
@@ -16,7 +17,15 @@ _HOMES = {
     "lm_eval_model": "api",
     "generate": "api",
     "export": "api",
+    "check_destination": "convert.destination",
+    "load_hf_model": "convert.hf.reader",
+    "prepare": "data.prepare",
+    "find_files": "data.corpus",
+    "read_texts": "data.corpus",
     "make_hybrid": "upcycle",
+    "upcycle_and_train": "upcycle",
+    "add_upcycle_arguments": "cli.upcycle",
+    "exit_status": "cli",
     "Callback": "training.callbacks",
     "Objective": "training.objective",
     "register_mixer": "api",

@@ -13,15 +13,20 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
+from primus_hybrid import (
+    Run,
+    RunError,
+    UserError,
+    check_destination,
+    exit_status,
+    find_files,
+    load_hf_model,
+    load_with_values,
+    prepare,
+    read_texts,
+    train,
+)
 from primus_hybrid import export as export_run
-from primus_hybrid import train
-from primus_hybrid.config.compose import load_with_values
-from primus_hybrid.convert.destination import check_destination
-from primus_hybrid.data.corpus import find_files, read_pieces
-from primus_hybrid.data.prepare import prepare
-from primus_hybrid.data.tokenizer import load_tokenizer
-from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.run import RunFolder
 
 
 def training_inputs(corpus: str, held_out: str, ours: list[Path]) -> list[str | Path]:
@@ -34,21 +39,21 @@ def training_inputs(corpus: str, held_out: str, ours: list[Path]) -> list[str | 
     return [corpus] if kept == files else [*kept]
 
 
-def refuse_to_replace(run: RunFolder, export: Path, scores: Path) -> None:
+def refuse_to_replace(run: Run, export: Path, scores: Path) -> None:
     """A later attempt replaces the export and the scores. Without the run, they could not be made again."""
     check_destination(export, "hf", overwrite=True)
     if scores.exists() and b'"bits_per_byte,none"' not in scores.read_bytes():
         raise UserError(f"{scores} exists, and this recipe did not write it. Move it, or choose another --out.")
     for result in (export / "config.json", scores):
-        if result.exists() and not run.saved_steps():
+        if result.exists() and not run.saved_steps:
             raise UserError(f"{result} is of another model, since {run} holds none. Choose another --out.")
 
 
 def held_out_task(corpus: str, text_field: str | None, limit: int | None, folder: Path) -> dict:
     """An lm-eval task that needs no download: the likelihood of the user's own documents."""
-    pieces = (piece for path in find_files([corpus]) for piece in read_pieces(path, text_field, lambda _: None))
+    texts = islice(read_texts([corpus], text_field), limit)
     documents = folder / "held_out.jsonl"
-    documents.write_text("".join(json.dumps({"text": piece.text}) + "\n" for piece in islice(pieces, limit)))
+    documents.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     return {
         "task": "held_out",
         "dataset_path": "json",
@@ -67,11 +72,7 @@ def score(export: Path, tasks: list, context: int, limit: int | None) -> dict:
     from lm_eval.models.huggingface import HFLM
     from transformers import AutoTokenizer
 
-    from primus_hybrid.convert.hf.configs import model_class
-    from primus_hybrid.convert.hf.reader import read_hf_config
-
-    # By class, since training on a GPU has imported FLA, which takes over the Auto classes' `mamba2`.
-    model = model_class(read_hf_config(export).model_type).from_pretrained(export)
+    model = load_hf_model(export)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(export, config=model.config)
     harness = HFLM(model, tokenizer=tokenizer, backend="causal", max_length=context, batch_size=8)
@@ -95,13 +96,16 @@ def main() -> None:
     data, run, export, scores = (args.out / name for name in ("data", "run", "hf", "scores.json"))
     places = {"train_data_path": [str(data / "train")], "valid_data_path": [str(data / "valid")], "run_dir": str(run)}
     config = load_with_values(args.config, overrides, places)
-    refuse_to_replace(config.run, export, scores)
+    refuse_to_replace(Run(run), export, scores)
     settings = config.data
-    tokenizer = load_tokenizer(settings.tokenizer_model)
     corpora = {"train": training_inputs(args.corpus, args.held_out, [run, export, scores]), "valid": [args.held_out]}
     for name, inputs in corpora.items():
         prepare(
-            inputs, data / name, tokenizer, text_field=settings.text_field, train_on_held_out=settings.train_on_held_out
+            inputs,
+            data / name,
+            settings.tokenizer_model,
+            text_field=settings.text_field,
+            train_on_held_out=settings.train_on_held_out,
         )
     trained = train(config)
     if trained.saved_steps[-1:] != [trained.config.training.train_iters]:
@@ -114,8 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+    sys.exit(exit_status(main))

@@ -7,6 +7,8 @@ from collections import defaultdict
 import pytest
 from support import ROOT
 
+import primus_hybrid
+
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "primus_hybrid").rglob("*.py")
@@ -37,3 +39,11 @@ def test_the_lower_packages_never_import_torch(package):
     paths = [path for module, path in MODULES.items() if module.startswith(f"primus_hybrid.{package}")]
     assert paths
     assert [path.name for path in paths if any(name.split(".")[0] == "torch" for name in imported_by(path))] == []
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "recipes").glob("*.py")), ids=lambda path: path.name)
+def test_a_recipe_imports_public_names_only(path):
+    assert {name for name in imported_by(path) if name.startswith("primus_hybrid")} == {"primus_hybrid"}
+    imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+    names = {alias.name for node in imports if node.module == "primus_hybrid" for alias in node.names}
+    assert names <= set(primus_hybrid.__all__)

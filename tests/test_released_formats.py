@@ -162,13 +162,6 @@ def test_released_data_keeps_its_ids_until_it_is_overwritten(text):
     assert (text / "prepared.bin").read_bytes()[:2] == (259).to_bytes(2, "little") != before[:2]
 
 
-def test_the_names_that_the_released_recipe_imports_are_there():
-    from primus_hybrid.convert.hf_configs import model_class
-    from primus_hybrid.convert.hf_import import read_hf_config
-
-    assert model_class("llama").__name__ == "LlamaForCausalLM" and callable(read_hf_config)
-
-
 def test_naming_a_released_runs_tokenizer_does_not_change_the_ids_of_its_export(text):
     said = cli("convert", "run", "--to", "hf", "--out", "hf", "--tokenizer", "./tokenizer", cwd=text).ok.out
     exported, own = (load_tokenizer(str(text / name)) for name in ("hf", "run/tokenizer"))

@@ -32,11 +32,10 @@ from functools import partial
 from pathlib import Path
 
 from primus_hybrid.bench import results
-from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
+from primus_hybrid.bench.check_cases import MAIN, Cases
 from primus_hybrid.bench.check_report import CheckReport, read_earlier
 from primus_hybrid.bench.check_sanitizer import SANITIZER, find_sanitizer
 from primus_hybrid.bench.check_stages import COMPARISONS, DEFAULT_PATH, STAGES, Stage
-from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.suite import describe_machine, logs_beside
 from primus_hybrid.config.keys import nearest
@@ -204,18 +203,6 @@ def run_stages(names: list[str], cases: Cases, out: Path, minutes: float | None,
             began = time.monotonic()
     say("\n".join(_summary(report, names)))
     return "failed" not in statuses
-
-
-def check(out: Path, minutes: float, tiny: bool) -> bool:
-    """The whole check, within one time limit."""
-    return run_stages(TINY_STAGES if tiny else _possible_stages(), Cases(tiny), out, minutes)
-
-
-def speed_cases(tiny: bool) -> list[Case]:
-    """The models that the check times, each at the largest batch that fits."""
-    if tiny:
-        return [Cases(tiny).large("gdn_1B")]
-    return [Cases(settings={"micro_batch_size": "max"}).large(model) for model in (*WITH_PEERS, MAIN)]
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -7,12 +7,14 @@ import argparse
 import dataclasses
 import json
 import shlex
+from pathlib import Path
 from typing import Any
 
 from primus_hybrid.cli.options import positive
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.upcycle import Request, make_hybrid
 from primus_hybrid.upcycle.design import ATTENTION, MIXERS
+from primus_hybrid.upcycle.stages import Budget
 
 
 def _layers(text: str) -> list[int]:
@@ -26,7 +28,7 @@ def _shares(text: str) -> list[float]:
     return setting_value("data.split", text, "--split")
 
 
-def add_design(parser: argparse.ArgumentParser) -> None:
+def _add_design(parser: argparse.ArgumentParser) -> None:
     """The source, the data and an argument for each field of a `Request`."""
     add = parser.add_argument
     add("source", metavar="SOURCE", help="RUN, RUN@STEP, a model's folder, or its Hugging Face name")
@@ -49,19 +51,32 @@ def add_design(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(**dataclasses.asdict(Request()))
 
 
-def design_options(args: argparse.Namespace) -> dict[str, Any]:
+def add_upcycle_arguments(parser: argparse.ArgumentParser) -> None:
+    """An argument for each keyword of `upcycle_and_train`."""
+    _add_design(parser)
+    add = parser.add_argument
+    add("--out", required=True, type=Path, metavar="DIR", help="the folder for each stage's run, hf/ and the table")
+    add("--held-out", metavar="FILE", help="text for the table; default: 5%% of the data's documents")
+    add("--align-tokens", type=int, metavar="N", help="tokens of alignment, or 0; default: %(default)s")
+    add("--distill-tokens", type=int, metavar="N", help="tokens of distillation, or 0; default: %(default)s")
+    add("--distill-length", type=positive, metavar="N", help="tokens a sample of that; default: %(default)s")
+    add("--nproc", type=positive, default=1, help="devices, each with one sample a step; default: %(default)s")
+    parser.set_defaults(**dataclasses.asdict(Budget()))
+
+
+def _design_options(args: argparse.Namespace) -> dict[str, Any]:
     return {field.name: getattr(args, field.name) for field in dataclasses.fields(Request)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_design(parser)
+    _add_design(parser)
     parser.add_argument("--out", required=True, metavar="RUN", help="the run folder to write")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at RUN")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
 
 
 def run(args: argparse.Namespace) -> None:
-    result = make_hybrid(args.source, args.out, data=args.data, overwrite=args.overwrite, **design_options(args))
+    result = make_hybrid(args.source, args.out, data=args.data, overwrite=args.overwrite, **_design_options(args))
     if args.json:
         print(json.dumps(dataclasses.asdict(result)))
         return

@@ -12,9 +12,9 @@ from primus_hybrid.convert.gguf import export as gguf_export
 from primus_hybrid.convert.gguf.vocabulary import tokenizer_notes
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import quiet_transformers
-from primus_hybrid.convert.hf.hub import is_hub_name
 from primus_hybrid.convert.source import Source, open_source
 from primus_hybrid.convert.verify import verify as compare_logits
+from primus_hybrid.data.paths import is_hub_name
 from primus_hybrid.data.tokenizer import BYTES
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import ModelShape

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -14,39 +13,23 @@ from primus_hybrid.scratch import scratch_beside
 
 MARKER = ".primus-hybrid.json"
 """In a folder that we wrote, it lists the files that we put there, with their checksums."""
-_TOKENIZER = r"tokenizer(_config)?\.json"
-_UNMARKED = {
-    "hf": (
-        (r"README\.md", r"config\.json", r"generation_config\.json", r"model(-\d{5}-of-\d{5})?\.safetensors"),
-        (_TOKENIZER, r"model\.safetensors\.index\.json", r"modeling_primus_hybrid\.py"),
-    ),
-    "checkpoint": (
-        (r"config\.yaml", r"checkpoints/step_0{8}/manifest\.json"),
-        (f"tokenizer/{_TOKENIZER}", r"checkpoints/step_0{8}/part_\d+\.safetensors"),
-    ),
-}
-"""The first release left no marker. These are the names that it always wrote, and those that it sometimes did."""
 
 
 def _files(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
 
 
-def _own_files(folder: Path, kind: str, names: list[str]) -> set[str]:
-    if MARKER in names:
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            marker = json.loads((folder / MARKER).read_bytes())
-            return {MARKER, *marker["files"]} if marker["kind"] == kind else set()
-    always, sometimes = _UNMARKED[kind]
-    if not all(any(re.fullmatch(pattern, name) for name in names) for pattern in always):
+def _own_files(folder: Path, kind: str) -> set[str]:
+    """Empty unless the folder has our marker for this kind."""
+    try:
+        marker = json.loads((folder / MARKER).read_bytes())
+        return {MARKER, *marker["files"]} if marker["kind"] == kind else set()
+    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
         return set()
-    return {name for name in names if re.fullmatch("|".join((*always, *sometimes)), name)}
 
 
 def _edited_files(folder: Path, names: list[str]) -> list[str]:
     """Those that have changed since the marker was written. One without checksums tells that by its own time."""
-    if MARKER not in names:
-        return []
     marker, others = folder / MARKER, [name for name in names if name != MARKER]
     checksums = json.loads(marker.read_bytes()).get("sha256")
     if isinstance(checksums, dict):
@@ -72,8 +55,8 @@ def check_destination(out: Path, kind: str, overwrite: bool) -> None:
         with out.open("rb") as file:
             is_ours = file.read(4) in (b"GGUF", b"")
     else:
-        names = _files(out)
-        is_ours = bool(own := _own_files(out, kind, names))
+        names, own = _files(out), _own_files(out, kind)
+        is_ours = bool(own)
         if own:
             foreign = [name for name in names if name not in own]
             _refuse_the_users_files(out, foreign, "also holds files that we did not write")

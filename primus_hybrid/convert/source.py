@@ -7,9 +7,10 @@ from pathlib import Path
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.hf.hub import download, is_hub_name
+from primus_hybrid.convert.hf.hub import download
 from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.convert.weights import Weights
+from primus_hybrid.data.paths import is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.loading import holds_a_tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
@@ -54,13 +55,13 @@ def _with_length(tokenizer: Tokenizer, model: ModelConfig, trained_length: int) 
 
 
 def _as_trained(named: Tokenizer, own: Tokenizer) -> Tokenizer:
-    """Another tokenizer may bring its settings and further tokens to a trained run, but not other ids."""
+    """Another tokenizer may bring its settings and further tokens to a model, but not other ids."""
     if same := as_recorded(named, own.fingerprint) or as_recorded(named, own.fingerprint_1):
         change = difference(named, same)
         same.notes = [f"The result keeps the run's ids. The files of {named.name} would {change}."] * bool(change)
         return same
     if not own.backend.get_vocab().items() <= named.backend.get_vocab().items():
-        raise UserError(f"The run was trained with other ids than {named.name} gives. Leave out --tokenizer.")
+        raise UserError(f"The model was trained with other ids than {named.name} gives. Leave out --tokenizer.")
     named.notes.append(f"{named.name} has the run's tokens, but would {difference(named, own)}.")
     return named
 
@@ -85,8 +86,16 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
     tokenizer = None
     if tokenizer_name:
         loaded = load_tokenizer(tokenizer_name, trust_remote_code=trust_remote_code)
-        if step and holds_a_tokenizer(tokenizer_folder) and Path(tokenizer_name) != tokenizer_folder:
-            loaded = _as_trained(loaded, load_tokenizer(str(tokenizer_folder)))
+        if holds_a_tokenizer(tokenizer_folder) and Path(tokenizer_name) != tokenizer_folder:
+            try:
+                own = load_tokenizer(str(tokenizer_folder))
+            except UserError as error:
+                if step is not None:
+                    raise
+                # A transformers folder's tokenizer may need its own code, which is a reason to name another.
+                notes.append(f"The ids of {tokenizer_name} are not compared with the model's own. {error}")
+            else:
+                loaded = _as_trained(loaded, own)
         # The model's own stop tokens beat those of the model that the tokenizer came with.
         tokenizer = _with_length(loaded, weights.model, length).with_settings({}, read_generation(tokenizer_folder))
         if isinstance(stop := tokenizer.generation.get("eos_token_id"), int) and stop not in tokenizer.stops:

@@ -71,8 +71,11 @@ def find_files(inputs: Sequence[str | Path]) -> list[Path]:
     return [entry.path for entry in list_files(inputs, "prepare").entries]
 
 
-def read_pieces(path: Path, text_field: str | None, advance: Callable[[int], object]) -> Iterator[Piece]:
-    return Reader(Stretch.whole(path), text_field, advance).pieces()
+def read_texts(inputs: Sequence[str | Path], text_field: str | None = None) -> Iterator[str]:
+    """The documents of these files, folders or globs. A long text file comes in parts."""
+    for path in find_files(inputs):
+        for piece in Reader(Stretch.whole(path), text_field, lambda _: None).pieces():
+            yield piece.text
 
 
 def _cut_in(line: str, force: bool) -> int:

@@ -14,7 +14,7 @@ from primus_hybrid.data.memo import file_digest
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.splits import named_beside_training
-from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
@@ -77,7 +77,7 @@ def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str,
 def prepare(
     inputs: Sequence[str | Path],
     out: str | Path,
-    tokenizer: Tokenizer,
+    tokenizer: str | Tokenizer,
     *,
     text_field: str | None = None,
     overwrite: bool = False,
@@ -85,6 +85,8 @@ def prepare(
     train_on_held_out: bool = False,
 ) -> dict:
     """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json, and `notes`."""
+    if isinstance(tokenizer, str):
+        tokenizer = load_tokenizer(tokenizer)
     prefix = as_prefix(out)
     if not prefix.name or str(out).endswith("/"):
         raise UserError(

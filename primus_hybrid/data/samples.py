@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,8 @@ import numpy as np
 from primus_hybrid.data.chat.packing import PADDING, TEXT, UNSCORED, Packing
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.order import hash_integers, interleave, permute
-from primus_hybrid.data.sources import Document, OpenSource, Sources
-from primus_hybrid.data.stream import TRAINING, TokenStream
-from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.sources import Document, OpenSource
+from primus_hybrid.data.stream import TokenStream
 from primus_hybrid.errors import UserError
 
 
@@ -266,18 +264,3 @@ class SyntheticSamples(Samples):
 
 def synthetic_samples(vocab_size: int, seq_length: int, seed: int) -> Samples:
     return SyntheticSamples(vocab_size, seq_length, seed)
-
-
-def open_samples(
-    paths: Sequence[str],
-    tokenizer: Tokenizer,
-    *,
-    seq_length: int,
-    seed: int,
-    shuffle: bool = True,
-    text_field: str | None = None,
-    cache_dir: Path | None = None,
-) -> BlendedSamples:
-    """The samples that a new run would train on, given these words as `train_data_path`."""
-    sources = Sources([str(path) for path in paths], "train", cache_dir)
-    return BlendedSamples(packed(sources.open(tokenizer, text_field), TRAINING, seq_length, seed, shuffle=shuffle))

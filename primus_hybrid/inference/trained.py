@@ -3,12 +3,12 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import detected_hardware
+from primus_hybrid.data.paths import expanded, is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.evaluation.requests import Score
@@ -32,10 +32,9 @@ class Trained:
 
 def open_trained(name: str) -> Trained:
     """The weights are read later, so that other mistakes show first."""
-    folder, step = RunFolder.parse(name)
-    could_be_on_the_hub = step is None and name.count("/") == 1 and not Path(name).expanduser().parent.exists()
-    if (Path(name).expanduser() / "config.json").is_file() or could_be_on_the_hub:
+    if (expanded(name) / "config.json").is_file() or is_hub_name(name):
         return _exported(name)
+    folder, _ = RunFolder.parse(name)
     return Trained(read_run_config(folder), run_tokenizer(folder), lambda kind: load_model(name, precision=kind))
 
 

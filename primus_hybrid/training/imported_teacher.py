@@ -3,9 +3,9 @@
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.hf.dialects import read_config_and_keys
-from primus_hybrid.convert.hf.hub import is_hub_name
 from primus_hybrid.convert.hf.settings import model_settings
 from primus_hybrid.convert.source import Source, open_source
+from primus_hybrid.data.paths import is_hub_name
 from primus_hybrid.data.tokenizer.loading import locate
 from primus_hybrid.errors import UserError
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from primus_hybrid.bench import gpu_check, results, runner
+from primus_hybrid.bench import results, runner
 from primus_hybrid.bench.matrix import MATRICES, Case, load_matrix
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.slurm import write_jobs
@@ -31,12 +31,6 @@ def write_matrix(path, *cases, **more):
 @pytest.mark.parametrize("name", ["small", "length", pytest.param("nightly", marks=pytest.mark.slow)])
 def test_shipped_matrices_are_valid(name):
     assert len(load_matrix(MATRICES / f"{name}.yaml")) >= 3
-
-
-def test_the_gpu_check_plans_a_batch_for_each_large_model():
-    for case in gpu_check.speed_cases(tiny=False):
-        training = Case(case.experiment, case.settings | {"hardware": "h100"}).config().training
-        assert 1 < training.micro_batch_size == training.global_batch_size
 
 
 def test_lists_are_axes_and_the_batch_follows_the_layout(tmp_path):

@@ -12,7 +12,7 @@ from simulated_runs import simulate
 from support import ROOT, Result
 
 from primus_hybrid.bench import check_stages, corpus, gpu_check, results
-from primus_hybrid.bench.check_cases import MAIN, Cases
+from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
 from primus_hybrid.bench.check_report import CheckReport
 from primus_hybrid.bench.process import Children, Failure
 
@@ -252,3 +252,9 @@ for model in ("kda_tiny", "gdn_tiny"):
 def test_flas_models_multiply_in_bf16_only(tmp_path):
     products = simulate(sys.executable, "-c", PEER_PRODUCTS, cwd=tmp_path).ok.out
     assert set(products.splitlines()) == {"kda_tiny torch.bfloat16", "gdn_tiny torch.bfloat16"}
+
+
+@pytest.mark.parametrize("model", [*WITH_PEERS, MAIN])
+def test_a_batch_is_planned_for_each_large_model(model):
+    training = Cases(settings={"micro_batch_size": "max", "hardware": "h100"}).large(model).config().training
+    assert 1 < training.micro_batch_size == training.global_batch_size

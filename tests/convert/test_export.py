@@ -108,11 +108,8 @@ def test_verification_is_skipped_aloud_when_memory_is_short(tmp_path, run, monke
 
 
 @pytest.mark.parametrize("to", ["hf", "checkpoint"])
-@pytest.mark.parametrize("marked", [True, False], ids=["marked", "of the first release"])
-def test_overwrite_replaces_only_what_we_wrote(tmp_path, run, to, marked):
+def test_overwrite_replaces_only_what_we_wrote(tmp_path, run, to):
     convert(run, to, out := tmp_path / "out", verify=False)
-    if not marked:
-        (out / ".primus-hybrid.json").unlink()
     (mine := out / "notes/scores.csv").parent.mkdir()
     mine.write_text("mine")
     with pytest.raises(UserError, match=r"notes/scores\.csv"):
@@ -120,7 +117,9 @@ def test_overwrite_replaces_only_what_we_wrote(tmp_path, run, to, marked):
     assert mine.read_text() == "mine"
     mine.unlink()
     convert(run, to, out, verify=False, overwrite=True)
-    assert (out / ".primus-hybrid.json").exists()
+    (out / ".primus-hybrid.json").unlink()
+    with pytest.raises(UserError, match="not an earlier result"):
+        convert(run, to, out, verify=False, overwrite=True)
 
 
 def test_another_programs_model_is_never_replaced(tmp_path, run):

@@ -10,7 +10,10 @@ from support import cli, train
 from tokenizer_cases import GPT2, LINES, TEMPLATE, chat_tokenizer, write_jsonl
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, LlamaConfig, LlamaForCausalLM
 
+from primus_hybrid.convert.average import average
+from primus_hybrid.convert.conversion import convert
 from primus_hybrid.data.tokenizer import load_tokenizer
+from primus_hybrid.errors import UserError
 
 TINY = ["model=llama_tiny", "hybrid_layer_pattern=*-", "hidden_size=16", "train_iters=1"]
 
@@ -96,3 +99,22 @@ def test_a_model_without_a_tokenizer_never_reads_bytes_unasked(tmp_path):
     words = ["train_data_path=c.jsonl", "seq_length=8", "train_iters=1", "run_dir=run"]
     cli("train", "--config", "mine.yaml", *words, cwd=tmp_path).ok
     assert load_tokenizer(str(tmp_path / "run/tokenizer")).vocab_size == 50257
+
+
+@pytest.mark.parametrize("source", ["Chat-1", "imported", "mean"])
+def test_another_tokenizer_must_have_the_ids_of_an_imports_or_an_averages_own(tmp_path, monkeypatch, source):
+    monkeypatch.chdir(tmp_path)
+    save_llama(chat_tokenizer(tmp_path / "Chat-1"), 260)
+    convert("Chat-1", "checkpoint", "imported", verify=False)
+    average(["imported", "imported"], tmp_path / "mean")
+    with pytest.raises(UserError, match="other ids than bytes gives"):
+        convert(source, "hf", "hf", tokenizer="bytes", verify=False)
+    assert not (tmp_path / "hf").exists()
+    convert(source, "hf", "hf", tokenizer=str(chat_tokenizer(tmp_path / "same")), verify=False)
+
+
+def test_a_tokenizer_may_stand_in_for_one_that_cannot_be_loaded(tmp_path):
+    save_llama(folder := chat_tokenizer(tmp_path / "Chat-1"), 260)
+    (folder / "tokenizer.json").write_text("{")
+    result = convert(folder, "checkpoint", tmp_path / "run", tokenizer="bytes", verify=False)
+    assert any("not compared with the model's own" in note for note in result.notes)

@@ -107,7 +107,7 @@ def test_a_long_text_file_read_in_pieces_gets_the_ids_of_the_whole(tmp_path, mon
     text = "".join(f"Line {number} ends in a word\n\n  and this in a stop.\n" for number in range(50)).strip()
     gpt2 = load_tokenizer("openai-community/gpt2")
     assert prepared_tokens(tmp_path, "book.txt", text.encode(), gpt2) == [*gpt2.encode(text), gpt2.eod]
-    assert len(list(corpus.read_pieces(tmp_path / "book.txt", "text", lambda _: None))) > 10
+    assert len(list(corpus.read_texts([tmp_path / "book.txt"]))) > 10
     assert json.loads((tmp_path / "out.meta.json").read_text())["documents"] == 1
 
 

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sample_cases import open_samples
 
 from primus_hybrid.data import cache, memo, shards
 from primus_hybrid.data.indexed import indexed_writer
 from primus_hybrid.data.order import interleave, permute
 from primus_hybrid.data.prepare import prepare
-from primus_hybrid.data.samples import open_samples, synthetic_samples
+from primus_hybrid.data.samples import synthetic_samples
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.data.tokenizing import write_shard
 from primus_hybrid.errors import UserError

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from backports import zstd
+from sample_cases import open_samples
 from tokenizer_cases import write_jsonl
 
 from primus_hybrid.config import load_config
@@ -22,7 +23,6 @@ from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.parts import prepare_parts
 from primus_hybrid.data.prepare import prepare
-from primus_hybrid.data.samples import open_samples
 from primus_hybrid.data.shards import split_points
 from primus_hybrid.data.sources import Sources
 from primus_hybrid.data.splits import named_beside_training, split_of

@@ -1,6 +1,5 @@
 """A name on the Hugging Face Hub as a source."""
 
-import re
 from pathlib import Path
 
 import huggingface_hub
@@ -9,11 +8,6 @@ from primus_hybrid.convert.hf.reader import read_hf_config
 from primus_hybrid.convert.hf.stored import WEIGHT_FILES, shards_of
 from primus_hybrid.data.tokenizer.loading import locate
 from primus_hybrid.errors import UserError
-
-
-def is_hub_name(name: str | Path) -> bool:
-    """`OWNER/MODEL`, unless a folder here has the name OWNER: a slip in a run's name is not sent anywhere."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name))) and not Path(name).parent.exists()
 
 
 def download(name: str) -> Path:
@@ -27,7 +21,7 @@ def download(name: str) -> Path:
     read_hf_config(folder)
 
     def fetch(file: str) -> Path:
-        # By name, because a mirror may not list files, and from the commit that the config came from.
+        # From the commit that the config came from.
         return Path(huggingface_hub.hf_hub_download(name, file, revision=folder.name))
 
     errors = []

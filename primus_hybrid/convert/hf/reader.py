@@ -13,6 +13,7 @@ import torch
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import Slot
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
+from primus_hybrid.convert.hf.configs import model_class
 from primus_hybrid.convert.hf.dialects import read_config_and_keys
 from primus_hybrid.convert.hf.names import plain_spelling
 from primus_hybrid.convert.hf.settings import model_settings
@@ -33,6 +34,11 @@ _LEFT_OUT = {
 def read_hf_config(folder: Path) -> Any:
     """The config of the folder's language model."""
     return read_config_and_keys(folder)[0]
+
+
+def load_hf_model(folder: str | Path) -> Any:
+    """An export as its class in transformers. The Auto classes give FLA's `mamba2` once training has imported FLA."""
+    return model_class(read_hf_config(Path(folder)).model_type).from_pretrained(folder)
 
 
 def read_hf(folder: Path) -> tuple[Weights, list[str]]:

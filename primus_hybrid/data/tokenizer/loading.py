@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
-from primus_hybrid.data.paths import expanded
+from primus_hybrid.data.paths import expanded, is_repo_id
 from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
 from primus_hybrid.data.tokenizer.settings import GENERIC_CLASSES, apply_settings, kept, read_generation, read_settings
@@ -16,50 +16,25 @@ _DOWNLOADED = (
     *(*_VOCABULARIES, *_FOR_A_CLASS, "merges.txt", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "*.jinja", "chat_template.json", "config.json", "generation_config.json"),
 )
-_USUAL_NAMES = ("spiece.model", "sentencepiece.bpe.model", "tiktoken.model", "chat_template.jinja")
 
 
 def holds_a_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in (*_VOCABULARIES, *_FOR_A_CLASS))
 
 
-def _is_absent(error: BaseException | None) -> bool:
-    response = getattr(error, "response", None)
-    return response is not None and response.status_code == 404
-
-
-def _download(name: str, offline: bool, with_code: bool) -> Path:
-    import huggingface_hub
-
-    patterns, files = [*_DOWNLOADED, *["*.py"] * with_code], []
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
-    except FileNotFoundError as unlisted:
-        if not _is_absent(unlisted.__cause__):
-            raise
-        # A mirror may serve a model's files and no list of them. transformers loads from such a mirror, so we do too.
-        for file in (*(pattern for pattern in _DOWNLOADED if "*" not in pattern), *_USUAL_NAMES):
-            try:
-                files.append(Path(huggingface_hub.hf_hub_download(name, file)))
-            except OSError as error:
-                if not (_is_absent(error) or _is_absent(error.__cause__)):
-                    raise
-        if not files:
-            raise
-    return files[0].parent
-
-
 def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path:
     """The tokenizer's folder or file on this machine."""
     if (path := expanded(name)).exists():
         return path
-    if name.startswith(("/", ".", "~")) or not name:
+    if not is_repo_id(name):
         raise UserError(f"The tokenizer folder {name} does not exist.")
+    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    patterns = [*_DOWNLOADED, "*.py"] if with_code else list(_DOWNLOADED)
     try:
         with disable_progress_bars():
-            return _download(name, offline, with_code)
+            return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot load the tokenizer {name}: {str(error).strip().splitlines()[0]}\n"
