@@ -14,8 +14,8 @@ from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
 from primus_hybrid.evaluation.recall import Recall
 from primus_hybrid.evaluation.tasks import Tasks, require_lm_eval
+from primus_hybrid.evaluation.trained import open_trained
 from primus_hybrid.hardware.devices import visible_gpus
-from primus_hybrid.inference.trained import open_trained, scorer
 from primus_hybrid.launch.preflight import launchable
 from primus_hybrid.launch.start import launch
 from primus_hybrid.run import Record, RunFolder
@@ -130,7 +130,7 @@ def evaluate(
         for name in filter((given := sizes | {"--text-field": text_field}).get, given):
             _note(f"{name} does not apply to --text, which is scored whole.")
     trained = open_trained(str(run))
-    from primus_hybrid.inference.evaluation_data import open_for_scoring
+    from primus_hybrid.evaluation.loss import open_for_scoring, score_samples, score_text
 
     tokenizer, length = trained.tokenizer, seq_length or trained.config.training.seq_length
     samples = None
@@ -145,11 +145,12 @@ def evaluate(
         for note in loaded.notes:
             _note(note)
     model = trained.load(precision or ("bf16" if text is None and visible_gpus() else "fp32"))
-    from primus_hybrid.inference.evaluate import score_samples, score_text
+    from primus_hybrid.evaluation.scorer import Scorer
 
-    result = {} if text is None else score_text(model, tokenizer, text)
-    result |= {} if samples is None else score_samples(model, tokenizer, samples, max_samples, by_position)
-    return result | {name: suite.measure(scorer(model, length)) for name, suite in suites.items()}
+    scorer = Scorer.for_length(model, length)
+    result = {} if text is None else score_text(scorer, tokenizer, text)
+    result |= {} if samples is None else score_samples(scorer, tokenizer, samples, max_samples, by_position)
+    return result | {name: suite.measure(scorer) for name, suite in suites.items()}
 
 
 def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, precision: str | None = None) -> "HybridLM":
@@ -158,9 +159,10 @@ def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, preci
     trained = open_trained(str(run))
     model = trained.load(precision or ("bf16" if visible_gpus() else "fp32"))
     from primus_hybrid.evaluation.harness import HybridLM
+    from primus_hybrid.evaluation.scorer import Scorer
 
     length = seq_length or trained.config.training.seq_length
-    return HybridLM(scorer(model, length), trained.tokenizer, length, _note)
+    return HybridLM(Scorer.for_length(model, length), trained.tokenizer, length, _note)
 
 
 def generate(
@@ -179,7 +181,7 @@ def generate(
 
     With `chat`, the prompt is a user's message, after the `system` message if there is one, and the text is the reply.
     """
-    from primus_hybrid.inference.generate import generate as sample
+    from primus_hybrid.evaluation.generate import generate as sample
 
     options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed, "stream": stream}
     return sample(str(run), prompt, max_new_tokens=max_new_tokens, chat=chat, system=system, **options)

@@ -21,7 +21,7 @@ def _printable(text: str) -> str:
 
 
 def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.inference.batch import step_samples
+    from primus_hybrid.training.step_samples import step_samples
 
     result = step_samples(args.step)
     if args.json:

@@ -1,1 +1,1 @@
-"""Recall and lm-eval's tasks, on a model in any layout. `eval` and the training loop both use them."""
+"""Using a trained model: its loss, recall, lm-eval's tasks and sampling. The training loop uses some of them too."""

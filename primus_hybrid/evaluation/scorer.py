@@ -11,12 +11,14 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from primus_hybrid.data.samples import Rows
 from primus_hybrid.errors import RunError
 from primus_hybrid.evaluation.requests import Answer, Request
 from primus_hybrid.kernels.cross_entropy import slice_tokens
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.planning.plan import AUTO_TOKENS
 
 ALIGNMENT = 64
 """A short micro-batch gives each rank a multiple of this many tokens."""
@@ -57,6 +59,19 @@ class Scorer:
         self.chunks, self.groups = list(chunks or model.chunks), model.runtime.groups
         self.config = copy.deepcopy(model.config)
         self.config.data.reset_at_documents = True
+
+    @classmethod
+    def for_length(cls, model: ParallelModel, length: int) -> "Scorer":
+        """For samples and requests of up to `length` tokens, in one process."""
+        return cls(model, max(length, AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4)))
+
+    @torch.no_grad()
+    def token_losses(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        """Training's losses and weights, [rows, length] for samples [rows, length + 1]. For a model on one rank."""
+        model, count = self.model, len(rows.tokens)
+        batch = micro_batch(rows.tokens, rows.starts, model.config, model.runtime, scored=rows.scored)
+        _, losses = model.losses(model.chunks[0], batch, mtp=False)
+        return losses.view(count, -1).double().cpu().numpy(), batch.weights[0].view(count, -1).cpu().numpy()
 
     @torch.no_grad()
     def __call__(self, requests: Sequence[Request]) -> list[Answer]:

@@ -1,6 +1,7 @@
 """Records the shapes that a run's recurrent and expert kernels see, so that a benchmark can replay them."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ import yaml
 from torch import Tensor
 
 from primus_hybrid.kernels.documents import Documents
-from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.interface import SCANS, Kernels
+from primus_hybrid.kernels.observer import Arguments, KernelObserver
 
 FORMAT_VERSION = 1
 
@@ -47,15 +49,13 @@ def _describe(x: Tensor) -> tuple[str, bool]:
     return str(x.dtype).removeprefix("torch."), torch.is_grad_enabled() and x.requires_grad
 
 
-def _forwarded(name: str) -> Any:
-    return lambda self, *args, **kwargs: getattr(self.inner, name)(*args, **kwargs)
+class RecordingKernels(KernelObserver):
+    """The first call of each shape supplies its document lengths or tokens an expert."""
 
-
-class RecordingKernels(Kernels):
-    """Runs `inner` unchanged. The first call of each shape supplies its document lengths or tokens an expert."""
+    methods = (*SCANS, "grouped_linear")
 
     def __init__(self, inner: Kernels) -> None:
-        self.inner, self.name, self.unfused, self.fp8 = inner, inner.name, inner.unfused, inner.fp8
+        super().__init__(inner)
         self.calls: Counter[ScanShape | ExpertShape] = Counter()
         self.splits: dict[ScanShape | ExpertShape, list[int]] = {}
 
@@ -69,43 +69,21 @@ class RecordingKernels(Kernels):
         shape = ScanShape(kernel, *_describe(v), rows, length, heads, key_heads, key_dim, value_dim, documents.packed)
         self._record(shape, documents.host_offsets.diff())
 
-    def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
-    ) -> Tensor:
-        self._record_scan("kda" if log_decay.dim() == 4 else "gdn", k, v, documents)
-        return self.inner.delta_rule(q, k, v, log_decay, beta, documents, unit)
-
-    def kda(self, q: Tensor, k: Tensor, v: Tensor, *others: Any, **settings: Any) -> Tensor:
-        self._record_scan("kda", k, v, next(it for it in others if isinstance(it, Documents)))
-        return self.inner.kda(q, k, v, *others, **settings)
-
-    def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
-    ) -> Tensor:
-        self._record_scan("state_space", b, x, documents)
-        return self.inner.state_space(x, dt, a, b, c, d, documents)
-
-    def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    def _record_experts(self, x: Tensor, weight: Tensor, counts: Tensor) -> None:
         experts, outputs, inputs = weight.shape
         step = 2 ** max(len(x).bit_length() - 3, 0)
         tokens = round(len(x) / step) * step
         self._record(ExpertShape("grouped_linear", *_describe(x), experts, tokens, inputs, outputs), counts)
-        return self.inner.grouped_linear(x, weight, counts)
 
-    causal_conv = _forwarded("causal_conv")
-    conv_split = _forwarded("conv_split")
-    rotate = _forwarded("rotate")
-    add_rms_norm = _forwarded("add_rms_norm")
-    fp8_linear = _forwarded("fp8_linear")
-    fuses = _forwarded("fuses")
-    log_decay = _forwarded("log_decay")
-    attention = _forwarded("attention")
-    rms_norm = _forwarded("rms_norm")
-    norm_then_gate = _forwarded("norm_then_gate")
-    gate_then_norm = _forwarded("gate_then_norm")
-    skip_gate_norm = _forwarded("skip_gate_norm")
-    swiglu = _forwarded("swiglu")
-    linear_cross_entropy = _forwarded("linear_cross_entropy")
+    def observe(self, method: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
+        if method == "grouped_linear":
+            self._record_experts(**arguments)
+        elif method == "state_space":
+            self._record_scan(method, arguments["b"], arguments["x"], arguments["documents"])
+        else:
+            is_kda = method == "kda" or arguments["log_decay"].dim() == 4
+            self._record_scan("kda" if is_kda else "gdn", arguments["k"], arguments["v"], arguments["documents"])
+        return run()
 
     def save(self, path: str | Path) -> None:
         """Writes the shapes so far, the most frequent first."""

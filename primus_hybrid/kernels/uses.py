@@ -1,6 +1,6 @@
 """Finds out how a model calls its kernels: with which sizes, types, strides and settings."""
 
-import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch import Tensor
 
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.documents import Documents
-from primus_hybrid.kernels.interface import METHODS, Kernels
+from primus_hybrid.kernels.interface import Kernels
+from primus_hybrid.kernels.observer import Arguments, KernelObserver, named_arguments
 from primus_hybrid.kernels.shared_gradient import has_place
 
 ALIGNMENT = 128
@@ -51,9 +52,8 @@ class Use:
 
     @classmethod
     def of(cls, method: str, *args: Any, **kwargs: Any) -> "Use":
-        bound = inspect.signature(getattr(Kernels, method)).bind(None, *args, **kwargs)
-        bound.apply_defaults()
-        return cls(method, tuple((name, _without_values(x)) for name, x in list(bound.arguments.items())[1:]))
+        arguments = named_arguments(method, *args, **kwargs)
+        return cls(method, tuple((name, _without_values(value)) for name, value in arguments.items()))
 
     @property
     def input(self) -> TensorLayout:
@@ -77,33 +77,26 @@ class Use:
         return f"{self.method} on {' x '.join(map(str, self.input.shape))}{packed}"
 
 
-class UseRecorder:
-    """Stands in for the `Kernels` that it is given, and notes each distinct use of any of their operations."""
+class UseRecorder(KernelObserver):
+    """Records each distinct use of any operation."""
 
     def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+        super().__init__(kernels)
         self._uses: dict[Use, Use] = {}
 
     @property
     def uses(self) -> list[Use]:
         return list(self._uses.values())
 
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self._kernels, name)
-        if name not in METHODS:
-            return attribute
-
-        def record(*args: Any, **kwargs: Any) -> Any:
-            use = Use.of(name, *args, **kwargs)
-            self._uses.setdefault(use.with_rows(0) if use.routed else use, use)
-            try:
-                return attribute(*args, **kwargs)
-            except (UserError, torch.OutOfMemoryError):
-                raise
-            except Exception as error:
-                raise RunError(
-                    f"On this machine the {self._kernels.name} kernels cannot run {use}: {type(error).__name__}: "
-                    f"{error}\n`primus-cli doctor` looks for the cause."
-                ) from error
-
-        return record
+    def observe(self, method: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
+        use = Use.of(method, **arguments)
+        self._uses.setdefault(use.with_rows(0) if use.routed else use, use)
+        try:
+            return run()
+        except (UserError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise RunError(
+                f"On this machine the {self.inner.name} kernels cannot run {use}: {type(error).__name__}: "
+                f"{error}\n`primus-cli doctor` looks for the cause."
+            ) from error

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from primus_hybrid.config import Config, config_yaml, read_run_config
 from primus_hybrid.config.changes import changes_between
 from primus_hybrid.data.tokenizer import FILES, Tokenizer
+from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest, remove_unfinished
 from primus_hybrid.run.files import UNFINISHED, write_atomically
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.start import Start
-from primus_hybrid.training.tokenizer import run_tokenizer
 
 
 def _has_saved(run: RunFolder) -> bool:

@@ -11,6 +11,7 @@ from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.provenance import fitted_to
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.vocabulary import KEY, tokenizer_holder, tokenizer_name
@@ -18,15 +19,6 @@ from primus_hybrid.run import RunFolder
 
 MOST_SPARE_ROWS = 2048
 """Released models pad their embedding by fewer."""
-
-
-def run_tokenizer(run: RunFolder) -> Tokenizer:
-    if not run.tokenizer_folder.is_dir():
-        raise UserError(
-            f"{run} has no tokenizer, so it cannot read text: it was trained on synthetic tokens, or imported "
-            "without --tokenizer."
-        )
-    return load_tokenizer(str(run.tokenizer_folder))
 
 
 def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokenizer, list[str]]:

@@ -12,7 +12,7 @@ from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.samples import Rows
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.evaluation.recall import MARGIN, TAIL, TASKS, Recall
-from primus_hybrid.inference.trained import scorer
+from primus_hybrid.evaluation.scorer import Scorer
 from primus_hybrid.model.loading import model_with_tensors
 from primus_hybrid.model.runtime import join_ranks
 from primus_hybrid.upcycle.design import Memory
@@ -29,7 +29,7 @@ REPEATS, RECALL_SAMPLES = 4, 4
 def _recall(weights: Weights, tokenizer: Tokenizer, length: int) -> list[float]:
     """Each task's mean accuracy over the distances."""
     model = model_with_tensors(Config(model=weights.model), weights.read, "fp32")
-    rows = Recall(tokenizer, length, RECALL_SAMPLES).measure(scorer(model, length))
+    rows = Recall(tokenizer, length, RECALL_SAMPLES).measure(Scorer.for_length(model, length))
     return [fmean(row["accuracy"] for row in rows if row["task"] == task) for task in TASKS]
 
 

@@ -8,12 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
+from gpu_checks import command, stages
+from gpu_checks.cases import MAIN, WITH_PEERS, Cases
+from gpu_checks.report import CheckReport
 from simulated_runs import simulate
 from support import ROOT, Result
 
-from primus_hybrid.bench import check_stages, corpus, gpu_check, results
-from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
-from primus_hybrid.bench.check_report import CheckReport
+from primus_hybrid.bench import corpus, results
 from primus_hybrid.bench.process import Children, Failure
 
 MACHINE = {"device": "a CPU", "profile": "cpu", "threads": 2, "versions": {"torch": "2"}, "matmul_tflops": {}}
@@ -23,7 +24,7 @@ PEER = {"name": "theirs", "micro_batch_size": 2, "tokens_per_s": 400.0, "losses"
 @pytest.fixture
 def check(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    return lambda *words: Result(gpu_check.main(["--tiny", *words]), *capsys.readouterr())
+    return lambda *words: Result(command.main(["--tiny", *words]), *capsys.readouterr())
 
 
 def answer_with(monkeypatch, peer):
@@ -123,8 +124,8 @@ def measurements(monkeypatch):
 
     started = []
     monkeypatch.setattr(Children, "call", call)
-    monkeypatch.setattr(check_stages, "run_case", run_case)
-    monkeypatch.setattr(gpu_check, "visible_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(stages, "run_case", run_case)
+    monkeypatch.setattr(command, "visible_gpus", lambda: ["a GPU"])
     return started
 
 
@@ -138,7 +139,7 @@ def test_one_call_gives_both_ratios_of_a_model_within_one_time_limit(check, tmp_
 
 
 def test_the_default_path_is_stopped_within_25_minutes_and_each_call_within_9(check, measurements, monkeypatch):
-    monkeypatch.setattr(check_stages, "_check_kernels", lambda *_: [])
+    monkeypatch.setattr(stages, "_check_kernels", lambda *_: [])
     limits, words = [], ["first"]
     while words is not None:
         said = check(*words).ok.out
@@ -168,8 +169,8 @@ def test_what_the_sanitizer_finds_fails_its_stage_and_is_in_the_log(check, tmp_p
     program.write_text(SANITIZER)
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
-    monkeypatch.setattr(gpu_check, "visible_gpus", lambda: ["a GPU"])
-    monkeypatch.setattr(gpu_check, "describe_machine", lambda *_: MACHINE)
+    monkeypatch.setattr(command, "visible_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(command, "describe_machine", lambda *_: MACHINE)
     assert check("compute-sanitizer", "--out=results/check.json").code == 1
     report = read(tmp_path / "results/check.json")
     assert {entry["reason"].split(" (")[0] for entry in report["sanitizer"]} == {"========= ERROR SUMMARY: 1 error"}

@@ -24,7 +24,7 @@ from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.inference.generate import generate
+from primus_hybrid.evaluation.generate import generate
 
 
 @pytest.fixture

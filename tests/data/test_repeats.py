@@ -8,8 +8,8 @@ from tokenizer_cases import write_jsonl
 from primus_hybrid.config import load_config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.data.repeats import repeat_sample
-from primus_hybrid.inference.batch import step_samples
 from primus_hybrid.training.corpus import open_corpus
+from primus_hybrid.training.step_samples import step_samples
 
 TINY = ["model=llama_tiny", "hybrid_layer_pattern=*-", "hidden_size=16", "ffn_hidden_size=16"]
 

@@ -16,9 +16,9 @@ from primus_hybrid import evaluate, export, generate, load_config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.data.samples import Rows
 from primus_hybrid.errors import UserError
-from primus_hybrid.inference.batch import step_samples
 from primus_hybrid.model.targets import masked, targets
 from primus_hybrid.training.corpus import open_corpus
+from primus_hybrid.training.step_samples import step_samples
 
 TINY = ["model=llama_tiny", "hybrid_layer_pattern=*-", "hidden_size=32", "ffn_hidden_size=32", "seq_length=127"]
 

@@ -17,8 +17,8 @@ from primus_hybrid.data import files, overlap, position
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.inference.batch import step_samples
 from primus_hybrid.training.corpus import open_corpus
+from primus_hybrid.training.step_samples import step_samples
 
 TINY = ["model=llama_tiny", "hybrid_layer_pattern=*-", "hidden_size=16", "ffn_hidden_size=16"]
 BLEND = "train_data_path=[3,web,1,code=code/*.jsonl]"

@@ -9,6 +9,7 @@ from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
 from primus_hybrid.data.tokenizer.settings import GENERIC_CLASSES, apply_settings, kept, read_generation, read_settings
 from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "*.tiktoken", "*.model")
 _FOR_A_CLASS = ("vocab.json", "vocab.txt", "tekken.json", "tokenization*.py")
@@ -106,3 +107,12 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, offline: bool 
         return ByteTokenizer().with_settings(tokenizer.settings, generation)
     tokenizer.notes = notes
     return tokenizer
+
+
+def run_tokenizer(run: RunFolder) -> Tokenizer:
+    if not run.tokenizer_folder.is_dir():
+        raise UserError(
+            f"{run} has no tokenizer, so it cannot read text: it was trained on synthetic tokens, or imported "
+            "without --tokenizer."
+        )
+    return load_tokenizer(str(run.tokenizer_folder))

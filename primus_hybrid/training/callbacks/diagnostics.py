@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch import Tensor, nn
 from primus_hybrid.checkpoint import WEIGHT
 from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.kernels.documents import Part
+from primus_hybrid.kernels.interface import SCANS
+from primus_hybrid.kernels.observer import Arguments, KernelObserver
 from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.kernels.states import delta_rule_state, state_space_state
 from primus_hybrid.layers.sublayer import Sublayer
@@ -51,17 +54,16 @@ class _Sums:
         return {name: (total, self.counts[name]) for name, total in zip(self.totals, totals, strict=True)}
 
 
-class _WatchedKernels:
+class _WatchedKernels(KernelObserver):
     """Stands in for one layer's kernels, and measures the decay and the state of any recurrence that it runs."""
+
+    methods = SCANS
 
     def __init__(
         self, kernels: Kernels, label: str, sums: _Sums, has_first_sample: bool, cp: dist.ProcessGroup
     ) -> None:
-        self._kernels, self._label, self._sums, self._wants_state = kernels, label, sums, has_first_sample
-        self._cp = cp
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._kernels, name)
+        super().__init__(kernels)
+        self._label, self._sums, self._wants_state, self._cp = label, sums, has_first_sample, cp
 
     def _note_decay(self, log_decay: Tensor) -> bool:
         """Gives whether the first row is the step's first sample, of which the state is measured."""
@@ -91,7 +93,6 @@ class _WatchedKernels:
             found.append(own)
         return found
 
-    @torch.no_grad()
     def _note_delta_rule(
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents
     ) -> None:
@@ -99,41 +100,27 @@ class _WatchedKernels:
             state = delta_rule_state(*self._measured(documents, q, k, v, log_decay, beta))
             self._sums.add_squares(f"state_rms/{self._label}", state)
 
-    def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
-    ) -> Tensor:
-        self._note_delta_rule(q, k, v, log_decay, beta, documents)
-        return self._kernels.delta_rule(q, k, v, log_decay, beta, documents, unit)
-
-    def kda(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        x: Tensor,
-        a_log: Tensor,
-        dt_bias: Tensor,
-        lower_bound: float | None,
-        beta: Tensor,
-        documents: Documents,
-        unit: bool = False,
-    ) -> Tensor:
+    def _note_kda(self, arguments: Arguments) -> None:
         """The fused kernel never makes the log-decay. The reference does, and launches nothing unchecked."""
-        with torch.no_grad():
-            for row in (slice(index, index + 1) for index in range(len(x))):
-                log_decay = ReferenceKernels().log_decay(x[row], a_log, dt_bias, lower_bound)
-                self._note_delta_rule(q[row], k[row], v[row], log_decay, beta[row], documents)
-        return self._kernels.kda(q, k, v, x, a_log, dt_bias, lower_bound, beta, documents, unit)
+        gate = [arguments[name] for name in ("a_log", "dt_bias", "lower_bound")]
+        for row in range(len(arguments["x"])):
+            q, k, v, x, beta = (arguments[name][row : row + 1] for name in ("q", "k", "v", "x", "beta"))
+            self._note_delta_rule(q, k, v, ReferenceKernels().log_decay(x, *gate), beta, arguments["documents"])
 
-    def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
-    ) -> Tensor:
+    def _note_state_space(self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, documents: Documents) -> None:
+        if self._note_decay(dt * a):
+            values, steps, keys, queries = self._measured(documents, x, dt, b, c)
+            self._sums.add_squares(f"state_rms/{self._label}", state_space_state(values, steps, a, keys, queries))
+
+    def observe(self, method: str, arguments: Arguments, run: Callable[[], Any]) -> Any:
         with torch.no_grad():
-            if self._note_decay(dt * a):
-                values, steps, keys, queries = self._measured(documents, x, dt, b, c)
-                state = state_space_state(values, steps, a, keys, queries)
-                self._sums.add_squares(f"state_rms/{self._label}", state)
-        return self._kernels.state_space(x, dt, a, b, c, d, documents)
+            if method == "kda":
+                self._note_kda(arguments)
+            elif method == "delta_rule":
+                self._note_delta_rule(*(arguments[name] for name in ("q", "k", "v", "log_decay", "beta", "documents")))
+            else:
+                self._note_state_space(*(arguments[name] for name in ("x", "dt", "a", "b", "c", "documents")))
+        return run()
 
 
 def _summable(weight: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ import time
 from functools import partial
 from pathlib import Path
 
+from gpu_checks.cases import MAIN, Cases
+from gpu_checks.report import CheckReport, read_earlier
+from gpu_checks.sanitizer import SANITIZER, find_sanitizer
+from gpu_checks.stages import COMPARISONS, DEFAULT_PATH, STAGES, StageRunner
 from primus_hybrid.bench import results
-from primus_hybrid.bench.check_cases import MAIN, Cases
-from primus_hybrid.bench.check_report import CheckReport, read_earlier
-from primus_hybrid.bench.check_sanitizer import SANITIZER, find_sanitizer
-from primus_hybrid.bench.check_stages import COMPARISONS, DEFAULT_PATH, STAGES, Stage
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.suite import describe_machine, logs_beside
 from primus_hybrid.config.keys import nearest
@@ -171,7 +171,7 @@ def _run_stage(name: str, cases: Cases, report: CheckReport, children: Children,
     say(f"\nStage {label}{' (simulated)' if is_simulated() else ''}")
     children, binaries = _logging_to(children, label), _triton_binaries()
     report.begin(label, children.logs / str(children.log_name))
-    STAGES[name](Stage(cases, report, children, say))
+    STAGES[name](StageRunner(cases, report, children, say))
     return report.finish(time.monotonic() - began, _triton_binaries() - binaries)
 
 

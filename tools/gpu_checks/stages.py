@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import partial
 
+from gpu_checks.cases import MAIN, WITH_PEERS, Cases
+from gpu_checks.report import CheckReport
+from gpu_checks.sanitizer import SANITIZER, sanitized
 from primus_hybrid.bench import results
-from primus_hybrid.bench.check_cases import MAIN, WITH_PEERS, Cases
-from primus_hybrid.bench.check_report import CheckReport
-from primus_hybrid.bench.check_sanitizer import SANITIZER, sanitized
 from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.runner import Result, run_case, run_peer, without_figures
@@ -64,7 +64,7 @@ def _sanitize_kernels(operations: list[str], children: Children) -> list[Result]
 
 
 @dataclass(frozen=True)
-class Stage:
+class StageRunner:
     cases: Cases
     report: CheckReport
     children: Children
@@ -146,16 +146,16 @@ class Stage:
             self._show_case(ours)
 
 
-STAGES: dict[str, Callable[[Stage], None]] = {
-    "first": Stage.first,
-    "families": Stage.families,
-    SANITIZER: Stage.sanitizer,
-    MAIN: partial(Stage.tuned, model=MAIN),
+STAGES: dict[str, Callable[[StageRunner], None]] = {
+    "first": StageRunner.first,
+    "families": StageRunner.families,
+    SANITIZER: StageRunner.sanitizer,
+    MAIN: partial(StageRunner.tuned, model=MAIN),
 }
 for _model in WITH_PEERS:
-    STAGES[_model] = partial(Stage.tuned, model=_model)
-    STAGES[f"{_model}-fp8"] = partial(Stage.tuned, model=_model, fp8=True)
-    STAGES[f"{_model}-peer"] = partial(Stage.peer, model=_model)
+    STAGES[_model] = partial(StageRunner.tuned, model=_model)
+    STAGES[f"{_model}-fp8"] = partial(StageRunner.tuned, model=_model, fp8=True)
+    STAGES[f"{_model}-peer"] = partial(StageRunner.peer, model=_model)
 
 COMPARISONS = {model.removesuffix("_1B"): [model, f"{model}-peer", f"{model}-fp8"] for model in WITH_PEERS}
 """Stages that share one time limit. The peer comes before FP8, so that a call which is cut off still has a ratio."""

@@ -10,13 +10,11 @@ from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import detected_hardware
 from primus_hybrid.data.paths import expanded, is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer
+from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.evaluation.requests import Score
 from primus_hybrid.hardware.devices import visible_gpus
 from primus_hybrid.model.loading import load_model, model_with_tensors
-from primus_hybrid.planning.plan import AUTO_TOKENS
 from primus_hybrid.run import RunFolder
-from primus_hybrid.training.tokenizer import run_tokenizer
 
 if TYPE_CHECKING:
     from primus_hybrid.model.model import ParallelModel
@@ -52,10 +50,3 @@ def _exported(name: str) -> Trained:
     config = Config(model=source.weights.model, hardware=detected_hardware())
     config.training.seq_length = min(config.training.seq_length, config.model.max_position_embeddings)
     return Trained(config, source.tokenizer, lambda kind: model_with_tensors(config, source.weights.read, kind))
-
-
-def scorer(model: "ParallelModel", length: int) -> Score:
-    """For requests of up to `length` tokens, in one process."""
-    from primus_hybrid.evaluation.scorer import Scorer
-
-    return Scorer(model, max(length, AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4)))

@@ -10,7 +10,7 @@ sys.path.append(str(ROOT / "tests/convert"))
 from convert_cases import random_run, tiny_config
 
 from primus_hybrid import generate, load_model
-from primus_hybrid.inference import generate as generation
+from primus_hybrid.evaluation import generate as generation
 
 PROMPT, NEW = "The class of an object", 14
 CASES = {name: (name, None, {}) for name in PUBLIC_FAMILIES} | {

@@ -1,1 +1,0 @@
-"""Using a trained model: its loss on a text, and sampling."""
