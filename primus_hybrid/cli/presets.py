@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.cli.reference import key_reference
     from primus_hybrid.config import ModelConfig, catalog
-    from primus_hybrid.config.reference import key_reference
     from primus_hybrid.shapes import ModelShape
 
     if args.keys:
