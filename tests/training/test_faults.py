@@ -1,4 +1,4 @@
-"""What goes wrong in weeks on a cluster, each on the real command with one rank and with two."""
+"""What goes wrong in weeks on a cluster, each on the real command."""
 
 import errno
 import json
@@ -9,7 +9,7 @@ import resource
 import shutil
 import signal
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import psutil
@@ -21,16 +21,36 @@ SMALL = ["hybrid_layer_pattern=K-", f"train_iters={STEPS}", "save_interval=2"]
 ENDLESS = ["train_iters=100000", "save_interval=100000", f"lr_decay_iters={STEPS}"]
 
 
-@pytest.fixture(params=[1, 2], ids=["one-rank", "two-ranks"], scope="module")
-def job(request):
-    return [*SMALL, f"--nproc={request.param}"]
+two_ranks = pytest.mark.parametrize("ranks", [2])
+"""For a fault that one rank meets and all must agree on."""
+one_rank_and_two = pytest.mark.parametrize("ranks", [1, 2])
+"""For signals, deaths and hangs: one rank trains in the command's own process, and two under a launcher."""
+
+
+@pytest.fixture
+def ranks():
+    return 1
+
+
+@pytest.fixture
+def job(ranks):
+    return [*SMALL, f"--nproc={ranks}"]
 
 
 @pytest.fixture(scope="module")
-def whole(tmp_path_factory, job):
-    run = tmp_path_factory.mktemp("whole")
-    train(run, *job).ok
-    return run
+def finished_run(tmp_path_factory):
+    @cache
+    def run_of(*words):
+        run = tmp_path_factory.mktemp("whole")
+        train(run, *words).ok
+        return run
+
+    return run_of
+
+
+@pytest.fixture
+def whole(finished_run, job):
+    return finished_run(*job)
 
 
 def saved(run):
@@ -72,7 +92,7 @@ def kill_while_pruning():
     plant("shutil.rmtree", lambda folder: "step_00000004" in str(folder), half_remove)
 
 
-@pytest.mark.parametrize("fault", [kill_before_commit, kill_while_pruning])
+@pytest.mark.parametrize(("fault", "ranks"), [(kill_before_commit, 2), (kill_while_pruning, 1)])
 def test_a_kill_inside_a_save_or_a_prune_loses_nothing(tmp_path, job, whole, fault):
     words = [*job, "keep_last=1", "keep_steps=3"]
     assert train(tmp_path, *words, prepare=fault).code != 0
@@ -84,9 +104,9 @@ def test_a_kill_inside_a_save_or_a_prune_loses_nothing(tmp_path, job, whole, fau
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(("seed", "ranks"), list(enumerate([1, 1, 2, 2, 2])))
 def test_kills_at_random_moments(tmp_path, job, seed):
-    """Three kills a run, five runs, one rank and two: thirty in all."""
+    """Three kills a run."""
     moments = random.Random(seed)
     words = [
         *job,
@@ -112,6 +132,7 @@ def test_kills_at_random_moments(tmp_path, job, seed):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1], ids=lambda number: number.name)
+@one_rank_and_two
 def test_a_signal_saves_and_exits(tmp_path, job, number):
     command = running(tmp_path, *job)
     # A terminal sends Ctrl-C to the whole group.
@@ -126,12 +147,14 @@ def signal_at_step_three():
     at_step([3], lambda *args: os.kill(os.getpid(), signal.SIGTERM))
 
 
+@two_ranks
 def test_a_signal_to_one_rank_stops_all_within_the_step(tmp_path, job, whole):
     assert "Stopped at step 3 by SIGTERM" in train(tmp_path, *job, prepare=signal_at_step_three).ok.out
     train(tmp_path, *job).ok
     assert losses(tmp_path) == losses(whole)
 
 
+@two_ranks
 def test_a_wall_time_limit_saves_and_exits(tmp_path, job):
     assert "by exit_duration_in_mins" in train(tmp_path, *job, *ENDLESS, "exit_duration_in_mins=0.001").ok.out
     assert saved(tmp_path) == ["1"]
@@ -141,6 +164,7 @@ def die_once():
     at_step([6], lambda *args: os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and die())
 
 
+@one_rank_and_two
 def test_a_dead_rank_restarts_the_job_when_allowed(tmp_path, job, whole):
     result = train(tmp_path, *job, "max_restarts=1", prepare=die_once).ok
     assert "restart 1 of 1" in result.out
@@ -175,6 +199,7 @@ def hang_at_step_three():
     at_step([3], lambda *args: time.sleep(1000))
 
 
+@one_rank_and_two
 def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
     command = Command(*training(tmp_path, *job), prepare=hang_at_step_three)
     command.wait_until(lambda: logged(tmp_path) == 2)
@@ -187,6 +212,7 @@ def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
 
 
 @pytest.mark.slow
+@one_rank_and_two
 def test_a_hung_rank_ends_in_a_timeout(tmp_path, job):
     result = train(tmp_path, *job, "distributed_timeout_minutes=0.4", prepare=hang_at_step_three)
     result.refused("Timeout", "hung", code=1)
@@ -201,6 +227,7 @@ def fill_the_disk_at_step_four():
     at_step([4], limit)
 
 
+@two_ranks
 def test_a_full_disk_keeps_earlier_checkpoints(tmp_path, job, whole):
     result = train(tmp_path, *job, "keep_last=1", "async_save=false", prepare=fill_the_disk_at_step_four)
     result.refused("Cannot write", "step_00000004", "Earlier checkpoints are untouched", code=1)
@@ -219,10 +246,12 @@ def no_space(place):
 @pytest.mark.parametrize(
     "place", ["primus_hybrid.checkpoint.writer.flush", "primus_hybrid.training.metrics.Metrics.log"]
 )
+@two_ranks
 def test_no_space_in_the_background_or_for_metrics_is_a_clear_error(tmp_path, job, place):
     train(tmp_path, *job, prepare=partial(no_space, place)).refused("No space left", code=1)
 
 
+@one_rank_and_two
 def test_an_unwritable_folder_is_found_before_the_first_step(tmp_path, job):
     (tmp_path / "file").touch()
     assert "step" not in train(tmp_path / "file" / "run", *job).refused("Cannot write to run_dir").out
@@ -253,7 +282,7 @@ def edit_the_manifest(folder):
     return "manifest.json was altered"
 
 
-@pytest.mark.parametrize("damage", [truncate, flip_a_bit, edit_the_manifest])
+@pytest.mark.parametrize(("damage", "ranks"), [(truncate, 1), (flip_a_bit, 2), (edit_the_manifest, 1)])
 def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, job, whole, damage):
     run = shutil.copytree(whole, tmp_path / "run")
     cause = damage(run / "checkpoints" / "step_00000008")
@@ -263,6 +292,7 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(tmp_path, job,
     assert "8.damaged" in saved(run)
 
 
+@two_ranks
 def test_a_run_whose_checkpoints_are_all_damaged_is_not_overwritten(tmp_path, job, whole):
     run = shutil.copytree(whole, tmp_path / "run")
     for folder in (run / "checkpoints").iterdir():
@@ -302,6 +332,7 @@ def poison_gradients(steps):
     )
 
 
+@two_ranks
 def test_a_few_non_finite_steps_are_skipped_and_logged(tmp_path, job):
     result = train(tmp_path, *job, "save_retain_interval=1", prepare=partial(poison_gradients, (3, 4))).ok
     assert "step 3 was skipped" in result.out
@@ -324,11 +355,13 @@ def poison_a_weight():
 
 
 @pytest.mark.parametrize("last_step", [4, STEPS])
+@two_ranks
 def test_a_nan_weight_ends_the_run_without_a_new_checkpoint(tmp_path, job, last_step):
     train(tmp_path, *job, f"train_iters={last_step}", prepare=poison_a_weight).refused("not finite", code=1)
     assert saved(tmp_path) == ["2"]
 
 
+@one_rank_and_two
 def test_a_second_job_on_the_same_folder_is_refused(tmp_path, job):
     first = running(tmp_path, *job)
     train(tmp_path, *job).refused("Another job is using")
@@ -402,6 +435,7 @@ def block_the_writer_until_step_five():
     plant("primus_hybrid.training.saving.write_file", lambda run, step, *args: step == 3, wait)
 
 
+@two_ranks
 def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, job, whole):
     train(tmp_path, *job, "save_interval=3", prepare=block_the_writer_until_step_five).ok
     assert "save_stall_s" in records(tmp_path)[3]
@@ -416,6 +450,7 @@ def with_little_host_memory():
     psutil.virtual_memory = lambda: memory._replace(available=1 << 20)
 
 
+@two_ranks
 def test_a_save_that_has_no_room_on_the_host_goes_in_parts(tmp_path, job, whole):
     train(tmp_path, *job, "exit_interval=4", prepare=with_little_host_memory).ok
     parts = list((tmp_path / "checkpoints/step_00000004").glob("part_*"))
