@@ -30,19 +30,25 @@ VALUES = {
     **{"mamba_num_heads": 12},
 }
 # Every target takes these over, checks them by itself, or computes the same whatever they are.
-CARRIED = (
-    *("preset", "hybrid_layer_pattern", "hidden_size", "ffn_hidden_size", "vocab_size", "layernorm_", "untie_"),
-    *("init_", "max_position", "linear_num", "linear_key", "linear_value", "linear_conv", "kda_", "mamba_", "mla_"),
-    *("num_attention_heads", "num_query_groups", "kv_", "q_lora", "qk_head", "qk_pos", "v_head_dim", "rope_type"),
-    *("rotary_base", "rotary_scaling", "original_max", "low_freq", "high_freq", "beta_", "mscale", "num_experts"),
-    *("moe_ffn", "moe_shared_expert_intermediate", "moe_router_topk", "moe_router_num", "moe_router_group"),
-    *("moe_router_bias", "moe_aux", "mtp_loss"),
-)
+CARRIED = {
+    *("preset", "hybrid_layer_pattern", "hidden_size", "ffn_hidden_size", "vocab_size", "max_position_embeddings"),
+    *("untie_embeddings_and_output_weights", "layernorm_epsilon", "layernorm_zero_centered_gamma"),
+    *("init_method", "init_method_std", "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim"),
+    *("linear_value_head_dim", "linear_conv_kernel_dim"),
+    *("kda_two_stage_gates", "kda_safe_gate", "kda_lower_bound", "kda_gate_bias"),
+    *("mamba_expand", "mamba_num_heads", "mamba_head_dim", "mamba_state_dim", "mamba_num_groups"),
+    *("num_attention_heads", "num_query_groups", "kv_channels", "q_lora_rank", "kv_lora_rank", "qk_head_dim"),
+    *("qk_pos_emb_head_dim", "v_head_dim", "mla_output_gate", "mla_layernorm_epsilon"),
+    *("rope_type", "rotary_base", "rotary_scaling_factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
+    *("num_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_router_topk"),
+    *("moe_router_num_groups", "moe_router_group_topk", "moe_router_bias_update_rate", "moe_aux_loss_coeff"),
+    "mtp_loss_scaling_factor",
+}
 
 
 def test_a_new_model_setting_must_be_placed():
-    names = [field.name for field in dataclasses.fields(ModelConfig)]
-    assert [name for name in names if name not in PLAIN and not name.startswith(CARRIED)] == []
+    assert {field.name for field in dataclasses.fields(ModelConfig)} - PLAIN.keys() == CARRIED
 
 
 def variants(model: ModelConfig):
