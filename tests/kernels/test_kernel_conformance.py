@@ -1,6 +1,10 @@
-"""What every fast back end must do. `test_kernel_triton.py` runs this file again on FLA's kernels, interpreted."""
+"""What every fast back end must do. `test_kernel_triton.py` runs this file again on FLA's kernels, interpreted.
+
+The interpreter is slow, so it leaves out the cases marked `chunked_only`. Any new case runs there too.
+"""
 
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -16,7 +20,30 @@ SIZES = HeadSizes(heads=2, key_heads=1, key_dim=16, value_dim=32)
 SCANS = ["kda", "gdn", "state_space"]
 MIXING = [*SCANS, "causal_conv_bias", "conv_split", "rotate_adjacent", "attention"]
 FUSED = ["conv_split", "conv_split_bias", "rotate_adjacent", "rotate_halves", "add_rms_norm", "norm_then_silu_gate"]
-DECAYS = [0.0, -5.0, -30.0, -1000.0]
+INTERPRETED_LENGTHS = {"kda": (1, 65), "gdn": (3, 64), "state_space": (1, 63), "attention": ()}
+INTERPRETED_DECAYS = {"kda": (-1000.0, "by channel"), "gdn": (0.0, -30.0), "state_space": (-5.0,)}
+"""In the interpreter each length and decay comes with some scan, and none but "by token" with all."""
+
+
+def bf16_cases():
+    for operation in OPERATIONS:
+        yield pytest.param(operation, marks=pytest.mark.hopper_workaround if operation == "state_space" else ())
+
+
+def length_cases():
+    lengths = (1, 3, 63, 64, 65)
+    for operation, length in product(MIXING, lengths):
+        interpreted = length in INTERPRETED_LENGTHS.get(operation, lengths)
+        yield pytest.param(operation, length, marks=() if interpreted else pytest.mark.chunked_only)
+
+
+def decay_cases():
+    for operation, decay in product(SCANS, (0.0, -5.0, -30.0, -1000.0, "by channel", "by token")):
+        interpreted = decay == "by token" or decay in INTERPRETED_DECAYS[operation]
+        marks = [] if interpreted else [pytest.mark.chunked_only]
+        if (operation, decay) == ("state_space", "by channel"):
+            marks.append(pytest.mark.hopper_workaround)
+        yield pytest.param(operation, decay, marks=marks)
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +83,30 @@ def test_packed_fp32(kernels, operation):
     assert_matches(kernels, sample(operation, packed_documents(1, 72, CPU, (1, 3, 66))))
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.each_vendor
+@pytest.mark.parametrize("operation", list(bf16_cases()))
 def test_packed_bf16(kernels, operation):
     call = sample(operation, packed_documents(2, 70, CPU, (3, 67, 70)), torch.bfloat16)
     assert_matches(kernels, call, torch.bfloat16)
     assert call.run(kernels).dtype == call.run(load_kernels("reference")).dtype
 
 
-@pytest.mark.parametrize("length", [1, 3, 63, 64, 65])
-@pytest.mark.parametrize("operation", MIXING)
+@pytest.mark.parametrize(("operation", "length"), list(length_cases()))
 def test_any_length(kernels, operation, length):
     assert_matches_or_vanishes(kernels, sample(operation, Documents.whole_rows(2 if length < 64 else 1, length, CPU)))
 
 
-@pytest.mark.parametrize("sizes", [HeadSizes(4, 2, 24, 12), HeadSizes(1, 1, 32, 32)], ids=["grouped", "single"])
+@pytest.mark.parametrize(
+    "sizes",
+    [HeadSizes(4, 2, 24, 12), pytest.param(HeadSizes(1, 1, 32, 32), marks=pytest.mark.chunked_only)],
+    ids=["grouped", "single"],
+)
 @pytest.mark.parametrize("operation", [*SCANS, *FUSED, "attention", "gate_then_norm", "skip_gate_norm", "kda_gated"])
 def test_head_sizes(kernels, operation, sizes):
     assert_matches(kernels, sample(operation, packed_documents(2, 20, CPU, (7, 33)), sizes=sizes))
 
 
-@pytest.mark.parametrize("decay", [*DECAYS, "by channel", "by token"])
-@pytest.mark.parametrize("operation", SCANS)
+@pytest.mark.parametrize(("operation", "decay"), list(decay_cases()))
 def test_any_decay(kernels, operation, decay):
     call = sample(operation, Documents.whole_rows(1, 70, CPU))
     target = call.arguments[1 if operation == "state_space" else 3].detach()
@@ -170,6 +200,7 @@ def test_fused_scans_on_the_largest_tiles_that_amd_is_offered(kernels, monkeypat
     assert_matches(kernels, sample(operation, Documents.whole_rows(1, 66, CPU), sizes=HeadSizes(1, 1, 128, 128)))
 
 
+@pytest.mark.hopper_workaround
 def test_fused_mamba_scan_leaves_the_skip_to_its_caller(kernels):
     call = sample("state_space", packed_documents(1, 72, CPU, (1, 3, 66)), sizes=HeadSizes(6, 2, 24, 16))
     assert_matches_or_vanishes(kernels, Call(call.method, (*call.arguments[:5], None, call.arguments[6])))

@@ -32,35 +32,27 @@ def run_python(*arguments, **environment):
     return result.stdout
 
 
-def run_conformance(selection, **environment):
+def run_conformance(marks, **environment):
     tests = Path(__file__).with_name("test_kernel_conformance.py")
-    options = ["-q", "--noconftest", "-p", "no:cacheprovider", "-k", selection]
-    assert " passed" in run_python("-m", "pytest", str(tests), *options, TRITON_INTERPRET="1", **environment)
+    options = ["-q", "-n0", "--noconftest", "-p", "no:cacheprovider", "-m", marks]
+    out = run_python("-m", "pytest", str(tests), *options, TRITON_INTERPRET="1", **environment)
+    assert " passed" in out and " skipped" not in out
 
 
 @pytest.mark.slow
 def test_every_kernel_conforms_in_the_interpreter():
-    run_conformance("packed_fp32 or test_loss or test_experts or test_fused or test_kept")
-
-
-@pytest.mark.slow
-def test_awkward_inputs_conform_in_the_interpreter():
-    """The chunked back end takes every case. Here each length and decay comes with some scan, and none with all."""
-    lengths = "any_length and (conv or rotate or kda-1 or kda-65 or gdn-3 or gdn-64 or state_space-1 or state_space-63)"
-    decays = "any_decay and (token or (kda and channel) or kda--1000 or gdn-0.0 or gdn--30 or state_space--5)"
-    run_conformance(f"({lengths}) or ({decays}) or (head_sizes and grouped) or isolated")
+    run_conformance("not chunked_only and not each_vendor")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
 def test_each_vendors_bf16_path_conforms_in_the_interpreter(target):
-    run_conformance("packed_bf16", TEST_TRITON_TARGET=target)
+    run_conformance("each_vendor", TEST_TRITON_TARGET=target)
 
 
 @pytest.mark.slow
 def test_the_hopper_workaround_conforms_in_the_interpreter():
-    cases = "((packed_bf16 or channel) and state_space) or mamba_scan"
-    run_conformance(cases, TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
+    run_conformance("hopper_workaround", TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
 
 
 @pytest.mark.slow
