@@ -9,6 +9,41 @@ for _name in ("NNODES", "NODE_RANK", "GPUS_PER_NODE", "RANK", "WORLD_SIZE"):
     os.environ.pop(_name, None)
 pytest.register_assert_rewrite("support", "simulated_runs")
 
+ALLOWED_SKIPS = (
+    "needs a GPU",
+    "ran on a simulated GPU",
+    "needs root",
+    "needs iproute2",
+    "needs a Python with ensurepip",
+)
+"""A skip fails unless its reason holds one of these, which name what a machine may lack."""
+INSTALLABLE_SKIPS = ("uv sync --group", "needs uv")
+"""These are allowed too, but not under `--fully-installed`."""
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fully-installed", action="store_true", help="fail tests that skip for an optional package")
+
+
+def fail_unexpected_skip(report, config):
+    if report.skipped and not hasattr(report, "wasxfail"):
+        allowed = ALLOWED_SKIPS if config.getoption("--fully-installed") else ALLOWED_SKIPS + INSTALLABLE_SKIPS
+        *_, reason = report.longrepr
+        if not any(words in reason for words in allowed):
+            report.outcome = "failed"
+            report.longrepr = f"{reason}. tests/conftest.py lists the reasons for which a test may skip."
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return fail_unexpected_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return fail_unexpected_skip((yield), collector.config)
+
 
 def pytest_configure(config):
     if config.option.markexpr == "gpu":
@@ -25,7 +60,7 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_modifyitems(items):
     """These take minutes each. Begun last, they would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.name not in ("test_bundle.py", "test_docs.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_bundle.py", "test_docs.py", "test_kernel_triton.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -54,6 +54,7 @@ def test_no_dependency_asks_for_a_build_that_an_image_lacks():
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_documented_commands_keep_the_images_builds(tmp_path):
     """The stand-in's Python is itself an environment, as in AMD's image. Its packages are metadata alone."""
     if subprocess.run([sys.executable, "-m", "venv", tmp_path / "image"], capture_output=True).returncode:

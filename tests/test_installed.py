@@ -8,7 +8,7 @@ import sys
 import pytest
 from support import ROOT, losses
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
+pytestmark = [pytest.mark.slow, pytest.mark.extended, pytest.mark.skipif(not shutil.which("uv"), reason="needs uv")]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

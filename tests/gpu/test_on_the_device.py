@@ -31,7 +31,7 @@ def test_fp8_products_and_casts_agree_with_the_emulation(gpu):
     try:
         kernels = load_kernels("fla", fp8=fp8_format(gpu))
     except UserError as error:
-        pytest.skip(str(error))
+        pytest.skip(f"needs a GPU with FP8: {error}")
     samples = Samples(packed_documents(2, 160, gpu), torch.bfloat16, HeadSizes())
     calls = samples.fp8_linear(kernels.fp8), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")
     checks = [check_call(call.method, call, kernels, tolerance_for(gpu, torch.bfloat16)) for call in calls]

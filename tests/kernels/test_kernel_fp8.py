@@ -37,6 +37,7 @@ def ours(x, weight, d_out, rows=80, dtype=E4M3):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_all_three_products_are_those_of_torchaos_rowwise_recipe(tmp_path):
     """torchao stays out of the environment, where transformers would import it into every test."""
     install = ["uv", "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", tmp_path]

@@ -21,6 +21,7 @@ def share_of_narrow_accesses(bytes_by_width):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("target", ["gfx942", "sm90"])
 def test_our_kernels_fit_the_gpu_and_are_bound_by_its_memory(target, tmp_path):
     command = [sys.executable, ROOT / "tools/kernel_stats", target, *MODEL, "--only", "primus_hybrid"]

@@ -14,6 +14,7 @@ from support import SHORT, cli, free_port, records
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "squeue", "scancel")
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.extended,
     pytest.mark.skipif(
         os.geteuid() != 0 or not all(map(shutil.which, PROGRAMS)),
         reason="needs root, and the packages slurmctld, slurmd, slurm-client and munge",
