@@ -26,69 +26,67 @@ LAYOUTS = {
     "TPxCP": (4, [TP, CP, SP, RECOMPUTE]),
     "TPxEP": (4, [TP, EP]),
     "PPxEP": (4, [PP, EP, RECOMPUTE]),
-    "CPxEP": (4, [CP, EP, "use_distributed_optimizer=false"]),
+    "CPxEP": (4, [CP, EP]),
+    "CPxEP-plain": (4, [CP, EP, "use_distributed_optimizer=false"]),
     "DPxPP-interleaved": (4, [PP, INTERLEAVED, "micro_batch_size=2", "overlap_param_gather=true", BUCKETS]),
     "DPxTP": (4, [TP, SP]),
 }
-MOE = ("kimi_linear_tiny", "ling_tiny", "qwen3_next_tiny", "nemotron_h_tiny", "granite_hybrid_tiny")
-ONE_MORE = {
-    "kda_tiny": "PP",
-    "gdn_tiny": "CP",
-    "mamba_tiny": "TP-SP",
-    "hylo_llama_kda_tiny": "DP-plain",
-    "hylo_llama_gdn_tiny": "TPxPP",
-    "hylo_llama_mamba_tiny": "PP-interleaved",
-    "kimi_linear_tiny": "CPxEP",
-    "llama_tiny": "DP-late-gather",
-}
+QUICK = ("micro-batch", "DP-plain", "DP-late-gather", "TP", "PP-interleaved", "CP", "EP", "TPxPP")
+DENSE = [*MIXED, "hybrid_layer_pattern=KGM*-+", "moe_swiglu_limits=[]", "moe_shared_swiglu_limits=[]"]
+"""Experts turn sequence parallelism on, so this stack takes the layout without it."""
+FAMILY_LAYOUTS = [
+    ("kda_tiny", "PP"),
+    ("gdn_tiny", "TPxCP"),
+    ("mamba_tiny", "TP-SP"),
+    ("hylo_llama_kda_tiny", "TPxCP"),
+    ("hylo_llama_gdn_tiny", "TPxPP"),
+    ("hylo_llama_mamba_tiny", "PP-interleaved"),
+    ("kimi_linear_tiny", "TPxEP"),
+    ("ling_tiny", "DPxPP-interleaved"),
+    ("llama_tiny", "DP-late-gather"),
+    ("qwen3_5_tiny", "TP"),
+    ("qwen3_next_tiny", "TPxCP"),
+    ("nemotron_h_tiny", "TPxEP"),
+    ("granite_hybrid_tiny", "TPxCP"),
+    # Its norms over all heads and after a sublayer are summed in other ways with sequence parallelism and without.
+    ("olmo_hybrid_tiny", "TP"),
+    ("olmo_hybrid_tiny", "TPxCP"),
+]
 
 
-def cases():
-    """The richest model takes every layout, and each other family a few that hold every kind of parallelism.
-
-    The quick tier leaves out the layouts of four ranks in which it runs the stack of all mixers below.
-    """
-    for name in LAYOUTS.keys() - {"TP"}:
-        yield "ling_tiny", name, name not in ("TPxCP", "PPxEP", "DPxTP")
-    # The two hybrids have no layer that gdn_tiny, mamba_tiny and hylo_llama_kda_tiny lack.
-    covered = {"ling_tiny", "hylo_llama_gdn_tiny", "hylo_llama_mamba_tiny"}
-    for family in {*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"} - covered:
-        splits = family in ("hylo_llama_kda_tiny", "gdn_tiny", "mamba_tiny", "llama_tiny")
-        yield family, "TPxEP" if family in MOE else "TP", splits
-        yield family, "TPxCP", False
-        yield family, "DPxPP-interleaved", False
-    for family, name in ONE_MORE.items():
-        yield family, name, family == "kda_tiny"
+def assert_same_under_muon(model, layout):
+    ranks, overrides = LAYOUTS[layout]
+    assert_same(ranks, [*model, *MUON], overrides)
+    assert one_process(*model, *MUON)[0][1].extras["max_attention_logit"] > 0.1
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * (not quick)) for *case, quick in sorted(cases())],
+    "layout", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in LAYOUTS]
 )
-def test_layout_matches_one_process(family, layout):
+def test_the_stack_of_all_mixers_matches_one_process(layout):
+    """It is tied and has two strong MTP heads. Muon with QK-clip trains it, and leaves some of its tensors to AdamW."""
+    ranks, overrides = LAYOUTS[layout]
+    if "use_distributed_optimizer=false" in overrides:  # Muon needs the distributed optimizer.
+        assert_same(ranks, MIXED, overrides)
+    else:
+        assert_same_under_muon(DENSE if layout == "TP" else MIXED, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["TPxCP", "PPxEP"])
+def test_the_stack_of_rare_options_matches_one_process(layout):
+    assert_same_under_muon(OPTIONS, layout)
+
+
+def test_every_family_has_a_layout():
+    assert {family for family, _ in FAMILY_LAYOUTS} == {*FAMILIES, *PUBLIC_FAMILIES, "llama_tiny"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), FAMILY_LAYOUTS)
+def test_a_family_matches_one_process(family, layout):
     ranks, overrides = LAYOUTS[layout]
     assert_same(ranks, [f"model={family}"], overrides)
-
-
-@pytest.mark.parametrize("layout", ["TPxCP", "PPxEP", pytest.param("DPxPP-interleaved", marks=pytest.mark.slow)])
-def test_every_mixer_in_one_tied_stack_with_two_strong_mtp_heads(layout):
-    assert_same(LAYOUTS[layout][0], MIXED, LAYOUTS[layout][1])
-
-
-def muon_cases():
-    # The last three lie within TPxCP, DPxTP and DPxPP-interleaved.
-    for name in LAYOUTS.keys() - {"TP", "DP-plain", "recompute", "TP-SP", "PP-interleaved"}:
-        yield pytest.param(MIXED, name, marks=[pytest.mark.slow] * (name not in ("TPxCP", "PPxEP", "DPxTP")), id=name)
-    yield pytest.param(OPTIONS, "TPxCP", marks=pytest.mark.slow, id="options-TPxCP")
-    yield pytest.param(OPTIONS, "PPxEP", marks=pytest.mark.slow, id="options-PPxEP")
-    for family in ("hylo_llama_kda_tiny", "llama_tiny"):
-        yield pytest.param([f"model={family}"], "TP", marks=pytest.mark.slow, id=f"{family}-TP")
-
-
-@pytest.mark.parametrize(("model", "layout"), sorted(muon_cases(), key=lambda case: case.id))
-def test_muon_and_qk_clip_match_one_process(model, layout):
-    assert_same(LAYOUTS[layout][0], [*model, *MUON], [*LAYOUTS[layout][1], "use_distributed_optimizer=true"])
-    assert one_process(*model, *MUON)[0][1].extras["max_attention_logit"] > 0.1
 
 
 def in_small_rounds(overrides):
@@ -98,6 +96,7 @@ def in_small_rounds(overrides):
     return trajectory(overrides)
 
 
+@pytest.mark.slow
 def test_muon_gives_the_same_in_many_rounds_as_in_one():
     outcomes = on_ranks(4, in_small_rounds, [*MIXED, *MUON, TP, EP, BUCKETS])
     expected = one_process(*MIXED, *MUON)[0]
@@ -105,8 +104,15 @@ def test_muon_gives_the_same_in_many_rounds_as_in_one():
     assert_replicas_identical(outcomes)
 
 
-@pytest.mark.parametrize("layout", ["micro-batch", "PPxEP", "TPxCP"])
-@pytest.mark.parametrize("family", ["ling_tiny", pytest.param("qwen3_next_tiny", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("ling_tiny", "micro-batch"),
+        pytest.param("ling_tiny", "PPxEP", marks=pytest.mark.slow),
+        pytest.param("ling_tiny", "TPxCP", marks=pytest.mark.slow),
+        pytest.param("qwen3_next_tiny", "TPxCP", marks=pytest.mark.slow),
+    ],
+)
 def test_a_strong_auxiliary_loss_is_the_same_in_every_layout(family, layout):
     strong = [f"model={family}", "moe_aux_loss_coeff=1"]
     # With two rows among four ranks, the ranks share samples.

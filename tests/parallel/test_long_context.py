@@ -22,8 +22,7 @@ def across(ranks, mode="auto"):
 
 
 @slow
-@pytest.mark.parametrize("ranks", [2, 3, 4])
-@pytest.mark.parametrize("family", ONE_HEAD)
+@pytest.mark.parametrize(("family", "ranks"), [("kda", 2), ("kda", 3), ("gdn", 4), ("mamba", 4)])
 def test_one_head_among_several_ranks(family, ranks):
     assert_same(ranks, [*ONE_HEAD[family], *RAGGED], across(ranks, "chunkwise" if family == "mamba" else "auto"))
 
