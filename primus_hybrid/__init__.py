@@ -5,7 +5,7 @@ from typing import Any
 
 _HOMES = {
     "load_config": "config",
-    "load_with_values": "config.compose",
+    "load_with_values": "config.finish",
     "Config": "config",
     "ModelConfig": "config",
     "build_model": "model.loading",
@@ -27,7 +27,7 @@ _HOMES = {
     "add_upcycle_arguments": "cli.upcycle",
     "exit_status": "cli",
     "Callback": "training.callbacks",
-    "Objective": "training.objective",
+    "Objective": "model.objectives",
     "register_mixer": "api",
     "LayerShape": "shapes",
     "TensorSpec": "shapes",

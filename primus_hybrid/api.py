@@ -8,20 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.compose import read_origin
+from primus_hybrid.config.compose import read_layers
+from primus_hybrid.config.finish import layers_of
 from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
+from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
 from primus_hybrid.evaluation.recall import Recall
 from primus_hybrid.evaluation.tasks import Tasks, require_lm_eval
 from primus_hybrid.evaluation.trained import open_trained
 from primus_hybrid.hardware.devices import visible_gpus
-from primus_hybrid.launch.preflight import launchable
+from primus_hybrid.launch.prepare import ThisMachine
 from primus_hybrid.launch.start import launch
+from primus_hybrid.model.objectives import Objective
 from primus_hybrid.run import Record, RunFolder
 from primus_hybrid.shapes import LayerShape
 from primus_hybrid.training.callbacks import Callback
-from primus_hybrid.training.objective import Objective
 from primus_hybrid.training.signals import stopping_at_once
 
 if TYPE_CHECKING:
@@ -54,10 +56,9 @@ class Run:
     def config(self) -> Config:
         """A copy of the saved config, which may be changed and given to `train`."""
         config = read_run_config(self.path, self.step)
-        assert config.provenance
-        origin = read_origin(RunFolder(self.path).config_file_of(self.step or 2**63))
-        origin = replace(origin, values=origin.values | {"checkpoint.run_dir": str(self.path)})
-        config.provenance = replace(config.provenance, origin=origin)
+        layers = read_layers(RunFolder(self.path).config_file_of(self.step or 2**63))
+        layers = replace(layers, saved=layers.saved | {"checkpoint.run_dir": str(self.path)}, saved_by=self.path)
+        config.provenance = replace(config.provenance, layers=layers)
         return config
 
     def metrics(self) -> list[Record]:
@@ -83,10 +84,10 @@ def train(
     """Trains or resumes the run, as `primus-cli train` does. `force` tries a run that the planner says cannot fit."""
     if not all(isinstance(callback, Callback) for callback in callbacks) or not isinstance(objective, Objective | None):
         raise TypeError("train() takes instances of Callback as `callbacks`, and one of Objective as `objective`.")
-    config = launchable(config, objective)
+    layers = layers_of(config)
     with stopping_at_once():
-        launch(config, nproc, force, callbacks, objective)
-    return Run(config.run.path)
+        launch(layers, ThisMachine(nproc, force), callbacks, objective)
+    return Run(Path(Resolver(layers.values)["run_dir"]))
 
 
 def _note(text: str) -> None:

@@ -20,16 +20,24 @@ class StopAtLoss(Callback):
     """Logs a smoothed loss, and saves and stops once that is below the target."""
 
     def __init__(self, target: float) -> None:
-        self.target, self.smooth = target, float("inf")
+        self.target = target
+        self.smooth: float | None = None
 
-    def after_step(self, training: Any, record: dict[str, Any]) -> None:
+    def after_update(self, training: Any, record: dict[str, Any]) -> None:
+        """This comes before the step is saved, so the checkpoint has the new state."""
         if record.get("skipped"):
             return
-        self.smooth = record["loss"] if self.smooth == float("inf") else 0.9 * self.smooth + 0.1 * record["loss"]
-        record["smooth_loss"] = self.smooth
-        if self.smooth < self.target:
+        smooth = record["loss"] if self.smooth is None else 0.9 * self.smooth + 0.1 * record["loss"]
+        self.smooth = record["smooth_loss"] = smooth
+        if smooth < self.target:
             training.say(f"The smoothed loss is below {self.target}.")
             training.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"smooth": self.smooth}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.smooth = state["smooth"]
 
 
 class ConfidencePenalty(Objective):

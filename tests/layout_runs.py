@@ -69,12 +69,14 @@ def gather_gradients(model, optimizer):
 
 def objective_of(model):
     from primus_hybrid.checkpoint import open_checkpoint
-    from primus_hybrid.training.teacher import Teacher
+    from primus_hybrid.model.build import TAUGHT_OBJECTIVES
+    from primus_hybrid.model.teacher import Teacher
 
     if not model.config.training.teacher:
         return None
     checkpoint = open_checkpoint(model.config.training.teacher)
-    return Teacher(checkpoint.config.model, checkpoint.read, "").objective(model.config, model.runtime)
+    teacher = Teacher(checkpoint.config.model, checkpoint.read, "").build(model.config, model.runtime)
+    return TAUGHT_OBJECTIVES[model.config.training.objective](model.config, teacher)
 
 
 @worst_nccl_ordering()

@@ -14,9 +14,10 @@ import pytest
 from support import ROOT, Result
 
 from primus_hybrid import load_config
+from primus_hybrid.config.finish import finish
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.plan import make_plan
-from primus_hybrid.planning.vocabulary import anticipated
+from primus_hybrid.planning.vocabulary import with_expected_vocabulary
 
 MARKS = [pytest.mark.slow, pytest.mark.simulated]
 TOOL = [sys.executable, ROOT / "tools/simulate_gpu"]
@@ -88,7 +89,7 @@ def two_steps(config, *words, **options):
 
 
 def plan(config, *words, ranks=1):
-    config, _ = anticipated(load_config(config, ["hardware=h100", *words]))
+    config = with_expected_vocabulary(finish(load_config(config, ["hardware=h100", *words])))
     return make_plan(config, ranks, profile_budget(config), gpu=True)
 
 

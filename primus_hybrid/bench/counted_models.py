@@ -74,8 +74,8 @@ def count_ours(config: Config, starts: np.ndarray) -> dict[str, Any]:
 
     from primus_hybrid.model.batch import micro_batch
     from primus_hybrid.model.model import ParallelModel
+    from primus_hybrid.model.objectives import Objective, final_loss
     from primus_hybrid.model.runtime import start_runtime
-    from primus_hybrid.training.objective import Objective, final_loss
 
     model = ParallelModel(config, start_runtime(config), META)
     runtime = dataclasses.replace(model.runtime, device=META)

@@ -10,12 +10,13 @@ from typing import Any
 from primus_hybrid.bench import results, suite
 from primus_hybrid.bench.process import Children, Failure, Refused
 from primus_hybrid.bench.trial import trial
-from primus_hybrid.config import Config, load_config
+from primus_hybrid.config import Config
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import Purpose, list_files
 from primus_hybrid.errors import UserError
-from primus_hybrid.launch.preflight import rehearse
+from primus_hybrid.launch.dry_run import dry_run
 from primus_hybrid.planning.machine import requested_topology
 from primus_hybrid.run import Record
 
@@ -64,7 +65,7 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
     stated = [[*common, *_words(name)] for name in names]
     for key in sorted(set().union(*map(_keys, stated)) & {"seed", "run_dir", *OWN}):
         raise UserError(f"The comparison sets {key} itself. {'Give --seeds' if key == 'seed' else 'Leave it out'}.")
-    first = rehearse(load_config(experiment, stated[0]), nproc)[0]
+    first = dry_run(read_layers(experiment, stated[0]), nproc)
     if (
         first.data.mock_data
         or not first.training.eval_samples
@@ -77,7 +78,7 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
         # A variant with another batch would otherwise validate on another number of samples.
         samples = {} if "eval_iters" in _keys(_words(name)) else {"eval_samples": first.training.eval_samples}
         words = _over(words, OWN | samples | {"eval_interval": interval})
-        config = rehearse(load_config(experiment, words), nproc)[0]
+        config = dry_run(read_layers(experiment, words), nproc)
         for key in (*SAME_MEASURE, *["data.train_data_path"] * (not first.data.valid_data_path)):
             if config[key] != first[key]:
                 raise UserError(

@@ -8,7 +8,6 @@ import argparse
 import dataclasses
 import json
 import re
-import sys
 import textwrap
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -99,7 +98,9 @@ def _show_rejected(rejected: list[tuple[str, str]]) -> None:
         names = []
         for layout in layouts:
             sizes = re.findall(r"\b(tensor|pipeline|context|expert)_\w+=(\d+)", layout)
-            parts = [f"{short[kind]}{size}" for kind, size in sizes if size != "1"] + ["R"] * ("=full" in layout)
+            parts = [f"{short[kind]}{size}" for kind, size in sizes if size != "1"]
+            if "=full" in layout:
+                parts.append("R")
             names.append("+".join(parts) or "DP")
         print(textwrap.fill(f"{reason} ({', '.join(names)})", 118, initial_indent="  ", subsequent_indent="      "))
 
@@ -133,8 +134,10 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
     print(f"memory: {plan.memory.total / GIB:.2f} GiB on the fullest device ({parts})")
     if plan.fits:
         usable = max(size for size in micro_batch_sizes(plan.config, plan.ranks) if size <= plan.max_micro_batch_size)
-        more = f"; memory allows {plan.max_micro_batch_size} with a global batch to match"
-        print(f"fits: yes, up to micro_batch_size={usable}{more * (plan.max_micro_batch_size > usable)}")
+        more = ""
+        if plan.max_micro_batch_size > usable:
+            more = f"; memory allows {plan.max_micro_batch_size} with a global batch to match"
+        print(f"fits: yes, up to micro_batch_size={usable}{more}")
     else:
         print(f"fits: no. {remedy(plan, gpu)}")
     print(f"speed: {_with_range(f, 'estimated_tokens_per_s_per_device', _rounded, ' tokens/s/device')}")
@@ -148,32 +151,36 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
 def run(args: argparse.Namespace) -> None:
     import math
 
-    from primus_hybrid.config import load_config
+    from primus_hybrid.config.compose import read_layers
     from primus_hybrid.hardware.devices import GIB, visible_gpus
-    from primus_hybrid.launch.teacher import with_teacher_if_here
+    from primus_hybrid.launch.prepare import AssumedMachine, prepare_config, prepare_run
     from primus_hybrid.planning.forecast import estimated, forecast
     from primus_hybrid.planning.layout import fewest_ranks
     from primus_hybrid.planning.machine import check_back_ends, profile_budget
-    from primus_hybrid.planning.plan import make_plan, search_layouts
+    from primus_hybrid.planning.plan import search_layouts
     from primus_hybrid.planning.rates import assumption
-    from primus_hybrid.planning.vocabulary import anticipated
     from primus_hybrid.units import duration
 
-    config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
-    config, said = with_teacher_if_here(config)
+    def ranks_of(config: "Config") -> int:
+        here = len(visible_gpus()) if config.hardware.detected else 0
+        return args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
+
+    layers = read_layers(args.config, args.overrides, args.config_dir)
+    # A search tries other layouts, so the config's own need not be possible.
+    plan = None if args.search else prepare_run(layers, AssumedMachine(ranks_of))
+    config = plan.config if plan else prepare_config(layers)
     gpu = config.hardware.profile != "cpu"
     if not gpu:
         check_back_ends(config)
-    here = len(visible_gpus()) if config.hardware.detected else 0
-    ranks = args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
-    budget = profile_budget(config, ranks)
-    for note in notes + said:
-        print(f"note: {note}", file=sys.stderr)
-    if not args.search:
-        plan = make_plan(config, ranks, budget, gpu)
+    if plan:
         figures = _figures(plan, config, forecast(plan, gpu))
-        print(json.dumps(figures)) if args.json else _show(plan, figures, gpu)
+        if args.json:
+            print(json.dumps(figures))
+        else:
+            _show(plan, figures, gpu)
         return
+    ranks = ranks_of(config)
+    budget = profile_budget(config, ranks)
     rejected: list[tuple[str, str]] = []
     plans = search_layouts(config, ranks, budget, gpu, rejected=rejected)
     # A measured speed beside estimated ones would spoil the ranking.

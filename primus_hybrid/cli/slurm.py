@@ -16,11 +16,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from primus_hybrid import log
 from primus_hybrid.cli.options import add_config, add_multirun, positive
 from primus_hybrid.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from primus_hybrid.config import Config
+    from primus_hybrid.config.layers import Layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -111,13 +113,15 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
         container = Container.around(config, args.container, args.container_engine, paths, args.mount)
         for path in (container.image, *(mount.partition(":")[0] for mount in container.mounts)):
             if path.startswith("/") and not os.path.exists(path):
-                print(f"note: {path} does not exist here. The job fails unless the nodes have it.", file=sys.stderr)
+                log.note(f"{path} does not exist here. The job fails unless the nodes have it.")
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
     # A Primus file's variables are no settings, and so are not in the frozen config. The job reads their references.
     variables = [f"--env={name}={value}" for name, value in config.exports.items() if name not in os.environ]
     command = [python, "-m", "primus_hybrid", *(["direct", *variables, "--"] if variables else [])]
-    command += ["train", "--config", str(frozen.absolute()), *["--force"] * args.force]
+    command += ["train", "--config", str(frozen.absolute())]
+    if args.force:
+        command.append("--force")
     setup = [_shell_code(text) for text in args.setup]
     return batch_script(command, options, (config.run, args.gpus_per_node), setup, container)
 
@@ -129,35 +133,37 @@ def _submit(script: str) -> None:
         raise RunError("sbatch refused the job, for the reason above.")
 
 
-def _configs(args: argparse.Namespace) -> list[tuple["Config", Path | None]]:
+def _runs(args: argparse.Namespace) -> list[tuple["Layers", Path | None]]:
     """Each with the file for its script."""
-    from primus_hybrid.config import load_config
+    from primus_hybrid.config.compose import read_layers
     from primus_hybrid.config.sweep import combinations
 
     if not args.multirun:
-        return [(load_config(args.config, args.overrides, args.config_dir), args.out)]
+        return [(read_layers(args.config, args.overrides, args.config_dir), args.out)]
     if not (args.out or args.submit):
         raise UserError("-m makes a script for each run. Add --submit, or --out job.sh to write them as job-NAME.sh.")
     runs = combinations(args.config, args.overrides, args.config_dir)
     return [
-        (run.config, args.out and args.out.with_name(f"{args.out.stem}-{run.name}{args.out.suffix}")) for run in runs
+        (run.layers, args.out and args.out.with_name(f"{args.out.stem}-{run.name}{args.out.suffix}")) for run in runs
     ]
 
 
-def run(args: argparse.Namespace) -> None:
-    from primus_hybrid.launch.submission import checked_for_a_queue, frozen_config
+def _job(args: argparse.Namespace, layers: "Layers", out: Path | None) -> tuple[Path, str, str, Path | None]:
+    """The frozen config's file and text, and the script's text and file. Nothing of them is written yet."""
+    from primus_hybrid.launch.submission import frozen_config, prepare_for_a_queue
 
-    jobs, notes = [], []
-    for asked, out in _configs(args):
-        config, said = checked_for_a_queue(asked, args.nodes * args.gpus_per_node, args.force)
-        frozen, text = frozen_config(config)
-        script = _script(args, config, frozen)
-        if out and out.exists() and not args.overwrite and out.read_bytes() != script.encode():
-            raise UserError(f"{out} exists and holds something else. Give another --out, or --overwrite.")
-        jobs.append((frozen, text, script, out))
-        notes += said
-    for note in dict.fromkeys(notes):
-        print(f"note: {note}", file=sys.stderr)
+    config = prepare_for_a_queue(layers, args.nodes * args.gpus_per_node, args.force)
+    frozen, text = frozen_config(config)
+    script = _script(args, config, frozen)
+    if out and out.exists() and not args.overwrite and out.read_bytes() != script.encode():
+        raise UserError(f"{out} exists and holds something else. Give another --out, or --overwrite.")
+    return frozen, text, script, out
+
+
+def run(args: argparse.Namespace) -> None:
+    with log.captured() as notes:
+        jobs = [_job(args, layers, out) for layers, out in _runs(args)]
+    notes.show()
     for frozen, text, script, out in jobs:
         _make([frozen.parent])
         frozen.write_text(text, encoding="utf-8")

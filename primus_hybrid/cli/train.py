@@ -7,16 +7,14 @@ primus-cli train --config quickstart -m lr=1e-3,3e-3 seed=1,2
 """
 
 import argparse
-import contextlib
-import sys
-from functools import partial
 from typing import TYPE_CHECKING
 
+from primus_hybrid import log
 from primus_hybrid.cli.options import add_config, add_multirun, positive
 from primus_hybrid.training.signals import stopping_at_once
 
 if TYPE_CHECKING:
-    from primus_hybrid.config import Config
+    from primus_hybrid.config.layers import Layers
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,34 +25,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="try even if the planner says that the run cannot fit")
 
 
-def _print_configs(configs: list["Config"], nproc: int | None) -> None:
+def _layers(args: argparse.Namespace) -> list["Layers"]:
+    from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.config.sweep import combinations
+
+    if args.multirun:
+        return [run.layers for run in combinations(args.config, args.overrides, args.config_dir)]
+    return [read_layers(args.config, args.overrides, args.config_dir)]
+
+
+def _dry_run(args: argparse.Namespace) -> None:
     from primus_hybrid.config import config_yaml
-    from primus_hybrid.launch.preflight import rehearse
+    from primus_hybrid.launch.dry_run import dry_run
 
-    rehearsed = [rehearse(config, nproc) for config in configs]
-    for note in dict.fromkeys(note for _, notes in rehearsed for note in notes):
-        print(f"note: {note}", file=sys.stderr)
-    print("---\n".join(config_yaml(config) for config, _ in rehearsed), end="")
+    with log.captured() as notes:
+        configs = [dry_run(layers, args.nproc) for layers in _layers(args)]
+    notes.show()
+    print("---\n".join(map(config_yaml, configs)), end="")
 
 
-def _train(args: argparse.Namespace, config: "Config") -> None:
-    from primus_hybrid.api import train
+def _train(args: argparse.Namespace) -> None:
+    from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.config.sweep import combinations
+    from primus_hybrid.launch.prepare import ThisMachine
+    from primus_hybrid.launch.rank import notes_of_the_leader
+    from primus_hybrid.launch.start import launch
+    from primus_hybrid.launch.sweep import run_sweep
 
+    machine = ThisMachine(args.nproc, args.force)
+    if args.multirun:
+        with log.captured() as notes:
+            runs = combinations(args.config, args.overrides, args.config_dir)
+        notes.show()
+        run_sweep(runs, machine)
+        return
+    with notes_of_the_leader():
+        layers = read_layers(args.config, args.overrides, args.config_dir)
     with stopping_at_once(may_exit=True):
-        train(config, nproc=args.nproc, force=args.force)
+        launch(layers, machine)
 
 
 def run(args: argparse.Namespace) -> None:
-    with contextlib.nullcontext() if args.dry_run else stopping_at_once():
-        from primus_hybrid.config import load_config
-        from primus_hybrid.config.sweep import combinations
-        from primus_hybrid.launch.sweep import run_sweep
-
-        runs = combinations(args.config, args.overrides, args.config_dir) if args.multirun else []
-        configs = [run.config for run in runs] or [load_config(args.config, args.overrides, args.config_dir)]
-        if args.dry_run:
-            _print_configs(configs, args.nproc)
-        elif runs:
-            run_sweep(runs, args.nproc, partial(_train, args))
-        else:
-            _train(args, configs[0])
+    if args.dry_run:
+        _dry_run(args)
+        return
+    with stopping_at_once():
+        _train(args)

@@ -19,22 +19,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from primus_hybrid import log
     from primus_hybrid.bench.tune import Trial, trial_batch, tune
-    from primus_hybrid.config import Config, catalog, load_config
-    from primus_hybrid.config.compose import overlay_yaml
-    from primus_hybrid.config.finish import editable
+    from primus_hybrid.config import Config, catalog
+    from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.config.finish import editable, overlay_yaml
     from primus_hybrid.errors import UserError
     from primus_hybrid.hardware.devices import GIB
-    from primus_hybrid.launch.teacher import with_teacher
-    from primus_hybrid.planning.machine import check_back_ends, device_name, machine_budget, requested_topology
+    from primus_hybrid.launch.prepare import ThisMachine, prepare_run
+    from primus_hybrid.planning.machine import device_name, machine_budget, requested_topology
     from primus_hybrid.planning.measured import Measurement, remember, trial_name
     from primus_hybrid.planning.plan import with_training
-    from primus_hybrid.planning.vocabulary import anticipated
 
-    config, notes = anticipated(load_config(args.config, args.overrides, args.config_dir))
-    check_back_ends(config := editable(with_teacher(config)))
-    for note in notes:
-        print(f"note: {note}")
+    with log.on_stdout():
+        layers = read_layers(args.config, args.overrides, args.config_dir)
+        # The trials find out what fits.
+        config = editable(prepare_run(layers, ThisMachine(args.nproc, force=True)).config)
     source = catalog.find_experiment(args.config, config_dir=args.config_dir)[0]
     out = args.out or Path(f"{source.stem}-tuned.yaml")
     if out.exists() and (not args.overwrite or out.samefile(source)):

@@ -19,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from pathlib import Path
 
-    from primus_hybrid.config import catalog, load_config
+    from primus_hybrid import log
+    from primus_hybrid.config import catalog
+    from primus_hybrid.config.compose import read_layers
     from primus_hybrid.convert.targets import reachable_targets
     from primus_hybrid.errors import UserError
-    from primus_hybrid.launch.teacher import with_teacher_if_here
-    from primus_hybrid.planning.checks import check_run
+    from primus_hybrid.launch.prepare import AssumedMachine, prepare_run
     from primus_hybrid.planning.layout import fewest_ranks
 
     overrides = [word for word in args.configs if "=" in word and not Path(word).exists()]
@@ -35,14 +36,13 @@ def run(args: argparse.Namespace) -> None:
     if not named:
         models = [("model", name) for name in catalog.preset_names("model") if not name.endswith(("_tiny", "_small"))]
         catalog.compose_presets(*models, *(("hardware", path.parent.name.lower()) for path in catalog.overlay_paths()))
+    machine = AssumedMachine(lambda config: config.annotation.gpus or fewest_ranks(config))
     for name in names:
+        is_model = name in [*catalog.preset_names("model"), *own_models] and not Path(name).exists()
+        source, words = (catalog.QUICKSTART, [f"model={name}", *overrides]) if is_model else (name, overrides)
         try:
-            if name in [*catalog.preset_names("model"), *own_models] and not Path(name).exists():
-                config = load_config(catalog.QUICKSTART, [f"model={name}", *overrides], args.config_dir)
-            else:
-                config = load_config(name, overrides, args.config_dir)
-            config, said = with_teacher_if_here(config) if named else (config, [])
-            check_run(config, config.annotation.gpus or fewest_ranks(config))
+            with log.captured() as notes:
+                config = prepare_run(read_layers(source, words, args.config_dir), machine).config
         except UserError as error:
             if len(names) == 1:
                 raise
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
             f"ok  {name}  (exports to {', '.join(target for target, why in targets.items() if not why) or 'nothing'})"
         )
         if named:
-            for line in [*(f"no {target}: {why}" for target, why in targets.items() if why), *config.notes, *said]:
+            for line in [*(f"no {target}: {why}" for target, why in targets.items() if why), *notes.texts]:
                 print(f"    {line}")
     if failures:
         raise UserError(f"{failures} of {len(names)} configs are not valid.")

@@ -1,6 +1,6 @@
 """Configs: the schema, presets, overrides and Primus's file format. Nothing here imports torch."""
 
-from primus_hybrid.config.compose import load_config
+from primus_hybrid.config.finish import load_config
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.saved import config_yaml, read_run_config
 from primus_hybrid.config.schema import Config

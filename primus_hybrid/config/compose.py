@@ -1,177 +1,222 @@
-"""From a name or file and overrides to a checked `Config`.
+"""From a name or file and overrides to the layers of a run's values. It reads YAML, and no run's checkpoints.
 
-Lowest priority first: the schema's defaults, the model and hardware presets, the files that an experiment builds on,
-the experiment, the overlay of the GPU, and the command line.
+Lowest priority first: the model and hardware presets, the files that an experiment builds on, the experiment, the
+overlay of the GPU, and the command line.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
+from typing import Any
 
+from primus_hybrid import log
 from primus_hybrid.config import catalog, primus
-from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, dump_yaml, substitute
-from primus_hybrid.config.finish import editable, finish
-from primus_hybrid.config.interpolation import Reference, names_a_setting, value_or_reference
-from primus_hybrid.config.origin import PRESET_KEYS, Origin, Provenance, Values
+from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, substitute
+from primus_hybrid.config.interpolation import names_a_setting, value_or_reference
+from primus_hybrid.config.layers import PRESET, PRESET_KEYS, Layers, Values, chosen_preset, without
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
-from primus_hybrid.config.presets import preset, take_parents
 from primus_hybrid.config.resolve import Resolver, default_run_dir
-from primus_hybrid.config.saved import config_yaml, is_saved_config, nested, saved_provenance
-from primus_hybrid.config.schema import BARE_NAMES, Config, HardwareConfig
+from primus_hybrid.config.saved import is_saved_config, saved_provenance
+from primus_hybrid.config.schema import Config, HardwareConfig, bare_name
 from primus_hybrid.config.values import flatten, setting_name
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile
 from primus_hybrid.run import RunFolder
 
 COMMAND_LINE = "command line"
-_MOST_ROWS = "training.max_micro_batch_size"
+_BATCH = "training.global_batch_size"
+_LARGEST_MICRO_BATCH = "training.max_micro_batch_size"
+_RUN_DIR = "checkpoint.run_dir"
+Document = dict[str, Any]
 
 
-def _saved_config(document: dict, path: Path) -> Origin:
-    if isinstance(model := document.get("model"), dict) and model.get("hybrid_layer_pattern"):
+@cache
+def shipped_preset(group: str, name: str) -> Values:
+    return flatten({group: catalog.preset_values(group, name)}, f"{group} preset {name}")
+
+
+def detected_hardware() -> HardwareConfig:
+    return Config.of(shipped_preset("hardware", detected_profile()) | {"hardware.detected": True}).hardware
+
+
+def _saved_config(document: Document, path: Path) -> Layers:
+    model = document.get("model")
+    if isinstance(model, dict) and model.get("hybrid_layer_pattern"):
         # First, because an unknown mixer is the cause of any unknown option.
         Pattern.parse(str(model["hybrid_layer_pattern"]))
-    origin = saved_provenance(document, str(path)).origin
-    if literal := [name.partition(".")[2] for name, value in origin.values.items() if names_a_setting(value)]:
-        origin = replace(origin, notes=(f"In a saved config, the ${{...}} of {literal[0]} stays as it is written.",))
-    if origin.values.get("checkpoint.load"):
-        # It was settled when the config was written, and the loaded run's does not replace it now.
-        origin = replace(origin, typed=origin.claimed & {"data.tokenizer_model"})
-    return origin
+    layers = saved_provenance(document, str(path)).layers
+    literal = [name for name, value in layers.saved.items() if names_a_setting(value)]
+    if literal:
+        log.note(f"In a saved config, the ${{...}} of {bare_name(literal[0])} stays as it is written.")
+    if layers.saved.get("hardware.detected"):  # This machine detects its own.
+        detected = layers.saved_for_preset("hardware")
+        layers = replace(layers, saved=without(layers.saved, detected), stated_in_saved=layers.stated - detected)
+    run = RunFolder(path.parent)
+    is_in_a_run = run.config_file == path and run.checkpoints_folder.is_dir()
+    return replace(layers, saved_by=run.path if is_in_a_run else None)
 
 
 @dataclass
 class _Reader:
     config_dir: Path | None
     ancestry: Ancestry = field(default_factory=Ancestry)
+    open_files: list[Path] = field(default_factory=list)
 
-    def experiment(self, path: Path, children: tuple[Path, ...] = ()) -> Origin:
-        document = substitute(self.ancestry.read(path, children), HYDRA_VARIABLE, path)
-        entries, shipped = take_parents(document), catalog.is_shipped(path)
-        entries += [{group: document.pop(group)} for group in PRESET_KEYS if isinstance(document.get(group), str)]
-        if is_saved_config(document):
-            own = _saved_config(document, path)
-        else:
-            own = Origin(flatten(document, str(path), value_or_reference))
-            own = replace(own, experiment=path.stem) if shipped else own.as_stated()
-        if own.values.get("hardware.detected"):
-            values = {k: v for k, v in own.values.items() if k in own.for_any_hardware or not k.startswith("hardware.")}
-            own = replace(own, values=values, stated=own.stated & frozenset(values))
-        origin = Origin()
-        for entry in entries if "_self_" in entries else [*entries, "_self_"]:
-            if entry == "_self_":
-                origin = origin.then(own)
-            elif isinstance(entry, dict):
-                chosen = Origin(presets=dict(self._choice(path, *item) for item in entry.items()))
-                origin = origin.then(chosen if shipped else chosen.as_stated())
+    def _walk(self, path: Path, own: Callable[[Document], Layers], parent: Callable[[Any], Layers]) -> Layers:
+        """A file and all that its `defaults` and `extends` name, in their order. `_self_` stands for its own values."""
+        document = substitute(self.ancestry.read(path, tuple(self.open_files)), HYDRA_VARIABLE, path)
+        entries = []
+        for name in ("extends", "defaults"):
+            listed = document.pop(name, None) or []
+            entries += listed if isinstance(listed, list) else [listed]
+        if "_self_" not in entries:
+            entries.append("_self_")
+        layers = Layers()
+        self.open_files.append(path)
+        for entry in entries:
+            layers = layers.then(own(document) if entry == "_self_" else parent(entry))
+        self.open_files.pop()
+        return layers
+
+    def _choices(self, choices: Document, path: Path) -> Layers:
+        layers = Layers()
+        for written, name in choices.items():
+            group = str(written).removeprefix("override ").lstrip("/")
+            if group not in PRESET_KEYS:
+                raise UserError(f"{path}: defaults has no group {written!r}. The groups are model and hardware.")
+            name = catalog.preset_name(group, str(name), self.config_dir)
+            layers = layers.then(chosen_preset(group, name, by_user=not catalog.is_shipped(path)))
+        return layers
+
+    def experiment(self, path: Path) -> Layers:
+        is_shipped = catalog.is_shipped(path)
+
+        def own(document: Document) -> Layers:
+            choices = {group: document[group] for group in PRESET_KEYS if isinstance(document.get(group), str)}
+            document = without(document, set(choices))
+            if is_saved_config(document):
+                layers = _saved_config(document, path)
             else:
-                parent, _ = catalog.find_experiment(str(entry), path, None if shipped else self.config_dir)
-                origin = origin.then(replace(self.experiment(parent, (*children, path)), by_name=False))
-        return origin
+                values = flatten(document, str(path), value_or_reference)
+                layers = Layers(defaults=values, experiment=path.stem) if is_shipped else Layers(user=values)
+            return self._choices(choices, path).then(layers)
 
-    def _choice(self, path: Path, written: object, name: object) -> tuple[str, str]:
-        group = str(written).removeprefix("override ").lstrip("/")
-        if group not in PRESET_KEYS:
-            raise UserError(f"{path}: defaults has no group {written!r}. The groups are model and hardware.")
-        return group, catalog.preset_name(group, str(name), self.config_dir)
+        def parent(entry: Any) -> Layers:
+            if isinstance(entry, dict):
+                return self._choices(entry, path)
+            found, _ = catalog.find_experiment(str(entry), path, None if is_shipped else self.config_dir)
+            return replace(self.experiment(found), by_name=False)
 
-    def overrides(self, pairs: list[tuple[str, str]]) -> Origin:
-        values, presets = {}, {}
-        for written, text in pairs:
-            if written in PRESET_KEYS:
-                presets[written] = catalog.preset_name(written, text, self.config_dir)
-                continue
-            name = setting_name(written, COMMAND_LINE)
-            try:
-                values[name] = value_or_reference(name, text, COMMAND_LINE)
-            except UserError as error:
-                raise UserError(f"{error}{' To run one for each value, add -m.' * (',' in text)}") from None
-        if "training.earlier_batches" in values:
-            raise UserError("earlier_batches is the record of a branch's past. Give global_batch_size instead.")
-        return Origin(values, presets).as_typed()
+        return self._walk(path, own, parent)
+
+    def _users_preset(self, group: str, path: Path) -> Layers:
+        def own(document: Document) -> Layers:
+            return Layers(user=flatten({group: document}, str(path), value_or_reference))
+
+        def parent(entry: Any) -> Layers:
+            if not isinstance(entry, str):
+                raise UserError(f"{path}: defaults lists the names of {group} presets, not {entry!r}.")
+            name = entry.removesuffix("@_here_").removeprefix(f"/{group}/").removesuffix(".yaml")
+            assert self.config_dir
+            file = self.config_dir / group / f"{name}.yaml"
+            if file.is_file() and not file.samefile(path):
+                return self._users_preset(group, file)
+            if name.startswith("base/") and (catalog.PRESETS / group / f"{name}.yaml").is_file():
+                return Layers(defaults=without(shipped_preset(group, name), {PRESET_KEYS[group]}))
+            return Layers(defaults=shipped_preset(group, catalog.preset_name(group, name)))
+
+        return self._walk(path, own, parent)
+
+    def preset(self, group: str, name: str) -> Layers:
+        """A user's hardware preset goes by the name of the profile that it extends, which says what device it is."""
+        if not self.config_dir or name not in catalog.own_names(self.config_dir, group):
+            return Layers(defaults=shipped_preset(group, name))
+        layers = self._users_preset(group, self.config_dir / group / f"{name}.yaml")
+        if group == "model":
+            return layers.then(Layers(user={PRESET: name}))
+        if "hardware.profile" in layers.values:
+            return layers
+        return Layers(defaults=shipped_preset(group, "generic")).then(layers)
+
+    def hardware(self, layers: Layers) -> Layers:
+        named = layers.presets.get("hardware") or layers.values.get("hardware.profile")
+        if named:
+            profile = self.preset("hardware", catalog.preset_name("hardware", named, self.config_dir))
+        else:
+            profile = Layers(defaults=shipped_preset("hardware", detected_profile()))
+        return profile.then(Layers(defaults={"hardware.detected": not named}))
 
 
-def _overlay(experiment: str, profile: str, said: Origin) -> Origin:
+def read_overrides(pairs: Sequence[tuple[str, str]], config_dir: Path | None = None) -> Layers:
+    choices, values = Layers(), {}
+    for written, text in pairs:
+        if written in PRESET_KEYS:
+            name = catalog.preset_name(written, text, config_dir)
+            choices = choices.then(chosen_preset(written, name, by_user=True))
+            continue
+        name = setting_name(written, COMMAND_LINE)
+        try:
+            values[name] = value_or_reference(name, text, COMMAND_LINE)
+        except UserError as error:
+            hint = " To run one for each value, add -m." if "," in text else ""
+            raise UserError(f"{error}{hint}") from None
+    return choices.then(Layers(user=values))
+
+
+def _with_overlay(layers: Layers) -> Layers:
     """The GPU's batch sizes for a shipped experiment. On real data the GPU must not change the maths."""
-    path = catalog.EXPERIMENTS / profile.upper() / f"{Path(experiment).name}.yaml"
-    if not path.is_file():
-        return Origin()
+    path = catalog.EXPERIMENTS / layers.values["hardware.profile"].upper() / f"{layers.experiment}.yaml"
+    if not (layers.by_name and path.is_file()):
+        return layers
     overlay = _Reader(None).experiment(path).values
-    values = {_MOST_ROWS: overlay["training.micro_batch_size"]}
-    if Resolver(said.values)["mock_data"]:
-        values["training.global_batch_size"] = overlay["training.global_batch_size"]
-    # A saved config has its sizes already, unless it was written on a machine without this GPU.
-    empty = {_MOST_ROWS} if said.values.get(_MOST_ROWS) is None and _MOST_ROWS in said.spelt_out else set()
-    return Origin({name: value for name, value in values.items() if name not in said.stated - empty})
+    sizes = {_LARGEST_MICRO_BATCH: overlay["training.micro_batch_size"]}
+    if Resolver(layers.values)["mock_data"]:
+        sizes[_BATCH] = overlay[_BATCH]
+    saved = layers.saved
+    if saved.get(_LARGEST_MICRO_BATCH) is None and _LARGEST_MICRO_BATCH not in layers.stated:
+        saved = without(saved, {_LARGEST_MICRO_BATCH})  # It was saved on a machine without this GPU.
+    return replace(layers, defaults=layers.defaults | sizes, saved=saved)
 
 
-def _folder(config_dir: str | Path | None) -> Path | None:
-    if config_dir is not None and not Path(config_dir).expanduser().is_dir():
+def experiments_batch(layers: Layers) -> int | None:
+    """The global batch of the shipped experiment itself, if the run's comes from us too."""
+    if not layers.by_name or _BATCH in layers.saved | layers.user:
+        return None
+    return _Reader(None).experiment(catalog.EXPERIMENTS / f"{layers.experiment}.yaml").values.get(_BATCH)
+
+
+def read_layers(
+    source: str | Path,
+    overrides: Sequence[str] = (),
+    config_dir: str | Path | None = None,
+    values: Values | None = None,
+) -> Layers:
+    """`source` is a shipped experiment's name, one of our files, or one of Primus's. `values` come last."""
+    folder = None if config_dir is None else Path(config_dir).expanduser()
+    if folder and not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
-    return None if config_dir is None else Path(config_dir).expanduser()
-
-
-def read_origin(
-    source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None, extra: Origin | None = None
-) -> Origin:
-    """`extra` comes after the overrides."""
-    reader = _Reader(_folder(config_dir))
-    path, bare_name = catalog.find_experiment(str(source), config_dir=reader.config_dir)
+    reader = _Reader(folder)
+    path, is_bare_name = catalog.find_experiment(str(source), config_dir=folder)
     pairs = list(split_overrides(overrides))
-    written, pairs = primus.translate(path, pairs) if primus.is_experiment(path) else (reader.experiment(path), pairs)
-    if (run := RunFolder(path.parent)).config_file == path and run.checkpoints_folder.is_dir():
+    if primus.is_experiment(path):
+        layers, pairs = primus.translate(path, pairs)
+    else:
+        layers = reader.experiment(path)
+    if layers.saved_by and RunFolder(layers.saved_by).config_file == path:
         # A run's own config means that run, wherever it has been moved.
-        written = replace(written, values=written.values | {"checkpoint.run_dir": str(run)})
-    typed = reader.overrides(pairs).then(extra or Origin())
-    said = replace(written, by_name=written.by_name or bare_name).then(typed)
-    named = said.presets.get("hardware") or said.values.get("hardware.profile")
-    profile = catalog.preset_name("hardware", named or detected_profile(), reader.config_dir if named else None)
-    base = preset("hardware", profile, reader.config_dir if named else None)
-    base = base.then(Origin({"hardware.detected": not named}))
-    if said.by_name:
-        said = said.then(_overlay(said.experiment, base.values["hardware.profile"], said))
-    if "model" in said.presets:
-        base = base.then(preset("model", said.presets["model"], reader.config_dir))
-    origin = base.then(replace(said, presets={}))
-    if not origin.values.get("checkpoint.run_dir"):
-        run_dir = default_run_dir(path, Resolver(origin.values), typed.presets.get("model"))
-        origin = origin.then(Origin({"checkpoint.run_dir": run_dir}))
-    return origin
+        layers = replace(layers, saved=layers.saved | {_RUN_DIR: str(layers.saved_by)})
+    command_line = read_overrides(pairs, folder).then(Layers(user=values or {}))
+    layers = layers.then(replace(command_line, by_name=is_bare_name))
+    if "training.earlier_batches" in layers.user:
+        raise UserError("earlier_batches is the record of a branch's past. Give global_batch_size instead.")
 
-
-def config_of(origin: Origin) -> Config:
-    return editable(finish(Config(provenance=Provenance(origin, {}, frozenset())), resume=False))
-
-
-def load_config(source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
-    """Composes and checks a config. `source` is a shipped experiment's name, one of our files, or one of Primus's.
-
-    `config_dir` holds the user's own experiments, and presets under `model/` and `hardware/`.
-    """
-    return config_of(read_origin(source, overrides, config_dir))
-
-
-def load_with_values(source: str | Path, overrides: Sequence[str], values: Values) -> Config:
-    """`load_config` with further settings by name, which are taken as they are: no `${...}` in a path is replaced."""
-    literal = Origin(flatten(values, "the program's config")).as_typed()
-    for written, _ in split_overrides(overrides):
-        if BARE_NAMES.get(written, written) in literal.values:
-            raise UserError(f"This program decides {written}. Leave that override out.")
-    return config_of(read_origin(source, overrides, extra=literal))
-
-
-def detected_hardware() -> HardwareConfig:
-    return Config.of(preset("hardware", detected_profile()).values | {"hardware.detected": True}).hardware
-
-
-def overlay_yaml(source: str, overrides: Sequence[str], extra: Values, config_dir: Path | None = None) -> str:
-    """A file that says what `source` with these overrides says, and then `extra`."""
-    path, bare_name = catalog.find_experiment(source, config_dir=config_dir)
-    if config_dir or primus.is_experiment(path):
-        return config_yaml(config_of(read_origin(source, overrides, config_dir).then(Origin(extra).as_stated())))
-    typed = _Reader(None).overrides(list(split_overrides(overrides)))
-    base = path.stem if bare_name else str(path.resolve())
-    defaults = [base, *({group: name} for group, name in typed.presets.items()), "_self_"]
-    written = {name: value.written if isinstance(value, Reference) else value for name, value in typed.values.items()}
-    return dump_yaml({"defaults": defaults, **nested(written | extra)})
+    presets = reader.hardware(layers)
+    if "model" in layers.presets:
+        presets = presets.then(reader.preset("model", layers.presets["model"]))
+    layers = _with_overlay(presets.then(replace(layers, presets={})))
+    if not layers.values.get(_RUN_DIR):
+        run_dir = default_run_dir(path, Resolver(layers.values), command_line.presets.get("model"))
+        layers = layers.then(Layers(defaults={_RUN_DIR: run_dir}))
+    return layers

@@ -1,21 +1,58 @@
-"""How a setting is declared: its default, its sentence in the reference, and the values it admits."""
+"""How a setting is declared: its default, what a change of it means, its sentence, and the values it admits."""
 
 import dataclasses
 import difflib
 from collections.abc import Iterable
+from enum import StrEnum
 from typing import Any
+
+
+class OnChange(StrEnum):
+    """What it means to go on from a checkpoint with another value. All but `LAUNCH` are inherited."""
+
+    FIXED = "fixed"
+    """It is refused, because it would be another model, other samples or another optimizer state."""
+    BRANCH = "branch"
+    """A branch may have it, and a resume may not."""
+    RESUME = "resume"
+    """It is allowed, and named."""
+    LAUNCH = "launch"
+    """It is free, because the losses do not depend on it."""
+
+
+FIXED, BRANCH, RESUME, LAUNCH = OnChange
 
 
 def key(
     default: Any,
+    on_change: OnChange,
     doc: str,
     *,
     choices: tuple[str, ...] = (),
     least: float | None = None,
     above: float | None = None,
     below: float | None = None,
+    is_path: bool = False,
+    decides_losses: bool = True,
+    is_reported: bool = True,
 ) -> Any:
-    metadata = {"doc": doc, "choices": choices, "least": least, "above": above, "below": below}
+    """Declares a setting.
+
+    `is_path`: it names files, which may move, so their content is compared and not their name.
+    `decides_losses`: false for a setting that is inherited, but whose value alone does not change a step's loss.
+    `is_reported`: false for a setting whose change is not worth naming.
+    """
+    metadata = {
+        "on_change": on_change,
+        "doc": doc,
+        "choices": choices,
+        "least": least,
+        "above": above,
+        "below": below,
+        "is_path": is_path,
+        "decides_losses": decides_losses and on_change != LAUNCH,
+        "is_reported": is_reported,
+    }
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

@@ -1,15 +1,15 @@
 """Experiment files of AMD's Primus, read as they are and translated into our settings."""
 
 import re
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid import log
 from primus_hybrid.config import catalog
 from primus_hybrid.config import primus_keys as keys
 from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, as_hydra_variables, substitute
 from primus_hybrid.config.keys import nearest
-from primus_hybrid.config.origin import Origin
+from primus_hybrid.config.layers import Layers, chosen_preset
 from primus_hybrid.config.pattern import MAX_LAYERS
 from primus_hybrid.config.schema import BARE_NAMES
 from primus_hybrid.config.unknown import advice
@@ -105,32 +105,31 @@ def _stack(flat: dict[str, Any], preset: dict[str, Any], where: str) -> dict[str
     return settings | {"hybrid_layer_pattern": pattern.replace("M", mixer).replace("*", "+")}
 
 
-def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> list[str]:
-    """In a file, `data_path` is the corpus. On Primus's command line it is a folder for caches. Gives notes."""
+def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> None:
+    """In a file, `data_path` is the corpus. On Primus's command line it is a folder for caches."""
     if (corpus := flat.pop("data_path", None)) is not None:
         if flat.get("train_data_path") is not None:
             raise UserError(f"{where}: data_path and train_data_path both name the training data. Remove one.")
         flat["train_data_path"] = corpus
     if "data_path" not in typed:
-        return []
+        return
     named = flat.get("train_data_path") or typed.keys() & {"train_data_path", "data.train_data_path", "mock_data"}
     if not named:
         raise UserError(
             f"--data_path {typed['data_path']} may mean Primus's folder for caches or the corpus, and the file names "
             "no data. Give the corpus as train_data_path=..., or mock_data=true for synthetic tokens."
         )
-    return ["--data_path is Primus's folder for caches, and has no effect here. data_cache_path moves ours."]
+    log.note("--data_path is Primus's folder for caches, and has no effect here. data_cache_path moves ours.")
 
 
-def _drop_own_checkpoints(settings: dict[str, Any], flat: dict[str, Any], run_dir: str) -> list[str]:
-    """Megatron resumes by a `load` that names the place where the run saves. Gives notes."""
+def _drop_own_checkpoints(settings: dict[str, Any], flat: dict[str, Any], run_dir: str) -> None:
+    """Megatron resumes by a `load` that names the place where the run saves."""
     own = {Path(str(place)).resolve() for place in (flat.get("save"), Path(run_dir, "checkpoints")) if place}
-    if not settings.get("load") or Path(str(settings["load"])).resolve() not in own:
-        return []
-    return [f"load: {settings.pop('load')} is where this run saves. It resumes from there without being told."]
+    if settings.get("load") and Path(str(settings["load"])).resolve() in own:
+        log.note(f"load: {settings.pop('load')} is where this run saves. It resumes from there without being told.")
 
 
-def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, list[tuple[str, str]]]:
+def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, list[tuple[str, str]]]:
     """What the file says, and those of the overrides that are in our own terms."""
     document = _mapping(_read(path, Ancestry()), str(path), (*RUN_FOLDER_KEYS, "env", "platform", "modules"))
     modules = _mapping(document.get("modules"), f"{path}: modules", ("pre_trainer",))
@@ -140,7 +139,8 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
         raise UserError(f"{where} needs `framework: megatron` and a model, such as hylo_kda_1B_hybrid.yaml.")
     preset = catalog.preset_name("model", dict(overrides).get("model", str(trainer["model"])))
     flat, where = _mapping(trainer.get("overrides"), f"{where}.overrides"), f"{where}.overrides"
-    notes, ours = _data_path(flat, dict(overrides), where), []
+    _data_path(flat, dict(overrides), where)
+    ours = []
     for name, text in overrides:
         if name in keys.SPECIAL and name != "wandb_project":
             flat[name] = text
@@ -155,22 +155,25 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Origin, lis
     # Primus writes null for "as Megatron does it", which is what leaving a key out means here.
     settings |= {name: value for name, value in flat.items() if name not in keys.SPECIAL and value is not None}
     settings |= keys.renamed(flat, where)
-    notes += _drop_own_checkpoints(settings, flat, run_dir)
+    _drop_own_checkpoints(settings, flat, run_dir)
 
-    if idle := keys.without_effect(flat) + ["platform"] * ("platform" in document):
-        notes.append(f"These Primus keys have no effect here: {', '.join(idle)}.")
+    unused = keys.without_effect(flat)
+    if "platform" in document:
+        unused.append("platform")
+    if unused:
+        log.note(f"These Primus keys have no effect here: {', '.join(unused)}.")
     if preset in keys.DIFFERENCES:
-        notes.append(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
+        log.note(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
     given = flat | {name.rpartition(".")[2]: text for name, text in overrides}
     if str(given.get("optimizer")).lower() == "muon":
-        notes.append("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
+        log.note("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
     if "reset_at_documents" not in given:
-        notes.append("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
+        log.note("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
     silent, said = (
         {BARE_NAMES[name]: setting_value(BARE_NAMES[name], value, where) for name, value in part.items()}
         for part in (defaults, settings)
     )
-    origin = Origin(silent).then(Origin(said, {"model": preset}).as_stated())
     variables = _mapping(document.get("env"), f"{path}: env")
     exports = {name: as_hydra_variables(str(value)) for name, value in variables.items()}
-    return replace(origin, notes=tuple(notes), exports=exports), ours
+    layers = Layers(defaults=silent, exports=exports).then(chosen_preset("model", preset, by_user=True))
+    return layers.then(Layers(user=said)), ours

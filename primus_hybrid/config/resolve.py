@@ -3,13 +3,12 @@
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from primus_hybrid.config.interpolation import Reference
-from primus_hybrid.config.origin import Values
-from primus_hybrid.config.schema import BARE_NAMES, Config, default_value
+from primus_hybrid.config.layers import Values
+from primus_hybrid.config.schema import BARE_NAMES, Start, bare_name, default_value
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.data.blend import name_and_path, root_of
 from primus_hybrid.errors import UserError
@@ -18,20 +17,15 @@ SYNTHETIC_STEPS = 50
 BYTE_VOCABULARY = 257
 
 
-@dataclass(frozen=True)
-class Earlier:
-    """The run that a launch goes on with."""
-
-    config: Config
-    branch_step: int | None = None
-    """Set when the launch begins a branch, and not when it resumes."""
-
-
 class Resolver:
     """Works each setting out when it is first asked for, by its bare or dotted name."""
 
-    def __init__(self, given: Values, earlier: Earlier | None = None) -> None:
-        self.given, self.earlier = given, earlier
+    def __init__(self, given: Values, start: Start | None = None) -> None:
+        self.given = given
+        self.start = start
+        self.earlier = start.config if start and start.kind != "load" else None
+        """The config of the run that this one resumes or branches from."""
+        self.branch_step = start.step if start and start.kind == "branch" else None
         self.derived: set[str] = set()
         self._done: Values = {}
         self._open: list[str] = []
@@ -39,7 +33,7 @@ class Resolver:
     def __getitem__(self, name: str) -> Any:
         name = BARE_NAMES.get(name, name)
         if name in self._open:
-            circle = " -> ".join(other.partition(".")[2] for other in (*self._open[self._open.index(name) :], name))
+            circle = " -> ".join(bare_name(other) for other in (*self._open[self._open.index(name) :], name))
             raise UserError(f"These settings follow from each other in a circle: {circle}. Give one of them a value.")
         if name not in self._done:
             self._open.append(name)
@@ -48,7 +42,7 @@ class Resolver:
         return self._done[name]
 
     def _work_out(self, name: str) -> Any:
-        value, bare = self.given.get(name, default_value(name)), name.partition(".")[2]
+        value, bare = self.given.get(name, default_value(name)), bare_name(name)
         if isinstance(value, Reference):
             value = value.resolve(name, self.__getitem__)
         if bare in _CORRECTIONS:
@@ -58,12 +52,6 @@ class Resolver:
         if ruled != value or (bare == "overlap_grad_reduce" and name not in self.given):
             self.derived.add(name)
         return ruled
-
-    def unchecked(self, name: str) -> Any:
-        try:
-            return self[name]
-        except UserError:
-            return None
 
     def steps(self, tokens: int) -> int:
         timeline = Timeline.of(self["earlier_batches"], self["global_batch_size"])
@@ -83,29 +71,24 @@ def _train_iters(run: Resolver) -> int:
 
 
 def _lr_decay_iters(run: Resolver) -> int:
-    """A run keeps the end of its decay. A branch moves it by asking for another decay or another number of tokens."""
+    """A run keeps the end of its decay. A branch moves it by another budget of tokens, or another batch."""
     planned = run.whole_schedule() or run["train_iters"]
-    if not run.earlier or not (kept := run.earlier.config.optimizer.lr_decay_iters):
+    earlier = run.earlier
+    if not (earlier and earlier.optimizer.lr_decay_iters):
         return planned
-
-    def changed(*names: str) -> bool:
-        earlier = run.earlier
-        return bool(earlier and earlier.branch_step) and any(
-            earlier and earlier.config[BARE_NAMES[name]] != run[name] for name in names
-        )
-
-    if changed("lr_decay_style", "lr_wsd_decay_iters") and changed("train_iters"):
-        return run["train_iters"]
-    if run["train_tokens"] and changed("train_tokens", "global_batch_size"):
+    budget = (run["train_tokens"], run["global_batch_size"])
+    is_new_budget = budget != (earlier.training.train_tokens, earlier.training.global_batch_size)
+    if run.branch_step and run["train_tokens"] and is_new_budget:
         return planned
-    return kept
+    return earlier.optimizer.lr_decay_iters
 
 
 def _earlier_batches(run: Resolver, _: list[int]) -> list[int]:
     if not run.earlier:
         return []
-    config, step = run.earlier.config, run.earlier.branch_step
-    return config.timeline.flat_until(step, run["global_batch_size"]) if step else config.training.earlier_batches
+    if run.branch_step:
+        return run.earlier.timeline.flat_until(run.branch_step, run["global_batch_size"])
+    return run.earlier.training.earlier_batches
 
 
 def _overlap_grad_reduce(run: Resolver, value: bool) -> bool:
@@ -120,22 +103,25 @@ def _sequence_parallel(run: Resolver, value: bool) -> bool:
 
 
 def _vocab_size(run: Resolver, value: int) -> int:
+    """Trained weights have their vocabulary. With real data, a new run takes its tokenizer's."""
+    if run.start and (run["load"] or not run["mock_data"]):
+        return run.start.config.model.vocab_size
     reads_bytes = not run["mock_data"] and run["tokenizer_model"] == "bytes"
-    return BYTE_VOCABULARY if reads_bytes and not run["load"] else value
+    return BYTE_VOCABULARY if reads_bytes else value
 
 
 def _transformer_impl(run: Resolver, value: str) -> str:
     """Version 0.1.0 saved `auto` itself and not its outcome. Only such a run still has `auto` afterwards."""
     if value != "auto":
         return value
-    return run.earlier.config.training.transformer_impl if run.earlier else "local"
+    return run.earlier.training.transformer_impl if run.earlier else "local"
 
 
 def _keep_scan_states(run: Resolver, value: bool | str) -> bool | str:
     """A run that went without them stays so. One that kept them asks the planner again, as its layout may be new."""
     if "training.keep_scan_states" in run.given or not run.earlier:
         return value
-    saved = run.earlier.config
+    saved = run.earlier
     return False if saved.training.keep_scan_states is False and saved.hardware.profile == run["profile"] else value
 
 

@@ -4,14 +4,15 @@ import copy
 import dataclasses
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from primus_hybrid.config.keys import Section, key
+from primus_hybrid.config.keys import BRANCH, FIXED, LAUNCH, RESUME, OnChange, Section, key
 from primus_hybrid.config.kinds import unused_options
+from primus_hybrid.config.layers import Layers, Values
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.origin import Provenance, Values
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import Manifest
 
 FUSIONS = (
     "convolution",
@@ -34,107 +35,175 @@ ALIGN, DISTILL = TAUGHT = ("align", "distill")
 @dataclass
 class DataConfig(Section):
     train_data_path: list[str] = key(
-        [], "Files, folders, globs or Megatron prefixes, each as `PATH` or `NAME=PATH`, and after a weight or not."
+        [],
+        BRANCH,
+        "Files, folders, globs or Megatron prefixes, each as `PATH` or `NAME=PATH`, and after a weight or not.",
+        is_path=True,
+        decides_losses=False,
     )
-    valid_data_path: list[str] = key([], "Validation data, in the same forms.")
-    split: list[float] = key([], "Shares of each shard's documents to train on, validate on and hold out.", least=0)
+    valid_data_path: list[str] = key(
+        [], RESUME, "Validation data, in the same forms.", is_path=True, decides_losses=False
+    )
+    split: list[float] = key(
+        [], FIXED, "Shares of each shard's documents to train on, validate on and hold out.", least=0
+    )
     mock_data: bool | None = key(
-        None, "Train on synthetic tokens. Default: in a run of up to 50 steps from random weights with no data."
+        None, FIXED, "Train on synthetic tokens. Default: in a run of up to 50 steps from random weights with no data."
     )
     tokenizer_model: str = key(
-        "bytes", "`bytes`, a Hugging Face name, a folder or a file. Prepared data's own beats any default."
+        "bytes",
+        FIXED,
+        "`bytes`, a Hugging Face name, a folder or a file. Prepared data's own beats any default.",
+        is_path=True,
+        decides_losses=False,
     )
-    trust_remote_code: bool = key(False, "Run the code that comes with the tokenizer.")
+    trust_remote_code: bool = key(False, LAUNCH, "Run the code that comes with the tokenizer.")
     text_field: str | None = key(
-        None, "The field or column that holds the text. Default: `text`, or the record's conversation."
+        None,
+        RESUME,
+        "The field or column that holds the text. Default: `text`, or the record's conversation.",
+        decides_losses=False,
     )
-    skip_bad_records: bool = key(False, "Count and name the records that cannot be read, and go on.")
-    trust_shards: bool = key(False, "Train on shards whose tokens look damaged, or made for another model.")
-    train_on_held_out: bool = key(False, "Train on text that validation reads, or whose file is named as held out.")
-    data_cache_path: str | None = key(None, "Where prepared text is kept. Default: the user's cache folder.")
-    reset_at_documents: bool = key(True, "Stop convolution, state, attention and MTP targets at a document's end.")
-    eod_mask_loss: bool = key(False, "Leave out the loss of predicting a document's first token.")
+    skip_bad_records: bool = key(
+        False, RESUME, "Count and name the records that cannot be read, and go on.", decides_losses=False
+    )
+    trust_shards: bool = key(
+        False, RESUME, "Train on shards whose tokens look damaged, or made for another model.", decides_losses=False
+    )
+    train_on_held_out: bool = key(
+        False, RESUME, "Train on text that validation reads, or whose file is named as held out.", decides_losses=False
+    )
+    data_cache_path: str | None = key(
+        None, LAUNCH, "Where prepared text is kept. Default: the user's cache folder.", is_path=True
+    )
+    reset_at_documents: bool = key(
+        True, FIXED, "Stop convolution, state, attention and MTP targets at a document's end."
+    )
+    eod_mask_loss: bool = key(False, FIXED, "Leave out the loss of predicting a document's first token.")
     long_conversations: str = key(
         "auto",
+        FIXED,
         "What happens to a conversation that is longer than a sample. `auto` is `cut`, for at most a tenth of them.",
         choices=("auto", "cut", "drop"),
     )
     repeat_share: float = key(
-        0.0, "Share of the training samples that are generated repeats, which teach copying.", least=0, below=1
+        0.0, FIXED, "Share of the training samples that are generated repeats, which teach copying.", least=0, below=1
     )
 
 
 @dataclass
 class TrainingConfig(Section):
-    seq_length: int = key(2048, "Tokens per sample.", least=1)
-    global_batch_size: int = key(8, "Samples per step, over all devices.", least=1)
-    micro_batch_size: int | str = key("auto", "Samples that a device holds at once; `auto` asks the planner.", least=1)
-    max_micro_batch_size: int | None = key(None, "Upper limit for `auto`.", least=1)
-    train_tokens: int | None = key(None, "Length of the whole schedule in tokens; `10B` and `1e10` work.", least=1)
-    train_iters: int | None = key(None, "Last step. Default: `train_tokens`, or 50 on synthetic tokens.", least=1)
-    seed: int = key(1234, "Decides the initial weights and the order of the data.", least=0)
-    precision: str = key("bf16", "bf16 and fp8 keep fp32 master weights.", choices=("fp32", "bf16", "fp8"))
+    seq_length: int = key(2048, FIXED, "Tokens per sample.", least=1)
+    global_batch_size: int = key(8, BRANCH, "Samples per step, over all devices.", least=1)
+    micro_batch_size: int | str = key(
+        "auto", LAUNCH, "Samples that a device holds at once; `auto` asks the planner.", least=1
+    )
+    max_micro_batch_size: int | None = key(None, LAUNCH, "Upper limit for `auto`.", least=1)
+    train_tokens: int | None = key(
+        None, RESUME, "Length of the whole schedule in tokens; `10B` and `1e10` work.", least=1, decides_losses=False
+    )
+    train_iters: int | None = key(
+        None, RESUME, "Last step. Default: `train_tokens`, or 50 on synthetic tokens.", least=1, decides_losses=False
+    )
+    seed: int = key(1234, FIXED, "Decides the initial weights and the order of the data.", least=0)
+    precision: str = key("bf16", RESUME, "bf16 and fp8 keep fp32 master weights.", choices=("fp32", "bf16", "fp8"))
     recompute_granularity: str | None = key(
         None,
+        LAUNCH,
         "`full` keeps each sublayer's input only and recomputes the rest. `selective` does so for `recompute_modules`.",
         choices=("full", "selective"),
     )
     recompute_modules: list[str] = key(
         [],
+        LAUNCH,
         "The kinds of sublayer that `selective` recomputes.",
         choices=("kda", "gdn", "mamba2", "mla", "attention", "mlp", "moe"),
     )
     recompute_first_layers: int | None = key(
-        None, "Recompute only among the first so many sublayers of each pipeline stage. Default: all.", least=1
+        None, LAUNCH, "Recompute only among the first so many sublayers of each pipeline stage. Default: all.", least=1
     )
-    kernel_backend: str = key("auto", "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla"))
-    unfused: list[str] = key([], "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS)
+    kernel_backend: str = key(
+        "auto", LAUNCH, "`auto` is the hardware's.", choices=("auto", "reference", "chunked", "fla")
+    )
+    unfused: list[str] = key(
+        [], LAUNCH, "The fusions to switch off, as the page on kernels lists them.", choices=FUSIONS
+    )
     keep_scan_states: bool | str = key(
         "auto",
+        LAUNCH,
         "On a GPU, KDA and GDN keep their scans' states rather than compute them again. It takes more memory. "
         "`auto` keeps them where the planner has room at the same micro-batch.",
     )
     transformer_impl: str = key(
         "auto",
+        RESUME,
         "Whose linear layers and norms to use. `auto` is `local`, or what a resumed run had.",
         choices=("auto", "local", "transformer_engine"),
+        decides_losses=False,
     )
-    eval_interval: int = key(1000, "Steps between validations. The last step is always validated.", least=1)
-    eval_iters: int = key(32, "Global batches per validation, or all the data if that is less. 0 is none.", least=0)
+    eval_interval: int = key(
+        1000, RESUME, "Steps between validations. The last step is always validated.", least=1, decides_losses=False
+    )
+    eval_iters: int = key(
+        32,
+        RESUME,
+        "Global batches per validation, or all the data if that is less. 0 is none.",
+        least=0,
+        decides_losses=False,
+    )
     eval_samples: int | None = key(
         None,
+        RESUME,
         "Samples per validation, in any layout. Default: `eval_iters` times the run's first global batch.",
         least=0,
+        decides_losses=False,
     )
-    eval_recall: bool = key(False, "Measure in-context recall by distance at each save.")
-    eval_recall_samples: int = key(64, "Samples for each task and distance of that.", least=1)
-    eval_tasks: list[str] = key([], "lm-eval tasks to run at each save, by name or as YAML files.")
-    eval_task_samples: int | None = key(None, "Documents of each of those tasks. Default: all.", least=1)
-    eval_num_fewshot: int | None = key(None, "Examples in each of their prompts. Default: the task's own.", least=0)
-    exit_interval: int | None = key(None, "Save and stop at the next multiple of this step count.", least=1)
-    exit_duration_in_mins: float | None = key(None, "Save and stop after this much wall time.", above=0)
-    max_skipped_steps: int = key(3, "Non-finite steps in 100 that are skipped; one more ends the run.", least=0)
-    iterations_to_skip: list[int] = key([], "These steps use up their data and change nothing.", least=1)
+    eval_recall: bool = key(False, LAUNCH, "Measure in-context recall by distance at each save.")
+    eval_recall_samples: int = key(64, LAUNCH, "Samples for each task and distance of that.", least=1)
+    eval_tasks: list[str] = key([], LAUNCH, "lm-eval tasks to run at each save, by name or as YAML files.")
+    eval_task_samples: int | None = key(None, LAUNCH, "Documents of each of those tasks. Default: all.", least=1)
+    eval_num_fewshot: int | None = key(
+        None, LAUNCH, "Examples in each of their prompts. Default: the task's own.", least=0
+    )
+    exit_interval: int | None = key(None, LAUNCH, "Save and stop at the next multiple of this step count.", least=1)
+    exit_duration_in_mins: float | None = key(None, LAUNCH, "Save and stop after this much wall time.", above=0)
+    max_skipped_steps: int = key(
+        3, RESUME, "Non-finite steps in 100 that are skipped; one more ends the run.", least=0, decides_losses=False
+    )
+    iterations_to_skip: list[int] = key([], RESUME, "These steps use up their data and change nothing.", least=1)
     spike_sigma: float | None = key(
         None,
+        RESUME,
         "Skip a step whose loss or gradient norm lies this many standard deviations above its recent level. "
         "6 is a good start. Default: off.",
         above=0,
     )
-    spike_window: int = key(100, "Applied steps over which the spike guard measures that level.", least=10)
-    max_spikes_in_a_row: int = key(5, "Spikes in a row that are skipped; one more ends the run.", least=0)
-    z_loss_coeff: float = key(0.0, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0)
+    spike_window: int = key(100, RESUME, "Applied steps over which the spike guard measures that level.", least=10)
+    max_spikes_in_a_row: int = key(
+        5, RESUME, "Spikes in a row that are skipped; one more ends the run.", least=0, decides_losses=False
+    )
+    z_loss_coeff: float = key(
+        0.0, RESUME, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0
+    )
     objective: str = key(
         "next_token",
+        BRANCH,
         "What the run minimises: `next_token`, `align` or `distill`. Any other name is an `Objective` that a program "
         "gave.",
     )
     teacher: str | None = key(
-        None, "For `align` and `distill`: `RUN`, `RUN@STEP`, a transformers folder or a Hub name."
+        None, BRANCH, "For `align` and `distill`: `RUN`, `RUN@STEP`, a transformers folder or a Hub name.", is_path=True
     )
-    distill_ce_weight: float = key(0.0, "Share of the ordinary loss in `distill`, at most 1. The rest is KL.", least=0)
+    distill_ce_weight: float = key(
+        0.0, RESUME, "Share of the ordinary loss in `distill`, at most 1. The rest is KL.", least=0
+    )
     earlier_batches: list[int] = key(
-        [], "Set by `branch`: the last step and the size of each global batch that the run had before.", least=1
+        [],
+        RESUME,
+        "Set by `branch`: the last step and the size of each global batch that the run had before.",
+        least=1,
+        decides_losses=False,
+        is_reported=False,
     )
 
     @property
@@ -145,40 +214,54 @@ class TrainingConfig(Section):
 
 @dataclass
 class OptimizerConfig(Section):
-    lr: float = key(2e-4, "Peak learning rate.", least=0)
-    min_lr: float | None = key(None, "Rate after the decay. Default: a tenth of `lr`.", least=0)
-    lr_warmup_tokens: int = key(0, "Length of the linear warm-up in tokens.", least=0)
-    lr_warmup_iters: int | None = key(None, "The same in steps; wins over the tokens.", least=0)
+    lr: float = key(2e-4, RESUME, "Peak learning rate.", least=0)
+    min_lr: float | None = key(None, RESUME, "Rate after the decay. Default: a tenth of `lr`.", least=0)
+    lr_warmup_tokens: int = key(0, RESUME, "Length of the linear warm-up in tokens.", least=0)
+    lr_warmup_iters: int | None = key(None, RESUME, "The same in steps; wins over the tokens.", least=0)
     lr_decay_iters: int | None = key(
-        None, "Step at which the decay ends. Default: `train_tokens`, or else the first launch's last step.", least=1
+        None,
+        RESUME,
+        "Step at which the decay ends. Default: `train_tokens`, or else the first launch's last step.",
+        least=1,
     )
     lr_decay_style: str = key(
-        "cosine", "`WSD` is warm-up, stable, linear decay.", choices=("cosine", "WSD", "linear", "constant")
+        "cosine", RESUME, "`WSD` is warm-up, stable, linear decay.", choices=("cosine", "WSD", "linear", "constant")
     )
-    lr_wsd_decay_iters: int | None = key(None, "Steps of WSD's decay. Default: a fifth of `lr_decay_iters`.", least=1)
-    weight_decay: float = key(0.1, "Applies to matrices; never to norms, biases, `A_log`, `dt_bias` or `D`.", least=0)
-    adam_beta1: float = key(0.9, "AdamW's first moment.", least=0, below=1)
-    adam_beta2: float = key(0.95, "AdamW's second moment.", least=0, below=1)
-    adam_eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    clip_grad: float = key(1.0, "Largest gradient norm; 0 is no clipping.", least=0)
+    lr_wsd_decay_iters: int | None = key(
+        None, RESUME, "Steps of WSD's decay. Default: a fifth of `lr_decay_iters`.", least=1
+    )
+    weight_decay: float = key(
+        0.1, RESUME, "Applies to matrices; never to norms, biases, `A_log`, `dt_bias` or `D`.", least=0
+    )
+    adam_beta1: float = key(0.9, RESUME, "AdamW's first moment.", least=0, below=1)
+    adam_beta2: float = key(0.95, RESUME, "AdamW's second moment.", least=0, below=1)
+    adam_eps: float = key(1e-8, RESUME, "AdamW's epsilon.", above=0)
+    clip_grad: float = key(1.0, RESUME, "Largest gradient norm; 0 is no clipping.", least=0)
     optimizer: str = key(
-        "adam", "`adam` is AdamW. `muon` is Muon for matrices and AdamW for the rest.", choices=("adam", "muon")
+        "adam", FIXED, "`adam` is AdamW. `muon` is Muon for matrices and AdamW for the rest.", choices=("adam", "muon")
     )
-    muon_momentum: float = key(0.95, "Muon's Nesterov momentum.", least=0, below=1)
-    muon_num_ns_steps: int = key(5, "Newton-Schulz steps that orthogonalise it.", least=1)
+    muon_momentum: float = key(0.95, RESUME, "Muon's Nesterov momentum.", least=0, below=1)
+    muon_num_ns_steps: int = key(5, RESUME, "Newton-Schulz steps that orthogonalise it.", least=1)
     muon_extra_scale_factor: float = key(
-        0.2, "Root mean square of Muon's update over `lr`. 0.2 is near AdamW's.", above=0
+        0.2, RESUME, "Root mean square of Muon's update over `lr`. 0.2 is near AdamW's.", above=0
     )
     qk_clip: bool | None = key(
         None,
+        RESUME,
         "Shrink the attention heads whose logits pass the threshold. Default: with Muon, "
         "unless loaded weights were trained without it.",
     )
-    qk_clip_threshold: float = key(100.0, "The largest logit that QK-clip allows.", above=0)
-    qk_clip_interval: int = key(10, "Applied steps between its measurements.", least=1)
-    freeze: list[str] = key([], "Patterns of the tensors that stay as they are, such as `layers.*.up_proj` or `mlp.*`.")
-    lr_multipliers: list[str] = key([], "Factors on the rates of tensors, as `PATTERN=FACTOR`. The last match wins.")
-    relative_lr: bool = key(False, "Multiply each tensor's rate by its root mean square, or by 1e-3 if that is more.")
+    qk_clip_threshold: float = key(100.0, RESUME, "The largest logit that QK-clip allows.", above=0)
+    qk_clip_interval: int = key(10, RESUME, "Applied steps between its measurements.", least=1)
+    freeze: list[str] = key(
+        [], BRANCH, "Patterns of the tensors that stay as they are, such as `layers.*.up_proj` or `mlp.*`."
+    )
+    lr_multipliers: list[str] = key(
+        [], RESUME, "Factors on the rates of tensors, as `PATTERN=FACTOR`. The last match wins."
+    )
+    relative_lr: bool = key(
+        False, BRANCH, "Multiply each tensor's rate by its root mean square, or by 1e-3 if that is more."
+    )
 
     @property
     def clips_logits(self) -> bool:
@@ -187,28 +270,39 @@ class OptimizerConfig(Section):
 
 @dataclass
 class ParallelConfig(Section):
-    tensor_model_parallel_size: int = key(1, "Devices that share each layer's heads and channels (TP).", least=1)
-    sequence_parallel: bool = key(False, "Under TP, also share out the residual stream. MoE turns it on.")
-    pipeline_model_parallel_size: int = key(1, "Devices that share the depth (PP).", least=1)
-    virtual_pipeline_model_parallel_size: int | None = key(
-        None, "Interleaved stages per device. Default: what the pattern's stage marks give, or 1.", least=1
+    tensor_model_parallel_size: int = key(
+        1, LAUNCH, "Devices that share each layer's heads and channels (TP).", least=1
     )
-    context_parallel_size: int = key(1, "Devices that share each micro-batch's tokens (CP).", least=1)
+    sequence_parallel: bool = key(False, LAUNCH, "Under TP, also share out the residual stream. MoE turns it on.")
+    pipeline_model_parallel_size: int = key(1, LAUNCH, "Devices that share the depth (PP).", least=1)
+    virtual_pipeline_model_parallel_size: int | None = key(
+        None, LAUNCH, "Interleaved stages per device. Default: what the pattern's stage marks give, or 1.", least=1
+    )
+    context_parallel_size: int = key(1, LAUNCH, "Devices that share each micro-batch's tokens (CP).", least=1)
     linear_cp_mode: str = key(
         "auto",
+        LAUNCH,
         "Under CP, recurrent layers trade tokens for heads (`headwise`) or pass their state on (`chunkwise`). "
         "`auto` is the planner's choice.",
         choices=("auto", "headwise", "chunkwise"),
     )
-    expert_model_parallel_size: int = key(1, "Devices that share the routed experts (EP).", least=1)
-    use_distributed_optimizer: bool = key(True, "Share master weights and moments over the data-parallel ranks.")
-    overlap_grad_reduce: bool = key(True, "Reduce gradients during the backward pass. Off by default on Instinct GPUs.")
-    overlap_param_gather: bool = key(
-        False, "Gather updated weights during the next forward pass. Needs the two settings above."
+    expert_model_parallel_size: int = key(1, LAUNCH, "Devices that share the routed experts (EP).", least=1)
+    use_distributed_optimizer: bool = key(
+        True, LAUNCH, "Share master weights and moments over the data-parallel ranks."
     )
-    ddp_bucket_size: int | None = key(None, "Parameters per overlapped exchange. Default: Megatron's.", least=1)
-    distributed_timeout_minutes: float = key(30.0, "A step or collective that takes longer ends the run.", above=0)
-    max_restarts: int = key(0, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0)
+    overlap_grad_reduce: bool = key(
+        True, LAUNCH, "Reduce gradients during the backward pass. Off by default on Instinct GPUs."
+    )
+    overlap_param_gather: bool = key(
+        False, LAUNCH, "Gather updated weights during the next forward pass. Needs the two settings above."
+    )
+    ddp_bucket_size: int | None = key(None, LAUNCH, "Parameters per overlapped exchange. Default: Megatron's.", least=1)
+    distributed_timeout_minutes: float = key(
+        30.0, LAUNCH, "A step or collective that takes longer ends the run.", above=0
+    )
+    max_restarts: int = key(
+        0, LAUNCH, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0
+    )
 
     @property
     def ranks_per_replica(self) -> int:
@@ -218,35 +312,66 @@ class ParallelConfig(Section):
 @dataclass
 class CheckpointConfig(Section):
     run_dir: str = key(
-        "", "The run folder. Default: under `runs/`, named after the experiment, model, optimizer and data."
+        "",
+        LAUNCH,
+        "The run folder. Default: under `runs/`, named after the experiment, model, optimizer and data.",
+        is_path=True,
+        is_reported=False,
     )
-    save_checkpoints: bool = key(True, "False writes none, not even at the end; for speed trials.")
-    save_interval: int = key(1000, "Steps between checkpoints. The last step is always saved.", least=1)
-    keep_last: int | None = key(None, "Newest checkpoints to keep besides milestones. Default: all.", least=1)
-    save_retain_interval: int | None = key(None, "Multiples of this step are milestones: saved and kept.", least=1)
-    keep_steps: list[int] = key([], "Further milestones.", least=1)
-    async_save: bool = key(True, "Copy the state to host memory and write it while training goes on.")
-    load: str | None = key(None, "Start a new run from `RUN` or `RUN@STEP`, with its model and tokenizer.")
-    branch: str | None = key(None, "Go on from `RUN@STEP` in a new `run_dir`, with its data position and metrics.")
-    no_load_optim: bool = key(False, "With `load`, take the weights only.")
+    save_checkpoints: bool = key(True, LAUNCH, "False writes none, not even at the end; for speed trials.")
+    save_interval: int = key(1000, LAUNCH, "Steps between checkpoints. The last step is always saved.", least=1)
+    keep_last: int | None = key(None, LAUNCH, "Newest checkpoints to keep besides milestones. Default: all.", least=1)
+    save_retain_interval: int | None = key(
+        None, LAUNCH, "Multiples of this step are milestones: saved and kept.", least=1
+    )
+    keep_steps: list[int] = key([], LAUNCH, "Further milestones.", least=1)
+    async_save: bool = key(True, LAUNCH, "Copy the state to host memory and write it while training goes on.")
+    load: str | None = key(
+        None,
+        FIXED,
+        "Start a new run from `RUN` or `RUN@STEP`, with its model and tokenizer.",
+        is_path=True,
+        decides_losses=False,
+    )
+    branch: str | None = key(
+        None,
+        FIXED,
+        "Go on from `RUN@STEP` in a new `run_dir`, with its data position and metrics.",
+        is_path=True,
+        decides_losses=False,
+    )
+    no_load_optim: bool = key(False, RESUME, "With `load`, take the weights only.")
     allow_model_mismatch: bool = key(
-        False, "With `load`, go on although the model leaves out loaded tensors or computes something else with them."
+        False,
+        RESUME,
+        "With `load`, go on although the model leaves out loaded tensors or computes something else with them.",
+        decides_losses=False,
+        is_reported=False,
     )
     loaded_context_length: int | None = key(
-        None, "Set by `load`: the longest context that the loaded weights were trained for.", least=1
+        None,
+        RESUME,
+        "Set by `load`: the longest context that the loaded weights were trained for.",
+        least=1,
+        decides_losses=False,
+        is_reported=False,
     )
 
 
 @dataclass
 class LoggingConfig(Section):
-    log_interval: int = key(10, "Steps between lines when the output is not a terminal.", least=1)
-    diagnostics_interval: int = key(100, "Steps between the figures of each layer. 0 is none.", least=0)
-    tensorboard: bool = key(True, "Write TensorBoard events into the run folder.")
-    wandb_project: str | None = key(None, "Log to this Weights & Biases project.")
-    wandb_exp_name: str | None = key(None, "The run's name there. Default: the run folder's.")
-    profile_step_start: int | None = key(None, "First step of a torch profiler trace, put in the run folder.", least=1)
-    profile_step_end: int | None = key(None, "Its last step. Default: the first.", least=1)
-    record_kernel_shapes: str | None = key(None, "Write the shapes the kernels saw to this YAML file, for `bench`.")
+    log_interval: int = key(10, LAUNCH, "Steps between lines when the output is not a terminal.", least=1)
+    diagnostics_interval: int = key(100, LAUNCH, "Steps between the figures of each layer. 0 is none.", least=0)
+    tensorboard: bool = key(True, LAUNCH, "Write TensorBoard events into the run folder.")
+    wandb_project: str | None = key(None, LAUNCH, "Log to this Weights & Biases project.")
+    wandb_exp_name: str | None = key(None, LAUNCH, "The run's name there. Default: the run folder's.")
+    profile_step_start: int | None = key(
+        None, LAUNCH, "First step of a torch profiler trace, put in the run folder.", least=1
+    )
+    profile_step_end: int | None = key(None, LAUNCH, "Its last step. Default: the first.", least=1)
+    record_kernel_shapes: str | None = key(
+        None, LAUNCH, "Write the shapes the kernels saw to this YAML file, for `bench`."
+    )
 
 
 @dataclass
@@ -258,32 +383,57 @@ class Variable:
 
 @dataclass
 class HardwareConfig(Section):
-    profile: str = key("cpu", "The profile these values came from. Choose one with `hardware=NAME`.")
-    detected: bool = key(False, "Set when the profile was detected, so that another machine detects its own.")
-    memory_gib: float | None = key(None, "Memory of one device; null takes what the machine reports.", above=0)
-    memory_budget_gib: float | None = key(None, "Memory one rank may use. Wins over any reported figure.", above=0)
-    peak_tflops: float = key(0.3, "Dense bf16 rate of one device.", above=0)
-    peak_fp8_tflops: float | None = key(None, "Dense FP8 rate of one device.", above=0)
-    link_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device inside a node.", above=0)
-    network_gb_per_s: float = key(10.0, "Assumed collective bandwidth per device between nodes.", above=0)
+    profile: str = key("cpu", LAUNCH, "The profile these values came from. Choose one with `hardware=NAME`.")
+    detected: bool = key(
+        False, LAUNCH, "Set when the profile was detected, so that another machine detects its own.", is_reported=False
+    )
+    memory_gib: float | None = key(None, LAUNCH, "Memory of one device; null takes what the machine reports.", above=0)
+    memory_budget_gib: float | None = key(
+        None, LAUNCH, "Memory one rank may use. Wins over any reported figure.", above=0
+    )
+    peak_tflops: float = key(0.3, LAUNCH, "Dense bf16 rate of one device.", above=0)
+    peak_fp8_tflops: float | None = key(None, LAUNCH, "Dense FP8 rate of one device.", above=0)
+    link_gb_per_s: float = key(10.0, LAUNCH, "Assumed collective bandwidth per device inside a node.", above=0)
+    network_gb_per_s: float = key(10.0, LAUNCH, "Assumed collective bandwidth per device between nodes.", above=0)
     memory_gb_per_s: float | None = key(
-        None, "Peak bandwidth of one GPU's memory. With it, time is estimated from the four efficiencies.", above=0
+        None,
+        LAUNCH,
+        "Peak bandwidth of one GPU's memory. With it, time is estimated from the four efficiencies.",
+        above=0,
+        is_reported=False,
     )
-    matmul_efficiency: float = key(0.317, "Estimated share of `peak_tflops` that matrix products reach.", above=0)
-    attention_efficiency: float = key(0.087, "Estimated share of `peak_tflops` that attention reaches.", above=0)
-    scan_efficiency: float = key(0.171, "Estimated share of `memory_gb_per_s` that the scans reach.", above=0)
-    pointwise_efficiency: float = key(0.512, "Estimated share of `memory_gb_per_s` that other kernels reach.", above=0)
+    matmul_efficiency: float = key(
+        0.317, LAUNCH, "Estimated share of `peak_tflops` that matrix products reach.", above=0, is_reported=False
+    )
+    attention_efficiency: float = key(
+        0.087, LAUNCH, "Estimated share of `peak_tflops` that attention reaches.", above=0, is_reported=False
+    )
+    scan_efficiency: float = key(
+        0.171, LAUNCH, "Estimated share of `memory_gb_per_s` that the scans reach.", above=0, is_reported=False
+    )
+    pointwise_efficiency: float = key(
+        0.512, LAUNCH, "Estimated share of `memory_gb_per_s` that other kernels reach.", above=0, is_reported=False
+    )
     assumed_mfu: float | None = key(
-        None, "Estimate time by this one share of `peak_tflops`. It is 0.3 if `memory_gb_per_s` is null too.", above=0
+        None,
+        LAUNCH,
+        "Estimate time by this one share of `peak_tflops`. It is 0.3 if `memory_gb_per_s` is null too.",
+        above=0,
+        is_reported=False,
     )
-    kernels: str = key("chunked", "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
-    max_triton_stages: int | None = key(None, "Most pipeline stages that Triton may try when autotuning.", least=1)
+    kernels: str = key("chunked", LAUNCH, "The back end that `kernel_backend=auto` takes.", choices=("chunked", "fla"))
+    max_triton_stages: int | None = key(
+        None, LAUNCH, "Most pipeline stages that Triton may try when autotuning.", least=1
+    )
     hopper_workaround: bool | None = key(
-        None, "Run Mamba2 through FLA's per-channel kernels. Default: on Hopper with Triton 3.4 to 3.7.0."
+        None, LAUNCH, "Run Mamba2 through FLA's per-channel kernels. Default: on Hopper with Triton 3.4 to 3.7.0."
     )
-    safe_to_overlap: bool = key(True, "False turns `overlap_grad_reduce` off unless it is stated.")
+    safe_to_overlap: bool = key(True, LAUNCH, "False turns `overlap_grad_reduce` off unless it is stated.")
     environment: dict[str, Variable] = key(
-        {}, "Variables set before torch starts, unless the user has set them. `${oc.env:NAME}` is read only then."
+        {},
+        LAUNCH,
+        "Variables set before torch starts, unless the user has set them. `${oc.env:NAME}` is read only then.",
+        is_reported=False,
     )
 
 
@@ -291,11 +441,43 @@ class HardwareConfig(Section):
 class AnnotationConfig(Section):
     """What an overlay's batch sizes cost. It describes the file and has no effect on a run."""
 
-    source: str | None = key(None, "Where the figures came from.", choices=("estimated", "measured"))
-    gpus: int | None = key(None, "Devices that the batch sizes are for.", least=1)
-    peak_gib: float | None = key(None, "Memory of the fullest device.", least=0)
-    tokens_per_s: float | None = key(None, "Measured speed per device.", least=0)
-    trial: str | None = key(None, "Names the settings of that speed. `plan` uses it while they stay the same.")
+    source: str | None = key(None, LAUNCH, "Where the figures came from.", choices=("estimated", "measured"))
+    gpus: int | None = key(None, LAUNCH, "Devices that the batch sizes are for.", least=1)
+    peak_gib: float | None = key(None, LAUNCH, "Memory of the fullest device.", least=0)
+    tokens_per_s: float | None = key(None, LAUNCH, "Measured speed per device.", least=0)
+    trial: str | None = key(None, LAUNCH, "Names the settings of that speed. `plan` uses it while they stay the same.")
+
+
+@dataclass(frozen=True)
+class Start:
+    """The checkpoint that a launch starts from, as `find_start` found it."""
+
+    kind: Literal["resume", "branch", "load"]
+    run: RunFolder
+    step: int
+    config: "Config"
+    """The earlier run's, from which this launch inherits."""
+    manifest: Manifest | None
+    """None if it is damaged, which the ranks then report."""
+    saved_steps: tuple[int, ...] = ()
+    """All that a resumed run has."""
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """How a config's values came about."""
+
+    layers: Layers = field(default_factory=Layers)
+    resolved: Values = field(default_factory=dict)
+    """Every value as it was, to tell which ones a program has changed since."""
+    stated: frozenset[str] = frozenset()
+    derived: frozenset[str] = frozenset()
+    start: Start | None = None
+    teacher: ModelConfig | None = None
+    """The model of the teacher, once a launch has opened it."""
 
 
 @dataclass
@@ -311,13 +493,12 @@ class Config:
     annotation: AnnotationConfig = field(default_factory=AnnotationConfig)
     # It is no field, and so is neither compared nor saved as one, yet `dataclasses.replace` carries it along.
     if TYPE_CHECKING:
-        provenance: Provenance | None = None
+        provenance: Provenance = field(default_factory=Provenance)
     else:
         provenance: InitVar[Provenance | None] = None
 
     def __post_init__(self, provenance: Provenance | None = None) -> None:  # noqa: RUF033
-        self.provenance = provenance
-        self.notes: list[str] = []
+        self.provenance = provenance or Provenance()
 
     @classmethod
     def of(cls, values: Values) -> "Config":
@@ -339,11 +520,22 @@ class Config:
 
     @property
     def derived(self) -> frozenset[str]:
-        return self.provenance.derived if self.provenance else frozenset()
+        """The settings whose values follow from others, and are worked out afresh at each launch."""
+        return self.provenance.derived
+
+    @property
+    def stated(self) -> frozenset[str]:
+        """The settings that the user has given, in this launch or an earlier one."""
+        return self.provenance.stated
+
+    @property
+    def start(self) -> Start | None:
+        """None for a run that begins with random weights."""
+        return self.provenance.start
 
     @property
     def exports(self) -> dict[str, str]:
-        return self.provenance.origin.exports if self.provenance else {}
+        return self.provenance.layers.exports
 
     @property
     def run(self) -> RunFolder:
@@ -378,13 +570,36 @@ def default_value(name: str) -> Any:
     return setting.default if setting.default_factory is dataclasses.MISSING else setting.default_factory()
 
 
+def on_change(name: str) -> OnChange:
+    return SETTINGS[name].metadata["on_change"]
+
+
+def is_path(name: str) -> bool:
+    return SETTINGS[name].metadata["is_path"]
+
+
+def decides_losses(name: str) -> bool:
+    return SETTINGS[name].metadata["decides_losses"]
+
+
+def dotted(names: str) -> frozenset[str]:
+    """The dotted names of settings that are listed bare, apart by spaces."""
+    return frozenset(BARE_NAMES[name] for name in names.split())
+
+
+def bare_name(name: str) -> str:
+    return name.partition(".")[2]
+
+
 def add_model_setting(name: str, default: bool | int | float | str) -> None:
     dotted = f"model.{name}"
     if not name.isidentifier() or not isinstance(default, bool | int | float | str):
         raise ValueError(f"An option is a name with a number, a text or a truth value, not {name!r}: {default!r}.")
     if dotted not in REGISTERED and (name in (*BARE_NAMES, *SECTIONS, "origin") or hasattr(ModelConfig, name)):
         raise ValueError(f"{name} is a setting already. Give the option another name.")
-    holder = dataclasses.make_dataclass("Option", [(name, type(default), key(default, "A registered mixer's."))])
-    SETTINGS[dotted], BARE_NAMES[name] = dataclasses.fields(holder)[0], dotted
+    declared = key(default, FIXED, "A registered mixer's.")
+    section = dataclasses.make_dataclass("Option", [(name, type(default), declared)])
+    SETTINGS[dotted] = dataclasses.fields(section)[0]
+    BARE_NAMES[name] = dotted
     REGISTERED.add(dotted)
     setattr(ModelConfig, name, default)

@@ -1,4 +1,4 @@
-"""Hydra's multirun: from overrides with several values to one config for each combination."""
+"""Hydra's multirun: from overrides with several values to one run for each combination."""
 
 import hashlib
 import itertools
@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus_hybrid.config.compose import COMMAND_LINE, config_of, read_origin
-from primus_hybrid.config.origin import Origin
+from primus_hybrid.config.compose import COMMAND_LINE, read_layers
+from primus_hybrid.config.finish import resolve_config
+from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.overrides import split_overrides, unquoted
 from primus_hybrid.config.resolve import Resolver
-from primus_hybrid.config.schema import BARE_NAMES, SETTINGS, Config
+from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
+from primus_hybrid.config.start import find_start
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.errors import UserError
 
@@ -25,7 +27,7 @@ _VALUE = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^]]*\]|\$\{[^}]*\}|[^,])*""")
 class Combination:
     name: str
     """Of its folder. It depends on the values alone, so a sweep may be reordered or widened and still resumes."""
-    config: Config
+    layers: Layers
 
 
 def _choices(key: str, text: str) -> list[str]:
@@ -69,15 +71,34 @@ def combinations(source: str, overrides: Sequence[str], config_dir: Path | None 
     if not 0 < len(picks) <= MOST_RUNS:
         raise UserError(f"A sweep has 1 to {MOST_RUNS} runs. Check the values of {', '.join(swept)}.")
     fixed = [f"{key}={values[0]}" for key, values in choices.items() if key not in swept]
-    runs: dict[str, Combination] = {}
+    runs: dict[str, Layers] = {}
     for pick in (dict(zip(choices, values, strict=True)) for values in picks):
-        origin = read_origin(source, [f"{key}={text}" for key, text in pick.items()], config_dir)
-        if (name := "_".join(_label(key, pick[key]) for key in swept)) in runs:
+        layers = read_layers(source, [f"{key}={text}" for key, text in pick.items()], config_dir)
+        name = "_".join(_label(key, pick[key]) for key in swept)
+        if name in runs:
             raise UserError(f"The sweep gives {name} twice. Remove one.")
-        named = origin if "checkpoint.run_dir" in origin.stated else read_origin(source, fixed, config_dir)
-        folder = Origin({"checkpoint.run_dir": str(Path(Resolver(named.values)["run_dir"], name))})
+        is_default_folder = "checkpoint.run_dir" in layers.defaults
+        common = read_layers(source, fixed, config_dir) if is_default_folder else layers
+        folder = Path(Resolver(common.values)["run_dir"], name)
+        runs[name] = layers.then(Layers(user={"checkpoint.run_dir": str(folder)}))
+    return [Combination(name, layers) for name, layers in _validating_alike(runs, swept).items()]
+
+
+def _validating_alike(runs: dict[str, Layers], swept: list[str]) -> dict[str, Layers]:
+    """Gives every run the first one's number of validation samples, which would otherwise follow its batch.
+
+    The first is one that has begun, so that runs which are added to a sweep compare with those that it has.
+    """
+    configs = []
+    for name, layers in runs.items():
         try:
-            runs[name] = Combination(name, config_of(origin.then(folder.as_typed())))
+            configs.append(resolve_config(layers, find_start(layers)))
         except UserError as error:
             raise UserError(f"{name}: {error}") from None
-    return list(runs.values())
+    if any(key.endswith(("eval_iters", "eval_samples")) for key in swept):
+        return runs
+    begun = [config for config in configs if config.start and config.start.kind == "resume"]
+    samples = (begun or configs)[0].training.eval_samples
+    if all(config.training.eval_samples == samples for config in configs):
+        return runs
+    return {name: layers.then(Layers(user={"training.eval_samples": samples})) for name, layers in runs.items()}

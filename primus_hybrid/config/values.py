@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from primus_hybrid.config.files import parse_yaml
-from primus_hybrid.config.origin import Values
+from primus_hybrid.config.layers import Values
 from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
 from primus_hybrid.config.unknown import advice
 from primus_hybrid.data.blend import as_words, leads_to_data

@@ -1,15 +1,21 @@
 """One rank in this process, with the failures of the machine put into words."""
 
+import contextlib
 import errno
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
+from primus_hybrid import log
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.network import GLOO, set_interfaces
+from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.launch.prepare import ThisMachine, prepare_run
 from primus_hybrid.planning.machine import runs_on_gpu
+from primus_hybrid.run.claim import claim
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import timeout_message
 
@@ -55,6 +61,29 @@ def connect_gloo_on_demand() -> None:
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
 
 
+def _leads() -> bool:
+    """Whether this process is the first rank, or the launcher that will start it."""
+    topology = Topology.requested(gpus=0, nproc=1)
+    return int(os.environ["RANK"]) == 0 if topology.launched else topology.node == 0
+
+
+@contextlib.contextmanager
+def notes_of_the_leader() -> Iterator[None]:
+    """A run's notes are part of its log, and come once."""
+    with log.on_stdout() if _leads() else log.captured():
+        yield
+
+
+def _up_to_date(job: Job) -> Job:
+    """The run may have saved since it was prepared, as before a restart of the ranks."""
+    config = job.config
+    if tuple(config.run.saved_steps()) == (config.start.saved_steps if config.start else ()):
+        return job
+    with log.captured():
+        plan = prepare_run(config.provenance.layers, ThisMachine(job.topology.local_ranks, job.force), job.objective)
+    return replace(job, config=plan.config)
+
+
 def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None] = lambda: None) -> None:
     config = job.config
     import_megatron(cpu=not runs_on_gpu(config))
@@ -69,7 +98,8 @@ def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable
         if dist.group.WORLD is not None:
             # The caller has joined the ranks, but the run still forms a gloo group of its own.
             set_interfaces(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
-        run_rank(job, report_hang, on_training)
+        with notes_of_the_leader(), claim(config.run) if _leads() else contextlib.nullcontext() as mark:
+            run_rank(_up_to_date(job), mark, report_hang, on_training)
     except (OSError, RuntimeError, MemoryError) as error:
         if explained := _explained(error, config):
             raise explained from None

@@ -3,32 +3,28 @@
 import sys
 from collections.abc import Sequence
 
-from primus_hybrid.config import Config
+from primus_hybrid.config.layers import Layers
 from primus_hybrid.hardware.network import refuse_unknown_interface
-from primus_hybrid.launch.rank import run_here
+from primus_hybrid.launch.prepare import ThisMachine, prepare_run
+from primus_hybrid.launch.rank import notes_of_the_leader, run_here
 from primus_hybrid.launch.ranks import run_ranks
-from primus_hybrid.launch.teacher import with_teacher
+from primus_hybrid.model.objectives import Objective
 from primus_hybrid.planning.machine import apply_environment, requested_topology
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.job import Job
-from primus_hybrid.training.objective import Objective
 
 
 def launch(
-    config: Config,
-    nproc: int | None,
-    force: bool,
-    callbacks: Sequence[Callback] = (),
-    objective: Objective | None = None,
+    layers: Layers, machine: ThisMachine, callbacks: Sequence[Callback] = (), objective: Objective | None = None
 ) -> None:
-    """`config` is what `launchable` gave."""
-    job = Job(
-        with_teacher(config), requested_topology(config, nproc), force, tuple(callbacks), objective or Objective()
-    )
-    job.plan()
+    """Trains until the run ends or stops."""
+    with notes_of_the_leader():
+        config = prepare_run(layers, machine, objective).config
+    topology = requested_topology(config, machine.nproc)
+    job = Job(config, topology, machine.force, tuple(callbacks), objective)
     apply_environment(config)
     refuse_unknown_interface()
-    if job.topology.launched or (job.topology.ranks == 1 and not config.parallel.max_restarts):
+    if topology.launched or (topology.ranks == 1 and not config.parallel.max_restarts):
         run_here(job, lambda message: print(f"error: {message}", file=sys.stderr))
     else:
         run_ranks(job)

@@ -4,20 +4,25 @@ import copy
 import hashlib
 from pathlib import Path
 
+from primus_hybrid import log
 from primus_hybrid.config import Config, config_yaml
-from primus_hybrid.config.presets import preset
+from primus_hybrid.config.compose import shipped_preset
+from primus_hybrid.config.layers import Layers
 from primus_hybrid.data.blend import leads_to_data, parse_blend
 from primus_hybrid.errors import UserError
-from primus_hybrid.launch.preflight import launchable
-from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
-from primus_hybrid.planning.checks import check_run
+from primus_hybrid.launch.prepare import AssumedMachine, prepare_run
 from primus_hybrid.planning.machine import environment_of, exports_of, profile_budget
 from primus_hybrid.planning.plan import make_plan, refuse_if_hopeless
-from primus_hybrid.planning.vocabulary import anticipated
-from primus_hybrid.training.resume import refuse_by_settings
 
 LARGEST_GPU = "mi355x"
 ONLY_THERE = "If only the nodes have it, add --force."
+
+
+def missing_data(config: Config) -> str | None:
+    """The first path of the config's data that leads nowhere on this machine."""
+    blends = [] if config.data.mock_data else [config.data.train_data_path, config.data.valid_data_path]
+    sources = [source for words in blends if words for source in parse_blend(words) if source.weight != 0]
+    return next((path for source in sources for path in source.paths if not leads_to_data(path)), None)
 
 
 def _refuse_missing_data(config: Config) -> None:
@@ -29,12 +34,10 @@ def _refuse_missing_data(config: Config) -> None:
                 "Give train_data_path=..., or mock_data=true if that is what you want."
             )
         return
-    for paths in filter(None, (data.train_data_path, data.valid_data_path)):
-        for name in (name for source in parse_blend(paths) if source.weight != 0 for name in source.paths):
-            if not leads_to_data(name):
-                raise UserError(f"No data at {name}. {ONLY_THERE}")
-    saved = config.run.saved_steps() or config.checkpoint.load or config.checkpoint.branch
-    if data.tokenizer_model.startswith(("/", ".")) and not (saved or Path(data.tokenizer_model).exists()):
+    missing = missing_data(config)
+    if missing:
+        raise UserError(f"No data at {missing}. {ONLY_THERE}")
+    if data.tokenizer_model.startswith(("/", ".")) and not (config.start or Path(data.tokenizer_model).exists()):
         raise UserError(f"The tokenizer folder {data.tokenizer_model} does not exist. {ONLY_THERE}")
 
 
@@ -47,32 +50,27 @@ def _refuse_missing_variables(config: Config) -> None:
         raise UserError(f"{error} {ONLY_THERE}") from None
 
 
-def _refuse_what_cannot_fit(config: Config, ranks: int) -> list[str]:
-    hardware, notes = config.hardware, []
+def _refuse_what_cannot_fit(config: Config, ranks: int) -> None:
+    hardware = config.hardware
     if hardware.detected:
         # This may be a login node, whose hardware says nothing about the job's.
-        notes.append(
-            "No hardware=NAME is given, so memory was checked only against the largest GPU that has a profile."
-        )
+        log.note("No hardware=NAME is given, so memory was checked only against the largest GPU that has a profile.")
         config = copy.copy(config)
         budget = {"hardware.memory_budget_gib": hardware.memory_budget_gib}
-        config.hardware = Config.of(preset("hardware", LARGEST_GPU).values | budget).hardware
-    if ((gpu := config.hardware.profile != "cpu") and config.hardware.memory_gib) or hardware.memory_budget_gib:
+        config.hardware = Config.of(shipped_preset("hardware", LARGEST_GPU) | budget).hardware
+    gpu = config.hardware.profile != "cpu"
+    if (gpu and config.hardware.memory_gib) or hardware.memory_budget_gib:
         refuse_if_hopeless(make_plan(config, ranks, profile_budget(config), gpu), gpu)
-    return notes
 
 
-def checked_for_a_queue(config: Config, ranks: int, force: bool) -> tuple[Config, list[str]]:
-    """The config as the job will have it, and notes. `force` leaves out the checks of data, teacher and memory."""
-    config, notes = anticipated(launchable(config))
-    config, said = with_teacher_if_here(config) if force else (with_teacher(config), [])
-    check_run(config, ranks)
-    notes = notes + said + refuse_by_settings(config)
+def prepare_for_a_queue(layers: Layers, ranks: int, force: bool) -> Config:
+    """The config as the job will have it. `force` leaves out the checks of data, teacher and memory."""
+    config = prepare_run(layers, AssumedMachine(lambda config: ranks, may_download=not force)).config
     if not force:
         _refuse_missing_data(config)
         _refuse_missing_variables(config)
-        notes = notes + _refuse_what_cannot_fit(config, ranks)
-    return config, notes
+        _refuse_what_cannot_fit(config, ranks)
+    return config
 
 
 def frozen_config(config: Config) -> tuple[Path, str]:

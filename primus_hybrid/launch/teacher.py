@@ -2,10 +2,9 @@
 
 import dataclasses
 
+from primus_hybrid import log
 from primus_hybrid.config import Config, ModelConfig, read_run_config
-from primus_hybrid.config.finish import finish
-from primus_hybrid.config.inheritance import earlier_run
-from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.finish import with_values
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.machine import apply_environment
 from primus_hybrid.planning.teacher import ASSUMED
@@ -15,8 +14,9 @@ from primus_hybrid.run import RunFolder
 def _with_step(config: Config, name: str) -> str:
     """A run goes on with the step that it began with, although its teacher may have saved later ones since."""
     run, step = RunFolder.parse(name)
-    earlier = earlier_run(Resolver(config.values()), resume=True)
-    if step is None and earlier and (before := earlier.config.training.teacher):
+    start = config.start
+    before = start.config.training.teacher if start and start.kind != "load" else None
+    if step is None and before:
         other, pinned = RunFolder.parse(before)
         name = f"{run}@{pinned}" if other.is_same(run) and pinned is not None else name
     return f"{run}@{RunFolder.locate_step(name)[1]}"
@@ -52,18 +52,18 @@ def with_teacher(config: Config, may_download: bool = True) -> Config:
             model = _imported_model(config, name, may_download)
     except UserError as error:
         raise UserError(f"teacher={name}: {error}") from None
-    config = finish(config, {"training.teacher": name})
-    assert config.provenance
-    config.provenance = dataclasses.replace(config.provenance, teachers={name: model})
+    config = with_values(config, {"training.teacher": name})
+    config.provenance = dataclasses.replace(config.provenance, teacher=model)
     return config
 
 
-def with_teacher_if_here(config: Config) -> tuple[Config, list[str]]:
-    """For a plan, which may be for another machine, so no weights are downloaded. Gives notes."""
+def with_teacher_if_here(config: Config) -> Config:
+    """For a plan, which may be for another machine, so no weights are downloaded."""
     try:
-        return with_teacher(config, may_download=False), []
+        return with_teacher(config, may_download=False)
     except UserError as error:
         if RunFolder.parse(config.training.teacher or "")[0].path.exists():
             raise
         cause = str(error).splitlines()[0]
-        return config, [f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}."]
+        log.note(f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}.")
+        return config

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import detected_hardware
-from primus_hybrid.config.finish import editable, finish
+from primus_hybrid.config.finish import editable, finish, with_values
 from primus_hybrid.config.schema import HardwareConfig, ParallelConfig
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import apply_environment, check_back_ends, runs_on_gpu
@@ -20,9 +20,14 @@ if TYPE_CHECKING:
     from primus_hybrid.model.model import ParallelModel
 
 
+def _finished(config: Config) -> Config:
+    """With the vocabulary that it has now, because no tokenizer is read."""
+    return editable(with_values(finish(config, resume=False), {"model.vocab_size": config.model.vocab_size}))
+
+
 def build_model(config: Config, *, meta: bool = False) -> "ParallelModel":
     """This rank's part of the model, with its initial weights, or with none on the meta device."""
-    config = editable(finish(config, {"model.vocab_size": config.model.vocab_size}, resume=False))
+    config = _finished(config)
     check_layout(config, int(os.environ.get("WORLD_SIZE", 1)))
     model = _empty_model(config, meta)
     if not meta:
@@ -60,7 +65,7 @@ def _whole_model(config: Config, precision: str, cpu: bool) -> "ParallelModel":
 
 def model_with_tensors(config: Config, read: Callable[[str], "Tensor"], precision: str) -> "ParallelModel":
     """The whole model in this one process. `read` gives each tensor by its name."""
-    config = editable(finish(config, {"model.vocab_size": config.model.vocab_size}, resume=False))
+    config = _finished(config)
     model = _whole_model(config, precision, cpu=False)
     model.fill(lambda piece: read(piece.name)[piece.region.slices])
     return model

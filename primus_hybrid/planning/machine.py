@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.files import passed_on
-from primus_hybrid.config.origin import ENVIRONMENT
+from primus_hybrid.config.layers import ENVIRONMENT
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB, host_memory, visible_gpus
 from primus_hybrid.hardware.topology import Topology
@@ -115,8 +115,7 @@ def _reported_budget(config: Config, local_ranks: int) -> Budget:
 
 def environment_of(config: Config) -> dict[str, str]:
     """What the `hardware` section adds to the environment. It refuses a reference to a variable that is not set."""
-    is_stated = config.provenance is not None and ENVIRONMENT in config.provenance.origin.claimed
-    if not (is_stated or runs_on_gpu(config)):
+    if not (ENVIRONMENT in config.stated or runs_on_gpu(config)):
         return {}
     has_experts, added = "E" in config.model.pattern.symbols, {}
     for name, variable in config.hardware.environment.items():

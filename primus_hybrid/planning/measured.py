@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.changes import comparable, dotted
+from primus_hybrid.config.changes import comparable
+from primus_hybrid.config.schema import dotted
 from primus_hybrid.data.memo import default_cache_dir, digest
 from primus_hybrid.planning.machine import device_name
 from primus_hybrid.run.files import write_atomically

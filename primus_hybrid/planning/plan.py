@@ -10,12 +10,13 @@ from typing import Any
 
 from primus_hybrid.config import Config
 from primus_hybrid.config.checks import check
-from primus_hybrid.config.origin import Values
+from primus_hybrid.config.layers import Values
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import GIB
+from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.planning.checks import check_run
 from primus_hybrid.planning.layout import GPUS_PER_NODE, divisors, micro_batch_sizes
-from primus_hybrid.planning.machine import Budget
+from primus_hybrid.planning.machine import Budget, check_back_ends, machine_budget, runs_on_gpu
 from primus_hybrid.planning.memory import Memory, MemoryModel, ObjectiveMemory
 from primus_hybrid.planning.speed import SpeedModel
 
@@ -222,3 +223,13 @@ def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
             f"This run needs about {memory.total / GIB:.3g} GiB per device ({state / GIB:.3g} for weights, gradients "
             f"and optimizer{teacher}), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."
         )
+
+
+def plan_for_this_machine(config: Config, topology: Topology, objective: ObjectiveMemory | None, force: bool) -> Plan:
+    """Refuses a back end that is not here, and without `force` a run that cannot fit."""
+    check_back_ends(config)
+    gpu = runs_on_gpu(config)
+    plan = make_plan(config, topology.ranks, machine_budget(config, topology.local_ranks), gpu, objective)
+    if not force:
+        refuse_if_hopeless(plan, gpu)
+    return plan

@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.changes import dotted
-from primus_hybrid.config.schema import default_value
+from primus_hybrid.config.schema import default_value, dotted
 from primus_hybrid.planning.layout import GPUS_PER_NODE
 from primus_hybrid.shapes.base import Traffic
 from primus_hybrid.shapes.optimizer import MUON

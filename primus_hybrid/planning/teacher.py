@@ -18,8 +18,8 @@ def teacher_model(config: Config) -> ModelConfig:
     """A transformers folder is known only once `launch` has opened it. Until then it is taken to be `ASSUMED`."""
     name = config.training.teacher
     assert name
-    if config.provenance and name in config.provenance.teachers:
-        return config.provenance.teachers[name]
+    if config.provenance.teacher:
+        return config.provenance.teacher
     run, step = RunFolder.parse(name)
     if run.has_own_config():
         return read_run_config(run, step).model
@@ -90,7 +90,11 @@ def check_teacher_layout(config: Config, ranks: int) -> None:
             "tensor and context parallelism share out its memory."
         )
     teacher = teacher_config(config)
-    if "E" in teacher.model.pattern.trunk and parallel.tensor_model_parallel_size > 1 > parallel.sequence_parallel:
+    if (
+        "E" in teacher.model.pattern.trunk
+        and parallel.tensor_model_parallel_size > 1
+        and not parallel.sequence_parallel
+    ):
         raise UserError(f"The teacher {name} has experts, so tensor_model_parallel_size needs sequence_parallel=true.")
     try:
         check_layout(teacher, ranks)

@@ -1,12 +1,14 @@
 """The tokenizer and vocabulary that a run will have, as far as that is known without loading a tokenizer."""
 
-import contextlib
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.finish import with_values
 from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.config.schema import default_value
 from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import INDEXED
@@ -15,23 +17,22 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
 KEY = "data.tokenizer_model"
+VOCABULARY = "model.vocab_size"
 
 
 def tokenizer_holder(config: Config) -> RunFolder | None:
     """The run whose tokenizer this one goes on with."""
-    settings = config.checkpoint
-    sources = [RunFolder.parse(source)[0] for source in (settings.branch, settings.load) if source]
-    return next((run for run in (config.run, *sources) if run.saved_steps() and run.tokenizer_folder.is_dir()), None)
+    start = config.start
+    return start.run if start and start.run.tokenizer_folder.is_dir() else None
 
 
 def tokenizer_name(config: Config, sidecars: Iterable[tuple[Path, dict]]) -> str:
     """For a run that keeps no earlier one's. The user's choice beats the data's record, and that beats our default."""
-    assert config.provenance
-    origin, name = config.provenance.origin, config.data.tokenizer_model
-    if KEY in origin.claimed:
+    given, name = config.provenance.layers.values, config.data.tokenizer_model
+    if KEY in config.stated:
         return name
     recorded = next(filter(None, (recorded_tokenizer(*pair) for pair in sidecars)), None)
-    size = config.model.vocab_size if config.checkpoint.load else origin.values.get("model.vocab_size")
+    size = config.model.vocab_size if config.checkpoint.load else given.get("model.vocab_size")
     if (recorded or name) != "bytes" or size == BYTE_VOCABULARY:
         return recorded or name
     if config.checkpoint.load:
@@ -39,7 +40,7 @@ def tokenizer_name(config: Config, sidecars: Iterable[tuple[Path, dict]]) -> str
             f"{config.checkpoint.load} has no tokenizer, and its model has {size:,} tokens. Give the one that it was "
             "trained with as tokenizer_model=NAME."
         )
-    if not recorded and KEY not in origin.values:
+    if not recorded and KEY not in given:
         raise UserError("No tokenizer is given. Give tokenizer_model=NAME, or tokenizer_model=bytes to train on bytes.")
     return "bytes"
 
@@ -51,23 +52,39 @@ def _sidecars(config: Config) -> Iterator[tuple[Path, dict]]:
             yield from ((prefix, sidecar) for prefix in shards if (sidecar := read_sidecar(prefix)))
 
 
-def anticipated(config: Config) -> tuple[Config, list[str]]:
-    """The config that a launch would have, with the tokenizer and vocabulary of prepared data, and its notes."""
-    config = finish(config)
-    if config.data.mock_data or config.checkpoint.branch or config.run.saved_steps() or tokenizer_holder(config):
-        return config, config.notes
-    first = []
-    # The data may be on the nodes alone.
-    with contextlib.suppress(UserError, StopIteration):
-        first.append(next(_sidecars(config)))
-    if (name := tokenizer_name(config, first)) != config.data.tokenizer_model:
-        config = finish(config, {KEY: name})
-    if name == "bytes" or config.checkpoint.load:
-        return config, config.notes
-    if first and (size := first[0][1].get("vocab_size")):
-        return finish(config, {"model.vocab_size": size}), config.notes
-    assumed = (
-        f"This assumes a vocabulary of {config.model.vocab_size}. The run takes that of {name}; "
-        "vocab_size=N assumes another."
-    )
-    return config, [*config.notes, assumed]
+def _takes_a_new_tokenizer(config: Config) -> bool:
+    goes_on = config.start and config.start.kind != "load"
+    return not (config.data.mock_data or goes_on or tokenizer_holder(config))
+
+
+def _first_sidecar(config: Config) -> list[tuple[Path, dict]]:
+    try:
+        return list(itertools.islice(_sidecars(config), 1))
+    except UserError:  # The data may be on the nodes alone.
+        return []
+
+
+def with_expected_vocabulary(config: Config) -> Config:
+    """With the tokenizer and the vocabulary that prepared data records."""
+    if not _takes_a_new_tokenizer(config):
+        return config
+    sidecars = _first_sidecar(config)
+    name = tokenizer_name(config, sidecars)
+    size = config.model.vocab_size
+    if name == "bytes" and not config.start:
+        size = BYTE_VOCABULARY
+    elif not config.start:
+        recorded = sidecars[0][1].get("vocab_size") if sidecars else None
+        size = recorded or config.provenance.layers.values.get(VOCABULARY, default_value(VOCABULARY))
+    return with_values(config, {KEY: name, VOCABULARY: size})
+
+
+def note_assumed_vocabulary(config: Config) -> None:
+    name = config.data.tokenizer_model
+    if config.start or config.data.mock_data or name == "bytes":
+        return
+    if not any(sidecar.get("vocab_size") for _, sidecar in _first_sidecar(config)):
+        log.note(
+            f"This assumes a vocabulary of {config.model.vocab_size}. The run takes that of {name}; "
+            "vocab_size=N assumes another."
+        )

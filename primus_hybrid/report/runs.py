@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.changes import changes_between, decides_losses, described
+from primus_hybrid.config.changes import changes_between, described
+from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.training.guard import CAUSES, skip_reason

@@ -75,6 +75,8 @@ class Manifest:
     """Sentences on where the weights came from, before this run's own steps. Format 1 does not say."""
     late_starts: dict[str, int] = field(default_factory=dict)
     """For a tensor that was frozen once, the updates that came before its state began. Left out when it is empty."""
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    """The states of a program's callbacks, by their names. Left out when it is empty."""
     revision: int = 0
     """Which corrections of the losses the release that saved it had, as `training.corrections` counts them."""
 
@@ -93,7 +95,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = dataclasses.asdict(self)
-        for name in ("simulated", "late_starts", "revision"):
+        for name in ("simulated", "late_starts", "callbacks", "revision"):
             if not values[name]:
                 del values[name]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
+from primus_hybrid import log
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run.folder import RunFolder
 
@@ -30,16 +31,7 @@ def _lock(lock: TextIO, run: RunFolder) -> None:
             # Lustre without its flock option. Better to train unguarded than not at all.
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            return print(f"note: {run} is on a file system without locks, so a second job on it would go unnoticed.")
-
-
-def refuse_foreign_files(run: RunFolder) -> None:
-    """A config of our form proves nothing alone, because `--dry-run` prints one. A launch leaves its metrics too."""
-    if run.saved_steps() or (run.has_own_config() and run.metrics_file.path.exists()):
-        return
-    for path in (run.config_file, run.tokenizer_folder, *[run.metrics_file.path] * bool(run.metrics_file.size)):
-        if path.exists():
-            raise UserError(f"run_dir {run} holds a {path.name} that the run would replace. Give another run_dir.")
+            return log.note(f"{run} is on a file system without locks, so a second job on it would go unnoticed.")
 
 
 @contextlib.contextmanager
@@ -48,7 +40,6 @@ def claim(run: RunFolder) -> Iterator[str]:
 
     Gives the name of a file in it that only this job has written, by which other nodes can know the folder.
     """
-    refuse_foreign_files(run)
     mark = f".job-{uuid.uuid4().hex}"
     try:
         run.checkpoints_folder.mkdir(parents=True, exist_ok=True)

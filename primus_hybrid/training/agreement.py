@@ -8,15 +8,12 @@ from typing import Any
 import torch.distributed as dist
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.changes import comparable, dotted, shown
+from primus_hybrid.config.changes import comparable, shown
+from primus_hybrid.config.schema import is_path
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.run import RunFolder
 
-_OWN_TO_A_NODE = dotted(
-    "train_data_path valid_data_path tokenizer_model data_cache_path load branch teacher max_micro_batch_size"
-)
-"""Nodes may mount things in different places, so what a path holds is compared instead."""
 SIGHT_SECONDS = 5
 """A network file system may take a moment to show one node what another has written."""
 
@@ -51,9 +48,14 @@ def require_the_same(facts: dict[str, Any], cpu_group: dist.ProcessGroup, remedy
             raise UserError(f"The nodes differ: {'; '.join(differences)}. {remedy}")
 
 
+def _is_own_to_a_node(name: str) -> bool:
+    """Nodes may mount things in different places, so what a path holds is compared instead."""
+    return is_path(name) or name.startswith("hardware.") or name == "training.max_micro_batch_size"
+
+
 def shared_settings(config: Config) -> dict[str, Any]:
     values = comparable(config) | {"model.hybrid_layer_pattern": config.model.hybrid_layer_pattern}
-    shared = {name: value for name, value in values.items() if name not in _OWN_TO_A_NODE and "hardware." not in name}
+    shared = {name: value for name, value in values.items() if not _is_own_to_a_node(name)}
     sources = {f"whether {name} is given": bool(getattr(config.checkpoint, name)) for name in ("load", "branch")}
     return {name.partition(".")[2]: value for name, value in shared.items()} | sources
 
@@ -71,9 +73,9 @@ def _comes_into_sight(run: RunFolder, name: str) -> bool:
     return True
 
 
-def require_one_folder(run: RunFolder, mark: str | None, saves: bool, cpu_group: dist.ProcessGroup) -> None:
+def require_one_folder(run: RunFolder, mark: str | None, has_checkpoints: bool, cpu_group: dist.ProcessGroup) -> None:
     """`mark` is the file that the leading rank has just put there. A run with no checkpoints needs only that rank's."""
-    said = from_all_ranks((mark, saves or bool(run.saved_steps())), cpu_group)
+    said = from_all_ranks((mark, has_checkpoints), cpu_group)
     unseen = any(needed for _, needed in said) and not _comes_into_sight(run, said[0][0])
     mistake = UserError(
         f"run_dir {run} is not the folder that the first node writes to. Every node saves a part of each checkpoint, "

@@ -5,11 +5,12 @@ import time
 
 from tqdm import tqdm
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.kernels.check import KernelCheck
-from primus_hybrid.planning.frozen import frozen_tensors, idle_multipliers, trained_parameters
+from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
 from primus_hybrid.planning.layout import data_parallel_size, staged_pattern
 from primus_hybrid.planning.machine import device_name, kernel_backend, runs_on_gpu, uses_transformer_engine
 from primus_hybrid.planning.plan import Plan
@@ -35,10 +36,13 @@ def _optimizer(config: Config, shape: ModelShape) -> str:
         kinds = dict.fromkeys(name.rpartition(".")[2] for name, spec in rest.items() if len(spec.shape) > 1)
         matrices = shape.parameters() - sum(spec.size for spec in rest.values())
         text = f"Muon for {matrices:,} parameters, and AdamW for {', '.join(kinds)} and all vectors"
-    is_clipped = settings.clips_logits and config.model.pattern.has_attention
-    text += f"; QK-clip at {settings.qk_clip_threshold:g}" * is_clipped
-    text += "; rates relative to each tensor's scale" * settings.relative_lr
-    return text + f"; {trained_parameters(config):,} parameters are trained and the rest frozen" * bool(frozen)
+    if settings.clips_logits and config.model.pattern.has_attention:
+        text += f"; QK-clip at {settings.qk_clip_threshold:g}"
+    if settings.relative_lr:
+        text += "; rates relative to each tensor's scale"
+    if frozen:
+        text += f"; {trained_parameters(config):,} parameters are trained and the rest frozen"
+    return text
 
 
 def _objective(config: Config) -> str:
@@ -47,11 +51,26 @@ def _objective(config: Config) -> str:
     if training.objective == ALIGN:
         return f"align layers {', '.join(map(str, new_mixers(config)))} to {teacher}"
     text = f"distill from {teacher}"
-    text += f", with {training.distill_ce_weight:g} of the ordinary loss" * bool(training.distill_ce_weight)
-    return text + "; MTP keeps its ordinary loss" * bool(config.model.pattern.mtp_depth)
+    if training.distill_ce_weight:
+        text += f", with {training.distill_ce_weight:g} of the ordinary loss"
+    if config.model.pattern.mtp_depth:
+        text += "; MTP keeps its ordinary loss"
+    return text
 
 
-def summary(plan: Plan, corpus: Corpus, start: str) -> str:
+def _start(config: Config, with_optimizer_state: bool) -> str:
+    start = config.start
+    if not start:
+        return "new"
+    loaded = "weights and optimizer" if with_optimizer_state else "weights"
+    return {
+        "resume": f"resuming after step {start.step}",
+        "branch": f"a branch of {start}",
+        "load": f"new, from the {loaded} of {start}",
+    }[start.kind]
+
+
+def summary(plan: Plan, corpus: Corpus, with_optimizer_state: bool) -> str:
     config, parallel, training = plan.config, plan.config.parallel, plan.config.training
     shape = ModelShape.from_model(config.model)
     active = f" ({shape.active_parameters():,} active)" if shape.active_parameters() != shape.parameters() else ""
@@ -69,7 +88,7 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
     data = "synthetic tokens, as no data was given or mock_data is set; train_data_path=... trains on yours"
     if corpus.tokenizer and not config.data.mock_data:
         tokenizer = corpus.tokenizer
-        marks = f"begin with {tokenizer.decode(tokenizer.start)} and " * bool(tokenizer.start)
+        marks = f"begin with {tokenizer.decode(tokenizer.start)} and " if tokenizer.start else ""
         data = f"tokenizer {corpus.tokenizer_name}; documents {marks}end with {tokenizer.eod_token}"
         data = "\n  ".join([data, *table(config, corpus)])
     lines = {
@@ -82,20 +101,25 @@ def summary(plan: Plan, corpus: Corpus, start: str) -> str:
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
         **({"objective": _objective(config)} if training.teacher else {}),
         "optimizer": _optimizer(config, shape),
-        "run": f"{config.checkpoint.run_dir}, {start}",
+        "run": f"{config.checkpoint.run_dir}, {_start(config, with_optimizer_state)}",
     }
-    notes = config.notes + corpus.notes + idle_multipliers(config)
-    if training.precision == "fp8" and not uses_transformer_engine(config):
-        if kernel_backend(config) != "fla":
-            notes.append("FP8 is emulated: it rounds as on a GPU, and saves no time.")
-        if "E" in config.model.pattern.symbols:
-            notes.append("Without Transformer Engine, the routed experts stay in bf16.")
-    if config.hardware.profile != "cpu" and not runs_on_gpu(config):
-        notes.append(f"The profile is {config.hardware.profile}, but no GPU is visible, so this trains on the CPU.")
-    if training.precision != "fp32" and not runs_on_gpu(config):
-        notes.append("precision=fp32 is many times faster on a CPU without bf16 instructions.")
-    said = [("note", note) for note in notes] + [("warning", it) for it in corpus.warnings + repeats(config, corpus)]
+    said = [("note", note) for note in corpus.notes]
+    said += [("warning", warning) for warning in corpus.warnings + repeats(config, corpus)]
     return "\n".join(f"{name}: {text}" for name, text in (*lines.items(), *said))
+
+
+def note_machine(config: Config) -> None:
+    """Where this machine does less than the config may suggest."""
+    precision = config.training.precision
+    if precision == "fp8" and not uses_transformer_engine(config):
+        if kernel_backend(config) != "fla":
+            log.note("FP8 is emulated: it rounds as on a GPU, and saves no time.")
+        if "E" in config.model.pattern.symbols:
+            log.note("Without Transformer Engine, the routed experts stay in bf16.")
+    if config.hardware.profile != "cpu" and not runs_on_gpu(config):
+        log.note(f"The profile is {config.hardware.profile}, but no GPU is visible, so this trains on the CPU.")
+    if precision != "fp32" and not runs_on_gpu(config):
+        log.note("precision=fp32 is many times faster on a CPU without bf16 instructions.")
 
 
 def kernel_summary(checks: list[KernelCheck]) -> str:
@@ -167,7 +191,8 @@ class Console:
             self._progress(record)
         if record.get("val_loss") is not None:
             names = [name for name in record if name.startswith("val_loss/")]
-            names = ["val_loss", "val_bits_per_byte", *names * (1 < len(names) <= MOST_SOURCES)]
+            by_source = names if 1 < len(names) <= MOST_SOURCES else []
+            names = ["val_loss", "val_bits_per_byte", *by_source]
             figures = (f"{name} {record[name]:.4f}" for name in names if record.get(name) is not None)
             self.say("  ".join([f"step {step}/{self._last}", *figures]))
         for line in _evaluated(record):

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.start import config_at
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, Doubt, refuse_unless_meant
@@ -22,7 +23,7 @@ from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest
+from primus_hybrid.run.checkpoints import Manifest
 from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids
 from primus_hybrid.units import some
 
@@ -113,7 +114,7 @@ def used_up(config: Config, step: int) -> int:
 
 def _released_history(run: RunFolder, manifest: Manifest) -> History:
     """Format 1 recorded no sources, so they are opened."""
-    config = read_run_config(run, manifest.step)
+    config = config_at(run, manifest.step)
     config.checkpoint.run_dir, config.data.valid_data_path = str(run), []
     try:
         corpus = read_corpus(config)
@@ -126,15 +127,8 @@ def _released_history(run: RunFolder, manifest: Manifest) -> History:
 
 def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
     """Of the run that this one goes on with. All steps of a run say the same about its data."""
-    run, steps = config.run, config.run.saved_steps()[::-1]
-    if not steps and config.checkpoint.branch:
-        run, steps = RunFolder.locate(config.checkpoint.branch)
-    for step in filter(None, steps):
-        try:
-            return run, Manifest.read(run.step_folder(step))
-        except DamagedCheckpoint:
-            continue
-    return None
+    start = config.start
+    return (start.run, start.manifest) if start and start.kind != "load" and start.step and start.manifest else None
 
 
 def _released_paths(config: Config) -> tuple[list[str | None], list[str]]:
@@ -189,7 +183,8 @@ def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> l
 
 def _find(config: Config, released: list[str | None], released_valid: list[str]) -> tuple[Sources, Sources | None]:
     data, valid = config.data, None
-    resumes, paths = bool(config.run.saved_steps()), {os.path.realpath(path) for path in released if path}
+    resumes = bool(config.start and config.start.kind == "resume")
+    paths = {os.path.realpath(path) for path in released if path}
     valid_paths = set(map(os.path.realpath, released_valid))
 
     def is_released(place: int, source: Source) -> bool:

@@ -1,5 +1,6 @@
 """The corrections that give a run other losses than the release which saved it would have."""
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import TAUGHT
 from primus_hybrid.planning.frozen import biases_frozen_with_routers
@@ -24,9 +25,8 @@ def _causes(config: Config, has_conversations: bool) -> list[str]:
     return causes
 
 
-def corrections_since(revision: int, config: Config, has_conversations: bool) -> list[str]:
-    """Notes for a run that goes on from a checkpoint of this revision."""
-    causes = _causes(config, has_conversations) if revision < REVISION else []
-    if not causes:
-        return []
-    return [f"From here on, the losses may differ from those of the release that saved this run: {'; '.join(causes)}."]
+def note_corrections(revision: int, config: Config, has_conversations: bool) -> None:
+    """For a run that goes on from a checkpoint of this revision."""
+    causes = "; ".join(_causes(config, has_conversations)) if revision < REVISION else ""
+    if causes:
+        log.note(f"From here on, the losses may differ from those of the release that saved this run: {causes}.")

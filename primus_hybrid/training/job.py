@@ -5,37 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.finish import finish
-from primus_hybrid.config.origin import Values
 from primus_hybrid.hardware.topology import Topology
-from primus_hybrid.planning.machine import check_back_ends, machine_budget, runs_on_gpu
-from primus_hybrid.planning.plan import Plan, make_plan, refuse_if_hopeless
-from primus_hybrid.run import RunFolder
+from primus_hybrid.model.objectives import Objective
 from primus_hybrid.training.callbacks import Callback
-from primus_hybrid.training.objective import Objective
 
 
-@dataclass
+@dataclass(frozen=True)
 class Job:
     config: Config
+    """As `prepare_run` gave it."""
     topology: Topology
     force: bool
-    callbacks: Sequence[Callback] = ()
-    objective: Objective = field(default_factory=Objective)
+    callbacks: Sequence[Callback]
+    objective: Objective | None
+    """A program's own."""
     launched_at: float = field(default_factory=time.time)
-
-    @property
-    def run(self) -> RunFolder:
-        return self.config.run
-
-    def settle(self, found: Values | None = None) -> None:
-        self.config = finish(self.config, found)
-
-    def plan(self) -> Plan:
-        config, gpu = self.config, runs_on_gpu(self.config)
-        check_back_ends(config)
-        budget = machine_budget(config, self.topology.local_ranks)
-        plan = make_plan(config, self.topology.ranks, budget, gpu, self.objective.memory)
-        if not self.force:
-            refuse_if_hopeless(plan, gpu)
-        return plan

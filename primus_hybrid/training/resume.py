@@ -2,15 +2,22 @@
 
 import shlex
 
-from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.changes import ONLY_IN_A_BRANCH, Changes, changes_between, decides_losses, described, is_fixed
-from primus_hybrid.config.finish import finish
-from primus_hybrid.config.loaded import EXTENSION
-from primus_hybrid.config.schema import ALIGN
+from primus_hybrid import log
+from primus_hybrid.config import Config
+from primus_hybrid.config.changes import Changes, changes_between, described, is_fixed
+from primus_hybrid.config.finish import resolve_config
+from primus_hybrid.config.keys import BRANCH
+from primus_hybrid.config.layers import Layers, without
+from primus_hybrid.config.loading import EXTENSION, SCALINGS
+from primus_hybrid.config.saved import trained_config
+from primus_hybrid.config.schema import ALIGN, Start, bare_name, decides_losses, is_path, on_change
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.schedule import scheduled_rate
+
+LARGEST_JUMP = 0.05
+"""The share by which annealing may move the learning rate at once."""
 
 
 def _use_load(source: object) -> str:
@@ -37,105 +44,143 @@ def _same_source(first: str | None, second: str | None) -> bool:
     return run.is_same(other) and (step == other_step or None in (step, other_step))
 
 
-def refuse_an_idle_source(config: Config) -> None:
+def _check_sources(config: Config, start: Start | None) -> None:
     """A `load` or `branch` takes effect only where there is no run yet, so a run's second one would be ignored."""
-    settings, run = config.checkpoint, config.run
-    source = run if run.saved_steps() else settings.branch and RunFolder.parse(settings.branch)[0]
-    if not source:
-        return
-    saved, typed = read_run_config(source), config.provenance.origin.typed if config.provenance else frozenset()
-    for name in ("load", "branch") if source is run else ("load",):
-        now, before = getattr(settings, name), getattr(saved.checkpoint, name)
-        if now and RunFolder.parse(now)[0].is_same(run) and (now != before or f"checkpoint.{name}" in typed):
+    run, user = config.run, config.provenance.layers.user
+    for name in ("load", "branch"):
+        key = f"checkpoint.{name}"
+        source = config[key]
+        if source == "" and not (start and start.kind == "resume"):
+            raise UserError(f"{name} is empty, as an unset variable leaves it. Give a run, or {name}=null for none.")
+        if not (source and start) or start.kind == name:
+            continue
+        before = start.config[key]
+        if RunFolder.parse(source)[0].is_same(run) and (source != before or key in user):
             raise UserError(
-                f"{name}={now} names the run's own folder, {run}. To go back to a step, give "
-                f"{shlex.quote(f'branch={now}')} and another run_dir. To resume the run, leave out {name}=."
+                f"{name}={source} names the run's own folder, {run}. To go back to a step, give "
+                f"{shlex.quote(f'branch={source}')} and another run_dir. To resume the run, leave out {name}=."
             )
-        if now and not _same_source(now, before):
-            if source is not run:
-                raise UserError("load= starts at step 1, and branch= goes on from a step. Give one of them.")
-            raise UserError(
-                f"{run} holds a run that did not begin with {name}={now}. Give another run_dir, or leave out {name}= "
-                "to resume it."
-            )
+        if _same_source(source, before):
+            continue
+        if start.kind == "branch":
+            raise UserError("load= starts at step 1, and branch= goes on from a step. Give one of them.")
+        raise UserError(
+            f"{run} holds a run that did not begin with {name}={source}. Give another run_dir, or leave out {name}= "
+            "to resume it."
+        )
 
 
-def _other_data(config: Config, saved: Config, now: dict[str, str], before: dict[str, str], blamed: bool) -> list[str]:
-    causes: list[str] = []
+def _another_run(start: Start, cause: str) -> UserError:
+    if start.kind == "branch":
+        return UserError(
+            f"A branch of {start.run} goes on with its model, optimizer and samples, but {cause}.\n{_use_load(start)}"
+        )
+    return UserError(f"{start.run} holds another run: {cause}.\n{_use_load(start.run)}")
+
+
+def check_contents(config: Config, start: Start, now: dict[str, str], before: dict[str, str]) -> None:
+    """Refuses other data or another tokenizer, by their fingerprints. A branch may change the blend."""
+    changes = changes_between(trained_config(start), config)
+    has_new_blend = "data.train_data_path" in changes and not config.data.mock_data
     for kind, name in (("tokenizer", "data.tokenizer_model"), ("data", "data.train_data_path")):
-        if before.get(kind) != now.get(kind):
-            if saved[name] != config[name]:
-                causes.append(described({name: (saved[name], config[name])}))
-            elif not (causes or blamed):
-                causes.append(f"the content of {name.partition('.')[2]} {config[name]} has changed")
-    return causes
+        is_new_blend = kind == "data" and has_new_blend
+        if before.get(kind) == now.get(kind) or (is_new_blend and start.kind == "branch"):
+            continue
+        cause = f"the content of {bare_name(name)} {config[name]} has changed"
+        error = _another_run(start, described({name: changes[name]}) if name in changes else cause)
+        if is_new_blend:
+            raise UserError(f"{error}\n{_use_branch(start.run)} A branch may change the blend.")
+        raise error
 
 
-def allowed_changes(
-    config: Config, run: RunFolder, step: int, saved: Config, fingerprints: dict[str, str], before: dict[str, str]
-) -> Changes:
-    """How `config` differs from `saved`, that of `run` at this step. `before` are the fingerprints of that step."""
-    if not step:
-        raise UserError(f"{run} holds imported or averaged weights, not a run to resume. {_use_load(run)}")
-    changes, resumes = changes_between(saved, config), run.is_same(config.run)
+def _check_skips(config: Config, start: Start, trained: Config) -> None:
+    for step in sorted(set(config.training.iterations_to_skip) - set(trained.training.iterations_to_skip)):
+        records = start.run.metrics_file.read(step - 1, step)
+        if step <= start.step and not any(record.get("skipped") for record in records):
+            raise UserError(
+                f"iterations_to_skip names step {step}, which {start.run} has applied. {_use_branch(start.run, step)}"
+            )
+
+
+def _check_annealing(config: Config, start: Start) -> None:
+    """A branch's new decay must begin at its parent's learning rate, unless the user has set its end or its peak."""
+    ours, parents = config.optimizer, start.config.optimizer
+    has_new_length = ours.lr_wsd_decay_iters not in (None, parents.lr_wsd_decay_iters)
+    steps_left = (config.training.train_iters or 0) - start.step
+    rate = scheduled_rate(start.config, start.step)
+    remedy = f"To decay from there, give lr_decay_style=WSD lr_wsd_decay_iters={steps_left}"
+    if rate < parents.lr:
+        remedy += f" lr={rate:.4g} min_lr={min(parents.min_lr or 0, rate / 10):.4g} lr_warmup_iters=0"
+    if has_new_length and ours.lr_decay_style != "WSD":
+        raise UserError(
+            f"lr_wsd_decay_iters has no effect on the {ours.lr_decay_style} schedule of {start.run}, whose learning "
+            f"rate is {rate:.3g} at step {start.step}. {remedy}."
+        )
+    has_new_last_step = config.training.train_iters != start.config.training.train_iters
+    last_rate = scheduled_rate(config, start.step + steps_left)
+    if has_new_length and has_new_last_step and last_rate == ours.lr and last_rate != ours.min_lr:
+        raise UserError(
+            f"The branch would end before its decay begins, because lr_decay_iters is {ours.lr_decay_iters}. "
+            f"Give lr_decay_iters={config.training.train_iters}."
+        )
+    is_annealing = has_new_length or (has_new_last_step and "optimizer.lr_decay_iters" not in config.derived)
+    has_own_end = "optimizer.lr_decay_iters" in config.provenance.layers.user
+    if not is_annealing or has_own_end or ours.lr != parents.lr:
+        return
+    new_rate = scheduled_rate(config, start.step)
+    drops = new_rate < (1 - LARGEST_JUMP) * rate
+    rises = new_rate > (1 + LARGEST_JUMP) * rate and ours.lr_decay_style != parents.lr_decay_style
+    if drops or rises:
+        raise UserError(
+            f"The learning rate would jump from {rate:.3g} to {new_rate:.3g} at step {start.step}. {remedy}. "
+            f"To keep the jump, give lr_decay_iters={ours.lr_decay_iters}."
+        )
+
+
+def _check_finished(config: Config, start: Start, changes: Changes) -> None:
+    """A launch with no step to do is refused if it asks for other losses than the run has."""
+    if start.kind == "branch":
+        raise UserError(
+            f"The branch has no step to do: train_iters is {config.training.train_iters}. Give one above {start.step}."
+        )
+    asked = {name: pair for name, pair in changes.items() if decides_losses(name)}
+    lengths = {name: pair for name, pair in changes.items() if bare_name(name) in ("train_tokens", "train_iters")}
+    if lengths:
+        # A resume keeps the end of its decay, where a new run of this length would have had another.
+        kept = without(config.values(), config.derived | {"checkpoint.load", "checkpoint.branch"})
+        new_run = resolve_config(Layers(saved=kept), None)
+        last = config.training.train_iters or 0
+        if any(scheduled_rate(new_run, step) != scheduled_rate(config, step) for step in (last, last // 2 + 1)):
+            asked |= lengths
+    if asked:
+        raise UserError(
+            f"{start.run} has already done its {start.step} steps with other settings: {described(asked)}.\n"
+            f"{_use_branch(start.run, start.step)} With a larger train_iters, the run goes on under the new ones."
+        )
+
+
+def changes_since(start: Start, config: Config) -> Changes:
+    """How the config differs from that under which the checkpoint's step ran."""
+    changes = changes_between(trained_config(start), config)
+    return without(changes, {"checkpoint.load", "checkpoint.branch"})
+
+
+def check_changes(config: Config, start: Start) -> None:
+    """Refuses what each setting's `on_change` does not allow in a resume or a branch."""
+    if not start.step:
+        raise UserError(f"{start.run} holds imported or averaged weights, not a run to resume. {_use_load(start.run)}")
+    changes = changes_since(start, config)
     fixed = {name: pair for name, pair in changes.items() if is_fixed(name)}
-    new_blend = "data.train_data_path" in changes and not config.data.mock_data
-    if new_blend and not resumes:
-        before = before | {"data": fingerprints["data"]} if fingerprints else before
-    causes = [described(fixed)] * bool(fixed) + _other_data(config, saved, fingerprints, before, bool(fixed))
-    if causes and not resumes:
-        raise UserError(
-            f"A branch of {run} goes on with its model, optimizer and samples, but {'; '.join(causes)}.\n"
-            f"{_use_load(f'{run}@{step}')}"
-        )
-    if causes:
-        blend = f"\n{_use_branch(run)} A branch may change the blend." * (new_blend and not fixed)
-        raise UserError(f"{run} holds another run: {'; '.join(causes)}.\n{_use_load(run)}{blend}")
-    if resumes and (refused := {name: pair for name, pair in changes.items() if name in ONLY_IN_A_BRANCH}):
-        raise UserError(f"{run} holds another run: {described(refused)}.\n{_use_branch(run)}")
-    skips = set(config.training.iterations_to_skip) - set(saved.training.iterations_to_skip)
-    logged = {
-        skip
-        for skip in skips
-        if skip <= step
-        for record in run.metrics_file.read(skip - 1, skip)
-        if record.get("skipped")
-    }
-    if past := sorted(skip for skip in skips - logged if skip <= step):
-        raise UserError(
-            f"iterations_to_skip names step {past[0]}, which {run} has applied. {_use_branch(run, past[0])}"
-        )
-    return {name: pair for name, pair in changes.items() if name not in ("checkpoint.load", "checkpoint.branch")}
-
-
-def _passed_over(config: Config, changes: Changes) -> Changes:
-    """What a resume would not take up, although a fresh run would have had other losses by it."""
-    assert config.provenance
-    batch, origin = "training.global_batch_size", config.provenance.origin
-    fresh, asked = finish(config, resume=False), {}
-    if batch in origin.stated and fresh[batch] != config[batch]:
-        asked[batch] = config[batch], fresh[batch]
-    last = config.training.train_iters or 0
-    if any(scheduled_rate(fresh, step) != scheduled_rate(config, step) for step in (last, last // 2 + 1)):
-        asked |= {name: changes[name] for name in ("training.train_tokens", "training.train_iters") if name in changes}
-    return asked
-
-
-def nothing_left(config: Config, run: RunFolder, done: int, changes: Changes) -> str:
-    """What to say to a launch with no step to do. One that asks for other losses is refused."""
-    if not run.is_same(config.run):
-        raise UserError(
-            f"The branch has no step to do: train_iters is {config.training.train_iters}. Give one above {done}."
-        )
-    if asked := {name: pair for name, pair in changes.items() if decides_losses(name)} | _passed_over(config, changes):
-        raise UserError(
-            f"{run} has already done its {done} steps with other settings: {described(asked)}.\n"
-            f"{_use_branch(run, done)} With a larger train_iters, the run goes on under the new ones."
-        )
-    unsaved = changes_between(read_run_config(run), config)
-    changes = {name: unsaved[name] for name in changes if name in unsaved}
-    idle = f" So this changes nothing: {described(changes)}." if changes else ""
-    return f"{run} has already done {done} steps. A larger train_iters goes on.{idle}"
+    if fixed:
+        raise _another_run(start, described(fixed))
+    for_a_branch = {name: pair for name, pair in changes.items() if on_change(name) == BRANCH and not is_path(name)}
+    if for_a_branch and start.kind == "resume":
+        raise UserError(f"{start.run} holds another run: {described(for_a_branch)}.\n{_use_branch(start.run)}")
+    _check_skips(config, start, trained_config(start))
+    if start.step >= (config.training.train_iters or 0):
+        _check_finished(config, start, changes)
+    elif start.kind == "branch":
+        _check_annealing(config, start)
 
 
 def unsuited_state(source: Config, config: Config) -> tuple[str, str] | None:
@@ -152,9 +197,8 @@ def _mismatch(config: Config, source: Config, unused: list[str]) -> str:
     """Why the loaded weights would compute something else here, apart from the settings that the user has stated."""
     if needed := [name for name in unused if not name.startswith("mtp.")]:
         return f"{len(needed)} of its tensors have no place here, {needed[0]} the first"
-    stated = config.provenance.origin.claimed if config.provenance else frozenset()
-    meant = stated | {"model.vocab_size", "model.init_method_std"}
-    if config.model.rope_type in ("yarn", "llama3"):
+    meant = config.stated | {"model.vocab_size", "model.init_method_std"}
+    if config.model.rope_type in SCALINGS:
         meant |= EXTENSION
     if config.model.pattern.trunk == source.model.pattern.trunk:
         meant |= {"model.hybrid_layer_pattern"}
@@ -162,8 +206,9 @@ def _mismatch(config: Config, source: Config, unused: list[str]) -> str:
     return described({name: pair for name, pair in changes.items() if name.startswith("model.") and is_fixed(name)})
 
 
-def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
-    """Refuses a model that is not the loaded one. Gives notes."""
+def _check_loaded(config: Config, start: Start) -> None:
+    """Refuses a model that is not the loaded one."""
+    source = trained_config(start)
     ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
     for name, spec in ours.items():
         if name not in theirs or theirs[name].shape != spec.shape:
@@ -179,22 +224,18 @@ def check_loaded(config: Config, source: Config, has_state: bool) -> list[str]:
             f"This is not the model of load={config.checkpoint.load}: {mismatch}.\nLeave out model= and the model's "
             "settings to go on with the loaded one, or give allow_model_mismatch=true."
         )
-    notes = [f"{len(unused)} loaded tensors have no place in this model, {name} the first." for name in unused[:1]]
-    if has_state and (pair := unsuited_state(source, config)) and not config.checkpoint.no_load_optim:
-        notes.append(
-            f"The loaded run was trained with {pair[0]}, so this one, with {pair[1]}, takes its weights alone."
-        )
-    return notes
+    if unused:
+        log.note(f"{len(unused)} loaded tensors have no place in this model, {unused[0]} the first.")
+    pair = unsuited_state(source, config)
+    if pair and start.step and not config.checkpoint.no_load_optim:
+        log.note(f"The loaded run was trained with {pair[0]}, so this one, with {pair[1]}, takes its weights alone.")
 
 
-def refuse_by_settings(config: Config) -> list[str]:
-    """What a launch would refuse about its starting point, as far as that is known without the data. Gives notes."""
-    settings = config.checkpoint
-    source = settings.run_dir if config.run.saved_steps() else settings.branch or settings.load
-    if not source:
-        return []
-    run, (step, *_) = RunFolder.locate(source)
-    if source == settings.load:
-        return check_loaded(config, read_run_config(run, step), has_state=bool(step))
-    changes = allowed_changes(config, run, step, read_run_config(run, step), {}, {})
-    return [nothing_left(config, run, step, changes)] if step >= (config.training.train_iters or 0) else []
+def check_start(config: Config) -> None:
+    """All that the settings alone show to be wrong with where the run starts."""
+    start = config.start
+    _check_sources(config, start)
+    if start and start.kind == "load":
+        _check_loaded(config, start)
+    elif start:
+        check_changes(config, start)

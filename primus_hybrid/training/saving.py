@@ -2,7 +2,8 @@
 
 import datetime
 import shutil
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ import torch.distributed as dist
 
 from primus_hybrid.checkpoint import Manifest, Shard
 from primus_hybrid.checkpoint.writer import write_file
-from primus_hybrid.config.changes import decides_losses
+from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.optimizer import Optimizer
@@ -62,6 +63,7 @@ class Saver:
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+        self._whole_steps: deque[int] = deque()
 
     def is_milestone(self, step: int) -> bool:
         every = self.settings.save_retain_interval
@@ -70,7 +72,7 @@ class Saver:
     def is_due(self, step: int) -> bool:
         return step % self.settings.save_interval == 0 or self.is_milestone(step)
 
-    def save(self, record: Record, last: bool) -> None:
+    def save(self, record: Record, callback_states: dict[str, Any], last: bool) -> None:
         """Returns once training may go on: after a copy to host memory, or after the write if that has no room."""
         self.wait()
         room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
@@ -78,6 +80,7 @@ class Saver:
         manifest = Manifest(record["step"], self.optimizer.steps_taken, simulated=is_simulated(), **self.facts)
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
         manifest.revision = REVISION
+        manifest.callbacks = callback_states
         manifest.settings, manifest.late_starts = self._decisive, self.optimizer.late_starts
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
@@ -105,6 +108,13 @@ class Saver:
                 for step in {*prune(self.folder.now(), self.settings.keep_last, self.is_milestone)} - self._spared:
                     self.say(f"note: the checkpoint of step {step} is kept, because its folder holds other files.")
                     self._spared.add(step)
+        dist.barrier(self._group)
+        self._whole_steps.append(manifest.step)
+
+    def take_whole_steps(self) -> Iterator[int]:
+        """The steps whose checkpoints have become whole since the last call."""
+        while self._whole_steps:
+            yield self._whole_steps.popleft()
 
     def poll(self) -> None:
         """Raises the error of a write that has failed meanwhile."""

@@ -3,46 +3,51 @@
 import atexit
 import contextlib
 import datetime
-import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
+from primus_hybrid import log
+from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.config import Config
-from primus_hybrid.config.changes import described
-from primus_hybrid.config.schema import ALIGN
+from primus_hybrid.config.changes import changes_between, described
+from primus_hybrid.config.finish import with_values
+from primus_hybrid.config.saved import trained_config
+from primus_hybrid.config.schema import Start
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.host import tune_process
-from primus_hybrid.model.kernel_check import require_right_kernels
+from primus_hybrid.model.build import build
 from primus_hybrid.model.model import ParallelModel
-from primus_hybrid.model.optimizer import Optimizer
-from primus_hybrid.model.runtime import join_ranks, start_runtime
+from primus_hybrid.model.objectives import Objective
+from primus_hybrid.model.runtime import join_ranks
 from primus_hybrid.planning.machine import runs_on_gpu
-from primus_hybrid.run import RunFolder
-from primus_hybrid.run.claim import HeldFolder, claim
+from primus_hybrid.planning.plan import Plan, plan_for_this_machine
+from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.training import agreement, resume
-from primus_hybrid.training.beginning import begin, refuse_to_spoil, write_account
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.callbacks.diagnostics import Diagnostics
 from primus_hybrid.training.callbacks.evaluation import Evaluation, evaluated_prefixes
 from primus_hybrid.training.callbacks.product_tuning import tuned_products
 from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
-from primus_hybrid.training.console import Console, kernel_summary, summary
+from primus_hybrid.training.console import Console, kernel_summary, note_machine, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
-from primus_hybrid.training.corrections import corrections_since
+from primus_hybrid.training.corrections import note_corrections
 from primus_hybrid.training.data_table import positions, whole_account
+from primus_hybrid.training.folder import begin, write_account
 from primus_hybrid.training.job import Job
+from primus_hybrid.training.restore import Progress, open_checkpoint_of, read_progress
 from primus_hybrid.training.signals import Watchdog
-from primus_hybrid.training.start import Start, find_start, recall_records
 from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
-from primus_hybrid.training.teacher import Teacher, open_teacher
+from primus_hybrid.training.teacher import open_teacher
 from primus_hybrid.training.trainer import Trainer
 
 
-def _meet(job: Job, run: RunFolder, mark: str | None) -> tuple[Corpus, dist.ProcessGroup]:
+def _join_ranks(job: Job, mark: str | None) -> tuple[Corpus, dist.ProcessGroup]:
     """Opens the data, joins the other ranks, and makes sure that all were given the same run."""
     config, mistake = job.config, None
     # Before the ranks meet, because preparing text may take longer than they would wait for each other.
@@ -55,135 +60,160 @@ def _meet(job: Job, run: RunFolder, mark: str | None) -> tuple[Corpus, dist.Proc
     timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
     cpu_group = dist.new_group(backend="gloo", timeout=timeout)
     agreement.raise_together(mistake, cpu_group)
-    agreement.require_one_folder(run, mark, config.checkpoint.save_checkpoints, cpu_group)
+    saved_steps = list(config.start.saved_steps) if config.start else []
+    agreement.require_one_folder(config.run, mark, config.checkpoint.save_checkpoints or bool(saved_steps), cpu_group)
     facts = agreement.shared_settings(config) | corpus.contents
-    facts |= {
-        "callbacks": [type(callback).__name__ for callback in job.callbacks],
-        "the saved steps": run.saved_steps(),
-    }
+    facts |= {"callbacks": [type(callback).__name__ for callback in job.callbacks], "the saved steps": saved_steps}
     agreement.require_the_same(facts, cpu_group, "Give every node the same command and the same files.")
     return corpus, cpu_group
 
 
-def _settle(job: Job, corpus: Corpus, start: Start, cpu_group: dist.ProcessGroup) -> None:
-    """Finishes the config with all that is known by now."""
-    found: dict[str, object] = {"model.vocab_size": corpus.vocab_size, "data.tokenizer_model": corpus.tokenizer_name}
-    if start.kind == "branch":
-        found["checkpoint.branch"] = str(start.checkpoint)
-    job.settle(found)
-    # Nodes may differ in memory, but not in their micro-batch.
-    job.settle({"training.micro_batch_size": min(agreement.from_all_ranks(job.plan().micro_batch_size, cpu_group))})
-    job.settle({"training.keep_scan_states": all(agreement.from_all_ranks(job.plan().keep_scan_states, cpu_group))})
+def _final_plan(job: Job, corpus: Corpus, checkpoint: Checkpoint | None, cpu_group: dist.ProcessGroup) -> Plan:
+    """With what only the ranks know: the tokenizer's size, the checkpoint that is whole, and every node's memory."""
+    config = with_values(
+        job.config, {"model.vocab_size": corpus.vocab_size, "data.tokenizer_model": corpus.tokenizer_name}
+    )
+    if config.start and checkpoint:
+        start = replace(config.start, step=checkpoint.step, manifest=checkpoint.manifest)
+        config.provenance = replace(config.provenance, start=start)
+        if start.kind == "branch":
+            config = with_values(config, {"checkpoint.branch": str(start)})
+
+    def plan() -> Plan:
+        return plan_for_this_machine(config, job.topology, (job.objective or Objective()).memory, job.force)
+
+    # Nodes may differ in memory, but not in these choices. The second depends on the first.
+    micro_batch_size = min(agreement.from_all_ranks(plan().micro_batch_size, cpu_group))
+    config = with_values(config, {"training.micro_batch_size": micro_batch_size})
+    keep_scan_states = all(agreement.from_all_ranks(plan().keep_scan_states, cpu_group))
+    config = with_values(config, {"training.keep_scan_states": keep_scan_states})
+    return plan()
 
 
-def _refuse_to_align_random_weights(config: Config) -> None:
-    if config.training.objective == ALIGN and not config.data.mock_data:
-        raise UserError(
-            "objective=align trains the new mixers alone, so all other layers would keep their random weights. Give "
-            "load= the run that `primus-cli upcycle` wrote, or mock_data=true for a trial of speed."
-        )
-
-
-def _has_work(config: Config, corpus: Corpus, start: Start, cpu_group: dist.ProcessGroup, console: Console) -> bool:
-    """Refuses what does not fit the checkpoint, and notes what has changed."""
-    if not (checkpoint := start.checkpoint):
-        _refuse_to_align_random_weights(config)
-        return True
+def _restore_progress(
+    config: Config, corpus: Corpus, checkpoint: Checkpoint | None, cpu_group: dist.ProcessGroup
+) -> Progress:
+    """Refuses data that does not fit the checkpoint, and puts the corpus where that left it."""
+    start = config.start
+    if not (start and checkpoint):
+        return Progress()
+    manifest = checkpoint.manifest
     if start.kind == "load":
-        config.notes += resume.check_loaded(config, start.trained, has_state=bool(checkpoint.step))
-        same_data = checkpoint.manifest.fingerprints.get("data") == corpus.train.fingerprint
-        if same_data and checkpoint.config.training.seed == config.training.seed:
-            config.notes.append(
-                "The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that."
-            )
-        return True
-    manifest, run, done = checkpoint.manifest, checkpoint.run, start.done
-    before = corpus.fingerprints_in(manifest)
-    changes = resume.allowed_changes(config, run, done, start.trained, corpus.fingerprints, before)
-    corpus.go_on_from(config, run, manifest)
-    corpus.notes += positions(config, corpus, done)
-    if manifest.samples not in (None, config.timeline.samples(done)):
-        raise UserError(
-            f"{checkpoint} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it."
-        )
-    due = ["val_loss"] * (bool(corpus.valid) and is_validated(config, done)) + evaluated_prefixes(config)
-    recall_records(start, config, due, cpu_group)
-    if done >= (config.training.train_iters or 0):
-        message = resume.nothing_left(config, run, done, changes)
-        if not start.unlogged or done > (config.training.train_iters or 0):
-            console.say("\n".join([message, *(f"note: {note}" for note in config.notes)]))
-            return False
-    config.notes += corrections_since(manifest.revision, config, corpus.has_conversations)
-    if pair := resume.unsuited_state(start.trained, config):
-        config.notes.append(f"The parent was trained with {pair[0]}, so the optimizer's state starts afresh.")
+        is_same_data = manifest.fingerprints.get("data") == corpus.train.fingerprint
+        if is_same_data and checkpoint.config.training.seed == config.training.seed:
+            log.note("The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that.")
+        return Progress()
+    resume.check_changes(config, start)  # Again, because a damaged checkpoint may have made way for an older one.
+    resume.check_contents(config, start, corpus.fingerprints, corpus.fingerprints_in(manifest))
+    corpus.go_on_from(config, start.run, manifest)
+    corpus.notes += positions(config, corpus, start.step)
+    if manifest.samples not in (None, config.timeline.samples(start.step)):
+        raise UserError(f"{start} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it.")
+    due = evaluated_prefixes(config)
+    if corpus.valid and is_validated(config, start.step):
+        due.append("val_loss")
+    return read_progress(checkpoint, config, due, cpu_group)
+
+
+def _already_done(config: Config, start: Start) -> str:
+    unsaved = changes_between(start.config, config)
+    changes = {name: unsaved[name] for name in resume.changes_since(start, config) if name in unsaved}
+    idle = f" So this changes nothing: {described(changes)}." if changes else ""
+    return f"{start.run} has already done {start.step} steps. A larger train_iters goes on.{idle}"
+
+
+def _takes_optimizer_state(config: Config) -> bool:
+    start = config.start
+    if not (start and start.manifest) or start.manifest.optimizer_steps is None:
+        return False
+    is_declined = start.kind == "load" and config.checkpoint.no_load_optim
+    return not (is_declined or resume.unsuited_state(trained_config(start), config))
+
+
+def _note_changes(config: Config, corpus: Corpus) -> None:
+    start = config.start
+    if not (start and start.manifest) or start.kind == "load":
+        return
+    note_corrections(start.manifest.revision, config, corpus.has_conversations)
+    pair = resume.unsuited_state(trained_config(start), config)
+    if pair:
+        log.note(f"The parent was trained with {pair[0]}, so the optimizer's state starts afresh.")
+    changes = resume.changes_since(start, config)
     if changes:
-        config.notes.append(f"Changed after step {done}: {described(changes)}.")
-    return True
+        log.note(f"Changed after step {start.step}: {described(changes)}.")
 
 
 def _own_callbacks(config: Config, corpus: Corpus) -> list[Callback]:
     logging = config.logging
-    callbacks: list[Callback] = [Diagnostics(logging.diagnostics_interval)] if logging.diagnostics_interval else []
-    callbacks += [Validation(corpus)] if corpus.valid else []
-    callbacks += [Profiling()] if logging.profile_step_start else []
-    return callbacks + ([KernelRecording(Path(logging.record_kernel_shapes))] if logging.record_kernel_shapes else [])
+    callbacks: list[Callback] = []
+    if logging.diagnostics_interval:
+        callbacks.append(Diagnostics(logging.diagnostics_interval))
+    if corpus.valid:
+        callbacks.append(Validation(corpus))
+    if logging.profile_step_start:
+        callbacks.append(Profiling())
+    if logging.record_kernel_shapes:
+        callbacks.append(KernelRecording(Path(logging.record_kernel_shapes)))
+    return callbacks
 
 
-def _stepper(job: Job, corpus: Corpus, start: Start, teacher: Teacher | None, console: Console) -> Stepper:
-    config = job.config
-    runtime = start_runtime(config)
-    if runtime.device.type == "cuda":
-        checks = require_right_kernels(config, runtime, job.objective.loss, corpus.has_conversations)
-        checks += (
-            require_right_kernels(*teacher.setting(config, runtime), None, corpus.has_conversations) if teacher else []
-        )
-        console.say(kernel_summary(checks))
-    objective = teacher.objective(config, runtime) if teacher else job.objective
-    model = ParallelModel(config, runtime)
-    for callback in job.callbacks:
-        callback.on_model(model)
-    optimizer = Optimizer(model)
-    if start.checkpoint:
-        optimizer.load(start.checkpoint, start.takes_state(config))
-    else:
-        optimizer.fill(model.initial_values)
-    return Stepper(model, optimizer, corpus.samples(config), objective)
+def _origins(config: Config, checkpoint: Checkpoint | None) -> list[str]:
+    """Sentences on where the weights came from, before this run's own steps."""
+    if not (config.start and checkpoint):
+        return []
+    return checkpoint.history if config.start.kind == "load" else checkpoint.origins
 
 
-def run_rank(job: Job, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:
-    """`on_training` is called once a stop signal leads to a save."""
-    leads, run = int(os.environ.get("RANK", 0)) == 0, job.run
-    console = Console(leads)
+def run_rank(job: Job, mark: str | None, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:
+    """`mark` is what the leading rank's claim of the folder gave. `on_training` is called once a signal would save."""
+    console = Console(speaks=mark is not None)
     if not runs_on_gpu(job.config):
         tune_process()
-    with claim(run) if leads else contextlib.nullcontext() as mark, contextlib.ExitStack() as stack:
-        if leads:
-            refuse_to_spoil(run)
-        job.settle()  # The folder may have changed since the launch, as after a restart.
-        corpus, cpu_group = _meet(job, run, mark)
-        start = find_start(job.config, cpu_group, console.say)
-        _settle(job, corpus, start, cpu_group)
-        if not _has_work(config := job.config, corpus, start, cpu_group, console):
-            return
-        teacher = open_teacher(config, corpus.tokenizer, start, cpu_group)
-        evaluation = Evaluation.if_asked(config, corpus.tokenizer, cpu_group)
-        console.say(summary(job.plan(), corpus, start.described(config)))
+    corpus, cpu_group = _join_ranks(job, mark)
+    checkpoint = open_checkpoint_of(job.config, cpu_group)
+    plan = _final_plan(job, corpus, checkpoint, cpu_group)
+    config = plan.config
+    progress = _restore_progress(config, corpus, checkpoint, cpu_group)
+    if config.start and progress.last_logged >= (config.training.train_iters or 0):
+        console.say(_already_done(config, config.start))
+        return
+
+    teacher = open_teacher(config, corpus.tokenizer, cpu_group)
+    evaluation = [Evaluation(config, corpus.tokenizer, cpu_group)] if evaluated_prefixes(config) else []
+    with_optimizer_state = _takes_optimizer_state(config)
+    console.say(summary(plan, corpus, with_optimizer_state))
+    _note_changes(config, corpus)
+    note_machine(config)
+
+    def on_model(model: ParallelModel) -> None:
+        for callback in job.callbacks:
+            callback.on_model(model)
+
+    with contextlib.ExitStack() as stack:
         tuning = stack.enter_context(tuned_products(config, console.say))
-        stepper = _stepper(job, corpus, start, teacher, console)
-        # Every rank has read the folder as it was.
+        objective = job.objective or Objective()
+        built = build(plan, objective, teacher, checkpoint, with_optimizer_state, corpus.has_conversations, on_model)
+        if built.kernel_checks:
+            console.say(kernel_summary(built.kernel_checks))
+        stepper = Stepper(built.model, built.optimizer, corpus.samples(config), built.objective)
+
+        dist.barrier(cpu_group)  # Every rank has read the folder as it was.
+        if cpu_group.rank() == 0:
+            begin(config, corpus.tokenizer, config.start, progress.last_logged)
+            write_account(config.run, whole_account(config, corpus))
         dist.barrier(cpu_group)
-        if leads:
-            begin(run, config, corpus.tokenizer, start, console.say)
-            write_account(run, whole_account(config, corpus))
-        dist.barrier(cpu_group)
-        run.path.mkdir(parents=True, exist_ok=True)
-        with HeldFolder(run) as folder, Watchdog(config.parallel.distributed_timeout_minutes, report_hang) as watchdog:
-            training = Training(stepper, start.done, folder, cpu_group, console, watchdog)
-            fingerprints = corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {})
-            facts = {"fingerprints": fingerprints, "data": corpus.history.saved(), "origins": start.origins}
-            Trainer(training, job, start, facts, [*tuning, *_own_callbacks(config, corpus), *evaluation]).run(
-                on_training
-            )
-        if stepper.device.type == "cuda":
-            # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+        config.run.path.mkdir(parents=True, exist_ok=True)
+        folder = stack.enter_context(HeldFolder(config.run))
+        watchdog = stack.enter_context(Watchdog(config.parallel.distributed_timeout_minutes, report_hang))
+        training = Training(stepper, progress.step, folder, cpu_group, console, watchdog)
+        manifest_fields: dict[str, Any] = {
+            "fingerprints": corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {}),
+            "data": corpus.history.saved(),
+            "origins": _origins(config, checkpoint),
+        }
+        own_callbacks = [*tuning, *_own_callbacks(config, corpus), *evaluation]
+        Trainer(training, job, progress, manifest_fields, own_callbacks).run(on_training)
+    if stepper.device.type == "cuda":
+        # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

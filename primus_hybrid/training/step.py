@@ -17,11 +17,11 @@ from primus_hybrid.data.samples import Rows, Samples
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.objectives import Objective, run_stage
 from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.model.qk_clip import QKClip
 from primus_hybrid.model.targets import padded_positions
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
-from primus_hybrid.training.objective import Objective, run_stage
 
 
 @dataclass

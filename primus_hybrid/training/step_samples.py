@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from primus_hybrid.config import read_run_config
+from primus_hybrid.config.start import config_at
 from primus_hybrid.data.samples import BlendedSamples, Samples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
@@ -42,7 +43,7 @@ def _sample(samples: Samples, tokenizer: Tokenizer | None, index: int) -> dict[s
 def step_samples(reference: str) -> dict[str, Any]:
     """Any step will do, saved or not, because a sample depends on nothing but the data, the seed and its number."""
     run, step = RunFolder.parse(reference)
-    config = read_run_config(run)
+    config = config_at(run)
     if not step or step > (config.training.train_iters or 0):
         raise UserError(f"Name a step from 1 to {config.training.train_iters or 0}, as in {run}@1.")
     config.checkpoint.run_dir = str(run)

@@ -80,9 +80,8 @@ def choose_tokenizer(
 
 def too_few_ids(config: Config, tokenizer: Tokenizer, name: str) -> list[Doubt]:
     """A doubt if a loaded model has no tokenizer, and the one that a default gives it is too small to be its own."""
-    assert config.provenance
     rows = config.model.vocab_size
-    is_chosen = tokenizer_holder(config) or KEY in config.provenance.origin.claimed
+    is_chosen = tokenizer_holder(config) or KEY in config.stated
     if is_chosen or rows - tokenizer.vocab_size <= min(MOST_SPARE_ROWS, tokenizer.vocab_size):
         return []
     finding = f"The tokenizer {name} has only {tokenizer.vocab_size:,} of the loaded model's {rows:,} ids."

@@ -9,32 +9,38 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from primus_hybrid import log
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.run import Record
-from primus_hybrid.training.callbacks import Callback
+from primus_hybrid.training.callbacks import Callback, by_name, saved_states
 from primus_hybrid.training.clock import StepClock
 from primus_hybrid.training.guard import ASKED, Guard, recovery_message, skip_reason
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.metrics import Metrics
+from primus_hybrid.training.restore import Progress
 from primus_hybrid.training.saving import Saver
 from primus_hybrid.training.schedule import scheduled_rate
 from primus_hybrid.training.signals import on_stop_signal
-from primus_hybrid.training.start import Start
 from primus_hybrid.training.state import LIMITS, Training
 
 
 class Trainer:
     def __init__(
-        self, training: Training, job: Job, start: Start, facts: dict[str, Any], own_callbacks: list[Callback]
+        self,
+        training: Training,
+        job: Job,
+        progress: Progress,
+        manifest_fields: dict[str, Any],
+        own_callbacks: list[Callback],
     ) -> None:
-        self.training, self.job, self.start, self.own_callbacks = training, job, start, own_callbacks
+        self.training, self.job, self.progress, self.own_callbacks = training, job, progress, own_callbacks
         self.config, self.stepper = training.config, training.stepper
         self.last = self.config.training.train_iters or 0
         self.deadline = job.launched_at + 60 * (self.config.training.exit_duration_in_mins or float("inf"))
-        self.guard = Guard(self.config.training, start.recent)
-        self.saver = Saver(self.stepper.optimizer, facts, training.folder, training.say)
+        self.guard = Guard(self.config.training, progress.recent)
+        self.saver = Saver(self.stepper.optimizer, manifest_fields, training.folder, training.say)
         self.flops_per_token = step_flops(self.config)
         self.metrics: Metrics | None = None
         self.clock = StepClock()
@@ -59,6 +65,7 @@ class Trainer:
                     self._after_step(record)
                     if training.stop_reason:
                         self._save(record)
+                    self._announce_checkpoints()
             self._say_how_it_ended()
             dist.barrier(training.cpu_group)
 
@@ -68,22 +75,39 @@ class Trainer:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[None]:
-        training, unlogged = self.training, self.start.unlogged
+        training, pending = self.training, self.progress.pending_record
         with contextlib.ExitStack() as stack:
             if training.leads:
-                self.metrics = Metrics(self.config, training.folder, training.step + (not unlogged), training.say)
+                self.metrics = Metrics(self.config, training.folder, self.progress.last_logged + 1, training.say)
                 stack.callback(self.metrics.close)
                 stack.callback(training.watchdog.beat, "closing the logs")
             training.console.start(self.config, training.step)
             stack.callback(training.console.close)
+            self._load_callback_states()
             self._call("on_start")
             stack.callback(self._call, "on_end")
-            if unlogged:
+            if pending:
                 for callback in self.own_callbacks:
-                    callback.after_step(training, unlogged)
-                self._log(unlogged)
+                    callback.after_step(training, pending)
+                self._log(pending)
             yield
             self.saver.wait()
+            self._announce_checkpoints()
+
+    def _load_callback_states(self) -> None:
+        start = self.config.start
+        if not (start and start.manifest) or start.kind == "load":
+            return
+        callbacks = by_name(self.job.callbacks)
+        for name, state in start.manifest.callbacks.items():
+            if name in callbacks:
+                callbacks[name].load_state_dict(state)
+            else:
+                log.note(f"The checkpoint has the state of a callback {name}, which this launch lacks.")
+
+    def _announce_checkpoints(self) -> None:
+        for step in self.saver.take_whole_steps():
+            self._call("on_checkpoint", step)
 
     def _step(self) -> Record:
         training, step = self.training, self.training.step
@@ -178,7 +202,10 @@ class Trainer:
         with self.clock.paused():
             if self.metrics:
                 self.metrics.flush()
-            self.saver.save(record, last=bool(training.stop_reason) or training.step == self.last)
+            is_last = bool(training.stop_reason) or training.step == self.last
+            self.saver.wait()
+            self._announce_checkpoints()  # Before this save can prune them.
+            self.saver.save(record, saved_states(self.job.callbacks), is_last)
         training.saved_step, self.save_stall = training.step, time.perf_counter() - began
 
     def _after_step(self, record: Record) -> None:
@@ -198,12 +225,12 @@ class Trainer:
 
     def _say_how_it_ended(self) -> None:
         training, run = self.training, self.training.folder.now()
-        saves = self.config.checkpoint.save_checkpoints and (
-            training.step > self.start.done or self.start.kind == "resume"
-        )
+        start = self.config.start
+        is_resumed = start is not None and start.kind == "resume"
+        saves = self.config.checkpoint.save_checkpoints and (training.step > self.progress.step or is_resumed)
         saved = f"The checkpoint is in {run}." if saves else "Nothing was saved."
-        if not run.is_same(self.job.run):
-            training.say(f"warning: {self.job.run} was renamed during the run, and is now {run}. Resume it there.")
+        if not run.is_same(self.config.run):
+            training.say(f"warning: {self.config.run} was renamed during the run, and is now {run}. Resume it there.")
         if training.fault:
             raise UserError(f"{training.fault} The run has stopped after step {training.step}. {saved}")
         if training.step == self.last:

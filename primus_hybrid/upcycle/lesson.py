@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from primus_hybrid.model.objectives.align import FIRST_TOKEN_WEIGHT
 from primus_hybrid.shapes import AttentionShape
-from primus_hybrid.training.align import FIRST_TOKEN_WEIGHT
 from primus_hybrid.upcycle.alone import Alone, Stream
 
 ROWS_FOR_LAGS = 4

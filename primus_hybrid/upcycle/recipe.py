@@ -10,8 +10,8 @@ from pathlib import Path
 from primus_hybrid.api import export, open_run, train
 from primus_hybrid.config import Config, load_config
 from primus_hybrid.config.catalog import QUICKSTART
-from primus_hybrid.config.changes import dotted
-from primus_hybrid.config.compose import load_with_values
+from primus_hybrid.config.finish import load_with_values
+from primus_hybrid.config.schema import dotted
 from primus_hybrid.convert.destination import check_destination
 from primus_hybrid.convert.source import Source
 from primus_hybrid.convert.targets import REMOTE_CODE
@@ -48,9 +48,7 @@ class Recipe:
 
     def _check_overrides(self) -> None:
         """Now, and not after the calibration."""
-        provenance = load_config(QUICKSTART, self.overrides).provenance
-        assert provenance
-        for name in sorted(provenance.origin.typed):
+        for name in sorted(load_config(QUICKSTART, self.overrides).provenance.layers.user):
             if name in _DECIDED or name.startswith("model."):
                 raise UserError(f"The recipe decides {name.partition('.')[2]}. --help shows the options that it has.")
         if min(dataclasses.astuple(self.budget)) < 0:

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from primus_hybrid.config import Config, config_yaml, load_config, read_run_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.finish import finish, layers_of
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.recording import RecordingKernels
 from primus_hybrid.kernels.reference import ReferenceKernels
-from primus_hybrid.launch.preflight import launchable
+from primus_hybrid.launch.prepare import prepare_config
 from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.training.resume import check_loaded
 
@@ -142,7 +142,7 @@ def test_loaded_weights_compute_what_they_did_but_for_what_is_stated(words, caus
 )
 def test_only_the_bare_demonstration_takes_synthetic_tokens_unasked(words):
     def launch(*more):
-        return launchable(load_config("kda_300M_BF16-pretrain", ["run_dir=new", *more]))
+        return prepare_config(layers_of(load_config("kda_300M_BF16-pretrain", ["run_dir=new", *more])))
 
     trained("base")
     assert launch().data.mock_data and launch(*words, "mock_data=true").data.mock_data
@@ -153,13 +153,13 @@ def test_only_the_bare_demonstration_takes_synthetic_tokens_unasked(words):
 @pytest.mark.parametrize("name", ["load", "branch"])
 def test_an_empty_source_does_not_mean_random_weights(name):
     with pytest.raises(UserError, match=f"{name} is empty"):
-        launchable(load_config("quickstart", [f"{name}="]))
+        prepare_config(layers_of(load_config("quickstart", [f"{name}="])))
 
 
 def test_kernel_shapes_replace_only_an_earlier_record(tmp_path):
     config = load_config("quickstart", ["record_kernel_shapes=shapes.yaml"])
     RecordingKernels(ReferenceKernels()).save("shapes.yaml")
-    launchable(config)
+    prepare_config(layers_of(config))
     (tmp_path / "shapes.yaml").write_text("defaults: [quickstart]\n")
     with pytest.raises(UserError, match="not a record of kernel shapes"):
-        launchable(config)
+        prepare_config(layers_of(config))

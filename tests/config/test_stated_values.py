@@ -10,7 +10,7 @@ from support import cli
 
 from primus_hybrid import Config, UserError, load_config
 from primus_hybrid.config import config_yaml, read_run_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.finish import config_of, finish
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.config.timeline import Timeline
@@ -97,7 +97,7 @@ def test_a_config_that_is_larger_than_a_file_may_be_is_read_back(tmp_path):
 
 
 def swept(*words):
-    return {run.name: run.config for run in combinations("quickstart", words)}
+    return {run.name: config_of(run.layers) for run in combinations("quickstart", words)}
 
 
 def test_commas_sweep_scalars_and_keep_lists():

@@ -8,9 +8,10 @@ from support import ROOT, cli
 
 from primus_hybrid import UserError, load_config
 from primus_hybrid.config import config_yaml
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.finish import finish
 from primus_hybrid.hardware.devices import GIB
-from primus_hybrid.launch.preflight import rehearse
+from primus_hybrid.launch.dry_run import dry_run
 from primus_hybrid.planning import machine
 from primus_hybrid.planning.machine import profile_budget, uses_transformer_engine
 from primus_hybrid.planning.plan import USABLE_SHARE, make_plan
@@ -33,7 +34,7 @@ def planned(*words, name=MAIN):
 def begun(folder, *words):
     """The words that resume a run which began with these."""
     resuming = [f"run_dir={folder}"]
-    config = rehearse(load_config(MAIN, ["hardware=h100", *resuming, *words]), 8)[0]
+    config = dry_run(read_layers(MAIN, ["hardware=h100", *resuming, *words]), 8)
     config.run.step_folder(1).mkdir(parents=True)
     config.run.config_file.write_text(config_yaml(config))
     return resuming
@@ -77,7 +78,7 @@ def test_states_are_kept_only_in_memory_that_the_micro_batch_leaves():
 def test_nothing_is_kept_where_no_kernel_would():
     assert not planned("micro_batch_size=1", name="hylo_llama_mamba_1B_BF16-pretrain").keep_scan_states
     assert not planned("micro_batch_size=1", "kernel_backend=chunked").keep_scan_states
-    assert rehearse(load_config("quickstart"), 1)[0].training.keep_scan_states is False
+    assert dry_run(read_layers("quickstart"), 1).training.keep_scan_states is False
 
 
 def test_a_resumed_run_goes_without_states_if_it_did_and_drops_them_if_it_must(tmp_path):

@@ -8,8 +8,9 @@ from support import cli, records
 from primus_hybrid import UserError, load_config
 from primus_hybrid.bench import tune as tuning
 from primus_hybrid.config import catalog
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.hardware.devices import GIB
-from primus_hybrid.launch.preflight import rehearse
+from primus_hybrid.launch.dry_run import dry_run
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import Budget, profile_budget
 from primus_hybrid.planning.plan import make_plan
@@ -158,7 +159,7 @@ def test_a_suggested_layout_is_one_that_train_takes_and_every_other_has_a_reason
     # There are ten ways to share out four ranks without experts, each with and without recompute.
     assert len(found["layouts"]) + len(found["rejected"]) >= 20
     for layout in found["layouts"]:
-        config, _ = rehearse(load_config("quickstart", [*words.split(), *layout["overrides"].split()]), 4)
+        config = dry_run(read_layers("quickstart", [*words.split(), *layout["overrides"].split()]), 4)
         assert planned(config, 4).memory.total == layout["memory_bytes"]
 
 

@@ -190,8 +190,8 @@ def counted_over_planned_step_flops(cases):
     import numpy as np
 
     from primus_hybrid.model.batch import micro_batch
+    from primus_hybrid.model.objectives import run_stage
     from primus_hybrid.model.optimizer import Optimizer
-    from primus_hybrid.training.objective import run_stage
 
     ratios, tokens = [], np.arange(49)[None]
     for overrides in cases:

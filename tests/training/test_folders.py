@@ -142,7 +142,7 @@ def stall_in_start_up(mark):
         mark.touch()
         time.sleep(100)
 
-    plant("primus_hybrid.training.startup.find_start", lambda *args: True, stall)
+    plant("primus_hybrid.training.startup.open_checkpoint_of", lambda *args: True, stall)
 
 
 @pytest.mark.parametrize(("ranks", "number"), [(1, signal.SIGUSR1), (2, signal.SIGUSR1), (2, signal.SIGTERM)])

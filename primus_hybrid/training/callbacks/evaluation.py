@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
@@ -18,8 +19,6 @@ from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.agreement import raise_together
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.state import Training
-
-_NEEDS = {"eval_recall_samples": "eval_recall", "eval_task_samples": "eval_tasks", "eval_num_fewshot": "eval_tasks"}
 
 
 class _CutShort(Exception):
@@ -55,18 +54,11 @@ class Evaluation(Callback):
                 self.tasks = Tasks(
                     settings.eval_tasks, tokenizer, length, settings.eval_task_samples, settings.eval_num_fewshot
                 )
-                config.notes += self.tasks.notes
+                for note in self.tasks.notes:
+                    log.note(note)
             except UserError as error:
                 mistake = UserError(f"eval_tasks: {error}")
         raise_together(mistake, cpu_group)
-
-    @classmethod
-    def if_asked(cls, config: Config, tokenizer: Tokenizer | None, cpu_group: dist.ProcessGroup) -> list[Callback]:
-        stated = config.provenance.origin.claimed if config.provenance else ()
-        for name, needed in _NEEDS.items():
-            if f"training.{name}" in stated and not getattr(config.training, needed):
-                config.notes.append(f"Without {needed}, nothing reads {name}.")
-        return [cls(config, tokenizer, cpu_group)] if evaluated_prefixes(config) else []
 
     def after_step(self, training: Training, record: Record) -> None:
         def go_on() -> None:

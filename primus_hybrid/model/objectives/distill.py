@@ -11,8 +11,8 @@ from primus_hybrid.kernels.divergence import Projection
 from primus_hybrid.model.batch import MicroBatch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.objectives import TaughtObjective, with_mtp_losses
 from primus_hybrid.planning.teacher import teacher_model
-from primus_hybrid.training.objective import TaughtObjective, with_mtp_losses
 
 
 class Distill(TaughtObjective):

@@ -11,8 +11,8 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.model.batch import MicroBatch
 from primus_hybrid.model.model import ParallelModel
+from primus_hybrid.model.objectives import TaughtObjective
 from primus_hybrid.planning.teacher import new_mixers
-from primus_hybrid.training.objective import TaughtObjective
 
 FIRST_TOKEN_WEIGHT = 4.0
 """Later attention parks on a document's first token, so an error there reaches every other one."""

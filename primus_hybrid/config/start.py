@@ -1,0 +1,69 @@
+"""Which checkpoint a launch starts from. Nothing else looks for an earlier run."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from primus_hybrid.config.layers import Layers
+from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.saved import read_run_config
+from primus_hybrid.config.schema import Config, Start
+from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
+from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest
+
+
+def _manifest(run: RunFolder, step: int) -> Manifest | None:
+    try:
+        return Manifest.read(run.step_folder(step))
+    except DamagedCheckpoint:
+        return None
+
+
+def _resume(run: RunFolder, steps: list[int]) -> Start:
+    readable = (manifest for step in reversed(steps) if (manifest := _manifest(run, step)))
+    manifest = next(readable, None)
+    step = manifest.step if manifest else steps[-1]
+    return Start("resume", run, step, read_run_config(run), manifest, tuple(steps))
+
+
+def _branch(reference: str) -> Start:
+    parent, step = RunFolder.locate_step(reference)
+    if not step:
+        load = shlex.quote(f"load={parent}")
+        raise UserError(f"branch={reference}: those are weights, and not a step of a run. Use {load} instead.")
+    # The config under which the parent took its next step, so that an unchanged branch logs the same losses.
+    return Start("branch", parent, step, read_run_config(parent, step + 1), _manifest(parent, step))
+
+
+def _load(reference: str) -> Start:
+    if not RunFolder.parse(reference)[0].config_file.is_file():
+        raise UserError(f"load={reference}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP.")
+    source, step = RunFolder.locate_step(reference)
+    return Start("load", source, step, read_run_config(source, step), _manifest(source, step))
+
+
+def find_start(layers: Layers, may_resume: bool = True) -> Start | None:
+    """The run's own newest checkpoint, or else that of `branch` or `load`. None for a run from random weights.
+
+    A run that has saved no longer needs the one that it began from. So with either key, it is resumed in any case.
+    """
+    given = Resolver(layers.values)
+    run, branch, load = RunFolder(Path(given["run_dir"])), given["branch"], given["load"]
+    if may_resume or branch or load:
+        steps = run.saved_steps()
+        if steps:
+            return _resume(run, steps)
+    if branch:
+        return _branch(branch)
+    if load:
+        return _load(load)
+    return None
+
+
+def config_at(run: RunFolder, step: int | None = None) -> Config:
+    """The saved config of a step, as that of a launch which resumes the run. It is for reading the run's data again."""
+    config = read_run_config(run, step)
+    layers = config.provenance.layers.then(Layers(user={"checkpoint.run_dir": str(run)}))
+    config.provenance = replace(config.provenance, start=find_start(layers))
+    return config
