@@ -123,6 +123,17 @@ def train(run_dir, *words, **options):
     return cli(*training(run_dir, *words), **options)
 
 
+def notes_of(source, *words):
+    """What a run with these settings is told before any rank starts."""
+    from primus_hybrid import log
+    from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.launch.prepare import prepare_config
+
+    with log.captured() as notes:
+        prepare_config(read_layers(source, words))
+    return notes.texts
+
+
 def records(run_dir):
     return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
 

@@ -9,13 +9,13 @@ from primus_hybrid.config.changes import changes_between
 from primus_hybrid.config.saved import trained_config
 from primus_hybrid.config.schema import Start
 from primus_hybrid.data.tokenizer import FILES, Tokenizer
+from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest, remove_unfinished
 from primus_hybrid.run.files import write_atomically
 from primus_hybrid.run.migrate import has_saved
 from primus_hybrid.simulation import is_simulated
-from primus_hybrid.training.tokenizer import run_tokenizer
 
 
 def _check_for_foreign_files(run: RunFolder) -> None:

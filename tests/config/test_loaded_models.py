@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from support import notes_of
 
 from primus_hybrid.config import Config, config_yaml, load_config, read_run_config
 from primus_hybrid.config.finish import finish, layers_of
@@ -59,7 +60,8 @@ def test_muon_clips_a_loaded_model_only_as_it_was_clipped_before_or_when_asked()
     assert (clip("import", "qk_clip=true"), clip("import", "qk_clip_threshold=50")) == (100, 50)
     assert clip("muon", "qk_clip=true") == 300
     resumed = configured("tuned", "load=import", "optimizer=muon")
-    assert not resumed.optimizer.clips_logits and not any("qk_clip" in note for note in resumed.notes)
+    assert not resumed.optimizer.clips_logits
+    assert "qk_clip" not in " ".join(notes_of("quickstart", "run_dir=tuned", "load=import", "optimizer=muon"))
 
 
 def test_an_imported_expert_bias_stands_still_unless_its_rate_is_stated():

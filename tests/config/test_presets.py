@@ -7,6 +7,7 @@ from support import FAMILIES, PUBLIC_FAMILIES, cli, on_ranks
 
 from primus_hybrid import UserError, build_model, load_config
 from primus_hybrid.config import catalog, config_yaml
+from primus_hybrid.config.finish import config_of
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import profile_budget
@@ -160,13 +161,11 @@ assert "torch" not in sys.modules
 
 def test_the_ablation_set_matches_in_size_and_shares_a_schedule():
     names = [name for name in MODELS if name.endswith("_340M")]
-    runs = combinations("ablation_340M", [f"model={','.join(names)}", "train_data_path=corpus"])
-    sizes = [ModelShape.from_model(run.config.model).parameters() for run in runs]
+    words = [f"model={','.join(names)}", "train_data_path=corpus"]
+    runs = [config_of(run.layers) for run in combinations("ablation_340M", words)]
+    sizes = [ModelShape.from_model(run.model).parameters() for run in runs]
     assert len(runs) == 7 and max(sizes) < 1.01 * min(sizes)
-    assert all(
-        (run.config.training, run.config.optimizer) == (runs[0].config.training, runs[0].config.optimizer)
-        for run in runs
-    )
+    assert all((run.training, run.optimizer) == (runs[0].training, runs[0].optimizer) for run in runs)
 
 
 @pytest.mark.parametrize("size", ["1B", "3B"])

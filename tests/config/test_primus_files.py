@@ -6,7 +6,7 @@ import pytest
 import yaml
 from support import cli, losses
 
-from primus_hybrid import UserError, load_config
+from primus_hybrid import UserError, load_config, log
 from primus_hybrid.config import primus_keys
 from primus_hybrid.config.primus import ratio_pattern
 from primus_hybrid.config.schema import BARE_NAMES
@@ -95,14 +95,15 @@ def test_every_key_of_primus_is_known():
 def test_a_file_means_what_it_does_in_primus(tmp_path, monkeypatch):
     monkeypatch.setenv("SEQ", "4096")
     monkeypatch.setenv("PRIMUS_USER", "ada")
-    config = load_config(experiment(tmp_path))
+    with log.captured() as said:
+        config = load_config(experiment(tmp_path))
     assert config.model.preset == "hylo_llama_kda_1B"
     assert config.model.hybrid_layer_pattern == "+-K-K-K-" * 4
     assert (config.training.seq_length, config.optimizer.lr, config.optimizer.lr_decay_iters) == (4096, 2e-4, 38147)
     assert config.checkpoint.run_dir == "output/amd/ada/trial"
     assert (config.data.reset_at_documents, config.logging.wandb_project) == (False, None)
     assert config.model.init_method == "primus"
-    notes = " ".join(config.notes)
+    notes = " ".join(said.texts)
     assert [notes.count(word) for word in ("use_fla_triton_kda", "LayerNorm", "wandb_project")] == [1, 1, 1]
 
 
@@ -199,14 +200,16 @@ def bare(folder, model="gdn_tiny", **overrides):
     ("in_file", "typed"), [("muon", []), ("adam", ["--optimizer", "muon"]), ("muon", ["optimizer=adam"])]
 )
 def test_muon_is_said_to_differ_from_megatrons(tmp_path, in_file, typed):
-    config = load_config(bare(tmp_path, optimizer=in_file), typed)
-    assert any("Nesterov" in note for note in config.notes) == ("optimizer=adam" not in typed)
+    with log.captured() as notes:
+        load_config(bare(tmp_path, optimizer=in_file), typed)
+    assert any("Nesterov" in note for note in notes.texts) == ("optimizer=adam" not in typed)
 
 
 @pytest.mark.parametrize("typed", [[], ["reset_at_documents=true"], ["data.reset_at_documents=true"]])
 def test_documents_are_said_to_be_crossed_only_where_they_are(tmp_path, typed):
-    notes = load_config(bare(tmp_path), typed).notes
-    assert any("cross documents" in note for note in notes) == (not typed)
+    with log.captured() as notes:
+        load_config(bare(tmp_path), typed)
+    assert any("cross documents" in note for note in notes.texts) == (not typed)
 
 
 def test_a_silent_file_has_the_defaults_of_primus(tmp_path):

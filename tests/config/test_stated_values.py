@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 import yaml
-from support import cli
+from support import cli, notes_of
 
 from primus_hybrid import Config, UserError, load_config
 from primus_hybrid.config import config_yaml, read_run_config
@@ -169,7 +169,7 @@ def test_a_kind_lists_every_option_that_its_shape_reads(symbol):
 
 
 def test_an_option_of_an_absent_layer_is_named():
-    assert "No layer of this model reads mamba_state_dim." in load_config("quickstart", ["mamba_state_dim=8"]).notes
+    assert "No layer of this model reads mamba_state_dim." in notes_of("quickstart", "mamba_state_dim=8")
 
 
 def test_a_timeline_counts_the_samples_of_every_step():

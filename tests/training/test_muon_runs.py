@@ -2,7 +2,7 @@
 
 import pytest
 from safetensors import safe_open
-from support import losses, records, train
+from support import losses, notes_of, records, train
 
 from primus_hybrid import load_config
 from primus_hybrid.config.finish import finish
@@ -38,11 +38,11 @@ def test_mistakes_and_idle_settings_are_named():
     config.optimizer = "muon"
     with pytest.raises(UserError, match=r"set config\.optimizer\.optimizer"):
         finish(config)
-    assert load_config("quickstart", ["muon_momentum=0", "qk_clip_threshold=50"]).notes == [
+    assert notes_of("quickstart", "muon_momentum=0", "qk_clip_threshold=50") == [
         "Without optimizer=muon, nothing reads muon_momentum.",
         "Without qk_clip=true, nothing reads qk_clip_threshold.",
     ]
-    assert "no + or * layer" in load_config("quickstart", ["model=gdn_tiny", "qk_clip=true"]).notes[0]
+    assert "no + or * layer" in notes_of("quickstart", "model=gdn_tiny", "qk_clip=true")[0]
 
 
 def test_each_optimizer_has_a_default_folder_of_its_own():
