@@ -14,7 +14,7 @@ from tqdm import tqdm
 from primus_hybrid.checkpoint import Checkpoint, open_checkpoint, write_imported_run
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.changes import changes_between, described, is_fixed
-from primus_hybrid.config.loaded import context_length
+from primus_hybrid.config.loading import context_length
 from primus_hybrid.config.schema import CheckpointConfig, Config
 from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer

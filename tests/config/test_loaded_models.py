@@ -5,14 +5,14 @@ import shutil
 import pytest
 from support import notes_of
 
-from primus_hybrid.config import Config, config_yaml, load_config, read_run_config
+from primus_hybrid.config import Config, config_yaml, load_config
 from primus_hybrid.config.finish import finish, layers_of
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.recording import RecordingKernels
 from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.launch.prepare import prepare_config
 from primus_hybrid.planning.frozen import frozen_tensors
-from primus_hybrid.training.resume import check_loaded
+from primus_hybrid.training.resume import check_start
 
 YARN = ["rope_type=yarn", "rotary_scaling_factor=4"]
 LLAMA_3 = ["rope_type=llama3", "rotary_scaling_factor=32", "original_max_position_embeddings=8192"]
@@ -130,12 +130,12 @@ def test_llama_3s_own_scaling_can_be_raised():
     ids=["layers", "preset", "stated", "without MTP", "YaRN"],
 )
 def test_loaded_weights_compute_what_they_did_but_for_what_is_stated(words, cause):
-    source = read_run_config(trained("base", "model=ling_tiny", "rotary_base=10000").run)
+    trained("base", "model=ling_tiny", "rotary_base=10000")
     if cause:
         with pytest.raises(UserError, match=f"(?s){cause}.*allow_model_mismatch=true"):
-            check_loaded(configured("new", "load=base", *words), source, True)
+            check_start(configured("new", "load=base", *words))
         words = [*words, "allow_model_mismatch=true"]
-    check_loaded(configured("new", "load=base", *words), source, True)
+    check_start(configured("new", "load=base", *words))
 
 
 @pytest.mark.parametrize(
@@ -163,5 +163,5 @@ def test_kernel_shapes_replace_only_an_earlier_record(tmp_path):
     RecordingKernels(ReferenceKernels()).save("shapes.yaml")
     prepare_config(layers_of(config))
     (tmp_path / "shapes.yaml").write_text("defaults: [quickstart]\n")
-    with pytest.raises(UserError, match="not a record of kernel shapes"):
+    with pytest.raises(UserError, match="no such record"):
         prepare_config(layers_of(config))

@@ -196,3 +196,37 @@ def test_a_registered_mixer_has_settings_of_its_own(tmp_path):
     program(mixer_with_an_option, tmp_path)
     cli("report", tmp_path / "50").ok
     cli("train", "--config", tmp_path / "50").refused("has 'S' where a layer belongs")
+
+
+class SumOfSteps(ph.Callback):
+    def __init__(self, factor):
+        self.factor, self.total = factor, 0
+
+    def after_update(self, training, record):
+        self.total += self.factor * training.step
+        record[f"total_{self.factor}"] = self.total
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+    def on_checkpoint(self, training, step):
+        assert open_checkpoint(f"{training.run_dir}@{step}").manifest.callbacks
+        with (training.run_dir / f"heard-{self.factor}-{os.environ['RANK']}").open("a") as file:
+            file.write(f"{step} ")
+
+
+def sum_the_steps(run, *words):
+    ph.train(config(run, "save_interval=1", "keep_last=1", *words), nproc=2, callbacks=[SumOfSteps(1), SumOfSteps(10)])
+
+
+def test_a_callback_keeps_its_state_and_hears_of_each_whole_checkpoint(tmp_path):
+    program(sum_the_steps, tmp_path, "exit_interval=2")
+    program(sum_the_steps, tmp_path)
+    assert [(it["total_1"], it["total_10"]) for it in records(tmp_path)] == [(1, 10), (3, 30), (6, 60), (10, 100)]
+    assert (tmp_path / "heard-1-0").read_text() == "1 2 3 4 "
+    assert (
+        "callback SumOfSteps/2, which this launch lacks" in cli("train", "--config", tmp_path, "train_iters=5").ok.out
+    )

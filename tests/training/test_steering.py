@@ -4,11 +4,12 @@ import itertools
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
 import yaml
-from support import SHORT, cli, losses, records, train
+from support import SHORT, cli, losses, plant, records, train
 
 from primus_hybrid.checkpoint import open_checkpoint
 
@@ -237,3 +238,18 @@ def test_a_sweep_trains_each_run_resumes_and_ends_with_a_table(tmp_path):
     assert losses(tmp_path / "lr=0.003") == losses(tmp_path / "alone")
     assert re.search(rf"lr=0.003 +done +4 +{sum(losses(tmp_path / 'alone')) / 4:.4f}", result.out)
     assert re.search(r"lr=1e\+30 +failed", result.out)
+
+
+def count_calls(log):
+    def count(name):
+        with log.open("a") as file:
+            file.write(f"{name} ")
+
+    plant("primus_hybrid.run.folder.RunFolder.saved_steps", lambda *args: True, lambda *args: count("list"))
+    plant("primus_hybrid.config.finish.check", lambda *args: True, lambda *args: count("resolve"))
+
+
+def test_a_branch_resolves_its_config_once_and_lists_checkpoints_three_times(parent, tmp_path):
+    words = ["train", "--config", parent, f"branch={parent}@6", f"run_dir={tmp_path / 'b'}"]
+    cli(*words, prepare=partial(count_calls, tmp_path / "calls")).ok
+    assert sorted((tmp_path / "calls").read_text().split()) == ["list", "list", "list", "resolve"]
