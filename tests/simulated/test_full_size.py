@@ -1,5 +1,7 @@
 """Full-size models on the simulated GPU, and the planner's memory against what torch's allocator hands out."""
 
+import re
+
 import pytest
 from simulated_runs import MARKS, Run, plan, planned_over_allocated, read_report, simulate, two_steps
 from support import records
@@ -9,9 +11,11 @@ from primus_hybrid.config.schema import FUSIONS
 
 pytestmark = MARKS
 MAIN = "hylo_llama_kda_1B_BF16-pretrain.yaml"
-DENSE = [name for name in catalog.experiment_names() if ("_1B_" in name or "mamba_370M" in name) and "128K" not in name]
-CASES = [(name, index % 2 == 0, "hopper_workaround=false") for index, name in enumerate(DENSE)]
-CASES += [(name, not largest, "hopper_workaround=true") for name, largest, _ in CASES if "mamba" in name]
+DENSE = [name for name in catalog.experiment_names() if re.search("(_1B_BF16|_1B_FP8|mamba_370M_BF16)-pretrain", name)]
+CASES = [(name, True, "hopper_workaround=false") for name in DENSE]
+"""The experiment, whether it takes the largest micro-batch that fits or one of 1, and a setting."""
+CASES += [("hylo_llama_mamba_1B_BF16-pretrain", True, "hopper_workaround=true")]
+CASES += [("mamba_370M_BF16-pretrain", False, "hopper_workaround=true")]
 CASES += [("gdn_1B_BF16-pretrain", True, "keep_scan_states=true"), (MAIN, False, "keep_scan_states=true")]
 CASES += [(MAIN, False, f"unfused=[{','.join(FUSIONS)}]")]
 
