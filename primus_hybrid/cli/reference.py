@@ -70,6 +70,7 @@ def _key_row(name: str) -> list[str]:
     return [
         f"`{setting.name}`",
         f"`{json.dumps(default_value(name))}`",
+        setting.metadata["on_change"],
         _with_choices(setting.metadata["doc"], setting.metadata["choices"]),
     ]
 
@@ -78,7 +79,8 @@ def key_reference() -> str:
     sections = []
     for section in SECTIONS:
         names = [name for name in SETTINGS if name.startswith(f"{section}.") and name not in REGISTERED]
-        sections.append(f"### {section}\n\n{_table(['Key', 'Default', 'Meaning'], map(_key_row, names))}")
+        table = _table(["Key", "Default", "On change", "Meaning"], map(_key_row, names))
+        sections.append(f"### {section}\n\n{table}")
     return "\n".join(sections)
 
 
