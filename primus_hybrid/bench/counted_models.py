@@ -62,7 +62,7 @@ def _even_load(counts: Tensor, config: Config, tokens: int) -> Tensor:
     if counts.is_floating_point() or counts.numel() != config.model.num_experts:
         raise UserError(f"This model reads a tensor of {list(counts.shape)} from the GPU, so it cannot be counted.")
     each, rest = divmod(tokens * config.model.moe_router_topk, counts.numel())
-    return (each + (torch.arange(counts.numel()) < rest)).to(counts.dtype).view(counts.shape)
+    return torch.where(torch.arange(counts.numel()) < rest, each + 1, each).to(counts.dtype).view(counts.shape)
 
 
 def _to_host(tensor: Any, **_: Any) -> Any:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_scaled_mm_v2": 0, "_grouped_mm": 0, "_scaled_grouped_mm": 0}
-PRODUCTS |= {"addmm": 1, "baddbmm": 1}
+GEMMS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "_scaled_mm_v2": 0, "_grouped_mm": 0, "_scaled_grouped_mm": 0}
+GEMMS |= {"addmm": 1, "baddbmm": 1}
 """Where each has its left factor. The right one follows it."""
 NO_LAUNCH = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "resize", "set"}
 FIRST_IS_NOT_READ = {
@@ -53,7 +53,7 @@ def _on_device(values: Any) -> list[Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, Tensor) and value.is_meta]
 
 
-def _product_flops(name: str, left: Tensor, right: Tensor) -> int:
+def _gemm_flops(name: str, left: Tensor, right: Tensor) -> int:
     if "grouped" in name and left.dim() == 3 and right.dim() == 2:  # The groups share out the columns.
         return 2 * left.shape[1] * right.numel()
     return 2 * left.numel() * right.shape[-1]
@@ -111,14 +111,14 @@ class Counter(TorchDispatchMode):
         elif plain in LOOK_UPS:
             read = [*written, *read[1:]]
         moved = sum(map(own_bytes, read + written))
-        if plain in PRODUCTS:
-            return Launch(name, "products", moved, _product_flops(name, *args[PRODUCTS[plain] :][:2]))
+        if plain in GEMMS:
+            return Launch(name, "products", moved, _gemm_flops(name, *args[GEMMS[plain] :][:2]))
         if "attention" in name:
             backward = "backward" in name
-            q, _, v = args[backward:][:3]
+            q, _, v = args[1:4] if backward else args[:3]
             heads = q.shape[1 if name.startswith("_scaled_dot") else -2]
             flops = 2 * self._pairs * heads * (q.shape[-1] + v.shape[-1])
-            return Launch(name, "attention", moved, flops * (1 + backward))
+            return Launch(name, "attention", moved, 2 * flops if backward else flops)
         return Launch(name, "other", moved)
 
     @contextlib.contextmanager

@@ -88,7 +88,7 @@ def lines(report: dict[str, Any], by_kernel: bool) -> list[str]:
     table = [
         f"One micro-batch of {report['rows']} x {report['seq_length']:,} tokens in {report['documents']:,} documents, "
         f"{report['precision']}, on {report['target']}. These are counts, not times.",
-        *["The whole model is counted on one device, whatever the layout."] * report["layout_ignored"],
+        *(["The whole model is counted on one device, whatever the layout."] if report["layout_ignored"] else []),
         " " * 18 + "".join(f"{name:>10}{'':21}" for name in models).rstrip(),
         " " * 18 + titles * len(models),
         *(line(label, *(model["kinds"][kind] for model in models.values())) for kind, label in KINDS.items()),

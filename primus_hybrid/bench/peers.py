@@ -145,7 +145,7 @@ def measure(
         return None
     trainer = PeerTrainer(model.to(activation_type(config)), config, device)
     results: list[dict[str, Any]] = []
-    while rows and len(results) < 1 + search:
+    while rows and len(results) < (2 if search else 1):
         try:
             with _tuned_products(config, device) as tunings:
                 results.append(trainer.run(rows, accumulation, steps, warmup_steps, tunings))

@@ -1,16 +1,17 @@
-"""One case: the accuracy gate, the real trainer, and the peer."""
+"""One case: the accuracy gate, the real trainer, where its time went, and the peer."""
 
 import dataclasses
+import json
 import math
 import os
 import re
 import statistics
+from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from primus_hybrid.bench.matrix import Case
-from primus_hybrid.bench.process import Children, Failure, Simulated
-from primus_hybrid.bench.trace import busiest_kernels
-from primus_hybrid.bench.trial import trial
+from primus_hybrid.bench.process import Children, Failure, Simulated, trial
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile, visible_gpus
@@ -18,6 +19,32 @@ from primus_hybrid.planning.machine import check_back_ends, machine_budget, runs
 from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.simulation import is_simulated
+
+GPU_CATEGORIES = ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+def busiest_kernels(trace: Path, count: int = 25) -> list[dict[str, Any]]:
+    """The GPU's kernels by total time; without a GPU, torch's operators by the time outside those that they call."""
+    events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("ph") == "X"]
+    on_gpu = [event for event in events if event.get("cat") in GPU_CATEGORIES]
+    events = on_gpu or [event for event in events if event.get("cat") == "cpu_op"]
+    micros: dict[str, float] = dict.fromkeys((event["name"] for event in events), 0.0)
+    callers: list[dict[str, Any]] = []
+    for event in sorted(events, key=lambda event: (str(event["tid"]), event["ts"], -event["dur"])):
+        micros[event["name"]] += event["dur"]
+        if on_gpu:
+            continue
+        while callers and (callers[-1]["tid"] != event["tid"] or callers[-1]["ts"] + callers[-1]["dur"] <= event["ts"]):
+            callers.pop()
+        if callers:
+            micros[callers[-1]["name"]] -= event["dur"]
+        callers.append(event)
+    calls, total = Counter(event["name"] for event in events), sum(micros.values())
+    return [
+        {"name": name, "calls": calls[name], "ms": micros[name] / 1e3, "share": micros[name] / total}
+        for name in sorted(micros, key=micros.__getitem__, reverse=True)[:count]
+    ]
+
 
 Result = dict[str, Any]
 """`name` and `status` (ok, failed, skipped or simulated); then a `reason`, or else the figures."""
@@ -94,7 +121,8 @@ def _train_what_fits(case: Case, children: Children, profile: bool) -> Result:
             return _train(case, children, profile)
         except Failure as failure:
             too_large = re.search("[Oo]ut of memory|Lower micro_batch_size", str(failure))
-            if not (searching and too_large and (size := int(case.config().training.micro_batch_size) * 3 // 4)):
+            size = int(case.config().training.micro_batch_size) * 3 // 4 if searching and too_large else 0
+            if not size:
                 raise
             case = dataclasses.replace(case, settings=case.settings | {"micro_batch_size": size})
 

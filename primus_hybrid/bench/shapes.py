@@ -66,5 +66,6 @@ def describe_shape(shape: dict[str, Any]) -> str:
         sizes = f"{len(shape['split'])} experts, {sum(shape['split'])} tokens, {shape['inputs']}->{shape['outputs']}"
     else:
         sizes = "{rows}x{length}, {key_heads}x{key_dim} -> {heads}x{value_dim}".format(**shape)
-        sizes += f", {len(shape['split'])} documents" * (len(shape["split"]) > shape["rows"])
+        if len(shape["split"]) > shape["rows"]:
+            sizes += f", {len(shape['split'])} documents"
     return f"{shape['kernel']} {shape['dtype']} {sizes}{'' if shape['backward'] else ', forward only'}"

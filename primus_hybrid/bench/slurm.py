@@ -15,7 +15,9 @@ def job_script(case: Case, matrix: Path, result: Path, profile: bool) -> str:
     gpus = [f"gpus-per-node={case.devices}"] if case.config().hardware.profile != "cpu" else []
     # The extra minutes let `bench` record that a case ran out of time.
     options = [f"job-name={result.stem}", f"nodes={case.nodes}", *gpus, f"time={case.minutes + 5}", "output=%x-%j.log"]
-    return batch_script(command + ["--profile"] * profile, [f"--{option}" for option in options])
+    if profile:
+        command.append("--profile")
+    return batch_script(command, [f"--{option}" for option in options])
 
 
 def write_jobs(cases: list[Case], matrix: Path, folder: Path, profile: bool) -> list[Path]:

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from primus_hybrid.bench import results, suite
-from primus_hybrid.bench.process import Children, Failure, Refused
-from primus_hybrid.bench.trial import trial
+from primus_hybrid.bench.process import Children, Failure, Refused, trial
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.overrides import split_overrides
@@ -79,7 +78,7 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
         samples = {} if "eval_iters" in _keys(_words(name)) else {"eval_samples": first.training.eval_samples}
         words = _over(words, OWN | samples | {"eval_interval": interval})
         config = dry_run(read_layers(experiment, words), nproc)
-        for key in (*SAME_MEASURE, *["data.train_data_path"] * (not first.data.valid_data_path)):
+        for key in SAME_MEASURE if first.data.valid_data_path else (*SAME_MEASURE, "data.train_data_path"):
             if config[key] != first[key]:
                 raise UserError(
                     f"`{name}` has another {key.partition('.')[2]} than `{names[0]}`, so their validation losses "
@@ -132,9 +131,8 @@ def summarise(runs: Sequence[dict[str, Any]], names: Sequence[str]) -> list[dict
 
     summaries = []
     for name in names:
-        pairs = [
-            (own, first) for seed in targets if (own := arrival(name, seed)) and (first := arrival(names[0], seed))
-        ]
+        arrivals = [(arrival(name, seed), arrival(names[0], seed)) for seed in targets]
+        pairs = [(own, first) for own, first in arrivals if own and first]
         counted = pairs if len(pairs) == len(targets) else []
         summaries.append(
             {
@@ -179,7 +177,8 @@ def compare(
     report["commands"] = {variant.name: variant.words for variant in variants}
     for seed in seeds:
         for variant in variants:
-            report["runs"].append(run := _train(variant, seed, nproc, children))
+            run = _train(variant, seed, nproc, children)
+            report["runs"].append(run)
             report["variants"] = summarise(report["runs"], names)
             results.save(report, out)
             ending = f"val_loss {run['curve'][-1]['val_loss']:.4f}" if "curve" in run else f"FAILED: {run['reason']}"

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from primus_hybrid.bench.process import Children, Failure
-from primus_hybrid.bench.trial import trial
+from primus_hybrid.bench.process import Children, Failure, trial
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.config.schema import CheckpointConfig, LoggingConfig
 from primus_hybrid.errors import RunError, UserError
@@ -47,7 +46,8 @@ def run_trial(config: Config, ranks: int, size: int, steps: int) -> Trial:
         config, checkpoint=CheckpointConfig(save_checkpoints=False), logging=LoggingConfig(tensorboard=False)
     )
     with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "trial.yaml").write_text(config_yaml(quiet), encoding="utf-8")
+        path = Path(folder) / "trial.yaml"
+        path.write_text(config_yaml(quiet), encoding="utf-8")
         try:
             with trial(Children(Path(folder)), ["--config", str(path), *words], ranks) as run:
                 records = list(run.metrics_file.read())

@@ -65,7 +65,8 @@ class Checkpoint:
     @property
     def history(self) -> list[str]:
         """The same up to this step."""
-        tokens = f"{self.config.tokens_after(self.step):,} {'synthetic ' * bool(self.config.data.mock_data)}tokens"
+        unit = "synthetic tokens" if self.config.data.mock_data else "tokens"
+        tokens = f"{self.config.tokens_after(self.step):,} {unit}"
         own = "It was then trained on" if self.origins else "It was pretrained from random weights on"
         training = self.config.training
         taught = ""
@@ -130,7 +131,8 @@ class Checkpoint:
     def _values(self, kind: str, runs: list[Stored], first: int, count: int) -> Tensor:
         parts = []
         for run in runs:
-            if (start := max(first, run.start)) < (stop := min(first + count, run.stop)):
+            start, stop = max(first, run.start), min(first + count, run.stop)
+            if start < stop:
                 # Closing the file each time keeps the pages that were read out of this process's memory.
                 with safe_open(self.folder / run.file, "pt") as file:
                     parts.append(file.get_slice(f"{kind}/{run.tensor}")[start - run.start : stop - run.start])

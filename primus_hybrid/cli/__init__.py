@@ -74,7 +74,11 @@ def _from_primus_form(words: list[str]) -> list[str]:
         for name, equals, value in (entry.partition("=") for entry in options.env):
             if name and equals:
                 os.environ[name] = passed_on(name, value)
-        words = words[words.index("--") + 1 :] + ["--nproc=1"] * options.single + ["--dry-run"] * options.dry_run
+        words = words[words.index("--") + 1 :]
+        if options.single:
+            words.append("--nproc=1")
+        if options.dry_run:
+            words.append("--dry-run")
     if words[:1] == ["container"] or words[:2] == ["train", "posttrain"]:
         raise UserError(
             "Only pretraining is offered, in place: run `primus-cli train --config FILE` in your container."

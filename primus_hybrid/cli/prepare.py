@@ -51,10 +51,12 @@ def run(args: argparse.Namespace) -> None:
             skip_bad_records=args.skip_bad_records,
             train_on_held_out=args.train_on_held_out,
         )
-        written = f"{(out := as_prefix(args.out))}.bin and .idx"
+        out = as_prefix(args.out)
+        written = f"{out}.bin and .idx"
     for note in summary["notes"]:
         print(f"note: {note}", file=sys.stderr if args.json else sys.stdout)
-    if logs := [log for name in summary.get("prefixes", [out]) if (log := Path(f"{name}{SKIPPED_SUFFIX}")).exists()]:
+    possible = [Path(f"{name}{SKIPPED_SUFFIX}") for name in summary.get("prefixes", [out])]
+    if logs := [log for log in possible if log.exists()]:
         with logs[0].open(encoding="utf-8") as file:
             print(
                 f"warning: Bad records that were skipped: {summary['skipped_records']:,}. The first is "
@@ -64,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(summary))
         return
-    blank = f"; blank documents left out: {summary['blank_records']:,}" * bool(summary["blank_records"])
+    blank = f"; blank documents left out: {summary['blank_records']:,}" if summary["blank_records"] else ""
     chat = (
         f"Conversations: {summary['conversations']:,}; tokens with loss in them: {summary['reply_tokens']:,}; tokens "
         f"in the longest: {summary['longest_conversation']:,}.\n"

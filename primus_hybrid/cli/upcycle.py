@@ -12,9 +12,9 @@ from typing import Any
 
 from primus_hybrid.cli.options import positive
 from primus_hybrid.config.values import setting_value
-from primus_hybrid.upcycle import Request, make_hybrid
+from primus_hybrid.upcycle import UpcycleOptions, make_hybrid
 from primus_hybrid.upcycle.design import ATTENTION, MIXERS
-from primus_hybrid.upcycle.stages import Budget
+from primus_hybrid.upcycle.stages import TokenBudget
 
 
 def _layers(text: str) -> list[int]:
@@ -29,7 +29,7 @@ def _shares(text: str) -> list[float]:
 
 
 def _add_design(parser: argparse.ArgumentParser) -> None:
-    """The source, the data and an argument for each field of a `Request`."""
+    """The source, the data and an argument for each field of a `UpcycleOptions`."""
     add = parser.add_argument
     add("source", metavar="SOURCE", help="RUN, RUN@STEP, a model's folder, or its Hugging Face name")
     add("--data", required=True, metavar="FILE", help="text, in any form that `train` reads")
@@ -48,7 +48,7 @@ def _add_design(parser: argparse.ArgumentParser) -> None:
     add("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
     add("--trust-shards", action="store_true", help="read shards whose tokens look damaged, or made for another model")
     add("--train-on-held-out", action="store_true", help="learn from text that is held out, or named as such")
-    parser.set_defaults(**dataclasses.asdict(Request()))
+    parser.set_defaults(**dataclasses.asdict(UpcycleOptions()))
 
 
 def add_upcycle_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,11 +61,11 @@ def add_upcycle_arguments(parser: argparse.ArgumentParser) -> None:
     add("--distill-tokens", type=int, metavar="N", help="tokens of distillation, or 0; default: %(default)s")
     add("--distill-length", type=positive, metavar="N", help="tokens a sample of that; default: %(default)s")
     add("--nproc", type=positive, default=1, help="devices, each with one sample a step; default: %(default)s")
-    parser.set_defaults(**dataclasses.asdict(Budget()))
+    parser.set_defaults(**dataclasses.asdict(TokenBudget()))
 
 
 def _design_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {field.name: getattr(args, field.name) for field in dataclasses.fields(Request)}
+    return {field.name: getattr(args, field.name) for field in dataclasses.fields(UpcycleOptions)}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

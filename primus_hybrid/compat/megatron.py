@@ -24,9 +24,8 @@ def allow_mtp_without_transformer_engine() -> None:
 
 def allow_engine_prereleases() -> None:
     """Megatron looks for Transformer Engine's autocast depth by version, and takes AMD's 2.15.0.dev0 for a 2.14."""
-    if transformer_engine.HAVE_TE and hasattr(
-        manager := transformer_engine.FP8GlobalStateManager, "quantization_state"
-    ):
+    manager: Any = transformer_engine.FP8GlobalStateManager if transformer_engine.HAVE_TE else None
+    if hasattr(manager, "quantization_state"):
         transformer_engine._te_autocast_depth = lambda: manager.quantization_state.autocast_depth
 
 

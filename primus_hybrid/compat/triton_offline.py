@@ -14,7 +14,7 @@ import torch
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     backend: str
     arch: str | int
     warp_size: int
@@ -22,9 +22,9 @@ class Target:
 
 
 TARGETS = {
-    "gfx942": Target("hip", "gfx942", 64, 65536),
-    "gfx950": Target("hip", "gfx950", 64, 163840),
-    "sm90": Target("cuda", 90, 32, 232448),
+    "gfx942": GpuTarget("hip", "gfx942", 64, 65536),
+    "gfx950": GpuTarget("hip", "gfx950", 64, 163840),
+    "sm90": GpuTarget("cuda", 90, 32, 232448),
 }
 
 
@@ -46,7 +46,7 @@ def _skip_autotuning() -> None:
     os.environ["PRIMUS_AUTOTUNE"] = "1" if LAUNCHES_EVERY_CANDIDATE else "0"
 
 
-def pose_as(target: Target) -> None:
+def pose_as(target: GpuTarget) -> None:
     """Imports FLA as it would be on `target`, since it picks kernels and block sizes by vendor."""
     import triton
     from triton.backends.compiler import GPUTarget
@@ -75,7 +75,7 @@ def interpret() -> None:
     _skip_autotuning()
 
 
-def compile_only(target: Target) -> list[Any]:
+def compile_only(target: GpuTarget) -> list[Any]:
     """Makes each launch compile its kernel for `target` and run nothing. The returned list collects the binaries."""
     from triton.runtime.jit import JITFunction
 

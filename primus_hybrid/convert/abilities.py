@@ -6,9 +6,50 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.options import LIMITS, MULTIPLIERS, PLAIN, options_in_effect, windows
+from primus_hybrid.shapes import ModelShape
 from primus_hybrid.shapes.attention import AttentionShape
+from primus_hybrid.shapes.feed_forward import MoEShape
+
+MULTIPLIERS = ("embedding_multiplier", "residual_multiplier", "logits_scaling", "attention_multiplier")
+LIMITS = ("moe_swiglu_limits", "moe_shared_swiglu_limits")
+BY_LAYER = {"attention_windows": "*"} | dict.fromkeys(LIMITS, "E")
+"""Lists with one value for all layers of a symbol, or one for each. 0 is off."""
+_NAMES = (
+    *(*MULTIPLIERS, *BY_LAYER, "squared_relu", "linear_allow_neg_eigval", "linear_layernorm_epsilon"),
+    *("add_qkv_bias", "qk_layernorm", "qk_layernorm_across_heads", "attention_output_gate", "rotary_percent"),
+    *("post_norm_attention_blocks", "moe_shared_expert_gate", "moe_latent_size", "moe_router_score_function"),
+    *("moe_router_pre_softmax", "moe_router_topk_scaling_factor"),
+)
+PLAIN: dict[str, Any] = {name: getattr(ModelConfig(), name) for name in _NAMES}
+"""A target holds each of these at this value only, unless it says otherwise."""
+
+
+def options_in_effect(model: ModelConfig, symbols: str) -> dict[str, Any]:
+    """Those that these layers read. A value that computes what the plain one does is given as the plain one."""
+    layers = ModelShape.from_model(model).all_layers[: len(symbols)]
+    is_plain = {name: not any(getattr(model, name)) for name in LIMITS} | {
+        "attention_windows": not any(layer.window for layer in layers if isinstance(layer, AttentionShape)),
+        "linear_layernorm_epsilon": model.linear_layernorm_epsilon == model.layernorm_epsilon,
+        "rotary_percent": model.rope_type == "none",
+    }
+    unused = unused_options(symbols)
+    return {name: PLAIN[name] if is_plain.get(name) else getattr(model, name) for name in PLAIN if name not in unused}
+
+
+def windows(model: ModelConfig) -> list[int]:
+    """For each `*` of the trunk, the tokens that a query sees, or 0 for all."""
+    return [layer.window for layer in ModelShape.from_model(model).layers if isinstance(layer, AttentionShape)]
+
+
+def swiglu_limits(model: ModelConfig, symbols: str) -> tuple[list[float], list[float]]:
+    """The limits of the routed and of the shared experts, one for each sublayer that is among `symbols`."""
+    layers = zip(model.pattern.symbols, ModelShape.from_model(model).all_layers, strict=True)
+    moe = [layer if isinstance(layer, MoEShape) else None for symbol, layer in layers if symbol in symbols]
+    routed = [float(layer.limit or 0) if layer else 0.0 for layer in moe]
+    return routed, [float(layer.shared.limit or 0) if layer and layer.shared else 0.0 for layer in moe]
+
 
 FEED_FORWARD = frozenset("-E")
 OLMO_LINEAR_EPSILON = 1e-5
@@ -71,7 +112,9 @@ def paired_slots(trunk: str, feed_forward: str = "-") -> list[Slot]:
 def _kda_obstacles(model: ModelConfig) -> list[str]:
     trunk = model.pattern.trunk
     obstacles = []
-    features = _beyond_kimi(model) + ["a query rank"] * ("+" in trunk and model.q_lora_rank is not None)
+    features = _beyond_kimi(model)
+    if "+" in trunk and model.q_lora_rank is not None:
+        features.append("a query rank")
     if features and not model.kda_safe_gate:
         obstacles.append(
             f"llama.cpp runs KDA with {' and '.join(features)} only under the bounded decay: set kda_safe_gate=true."

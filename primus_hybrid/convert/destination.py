@@ -94,7 +94,8 @@ def drafting(out: Path, kind: str, overwrite: bool) -> Iterator[Path]:
     destination = out.resolve()
     try:
         with scratch_beside(destination) as scratch:
-            yield (result := Path(scratch, "result"))
+            result = Path(scratch, "result")
+            yield result
             if result.is_dir():
                 _mark(result, kind)
             flush_all(result)

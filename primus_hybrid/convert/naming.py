@@ -87,7 +87,8 @@ class Naming:
         block = -1
         for stack, symbols, layers in stacks:
             for index, (symbol, layer) in enumerate(zip(symbols, layers, strict=True)):
-                block += not (self.paired and symbol in FEED_FORWARD)
+                if not (self.paired and symbol in FEED_FORWARD):
+                    block += 1
                 table = self.layers.get(symbols[index - 1 : index + 1]) or self.layers[symbol]
                 yield self.block_prefix.format(block), f"{stack}layers.{index}.", table(layer)
             if stack:

@@ -6,8 +6,15 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from primus_hybrid.convert.abilities import FEED_FORWARD, HF_TARGETS, Slot, paired_slots
-from primus_hybrid.convert.options import BY_LAYER, PLAIN, options_in_effect
+from primus_hybrid.convert.abilities import (
+    BY_LAYER,
+    FEED_FORWARD,
+    HF_TARGETS,
+    PLAIN,
+    Slot,
+    options_in_effect,
+    paired_slots,
+)
 from primus_hybrid.convert.rope import yarn_magnitude
 from primus_hybrid.convert.weights import Read, Weights
 

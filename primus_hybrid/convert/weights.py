@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.abilities import Slot
-from primus_hybrid.convert.options import BY_LAYER
+from primus_hybrid.convert.abilities import BY_LAYER, Slot
 from primus_hybrid.shapes import ModelShape
 
 Read = Callable[[str], Tensor]

@@ -94,7 +94,7 @@ def parse_blend(words: Sequence[str]) -> list[Source]:
     """`[WEIGHT] [NAME=]PATH ...`. Paths that follow each other under one name are one source."""
     if not words:
         raise UserError("No data path was given.")
-    shown = " ".join(words[:12]) + " ..." * (len(words) > 12)
+    shown = " ".join([*words[:12], "..."] if len(words) > 12 else words)
     unclear = UserError(f"Cannot read the blend {shown}. Give paths alone, or a weight before every source.")
     weighted = any(_as_weight(word) is not None and not Path(word).exists() for word in words)
     found: list[tuple[str | None, list[str], Fraction | None]] = []
@@ -111,7 +111,8 @@ def parse_blend(words: Sequence[str]) -> list[Source]:
             weight = None
     if weight is not None:
         raise unclear
-    if weighted and (min(weights := [weight or 0 for *_, weight in found]) < 0 or max(weights) == 0):
+    weights = [weight or 0 for *_, weight in found]
+    if weighted and (min(weights) < 0 or max(weights) == 0):
         raise UserError(f"The blend {shown} needs weights of zero or more, and one above zero.")
     return _with_distinct_names(
         [Source(name or short_name(paths[0]), tuple(paths), weight, bool(name)) for name, paths, weight in found]
@@ -124,7 +125,8 @@ def _spelt_out(entry: dict, taken: set[str], where: str) -> list[Any]:
     paths = entry["path"] if isinstance(entry.get("path"), list) else [entry.get("path")]
     if not paths or not all(isinstance(path, str | int | os.PathLike) and str(path) for path in paths):
         raise UserError(f"{where}: a source needs a path, which is a file, a folder, a glob or a list of those.")
-    name = str(entry.get("name", own := short_name(str(paths[0]))))
+    own = short_name(str(paths[0]))
+    name = str(entry.get("name", own))
     if "name" not in entry and own in taken:
         name = f"{own}-{len(taken) + 1}"
     if not re.fullmatch(_NAME, name) or name in taken:

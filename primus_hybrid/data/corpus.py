@@ -30,7 +30,7 @@ MAX_UNDIVIDED_BYTES = 2 * 2**20
 PIECE_CHARS = 2**16
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A document, or a part of a long text file, which is read in parts to keep memory flat."""
 
     text: str
@@ -38,7 +38,7 @@ class Piece(NamedTuple):
     conversation: replies.Rendered | None = None
 
 
-class Stretch(NamedTuple):
+class FileRange(NamedTuple):
     """The records of a file that begin within these bytes. The rows of a table count as evenly spread over it."""
 
     path: Path
@@ -46,7 +46,7 @@ class Stretch(NamedTuple):
     stop: int
 
     @classmethod
-    def whole(cls, path: Path) -> "Stretch":
+    def whole(cls, path: Path) -> "FileRange":
         return cls(path, 0, path.stat().st_size)
 
 
@@ -74,7 +74,7 @@ def find_files(inputs: Sequence[str | Path]) -> list[Path]:
 def read_texts(inputs: Sequence[str | Path], text_field: str | None = None) -> Iterator[str]:
     """The documents of these files, folders or globs. A long text file comes in parts."""
     for path in find_files(inputs):
-        for piece in Reader(Stretch.whole(path), text_field, lambda _: None).pieces():
+        for piece in CorpusReader(FileRange.whole(path), text_field, lambda _: None).pieces():
             yield piece.text
 
 
@@ -85,14 +85,14 @@ def _cut_in(line: str, force: bool) -> int:
     return len(line.rstrip()) - 1 if force and line.strip() else 0
 
 
-def in_pieces(piece: Piece) -> Iterator[Piece]:
+def in_pieces(piece: TextPiece) -> Iterator[TextPiece]:
     """A record or a line that would be too much for the tokenizer at once, in parts."""
     text, start = piece.text, 0
     if not piece.conversation and len(text) > MAX_UNDIVIDED_BYTES // 4:
         while len(text) - start > 2 * PIECE_CHARS:
             stop = start + PIECE_CHARS
             stop += _cut_in(text[stop : stop + PIECE_CHARS], force=False)
-            yield Piece(text[start:stop], ends_document=False)
+            yield TextPiece(text[start:stop], ends_document=False)
             start = stop
     yield piece._replace(text=text[start:])
 
@@ -132,10 +132,10 @@ class _Limited(io.RawIOBase):
         return count
 
 
-class Reader:
+class CorpusReader:
     def __init__(
         self,
-        stretch: Stretch,
+        stretch: FileRange,
         text_field: str | None,
         advance: Callable[[int], object],
         skip: Callable[[str], object] | None = None,
@@ -149,19 +149,20 @@ class Reader:
         self.fields_left_out, self._template = Counter[str](), template
         self._first_fault, self._first_byte = "", 0
 
-    def pieces(self) -> Iterator[Piece]:
+    def pieces(self) -> Iterator[TextPiece]:
         from backports.zstd import ZstdError
 
         read = {"text": self._text, "jsonl": self._json, "csv": self._csv}.get(str(file_format(self.path)), self._rows)
         try:
             for piece in read():
-                self.documents += piece.ends_document
+                if piece.ends_document:
+                    self.documents += 1
                 yield piece
         except (OSError, EOFError, pa.ArrowException, zlib.error, lzma.LZMAError, ZstdError) as error:
             raise UserError(
                 f"Cannot read {self.path}: {error}. If it is damaged or cut short, copy it again."
             ) from error
-        if self.skipped > 1 and not self.documents and self.stretch == Stretch.whole(self.path):
+        if self.skipped > 1 and not self.documents and self.stretch == FileRange.whole(self.path):
             raise UserError(f"{self._first_fault} No record of that file is good, so it is not skipped.")
 
     def _bad(self, place: str, cause: BadRecord | _Unskippable) -> None:
@@ -208,7 +209,7 @@ class Reader:
                     while line and not line.endswith("\n"):
                         line = text.readline(2**20)
 
-    def _text(self) -> Iterator[Piece]:
+    def _text(self) -> Iterator[TextPiece]:
         """A text file is one document, less the blank lines at its two ends."""
 
         def plain(line: str) -> str:
@@ -222,15 +223,16 @@ class Reader:
             if not lines and line.isspace():
                 continue
             if size >= PIECE_CHARS and (cut := _cut_in(line, force=size >= 16 * PIECE_CHARS)):
-                yield Piece("".join(lines) + line[:cut], ends_document=False)
+                yield TextPiece("".join(lines) + line[:cut], ends_document=False)
                 lines, size, line = [], 0, line[cut:]
             lines.append(line)
             size += len(line)
         while lines and lines[-1].isspace():
             lines.pop()
-        self.blank += not lines
         if lines:
-            yield Piece("".join(lines).removesuffix("\n"))
+            yield TextPiece("".join(lines).removesuffix("\n"))
+        else:
+            self.blank += 1
 
     def _no_field(self, fields: list[str]) -> str:
         return (
@@ -239,14 +241,14 @@ class Reader:
             "conversations, or a pair such as prompt and completion"
         )
 
-    def _conversation(self, record: dict, form: tuple[str, ...]) -> list[Piece]:
+    def _conversation(self, record: dict, form: tuple[str, ...]) -> list[TextPiece]:
         try:
             rendered = replies.render(read_conversation(record, form), self._template())
         except UserError as error:
             raise _Unskippable(error) from None
         if any(len(document.text.encode(errors="replace")) > MAX_UNDIVIDED_BYTES for document in rendered):
             raise BadRecord(f"the conversation is longer than the limit of {MAX_UNDIVIDED_BYTES:,} bytes. Split it")
-        pieces = [Piece(_checked(document.text), conversation=document) for document in rendered]
+        pieces = [TextPiece(_checked(document.text), conversation=document) for document in rendered]
         self.fields_left_out.update({name for document in rendered for name in document.left_out})
         return pieces
 
@@ -260,7 +262,7 @@ class Reader:
             return self.field != TEXT_FIELD and holds_messages(record, self.field)
         return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
 
-    def _document(self, record: object) -> list[Piece]:
+    def _document(self, record: object) -> list[TextPiece]:
         """Nothing for a blank one."""
         if not isinstance(record, dict):
             raise BadRecord(f'not a JSON object. Each record must look like {{"{self.field}": "..."}}')
@@ -280,16 +282,17 @@ class Reader:
             )
         if self.field not in record:
             raise BadRecord(self._no_field(list(record)))
-        self.beside_text += bool(form)
+        if form:
+            self.beside_text += 1
         if not isinstance(value, str):
             found = "null" if value is None else type(value).__name__
             raise BadRecord(f"field '{self.field}' holds {found}, not text. Mend or remove that record")
         if _checked(value) and not value.isspace():
-            return [Piece(value)]
+            return [TextPiece(value)]
         self.blank += 1
         return []
 
-    def _json_line(self, line: str) -> list[Piece]:
+    def _json_line(self, line: str) -> list[TextPiece]:
         if line.isspace():
             return []
         try:
@@ -300,7 +303,7 @@ class Reader:
             raise BadRecord(f"not valid JSON ({cause}). Put one JSON object on each line") from None
         return self._document(record)
 
-    def _numbered(self, records: Iterator[object]) -> Iterator[Piece]:
+    def _numbered(self, records: Iterator[object]) -> Iterator[TextPiece]:
         number = 0
         try:
             for number, record in enumerate(records, start=1):
@@ -313,7 +316,7 @@ class Reader:
         except BrokenFile as cause:
             raise UserError(f"{self.path}, record {number + 1}: {cause}.") from None
 
-    def _json(self) -> Iterator[Piece]:
+    def _json(self) -> Iterator[TextPiece]:
         prefix = _json_prefix(self.path)
         if prefix is None:
             yield from (piece for pieces in self._lines(self._json_line) for piece in pieces)
@@ -321,7 +324,7 @@ class Reader:
         with self._opened() as text:
             yield from self._numbered(json_values(text, prefix, MAX_DOCUMENT_CHARS))
 
-    def _csv(self) -> Iterator[Piece]:
+    def _csv(self) -> Iterator[TextPiece]:
         with self._opened() as text:
             yield from self._numbered(csv_records(text, (self.field, *FIELDS), self._suffice, MAX_DOCUMENT_CHARS))
 
@@ -333,7 +336,7 @@ class Reader:
         own = range(*(rows * byte // self.path.stat().st_size for byte in self.stretch[1:]))
         return schema.names if may_converse else [self.field], own
 
-    def _rows(self) -> Iterator[Piece]:
+    def _rows(self) -> Iterator[TextPiece]:
         batches = tables.parquet_batches if file_format(self.path) == "parquet" else tables.arrow_batches
         for first, own, batch in batches(str(self.path), self._choose):
             rows = range(max(first, own.start), min(first + len(batch), own.stop))

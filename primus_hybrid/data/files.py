@@ -98,7 +98,8 @@ class _Sorter:
         for ending in COMPANIONS:
             if file.endswith(ending) and (os.path.exists(f"{file.removesuffix(ending)}.idx") or _is_part(file)):
                 return None
-        if _METADATA.fullmatch(name := os.path.basename(file)) or name.endswith(COMPANIONS):
+        name = os.path.basename(file)
+        if _METADATA.fullmatch(name) or name.endswith(COMPANIONS):
             return Entry(Path(file), _DESCRIBES)
         kind = file_format(name) or _UNKNOWN
         return Entry(Path(file), _DESCRIBES if kind in ("text", _UNKNOWN) and _ABOUT.fullmatch(name) else kind)
@@ -226,7 +227,7 @@ class _Sorter:
     def checked(self) -> list[Entry]:
         if not self.entries:
             seen = [path for paths in self.listing.left_out.values() for path in paths]
-            found = f" It holds {some(seen, 3)}." * bool(seen)
+            found = f" It holds {some(seen, 3)}." if seen else ""
             raise UserError(f"{self.name} holds no corpus files.{found} Known endings: {KNOWN_ENDINGS}.")
         if self.unread and self._is_mostly_unread():
             largest = max(self.unread, key=lambda entry: _bytes([entry]))
@@ -256,9 +257,8 @@ def _is_part(sidecar: str) -> bool:
 def _files_of(entry: Entry) -> list[Path]:
     if entry.kind != INDEXED:
         return [entry.path]
-    return [
-        path for ending in (".bin", ".idx") if (path := with_suffix(entry.path, ending)).is_symlink() or path.exists()
-    ]
+    paths = [with_suffix(entry.path, ending) for ending in (".bin", ".idx")]
+    return [path for path in paths if path.is_symlink() or path.exists()]
 
 
 def _bytes(entries: list[Entry]) -> int:
@@ -279,7 +279,7 @@ def named_entry(name: str, purpose: Purpose) -> Entry | None:
         return None
     if not path.exists():
         cause = "no file matches it" if glob.has_magic(name) else "it is not a file or a folder"
-        prefixed = f", and there is no {name}.bin" * (purpose != "prepare" and not glob.has_magic(name))
+        prefixed = f", and there is no {name}.bin" if purpose != "prepare" and not glob.has_magic(name) else ""
         raise UserError(f"No data at {name}: {cause}{prefixed}.")
     if kind := file_format(path.name):
         return Entry(path, kind)

@@ -26,7 +26,8 @@ def compression(name: str) -> str | None:
     from fsspec.utils import infer_compression
 
     # A zip may hold several files, of which fsspec would read the first.
-    return None if (found := infer_compression(name)) == "zip" else found
+    found = infer_compression(name)
+    return None if found == "zip" else found
 
 
 def without_ending(name: str) -> str:
@@ -34,7 +35,8 @@ def without_ending(name: str) -> str:
 
 
 def file_format(name: str | os.PathLike) -> str | None:
-    stem, ending = os.path.splitext(name := os.fspath(name).lower())
+    name = os.fspath(name).lower()
+    stem, ending = os.path.splitext(name)
     return FORMATS.get(os.path.splitext(stem)[1] if compression(name) else ending)
 
 

@@ -1,4 +1,4 @@
-"""What has been worked out about files, remembered for as long as their paths, sizes and times stay the same."""
+"""What has been worked out about files, cached for as long as their paths, sizes and times stay the same."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ READERS = 8
 """On a network file system, most of a small read is waiting."""
 MOST_ENTRIES = 100_000
 SETTLED_NS = 10**9
-"""A file that is younger might change again within one tick of its clock, so nothing is remembered about it."""
+"""A file that is younger might change again within one tick of its clock, so nothing is cached about it."""
 
 Stamp = tuple[int, int, int] | None
 
@@ -60,7 +60,7 @@ def _read(file: Path) -> dict[str, Any]:
         return {}
 
 
-def remembered(
+def cached(
     cache: Path, questions: Sequence[tuple[str, list[Stamp], object]], answer: Callable[[int], Any]
 ) -> list[Any]:
     """Each question is a path, the stamps of its files, and all else that the answer depends on.

@@ -16,7 +16,7 @@ from pathlib import Path
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
 from primus_hybrid.data.files import list_files, real_path
 from primus_hybrid.data.indexed import IndexedReader, read_sidecar
-from primus_hybrid.data.memo import remembered
+from primus_hybrid.data.memo import cached
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.sources import OpenSource, Sources
@@ -114,13 +114,13 @@ def _sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSource]) -
     return sorted(set(shared))
 
 
-def _remembered_sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSource], cache: Path) -> list[str]:
+def _cached_sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSource], cache: Path) -> list[str]:
     """One rank of a node compares the documents for all."""
     shards = [shard for source in (*train, *valid) for shard in source.shards]
     stamps = [stamp for shard in shards for stamp in shard.stamps]
     names = [(str(source.stated), len(source.shards)) for source in valid]
     question = str(shards[0].prefix), stamps, [names, [shard.identity for shard in shards]]
-    return remembered(cache, [question], lambda _: _sources_in_both(train, valid))[0]
+    return cached(cache, [question], lambda _: _sources_in_both(train, valid))[0]
 
 
 def _cut_twice(train: Sequence[OpenSource]) -> list[str]:
@@ -138,7 +138,7 @@ def held_out_in_training(train: Sources, valid: Sources | None) -> list[Doubt]:
         finding = f"The text of {some(twice, 3)} is in the blend in two forms, so split may validate on trained text."
         return [Doubt(finding, "Give it once.", TRAIN_ON_HELD_OUT)] if twice else []
     both = sorted(train.real_paths.keys() & valid.real_paths.keys())
-    both = both or _remembered_sources_in_both(train.sources, valid.sources, train.cache)
+    both = both or _cached_sources_in_both(train.sources, valid.sources, train.cache)
     finding = f"Training reads the text of {some(both, 3)} too, so the validation loss is not that of unseen text."
     remedy = "Take it out of the training data, or hold a share out with split."
     return [Doubt(finding, remedy, TRAIN_ON_HELD_OUT)] if both else []

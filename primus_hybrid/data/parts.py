@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from primus_hybrid.data.chat.account import left_out, summed
 from primus_hybrid.data.chat.template import template_digest
-from primus_hybrid.data.corpus import Stretch, is_divisible
+from primus_hybrid.data.corpus import FileRange, is_divisible
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
 from primus_hybrid.data.paths import expanded
@@ -45,16 +45,16 @@ def _is_finished(prefix: Path, sidecar: dict | None) -> bool:
     return bool(sidecar and (not sidecar["documents"] or with_suffix(prefix, ".idx").exists()))
 
 
-def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> list[Stretch]:
+def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> list[FileRange]:
     """`ends` are where the files end. One that cannot be read from its middle goes to the part that it begins in."""
     stretches = []
     for at in range(bisect_right(ends, start), len(files)):
         if (begin := ends[at - 1] if at else 0) >= stop:
             break
         if ends[at] > begin and is_divisible(files[at]):
-            stretches.append(Stretch(files[at], max(start, begin) - begin, min(stop, ends[at]) - begin))
+            stretches.append(FileRange(files[at], max(start, begin) - begin, min(stop, ends[at]) - begin))
         elif begin >= start:
-            stretches.append(Stretch.whole(files[at]))
+            stretches.append(FileRange.whole(files[at]))
     return stretches
 
 
@@ -62,7 +62,8 @@ def _make_room(folder: Path, corpus: str, overwrite: bool) -> None:
     """The folder is to train as one source, so it may hold no shard of anything else."""
     shards = {path.with_suffix("") for path in folder.glob("*.idx")}
     shards |= {folder / path.name.removesuffix(SIDECAR_SUFFIX) for path in folder.glob(f"*{SIDECAR_SUFFIX}")}
-    others = {prefix: found for prefix in shards if (found := (read_sidecar(prefix) or {}).get("corpus")) != corpus}
+    corpora = {prefix: (read_sidecar(prefix) or {}).get("corpus") for prefix in shards}
+    others = {prefix: found for prefix, found in corpora.items() if found != corpus}
     if foreign := sorted(prefix for prefix, found in others.items() if not found):
         raise UserError(f"{folder} holds other data, such as {foreign[0].name}. Give --out a folder of its own.")
     if others and not overwrite:
@@ -137,7 +138,8 @@ def require_all_parts(sidecars: Iterable[tuple[Path, dict]]) -> None:
     for (folder, corpus, parts, jobs), numbers in found.items():
         unfinished = set()
         for number in set(range(parts)) - numbers:
-            other = read_sidecar(prefix := _prefix(folder, number, parts))
+            prefix = _prefix(folder, number, parts)
+            other = read_sidecar(prefix)
             if not (other and other.get("corpus") == corpus and _is_finished(prefix, other)):
                 unfinished.add(number * jobs // parts)
         if unfinished:

@@ -126,7 +126,8 @@ class History:
                     "NAME=PATH."
                 )
             else:
-                shares.append(replace(share, number=(number := number + 1), offset=0))
+                number += 1
+                shares.append(replace(share, number=number, offset=0))
         return replace(self, stages=[*self.stages, Stage(samples, shares)])
 
 

@@ -1,23 +1,28 @@
-"""Prepares a corpus as one shard in Megatron's indexed format."""
+"""Prepares a corpus as one shard in Megatron's indexed format: where the user says, or in the cache on first use."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from filelock import FileLock
+
+from primus_hybrid.data.blend import PYDOC
 from primus_hybrid.data.chat.account import left_out
-from primus_hybrid.data.corpus import Stretch
+from primus_hybrid.data.corpus import FileRange
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, refuse_unless_meant
-from primus_hybrid.data.files import Listing, list_files
+from primus_hybrid.data.files import Entry, Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
-from primus_hybrid.data.memo import file_digest
+from primus_hybrid.data.memo import cached, digest, file_digest, stamp
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
-from primus_hybrid.data.tokenizing import Reading, write_shard
+from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading, write_shard
 from primus_hybrid.errors import UserError
+from primus_hybrid.run.files import write_atomically
 from primus_hybrid.units import some
 
 _KEEP_OR_OVERWRITE = "Choose another --out, or add --overwrite."
@@ -64,10 +69,10 @@ def _contents(files: Sequence[Path], folder: Path) -> list[tuple[str, int, str]]
 
 def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str, int, str]]) -> None:
     """The same command replaces its tokens only while all their text is still read. A file may have grown."""
-    names, digests = {name for name, _, _ in contents}, {digest for _, _, digest in contents}
-    for name, size, digest in earlier.get("contents", []):
+    names, digests = {name for name, _, _ in contents}, {content for _, _, content in contents}
+    for name, size, content in earlier.get("contents", []):
         path = Path(os.path.normpath(prefix.parent / name))
-        if digest not in digests and not (name in names and file_digest(path, size)[:16] == digest):
+        if content not in digests and not (name in names and file_digest(path, size)[:16] == content):
             raise UserError(
                 f"{prefix}.bin holds the text of {path}, which is gone or has changed, so it may be the only copy. "
                 f"{_KEEP_OR_OVERWRITE}"
@@ -108,5 +113,42 @@ def prepare(
     facts["left_out"] = listing.left_out
     # Version 0.1.0 did not record its texts, so only the tokens themselves can show that none is lost.
     may_differ = not earlier or "contents" in earlier
-    sidecar = write_shard(prefix, list(map(Stretch.whole, files)), reading, facts, some(inputs), may_differ)
+    sidecar = write_shard(prefix, list(map(FileRange.whole, files)), reading, facts, some(inputs), may_differ)
     return sidecar | {"notes": tokenizer.notes + listing.notes() + notes + left_out(sidecar)}
+
+
+def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache: Path) -> Path:
+    """The prefix of these files in indexed form. Of many processes that ask at once, one does the work."""
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        files = [_pydoc_corpus(cache) if str(path) == PYDOC else path for path, _ in entries]
+        reading = replace(reading, text_field="text") if str(entries[0].path) == PYDOC else reading
+        questions = [(str(path), [stamp(path)], "sha256") for path in files]
+        digests = cached(cache, questions, lambda at: file_digest(files[at]))
+        contents, facts = [(kind, own) for (_, kind), own in zip(entries, digests, strict=True)], reading.facts
+        key = [facts["format_version"], contents, facts["tokenizer_fingerprint"], reading.text_field]
+        plain = cache / digest([*key, "skipping", RECORDS_VERSION] if reading.skip_bad_records else key)
+        # Whether the chat template matters shows only once the files have been read.
+        for prefix in (plain, cache / digest([plain.name, reading.chat_facts])):
+            with FileLock(with_suffix(prefix, ".lock")):
+                if not all(with_suffix(prefix, suffix).exists() for suffix in (".bin", ".idx")):
+                    write_shard(prefix, [FileRange.whole(path) for path in files], reading, {}, name)
+            if reading.has_the_template_of(read_sidecar(prefix) or {}):
+                break
+    except OSError as error:
+        raise UserError(
+            f"Cannot prepare {name} in {cache}: {error}. Check the permissions, or move the cache with XDG_CACHE_HOME."
+        ) from error
+    return prefix
+
+
+def _pydoc_corpus(folder: Path) -> Path:
+    """The English help text that ships with Python, one topic a document."""
+    from pydoc_data.topics import topics
+
+    texts = sorted(set(topics.values()))
+    path = folder / f"pydoc-{digest(texts)}.jsonl"
+    with FileLock(with_suffix(path, ".lock")):
+        if not path.exists():
+            write_atomically(path, "".join(json.dumps({"text": text}) + "\n" for text in texts))
+    return path

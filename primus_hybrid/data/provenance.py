@@ -1,11 +1,16 @@
-"""What prepared data says about its tokenizer."""
+"""Whether prepared data was made with the tokenizer in use.
 
-from collections.abc import Sequence
+Our shards record theirs. Those of Megatron's tools do not, so their ids are examined.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from primus_hybrid.data.chat.account import check_template
 from primus_hybrid.data.doubts import TRUST_SHARDS, Doubt
 from primus_hybrid.data.indexed import recorded_tokenizer
-from primus_hybrid.data.shards import Shard
+from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.errors import UserError
@@ -70,3 +75,76 @@ def missing_start(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[Doubt]:
     start = tokenizer.decode(tokenizer.start)
     finding = f"The documents of {some(lacking, 3)} do not begin with {start}, as this model's prompts do."
     return [Doubt(finding, "Prepare them again.", TRUST_SHARDS)]
+
+
+SHARDS_READ = 16
+"""So many are read of each group of shards whose documents end alike."""
+DOCUMENTS_READ = 32
+EXCERPT_TOKENS = 128
+FEWEST_DOCUMENTS = 4
+"""Fewer may end alike by chance."""
+FEWEST_PAIRS = 64
+MOST_UNNATURAL = 0.05
+"""The largest share of neighbouring ids that the tokenizer would not give for the text that they spell."""
+_ENDS_OF_TEXT = (".", "?", "。", "\n")
+
+
+def _excerpts(shard: Shard) -> Iterator[list[int]]:
+    """The beginnings of some documents, without their last tokens."""
+    reader = shard.open()
+    for document in spread(range(shard.documents), DOCUMENTS_READ):
+        start, stop = reader.document_start(document), reader.document_start(document + 1)
+        if stop - start > 1:
+            yield reader.tokens(start, min(stop - start - 1, EXCERPT_TOKENS)).tolist()
+
+
+def _is_foreign_end(token: int, excerpts: list[list[int]], tokenizer: Tokenizer) -> bool:
+    """Without an end token, documents may all end alike too: in a full stop, or in what they also hold elsewhere."""
+    if token == tokenizer.eod or tokenizer.is_added(token) or tokenizer.decode([token]).endswith(_ENDS_OF_TEXT):
+        return False
+    # Some tokenizers begin a document with the token that ends one.
+    return not any(token in excerpt[1:] for excerpt in excerpts)
+
+
+def _to_a_whole_character(excerpt: list[int], tokenizer: Tokenizer) -> list[int]:
+    """A character may take up to four tokens."""
+    shortened = (excerpt[: len(excerpt) - cut] for cut in range(4))
+    return next((ids for ids in shortened if not tokenizer.decode(ids).endswith("\ufffd")), excerpt)
+
+
+def unnatural_share(excerpts: list[list[int]], tokenizer: Tokenizer) -> float:
+    """A tokenizer's own ids come back when their text is encoded again. Another's spell words in pieces that merge."""
+    pairs = unnatural = 0
+    for excerpt in excerpts:
+        ids = _to_a_whole_character(excerpt, tokenizer)
+        natural = set(pairwise(tokenizer.encode(tokenizer.decode(ids))))
+        # The ends of an excerpt, and the neighbours of a special token, may come back otherwise.
+        own = [pair for pair in pairwise(ids[2:-2]) if not any(map(tokenizer.is_added, pair))]
+        pairs += len(own)
+        unnatural += sum(pair not in natural for pair in own)
+    return unnatural / pairs if pairs >= FEWEST_PAIRS else 0.0
+
+
+def _sign_of_another_tokenizer(shard: Shard, tokenizer: Tokenizer) -> str | None:
+    excerpts, token = list(_excerpts(shard)), shard.last_token
+    if token is not None and shard.documents >= FEWEST_DOCUMENTS and _is_foreign_end(token, excerpts, tokenizer):
+        return f"Its documents end in the id {token}, and the end token of {tokenizer.name} is {tokenizer.eod}"
+    merges_bytes = len(tokenizer.ordinary_ids) > 256
+    if merges_bytes and unnatural_share(excerpts, tokenizer) > MOST_UNNATURAL:
+        return f"{tokenizer.name} reads its ids as {tokenizer.decode(excerpts[0][:12])!r}"
+    return None
+
+
+def foreign_shards(shards: Sequence[Shard], tokenizer: Tokenizer) -> list[Doubt]:
+    """At most one doubt. Shards that `prepare` wrote are known by their record instead."""
+    by_ending: dict[int | None, list[Shard]] = defaultdict(list)
+    for shard in shards:
+        if not shard.sidecar:
+            by_ending[shard.last_token if shard.documents >= FEWEST_DOCUMENTS else None].append(shard)
+    for group in by_ending.values():
+        for shard in spread(group, SHARDS_READ):
+            if sign := _sign_of_another_tokenizer(shard, tokenizer):
+                finding = f"{shard.prefix}.bin seems to come from another tokenizer. {sign}."
+                remedy = f"Prepare its text with {tokenizer.name}, or give a new model the right tokenizer_model."
+                return [Doubt(finding, remedy, TRUST_SHARDS)]
+    return []

@@ -6,7 +6,7 @@ from fractions import Fraction
 import numpy as np
 
 from primus_hybrid.data.order import hash_integers
-from primus_hybrid.data.samples import Place, Rows, Samples
+from primus_hybrid.data.samples import Rows, SampleOrigin, Samples
 
 REPEATS = "generated repeats"
 SHORTEST, LONGEST = 32, 192
@@ -64,5 +64,6 @@ class WithRepeats(Samples):
         rng = np.random.default_rng(hash_integers(self._seed, REPEATS, index))
         return Rows.of_text(*repeat_sample(rng, self.seq_length + 1, self._ids, self._start))
 
-    def place(self, index: int) -> Place:
-        return Place(REPEATS, []) if (own := self._in_corpus(index)) is None else self.corpus.place(own)
+    def place(self, index: int) -> SampleOrigin:
+        own = self._in_corpus(index)
+        return SampleOrigin(REPEATS, []) if own is None else self.corpus.place(own)

@@ -13,17 +13,17 @@ import numpy as np
 from primus_hybrid.data.chat.packing import PADDING, TEXT, UNSCORED, Packing
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.order import hash_integers, interleave, permute
-from primus_hybrid.data.sources import Document, OpenSource
+from primus_hybrid.data.sources import DocumentLocation, OpenSource
 from primus_hybrid.data.stream import TokenStream
 from primus_hybrid.errors import UserError
 
 
 @dataclass(frozen=True)
-class Place:
+class SampleOrigin:
     """Where a sample comes from."""
 
     source: str
-    documents: list[Document]
+    documents: list[DocumentLocation]
     """Empty for synthetic tokens."""
     is_padded: bool = False
     """Whether padding follows the documents."""
@@ -97,8 +97,8 @@ class Samples(ABC):
         """The sample with the kinds of its tokens."""
         return Rows.of_text(*self.sample(index))
 
-    def place(self, index: int) -> Place:
-        return Place("synthetic tokens", [])
+    def place(self, index: int) -> SampleOrigin:
+        return SampleOrigin("synthetic tokens", [])
 
 
 class PackedSamples(Samples):
@@ -128,9 +128,9 @@ class PackedSamples(Samples):
         tokens, starts = zip(*(part for span in self._spans(index) for part in self.stream.read(*span)), strict=True)
         return np.concatenate(tokens), np.concatenate(starts)
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> SampleOrigin:
         touched = (found for span in self._spans(index) for found in self.stream.documents(*span))
-        return Place(str(self.source.stated), [self.source.document(*found) for found in touched])
+        return SampleOrigin(str(self.source.stated), [self.source.document(*found) for found in touched])
 
     def epochs(self, samples: int) -> float:
         return samples * self.seq_length / self.stream.num_tokens
@@ -168,10 +168,10 @@ class ConversationSamples(PackedSamples):
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         return self.row(index)[:2]
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> SampleOrigin:
         items = self._packing.items(self._packed(index))
         documents = [self.source.document(item.span, item.document + 1) for item in items]
-        return Place(str(self.source.stated), documents, sum(item.tokens for item in items) <= self.seq_length)
+        return SampleOrigin(str(self.source.stated), documents, sum(item.tokens for item in items) <= self.seq_length)
 
     def epochs(self, samples: int) -> float:
         return samples / self.samples_per_pass
@@ -214,7 +214,7 @@ class BlendedSamples(Samples):
         source, position = self._source_of(index)
         return source.row(position)
 
-    def place(self, index: int) -> Place:
+    def place(self, index: int) -> SampleOrigin:
         source, position = self._source_of(index)
         return source.place(position)
 

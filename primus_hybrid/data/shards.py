@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, IndexedReader, read_sidecar
-from primus_hybrid.data.memo import Stamp, digest, remembered, stamp
+from primus_hybrid.data.memo import Stamp, cached, digest, stamp
 from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
@@ -39,7 +39,7 @@ QUICK_CHECKS, THOROUGH_CHECKS = 2, 512
 """The blocks that are checked before a start. The last is always among them, because copies break off there."""
 
 
-class Request(NamedTuple):
+class SurveyRequest(NamedTuple):
     prefix: Path
     is_thorough: bool
     split: tuple[float, ...] = ()
@@ -66,15 +66,17 @@ def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
     firsts = range(0, total, max(probe.tokens, total // probe.blocks))
     # Small blocks are handled together: over many small steps, the survey's threads mostly wait for each other.
     for group in batched(firsts, max(1, TOKENS_AT_ONCE // probe.tokens)):
-        content.update((tokens := reader.peek(group, probe.tokens)).data)
-        at = int((unsigned := tokens.view(np.uint64)).argmax())
+        tokens = reader.peek(group, probe.tokens)
+        content.update(tokens.data)
+        unsigned = tokens.view(np.uint64)
+        at = int(unsigned.argmax())
         worst = max(worst, (int(unsigned[at]), group[at // probe.tokens] + at % probe.tokens))
     for document in range(0, reader.num_documents, max(1, reader.num_documents // probe.documents)):
         content.update(reader.document_start(document).to_bytes(8, "little"))
     return content.hexdigest()[:16], worst[1]
 
 
-def _survey(request: Request) -> dict:
+def _survey(request: SurveyRequest) -> dict:
     sidecar = read_sidecar(request.prefix) or {}
     reader = IndexedReader(request.prefix, request.is_trusted)
     for position in spread(range(reader.num_tokens), THOROUGH_CHECKS if request.is_thorough else QUICK_CHECKS):
@@ -134,15 +136,15 @@ class Shard:
 
     @functools.lru_cache(MOST_OPEN)  # noqa: B019 (the cache is what bounds the open files)
     def open(self) -> IndexedReader:
-        reader, again = IndexedReader(self.prefix, self.is_trusted), Request(self.prefix, False, is_trusted=True)
+        reader, again = IndexedReader(self.prefix, self.is_trusted), SurveyRequest(self.prefix, False, is_trusted=True)
         if _stamps(self.prefix) != self.stamps and _survey(again)["identity"] != self.identity:
             raise UserError(f"{reader.path} has changed since the run began. Restore it.")
         return reader
 
 
-def survey(requests: Sequence[Request], cache: Path) -> list[Shard]:
+def survey(requests: Sequence[SurveyRequest], cache: Path) -> list[Shard]:
     questions = [(str(prefix), _stamps(prefix), [SURVEY_VERSION, *rest]) for prefix, *rest in requests]  # type: ignore[arg-type]
-    answers = remembered(cache, questions, lambda at: _survey(requests[at]))
+    answers = cached(cache, questions, lambda at: _survey(requests[at]))
     return [
         Shard(request.prefix, stamps, request.is_trusted, **answer)
         for request, (_, stamps, _), answer in zip(requests, questions, answers, strict=True)

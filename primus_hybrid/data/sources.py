@@ -13,22 +13,21 @@ from typing import NamedTuple
 import numpy as np
 
 from primus_hybrid.data.blend import PYDOC, Source, parse_blend
-from primus_hybrid.data.cache import prepared_prefix
 from primus_hybrid.data.chat.account import endless_turns, left_out, summed
 from primus_hybrid.data.chat.template import today
 from primus_hybrid.data.corpus import PIECE_CHARS
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, real_path
-from primus_hybrid.data.foreign import foreign_shards
 from primus_hybrid.data.formats import INDEXED
 from primus_hybrid.data.indexed import SKIPPED_SUFFIX, read_sidecar
 from primus_hybrid.data.memo import cache_folder
 from primus_hybrid.data.parts import require_all_parts
-from primus_hybrid.data.provenance import check_tokenizer
+from primus_hybrid.data.prepare import prepared_prefix
+from primus_hybrid.data.provenance import check_tokenizer, foreign_shards
 from primus_hybrid.data.released import list_released_files
-from primus_hybrid.data.shards import Request, Shard, survey
+from primus_hybrid.data.shards import Shard, SurveyRequest, survey
 from primus_hybrid.data.splits import named_beside_training
-from primus_hybrid.data.stream import TRAINING, VALIDATION, Span, TokenStream, check_ids
+from primus_hybrid.data.stream import TRAINING, VALIDATION, ShardSpan, TokenStream, check_ids
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading
 from primus_hybrid.errors import UserError
@@ -38,7 +37,7 @@ FEW_SHARDS = 16
 """A blend of no more than this many has each probed thoroughly."""
 
 
-class Document(NamedTuple):
+class DocumentLocation(NamedTuple):
     number: int
     """In its source, from 1."""
     file: str
@@ -75,13 +74,15 @@ class OpenSource:
         may_skip_other_records = self.skips and bool(self.texts)
         return self.listing.is_corrected or has_new_masks or may_skip_other_records
 
-    def document(self, span: Span, number: int) -> Document:
+    def document(self, span: ShardSpan, number: int) -> DocumentLocation:
         """`number` counts within the span's shard."""
         entries, ends = self.texts.get(span.shard, ([], []))
         if len(entries) != 1 and not ends:
-            return Document(span.documents_before + number, f"{span.shard.prefix}.bin", number)
+            return DocumentLocation(span.documents_before + number, f"{span.shard.prefix}.bin", number)
         at = bisect_left(ends, number)
-        return Document(span.documents_before + number, str(entries[at].path), number - (ends[at - 1] if at else 0))
+        return DocumentLocation(
+            span.documents_before + number, str(entries[at].path), number - (ends[at - 1] if at else 0)
+        )
 
 
 def _segments(entries: list[Entry], documents: list[int]) -> tuple[int, ...]:
@@ -133,8 +134,8 @@ class Sources:
     def real_paths(self) -> Counter[str]:
         return Counter(real_path(entry) for source in self.sources for entry in source.listing.entries)
 
-    def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> Request:
-        return Request(prefix, self._is_small or source.is_released, self.split, segments, self._trusts_shards)
+    def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> SurveyRequest:
+        return SurveyRequest(prefix, self._is_small or source.is_released, self.split, segments, self._trusts_shards)
 
     @cached_property
     def prepared(self) -> list[Shard]:

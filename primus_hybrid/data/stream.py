@@ -15,7 +15,7 @@ from primus_hybrid.errors import UserError
 TRAINING, VALIDATION = 0, 1
 
 
-class Span(NamedTuple):
+class ShardSpan(NamedTuple):
     shard: Shard
     tokens: range
     documents: int
@@ -37,11 +37,11 @@ class TokenStream:
     """One share of a source. A shard is opened when it is first read."""
 
     def __init__(self, shards: Sequence[Shard], share: int, tokenizer: Tokenizer) -> None:
-        self.tokenizer, self.spans, before = tokenizer, list[Span](), 0
+        self.tokenizer, self.spans, before = tokenizer, list[ShardSpan](), 0
         for shard in shards:
             for (document, token), (last_document, last_token) in (cuts[share : share + 2] for cuts in shard.cuts):
                 if last_token > token:
-                    self.spans.append(Span(shard, range(token, last_token), last_document - document, before))
+                    self.spans.append(ShardSpan(shard, range(token, last_token), last_document - document, before))
             before += shard.documents
         self._starts = [0, *accumulate(len(span.tokens) for span in self.spans)]
         self.num_tokens = self._starts[-1]
@@ -55,7 +55,7 @@ class TokenStream:
             return parts[0][0]
         return digest(parts)[:16]
 
-    def _within_shards(self, first: int, count: int) -> Iterator[tuple[Span, int, int]]:
+    def _within_shards(self, first: int, count: int) -> Iterator[tuple[ShardSpan, int, int]]:
         while count:
             at = bisect_right(self._starts, first) - 1
             length = min(count, self._starts[at + 1] - first)
@@ -66,11 +66,12 @@ class TokenStream:
         """Tokens `first` to `first + count`, and for each whether it starts a document, a shard at a time."""
         for span, position, length in self._within_shards(first, count):
             reader, starts = span.shard.open(), np.zeros(length, dtype=bool)
-            check_ids(span.shard, position, tokens := reader.tokens(position, length), self.tokenizer)
+            tokens = reader.tokens(position, length)
+            check_ids(span.shard, position, tokens, self.tokenizer)
             starts[[start - position for start in reader.document_starts(position, length)]] = True
             yield tokens, starts
 
-    def documents(self, first: int, count: int) -> Iterator[tuple[Span, int]]:
+    def documents(self, first: int, count: int) -> Iterator[tuple[ShardSpan, int]]:
         """Each document that these tokens touch, with its number in its shard, from 1."""
         for span, position, length in self._within_shards(first, count):
             reader = span.shard.open()

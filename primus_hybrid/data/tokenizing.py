@@ -18,7 +18,7 @@ from tqdm import tqdm
 from primus_hybrid.data.chat import replies
 from primus_hybrid.data.chat.account import summed
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
-from primus_hybrid.data.corpus import MAX_UNDIVIDED_BYTES, TEXT_FIELD, Piece, Reader, Stretch, in_pieces
+from primus_hybrid.data.corpus import MAX_UNDIVIDED_BYTES, TEXT_FIELD, CorpusReader, FileRange, TextPiece, in_pieces
 from primus_hybrid.data.indexed import FORMAT_VERSION, indexed_writer
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import RunError, UserError
@@ -91,7 +91,7 @@ class Reading:
         return copy.name
 
 
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
     text: str
     ends_document: bool
     conversation: replies.Rendered | None = None
@@ -99,31 +99,31 @@ class _Part(NamedTuple):
     """How many of its first tokens the part before has given. None at a document's start."""
 
 
-def _seamless(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[_Part]:
+def _seamless(pieces: Iterable[TextPiece], tokenizer: Tokenizer) -> Iterator[_Chunk]:
     """Parts of a long text get the ids of the whole. Each repeats the end of the last, as a tokenizer may mark a
     text's first word, and two stay joined where a token would cross from one to the other."""
     held = None
     for piece in chain.from_iterable(map(in_pieces, pieces)):
-        part = _Part(*piece)
+        part = _Chunk(*piece)
         if held:
             lead = held.text[-SEAM_CHARS:]
             before, across = tokenizer.encode_batch([lead, lead + piece.text[:SEAM_CHARS]])
             if np.array_equal(across[: len(before)], before):
                 yield held
-                part = _Part(lead + piece.text, piece.ends_document, repeated=len(before))
+                part = _Chunk(lead + piece.text, piece.ends_document, repeated=len(before))
             elif len(held.text.encode()) > MAX_UNDIVIDED_BYTES:
                 raise UserError(
                     f"A text that begins {held.text[:40]!r} has no place in {MAX_UNDIVIDED_BYTES:,} bytes where its "
                     "tokens part. Split or remove it."
                 )
             else:
-                part = _Part(held.text + piece.text, piece.ends_document, repeated=held.repeated)
+                part = _Chunk(held.text + piece.text, piece.ends_document, repeated=held.repeated)
         held = None if part.ends_document else part
         if not held:
             yield part
 
 
-def _batches(parts: Iterable[_Part]) -> Iterator[list[_Part]]:
+def _batches(parts: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
     limit = BATCH_BYTES_PER_CORE * len(os.sched_getaffinity(0))
     batch, size = [], 0
     for part in parts:
@@ -145,7 +145,7 @@ class _Tokens(NamedTuple):
     """What a sidecar says of its conversations."""
 
 
-def _tokenize(batch: list[_Part], reading: Reading) -> _Tokens:
+def _tokenize(batch: list[_Chunk], reading: Reading) -> _Tokens:
     """A part of a text is one sequence, with the tokens around its document. A conversation is several."""
     tokenizer = reading.tokenizer
     start, end = np.array(tokenizer.start, np.int32), np.array([tokenizer.eod], np.int32)
@@ -161,8 +161,10 @@ def _tokenize(batch: list[_Part], reading: Reading) -> _Tokens:
             ends += [False] * len(stretches)
         else:
             own = [start, next(texts)] if part.repeated is None else [next(texts)[part.repeated :]]
-            arrays += own + [end] * part.ends_document
-            lengths.append(sum(map(len, own)) + part.ends_document)
+            if part.ends_document:
+                own.append(end)
+            arrays += own
+            lengths.append(sum(map(len, own)))
         ends.append(part.ends_document)
     counts = {
         "conversations": len(conversations),
@@ -172,7 +174,7 @@ def _tokenize(batch: list[_Part], reading: Reading) -> _Tokens:
     return _Tokens(np.concatenate(arrays, dtype=np.int32), np.array(lengths), np.array(ends), counts)
 
 
-def _tokenized(batches: Iterable[list[_Part]], reading: Reading) -> Iterator[_Tokens]:
+def _tokenized(batches: Iterable[list[_Chunk]], reading: Reading) -> Iterator[_Tokens]:
     with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
         pending: deque[Future] = deque()
         for batch in batches:
@@ -184,7 +186,7 @@ def _tokenized(batches: Iterable[list[_Part]], reading: Reading) -> Iterator[_To
 
 def write_shard(
     prefix: Path,
-    stretches: Sequence[Stretch],
+    stretches: Sequence[FileRange],
     reading: Reading,
     sidecar: dict,
     corpus: str = "",
@@ -199,10 +201,11 @@ def write_shard(
         ):
             skip = (lambda fault: print(fault, file=writer.skipped)) if reading.skip_bad_records else None
             readers = [
-                Reader(stretch, reading.text_field, bar.update, skip, lambda: reading.template) for stretch in stretches
+                CorpusReader(stretch, reading.text_field, bar.update, skip, lambda: reading.template)
+                for stretch in stretches
             ]
             pieces = (piece for reader in readers for piece in reader.pieces())
-            parts = (_Part(*piece) for piece in pieces) if reading.is_released else _seamless(pieces, tokenizer)
+            parts = (_Chunk(*piece) for piece in pieces) if reading.is_released else _seamless(pieces, tokenizer)
             chat: dict = {}
             for tokens, lengths, ends_document, own in _tokenized(_batches(parts), reading):
                 writer.add(tokens, lengths, ends_document)
@@ -220,7 +223,8 @@ def write_shard(
                 "skipped_records": sum(reader.skipped for reader in readers),
                 "documents_by_file": [reader.documents for reader in readers],
             }
-            writer.commit(prefix, sidecar := reading.facts | sidecar | counts | chat, may_differ)
+            sidecar = reading.facts | sidecar | counts | chat
+            writer.commit(prefix, sidecar, may_differ)
     except OSError as error:
         raise RunError(
             f"Cannot write {prefix}.bin: {error.strerror}. Free some space or choose another place."

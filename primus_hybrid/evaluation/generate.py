@@ -18,7 +18,7 @@ from primus_hybrid.errors import UserError
 
 
 @dataclass(frozen=True)
-class _Request:
+class _Prompt:
     tokenizer: Tokenizer
     ids: list[int]
     stops: list[int]
@@ -37,7 +37,7 @@ class _Request:
         return torch.tensor([self.stop_text in self.text(ids[0, len(self.ids) :].tolist())], device=ids.device)
 
 
-def _chat_request(tokenizer: Tokenizer, prompt: str, system: str | None) -> _Request:
+def _chat_request(tokenizer: Tokenizer, prompt: str, system: str | None) -> _Prompt:
     template = ChatTemplate(tokenizer)
     messages = [{"role": "user", "content": prompt}]
     if system is not None:
@@ -46,13 +46,13 @@ def _chat_request(tokenizer: Tokenizer, prompt: str, system: str | None) -> _Req
         ids = template.encode(render_prompt(messages, template))
     except BadRecord as cause:
         raise UserError(f"Cannot make the prompt: {cause}.") from None
-    return _Request(tokenizer, ids, template.stops, template.turn.stop_text)
+    return _Prompt(tokenizer, ids, template.stops, template.turn.stop_text)
 
 
 class _Printer(transformers.generation.BaseStreamer):
     """Prints text as it comes, and holds back a character until its last byte has come, and what may be a stop."""
 
-    def __init__(self, request: _Request, shows_prompt: bool) -> None:
+    def __init__(self, request: _Prompt, shows_prompt: bool) -> None:
         self._request, self._new, self._printed = request, list[int](), 0
         tokenizer = request.tokenizer
         shown = [token for token in request.ids if token not in (tokenizer.eod, *tokenizer.start)]
@@ -68,7 +68,8 @@ class _Printer(transformers.generation.BaseStreamer):
         self._print(self._request.answer(self._new) + "\n")
 
     def _print(self, answer: str) -> None:
-        sys.stdout.write((text := self._prompt + answer)[self._printed :])
+        text = self._prompt + answer
+        sys.stdout.write(text[self._printed :])
         sys.stdout.flush()
         self._printed = max(self._printed, len(text))
 
@@ -100,7 +101,7 @@ def generate(
     if chat:
         request = _chat_request(tokenizer, prompt, system)
     else:
-        request = _Request(tokenizer, tokenizer.encode_prompt(prompt) or [tokenizer.eod], tokenizer.stops)
+        request = _Prompt(tokenizer, tokenizer.encode_prompt(prompt) or [tokenizer.eod], tokenizer.stops)
     on_gpu = torch.cuda.is_available()
     model = hf_model(source.weights, torch.bfloat16 if on_gpu and source.dtype == "bf16" else torch.float32)
     ids = torch.tensor([request.ids], device="cuda" if on_gpu else "cpu")

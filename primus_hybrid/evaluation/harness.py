@@ -70,7 +70,8 @@ class HybridLM(TemplateLM):
                     "Give a longer one, or leave the task out."
                 )
             tokens = [*(context or [self.prefix_token_id]), *continuation]
-            shortened += len(tokens) > self.max_length + 1
+            if len(tokens) > self.max_length + 1:
+                shortened += 1
             requests.append(Request(np.array(tokens[-self.max_length - 1 :]), len(continuation)))
         self._note_shortened(shortened, "score")
         return [

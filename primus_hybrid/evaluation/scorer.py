@@ -107,7 +107,8 @@ class Scorer:
         for request, place in sorted(zip(requests, places, strict=False), key=lambda pair: -len(pair[0].tokens)):
             if not request.scored:
                 continue
-            if not request.scored <= (size := len(request.tokens) - 1) <= self.capacity:
+            size = len(request.tokens) - 1
+            if not request.scored <= size <= self.capacity:
                 raise ValueError(f"Cannot score {request.scored} of {size + 1} tokens, {self.capacity} at a time.")
             if size > room:
                 batches.append([])

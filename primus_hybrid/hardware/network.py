@@ -103,7 +103,8 @@ def _interface(store: Store | None, is_last: bool) -> tuple[str, str]:
 def _for_nccl(chosen: list[str], present: Iterable[str]) -> str:
     """NCCL takes a name as a prefix unless the list starts with `=`, so mlx5_1 would bring in mlx5_10."""
     names = tuple(entry.partition(":")[0] if entry not in present else entry for entry in chosen)
-    return "=" * any(other not in names and other.startswith(names) for other in present) + ",".join(chosen)
+    is_ambiguous = any(other not in names and other.startswith(names) for other in present)
+    return ("=" if is_ambiguous else "") + ",".join(chosen)
 
 
 def _adapters() -> Choice:

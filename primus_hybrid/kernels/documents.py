@@ -89,10 +89,10 @@ class Documents:
         return int(self.host_offsets[torch.searchsorted(self.host_offsets, token, right=True) - 1])
 
     @cached_property
-    def _parts(self) -> dict[tuple[int, int, int], "Part"]:
+    def _parts(self) -> dict[tuple[int, int, int], "DocumentSlice"]:
         return {}
 
-    def part(self, first: int, stop: int, margin: int = 0) -> "Part":
+    def part(self, first: int, stop: int, margin: int = 0) -> "DocumentSlice":
         """These tokens of the flattened batch as one row, between `margin` more that begin no document."""
         if (first, stop, margin) not in self._parts:
 
@@ -103,16 +103,16 @@ class Documents:
             starts[0, 0] = True
             padding = None if self.padding is None else cut(self.padding)
             whole = Documents(self.starts, self.device)  # A copy, so that no cycle keeps the device's tensors alive.
-            self._parts[first, stop, margin] = Part(starts, self.device, whole, first, padding=padding)
+            self._parts[first, stop, margin] = DocumentSlice(starts, self.device, whole, first, padding=padding)
         return self._parts[first, stop, margin]
 
-    def share(self, rank: int, ranks: int) -> "Part":
+    def share(self, rank: int, ranks: int) -> "DocumentSlice":
         tokens = self.starts.numel() // ranks
         return self.part(rank * tokens, (rank + 1) * tokens)
 
 
 @dataclass(eq=False)
-class Part(Documents):
+class DocumentSlice(Documents):
     """A run of another batch's tokens. Its first document may have begun earlier, and its last may go on."""
 
     whole: Documents

@@ -104,7 +104,8 @@ class Fp8Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype, fp8: EmulatedFp8
     ) -> tuple[Tensor, Tensor]:
-        cast = fp8.of(x := x.contiguous(), dtype)
+        x = x.contiguous()
+        cast = fp8.of(x, dtype)
         ctx.save_for_backward(weight, cast.values, cast.scales, x if rows < len(weight) else None)
         ctx.rows, ctx.fp8, ctx.main_grad = rows, fp8, main_grad_of(weight)
         return fp8.product(cast, fp8.rows(weight[:rows], dtype), x.dtype, fast=True), x @ weight[rows:].T

@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels import Documents, Kernels
-from primus_hybrid.kernels.documents import Part
+from primus_hybrid.kernels.documents import DocumentSlice
 from primus_hybrid.layers.base import Layer, LayerContext
 from primus_hybrid.shapes import LayerShape
 
@@ -67,13 +67,13 @@ class StatePassing:
         """`delta_rule` pads the log-decay, so that has to exist."""
         return fusion != "decay" and self._kernels.fuses(fusion)
 
-    def _with_earlier_tokens(self, x: Tensor, count: int, share: Part) -> tuple[Tensor, Documents]:
+    def _with_earlier_tokens(self, x: Tensor, count: int, share: DocumentSlice) -> tuple[Tensor, Documents]:
         """The first rank is given the last one's tokens, which its first document never sees."""
         ends = gather_from_sequence_parallel_region(x[:, -count:].contiguous(), group=self._group)
         earlier = ends[self._group.rank() - 1, None]
         return torch.cat([earlier, x], 1), share.whole.part(share.first - count, share.first + share.length)
 
-    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, share: Part) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: Tensor, bias: Tensor | None, share: DocumentSlice) -> Tensor:
         x, documents = self._with_earlier_tokens(x, weight.shape[1] - 1, share)
         return self._kernels.causal_conv(x, weight, bias, documents)[:, -share.length :]
 
@@ -85,14 +85,14 @@ class StatePassing:
         widths: tuple[int, ...],
         head_dim: int | None,
         copies: int,
-        share: Part,
+        share: DocumentSlice,
     ) -> tuple[Tensor, ...]:
         x, documents = self._with_earlier_tokens(x, weight.shape[1] - 1, share)
         parts = self._kernels.conv_split(x, weight, bias, widths, head_dim, copies, documents)
         return tuple(part[:, -share.length :] for part in parts)
 
     def delta_rule(
-        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, share: Part, unit: bool = False
+        self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, share: DocumentSlice, unit: bool = False
     ) -> Tensor:
         """K further value channels follow what becomes of the entering state.
 
@@ -121,7 +121,7 @@ class StatePassing:
         return torch.baddbmm(from_zero, reach.contiguous(), state.to(out.dtype)).transpose(0, 1)[None]
 
     def state_space(
-        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, share: Part
+        self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, share: DocumentSlice
     ) -> Tensor:
         """M is one number a head, so B and the entering state's part are one product each."""
         from_zero = self._kernels.state_space(x, dt, a, b, c, d, share)

@@ -77,7 +77,7 @@ class Sublayer(MegatronModule):
         mixer = before[-1] if before and isinstance(own, MLPShape | MoEShape) else own
         self.post_norm = context.model.post_norm_attention_blocks and isinstance(mixer, AttentionShape)
         self.multiplier = context.model.residual_multiplier
-        self.label = f"mtp.{depth}." * is_mtp_layer + f"layers.{layer_number - 1}"
+        self.label = (f"mtp.{depth}." if is_mtp_layer else "") + f"layers.{layer_number - 1}"
         """How the names of its tensors begin."""
         self.place = layer_number - 1 + (len(shape.layers) + depth * len(shape.mtp_blocks[0]) if is_mtp_layer else 0)
         """Its index in the shape's `all_layers`."""

@@ -1,6 +1,7 @@
 """The charts, as SVG. No text of the user's enters them unescaped: the page holds their legend."""
 
 import io
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,10 +9,13 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from primus_hybrid.report.runs import Run
+from primus_hybrid.config.kinds import KINDS
+from primus_hybrid.report.runs import RunData
+from primus_hybrid.run.metrics import RECALL, TASK
 
 # Told apart with the common kinds of colour blindness too.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#7f7f7f")
@@ -81,7 +85,7 @@ def plot_line(axes: Axes, tokens: np.ndarray, values: np.ndarray, index: int) ->
     axes.plot(tokens, values, color=colour, linestyle=dashes, linewidth=1.2, marker=marker, markersize=3)
 
 
-def _mark(axes: Axes, run: Run, index: int) -> None:
+def _mark(axes: Axes, run: RunData, index: int) -> None:
     colour, edge = line_style(index)[0], axes.get_xaxis_transform()
     for kind, dashes in MARKS.items():
         if places := [run.tokens_at(event.step) for event in run.events if event.kind == kind]:
@@ -93,15 +97,17 @@ def _mark(axes: Axes, run: Run, index: int) -> None:
 
 def as_svg(name: str, fill: Callable[[Figure], None]) -> str:
     with matplotlib.rc_context({**_STYLE, "svg.hashsalt": name}):  # type: ignore[dict-item]
-        fill(figure := Figure(figsize=(5.4, 3.1), layout="constrained"))
+        figure = Figure(figsize=(5.4, 3.1), layout="constrained")
+        fill(figure)
         svg = io.StringIO()
         figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
     return "<svg" + svg.getvalue().partition("<svg")[2]
 
 
-def draw(chart: Chart, runs: Sequence[Run]) -> str | None:
+def draw(chart: Chart, runs: Sequence[RunData]) -> str | None:
     """The chart with every run that logged its metric, or None if none did."""
-    series = {index: points for index, run in enumerate(runs) if len((points := run.series(chart.metric))[0])}
+    logged = [run.series(chart.metric) for run in runs]
+    series = {index: points for index, points in enumerate(logged) if len(points[0])}
     if not series:
         return None
 
@@ -132,7 +138,7 @@ def _scale_values(axes: Axes, chart: Chart, series: list[np.ndarray]) -> None:
             axes.set_ylim(low - 0.04 * (high - low), high + 0.04 * (high - low))
 
 
-def draw_sources(run: Run) -> str | None:
+def draw_sources(run: RunData) -> str | None:
     """The validation loss of a run's first sources, where it has several."""
     names = [name for name in run.columns if name.startswith("val_loss/")][: len(COLOURS)]
     if len(names) < 2:
@@ -146,3 +152,111 @@ def draw_sources(run: Run) -> str | None:
         axes.set(xlabel="step", ylabel="nats per token")
 
     return as_svg("val_loss/sources", fill)
+
+
+FIGURES = {
+    "align_error": "Relative error against the teacher",
+    "grad_norm": "Gradient norm",
+    "weight_norm": "Weight norm",
+    "output_rms": "Output RMS",
+    "decay": "Share of the state that a token keeps",
+    "state_rms": "State RMS",
+    "expert_load": "Busiest expert over the mean",
+}
+MOST_LABELS = 16
+
+
+def _in_order(name: str) -> list[tuple[int, str]]:
+    """From the embedding through the layers to the head."""
+    first = {"embedding": -2, "layers": -1}
+    return [(int(part), "") if part.isdecimal() else (first.get(part, 0), part) for part in name.split(".")]
+
+
+def _label(name: str, run: RunData) -> str:
+    trunk = run.config.model.hybrid_layer_pattern.replace("|", "")
+    number = re.fullmatch(r"layers\.(\d+)", name)
+    kind = KINDS.get(trunk[int(number[1]) :][:1]) if number else None
+    return f"{number[1]} {kind.name}" if number and kind else name
+
+
+def draw_layers(kind: str, run: RunData) -> str | None:
+    """In a long run, each column shows the largest of neighbouring values, so that no spike is lost."""
+    names = sorted((name.partition("/")[2] for name in run.columns if name.startswith(f"{kind}/")), key=_in_order)
+    series = [run.series(f"{kind}/{name}", by_step=True) for name in names]
+    if not any(len(steps) for steps, _ in series):
+        return None
+    steps = np.unique(np.concatenate([steps for steps, _ in series]))
+    grid = np.full((len(names), len(steps)), np.nan)
+    for row, (own_steps, values) in zip(grid, series, strict=True):
+        row[np.searchsorted(steps, own_steps)] = values
+    edges = np.linspace(0, len(steps), min(len(steps), MAX_POINTS) + 1).astype(int)
+    grid, ends = np.fmax.reduceat(grid, edges[:-1], axis=1), steps[edges[1:] - 1]
+    is_wide = 0 < 10 * np.nanmin(grid) < np.nanmax(grid)
+
+    def fill(figure: Figure) -> None:
+        axes, scale = figure.subplots(), LogNorm() if is_wide else Normalize()
+        first = max(2 * ends[0] - ends[1], 0) if len(ends) > 1 else 0
+        mesh = axes.pcolormesh([first, *ends], np.arange(len(names) + 1) - 0.5, grid, norm=scale, rasterized=True)
+        bar = figure.colorbar(mesh, format=FuncFormatter(lambda value, _: short_number(value)))
+        bar.ax.yaxis.set_minor_formatter(NullFormatter())
+        shown = range(0, len(names), -(-len(names) // MOST_LABELS))
+        axes.set_yticks(shown, [_label(names[index], run) for index in shown])
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.set(xlabel="step")
+        axes.invert_yaxis()
+
+    return as_svg(f"{kind}/layers", fill)
+
+
+MOST_TASK_CHARTS = 12
+"""A group may have hundreds of tasks. The table has them all."""
+
+
+def _names(runs: Sequence[RunData], prefix: str) -> list[str]:
+    return list(dict.fromkeys(name for run in runs for name in run.columns if name.startswith(prefix)))
+
+
+def _last_recall(run: RunData, task: str) -> np.ndarray:
+    """[2, distances]: the distances and their accuracies at the last step that has any."""
+    found = [(name.rpartition("/")[2], *run.series(name, by_step=True)) for name in _names([run], f"{RECALL}{task}/")]
+    ends = [(int(at), steps[-1], values[-1]) for at, steps, values in found if at.isdecimal() and len(steps)]
+    last = max((step for _, step, _ in ends), default=0)
+    return np.array(sorted((distance, value) for distance, step, value in ends if step == last)).reshape(-1, 2).T
+
+
+def _draw_recall(task: str, runs: Sequence[RunData]) -> str:
+    def fill(figure: Figure) -> None:
+        axes = figure.subplots()
+        for index, run in enumerate(runs):
+            distances, accuracies = _last_recall(run, task)
+            plot_line(axes, distances, accuracies, index)
+        axes.set_xscale("log", base=2)
+        axes.set(xlabel="distance in tokens", ylabel="accuracy", ylim=(0, 1.04))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}"))
+        axes.grid(color="#e6e6e6", linewidth=0.6)
+
+    return as_svg(RECALL + task, fill)
+
+
+def draw_evaluations(runs: Sequence[RunData]) -> list[tuple[str, str]]:
+    """Titles and charts: recall by distance, and in time at the longest distance that the most runs share."""
+    charts, in_time = [], []
+    for task in dict.fromkeys(name.split("/")[1] for name in _names(runs, RECALL)):
+        if distances := [int(distance) for run in runs for distance in _last_recall(run, task)[0]]:
+            charts.append((f"Recall by distance, as last measured: {task}", _draw_recall(task, runs)))
+            far = max(distances, key=lambda distance: (distances.count(distance), distance))
+            in_time.append(Chart(f"{RECALL}{task}/{far}", f"Recall at {far:,} tokens: {task}", "", from_zero=True))
+    # Shorter names first, since a group's tasks are usually named after it.
+    names = sorted(_names(runs, TASK), key=lambda name: len(name.rpartition("/")[0]))[:MOST_TASK_CHARTS]
+    in_time += [Chart(name, f"Task {name.removeprefix(TASK)}", "") for name in names]
+    return charts + [(chart.title, svg) for chart in in_time if (svg := draw(chart, runs))]
+
+
+def last_scores(runs: Sequence[RunData]) -> dict[str, list[str]]:
+    """For each metric, every run's last value and its step."""
+
+    def last(run: RunData, name: str) -> str:
+        steps, values = run.series(name, by_step=True)
+        return f"{values[-1]:.4g} (step {steps[-1]:,.0f})" if len(steps) else ""
+
+    return {name: [last(run, name) for run in runs] for name in _names(runs, RECALL) + _names(runs, TASK)}

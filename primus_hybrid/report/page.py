@@ -12,10 +12,18 @@ import numpy as np
 
 from primus_hybrid.config.saved import shareable
 from primus_hybrid.errors import UserError
-from primus_hybrid.report.charts import CHARTS, draw, draw_sources, line_style, short_number
-from primus_hybrid.report.evaluations import draw_evaluations, last_scores
-from primus_hybrid.report.layers import FIGURES, draw_layers
-from primus_hybrid.report.runs import Run
+from primus_hybrid.report.charts import (
+    CHARTS,
+    FIGURES,
+    draw,
+    draw_evaluations,
+    draw_layers,
+    draw_sources,
+    last_scores,
+    line_style,
+    short_number,
+)
+from primus_hybrid.report.runs import RunData
 
 RECENT_STEPS = 20
 MOST_EVENTS = 200
@@ -29,7 +37,7 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
         with out.open("rb") as file:
             if OWN_TITLE not in file.read(400):
                 raise UserError(f"{out} exists, and is not one of our reports. Choose another place with --out.")
-    page = render([Run.read(Path(folder).expanduser()) for folder in folders])
+    page = render([RunData.read(Path(folder).expanduser()) for folder in folders])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8", errors="replace")
@@ -37,7 +45,7 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another place with --out.") from error
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[RunData]) -> str:
     settings = [{name: _shown(value) for name, value in _settings(run).items()} for run in runs]
     rows = {name: [values.get(name, "") for values in settings] for name in settings[0] if name != "checkpoint.run_dir"}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
@@ -62,12 +70,12 @@ def render(runs: Sequence[Run]) -> str:
     )
 
 
-def _settings(run: Run) -> dict[str, Any]:
+def _settings(run: RunData) -> dict[str, Any]:
     sections = shareable(run.config)
     return {f"{section}.{name}": value for section, values in sections.items() for name, value in values.items()}
 
 
-def _events(run: Run) -> list[tuple[str, str]]:
+def _events(run: RunData) -> list[tuple[str, str]]:
     """The steps and the text of each. Skips in a row are one entry."""
     spans: list[tuple[int, int, str]] = []
     for event in run.events:
@@ -75,24 +83,24 @@ def _events(run: Run) -> list[tuple[str, str]]:
             spans[-1] = spans[-1][0], event.step, event.text
         else:
             spans.append((event.step, event.step, event.text))
-    rows = [(f"{first:,}" + f" to {last:,}" * (last > first), text) for first, last, text in spans]
-    return [("", f"{len(rows) - MOST_EVENTS:,} earlier events are left out.")] * (len(rows) > MOST_EVENTS) + rows[
-        -MOST_EVENTS:
-    ]
+    rows = [(f"{first:,} to {last:,}" if last > first else f"{first:,}", text) for first, last, text in spans]
+    if len(rows) > MOST_EVENTS:
+        return [("", f"{len(rows) - MOST_EVENTS:,} earlier events are left out."), *rows[-MOST_EVENTS:]]
+    return rows
 
 
 def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _names(runs: Sequence[Run]) -> list[str]:
+def _names(runs: Sequence[RunData]) -> list[str]:
     """Each folder's path from where they part."""
     folders = [run.folder.resolve() for run in runs]
     root = os.path.commonpath([folder.parent for folder in folders])
     return [str(folder.relative_to(root)) for folder in folders]
 
 
-def _summary(run: Run) -> dict[str, str]:
+def _summary(run: RunData) -> dict[str, str]:
     def figure(metric: str, reduce: Callable[[np.ndarray], Any], form: str) -> str:
         values = run.series(metric)[1]
         return format(reduce(values), form) if len(values) else ""

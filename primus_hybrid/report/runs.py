@@ -41,7 +41,7 @@ def _config_events(folder: RunFolder, config: Config) -> list[Event]:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunData:
     folder: Path
     config: Config
     steps: np.ndarray
@@ -51,7 +51,7 @@ class Run:
     events: list[Event]
 
     @classmethod
-    def read(cls, path: Path) -> "Run":
+    def read(cls, path: Path) -> "RunData":
         folder = RunFolder(path)
         config, last = read_run_config(folder), None
         events = _config_events(folder, config)
@@ -60,7 +60,8 @@ class Run:
         for row, last in enumerate(folder.metrics_file.read()):
             if last.get("simulated"):
                 raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
-            steps.append(step := last.pop("step"))
+            step = last.pop("step")
+            steps.append(step)
             tokens.append(last.pop("tokens", None) or config.tokens_after(step))
             if reason := skip_reason(last):
                 events.append(Event(step, "skip", f"Skipped: {CAUSES.get(reason, reason)}."))

@@ -118,7 +118,8 @@ class MLAShape(SoftmaxShape):
         heads, latents = self.num_heads, (self.q_rank or 0) + self.kv_rank
         # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
         attended = 4 * heads * max(self.key_dim, self.value_dim)
-        kept = attended + self.gate * heads * self.value_dim + (2 * latents + self.rope_dim) * work.tp
+        gate = heads * self.value_dim if self.gate else 0
+        kept = attended + gate + (2 * latents + self.rope_dim) * work.tp
         more = self.by_blocks(work, attended // 4, copies=self.value_dim != self.key_dim)
         if work.gpu:
             # The output projection reads the kernel's own output, unless that is padded or on another rank.
@@ -199,8 +200,8 @@ class AttentionShape(SoftmaxShape):
     def activations(self, work: Workload) -> Activations:
         width, keys = self.num_heads * self.head_dim, self.groups * self.head_dim
         # The gate keeps its sigmoid, and the output projection their product. The norms keep their inputs.
-        options: float = 2 * width * self.gate + (width + keys) * bool(self.norm)
-        more = self.by_blocks(work, width, 2 * (keys < width), self.window)
+        options: float = (2 * width if self.gate else 0) + (width + keys if self.norm else 0)
+        more = self.by_blocks(work, width, 2 if keys < width else 0, self.window)
         if work.gpu:
             kept = work.bytes((5 if work.cp > 1 else 4) * width + options, fp32=self.num_heads)
             return more + Activations(kept + _angles(work, self.head_dim - self.unrotated), work.bytes(6 * width))

@@ -118,7 +118,7 @@ class MoEShape(LayerShape):
         shared = self.shared.activations(work) if self.shared else Activations(0)
         copies = work.stream_tokens * self.top_k * work.itemsize
         kept = copies * (self.expert.hidden + (6 if self.limit else 3 if self.squared_relu else 4) * self.width)
-        kept += work.stream_tokens * work.itemsize * ((self.latent or 0) + self.shared_gate * self.hidden)
+        kept += work.stream_tokens * work.itemsize * ((self.latent or 0) + (self.hidden if self.shared_gate else 0))
         router = work.stream_tokens * self.experts * 4
         # Under EP, Megatron holds the copies as sent and as received while the experts' output is sorted back.
         scratch = (4 if work.gpu else 2.5) * copies * self.expert.hidden

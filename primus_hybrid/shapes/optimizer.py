@@ -22,7 +22,8 @@ class OptimizerShape:
 
     def bytes_per_parameter(self, itemsize: int) -> int:
         """With the master weight, which a parameter that is in fp32 does not need."""
-        return 4 * (len(self.states) + (itemsize < 4))
+        master = 4 if itemsize < 4 else 0
+        return 4 * len(self.states) + master
 
 
 ADAMW = OptimizerShape("adam", ("exp_avg", "exp_avg_sq"))

@@ -109,7 +109,8 @@ class DeltaShape(LayerShape):
         operands = 6 * decays if decays else 2 * self.keys + 2 * values
         scan = 2 * self.keys + scores + operands + values + states
         # The gated norm keeps its input, both factors and their product.
-        kept = work.bytes(projected * self.keeps_projection(work) + 4 * self.values, fp32=2 * inputs + scan * longer)
+        kept_projection = projected if self.keeps_projection(work) else 0
+        kept = work.bytes(kept_projection + 4 * self.values, fp32=2 * inputs + scan * longer)
         return Activations(kept + passed, work.bytes(0, fp32=2 * (states + keys) * longer))
 
     def _on_a_gpu(self, work: Workload, decays: int, states: float, extra: int, longer: float) -> Activations:

@@ -6,15 +6,15 @@ from typing import Any
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.hardware.devices import visible_gpus
-from primus_hybrid.upcycle.result import Request, Upcycled
-from primus_hybrid.upcycle.stages import Budget
+from primus_hybrid.upcycle.result import Upcycled, UpcycleOptions
+from primus_hybrid.upcycle.stages import TokenBudget
 
 
 def make_hybrid(
     source: str | Path, out: str | Path, *, data: str | Path, overwrite: bool = False, **options: Any
 ) -> Upcycled:
     """Writes what `primus-cli upcycle` does. The options are its flags, and the result's fields those of `--json`."""
-    request = Request(**options)
+    request = UpcycleOptions(**options)
     import_megatron(cpu=not visible_gpus())
     from primus_hybrid.upcycle.hybrid import upcycle
 
@@ -27,15 +27,15 @@ def upcycle_and_train(
     *,
     data: str | Path,
     held_out: str | None = None,
-    align_tokens: int = Budget.align_tokens,
-    distill_tokens: int = Budget.distill_tokens,
-    distill_length: int = Budget.distill_length,
+    align_tokens: int = TokenBudget.align_tokens,
+    distill_tokens: int = TokenBudget.distill_tokens,
+    distill_length: int = TokenBudget.distill_length,
     nproc: int = 1,
     overrides: Sequence[str] = (),
     **options: Any,
 ) -> None:
     """Calibrates as `make_hybrid` does with these options, then aligns, distils and exports. A second call resumes."""
-    request, budget = Request(**options), Budget(align_tokens, distill_tokens, distill_length)
+    request, budget = UpcycleOptions(**options), TokenBudget(align_tokens, distill_tokens, distill_length)
     import_megatron(cpu=not visible_gpus())
     from primus_hybrid.upcycle.recipe import Recipe
 

@@ -36,7 +36,9 @@ def _shares(costs: Sequence[float]) -> list[float]:
 
 def scored(errors: Sequence[float], text: Sequence[float], copy: Sequence[float], copies: bool) -> list[LayerScore]:
     """Text alone would drop the layers that copy. Where the teacher cannot copy, that measure is only noise."""
-    sums = [of_text + copies * of_copy for of_text, of_copy in zip(_shares(text), _shares(copy), strict=True)]
+    sums = _shares(text)
+    if copies:
+        sums = [of_text + of_copy for of_text, of_copy in zip(sums, _shares(copy), strict=True)]
     return [LayerScore(layer, *row) for layer, row in enumerate(zip(errors, text, copy, sums, strict=True))]
 
 

@@ -15,7 +15,7 @@ from primus_hybrid.evaluation.recall import MARGIN, TAIL, TASKS, Recall
 from primus_hybrid.evaluation.scorer import Scorer
 from primus_hybrid.model.loading import model_with_tensors
 from primus_hybrid.model.runtime import join_ranks
-from primus_hybrid.upcycle.design import Memory
+from primus_hybrid.upcycle.design import InferenceMemory
 from primus_hybrid.upcycle.passes import end_of
 from primus_hybrid.upcycle.probes import Probes, judged
 from primus_hybrid.upcycle.result import Line, memory_lines
@@ -47,11 +47,12 @@ def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> tu
             notes.append(f"The text is too short for a loss at {length:,} tokens.")
             continue
         rows = Rows.read(samples, 0, min(max(SAMPLES * shortest // length, 1), samples.samples_per_pass))
-        probes = Probes.of(rows, REPEATS * (length == shortest), tokenizer, seed=1)
+        probes = Probes.of(rows, REPEATS if length == shortest else 0, tokenizer, seed=1)
         old, new = judged([end_of(weights, probes, device) for weights in models], probes)
         lines += [Line(f"Loss at {length:,} tokens", old.loss, new.loss), Line("  KL from the teacher", None, new.kl)]
-        copying += [Line("Loss on a repeat of random tokens", old.copy, new.copy)] * (length == shortest)
+        if length == shortest:
+            copying.append(Line("Loss on a repeat of random tokens", old.copy, new.copy))
     length = max(shortest, MARGIN + TAIL)
     accuracies = zip(TASKS, *(_recall(weights, tokenizer, length) for weights in models), strict=True)
     copying += [Line(f"Recall within {length:,} tokens: {task}", *pair) for task, *pair in accuracies]
-    return [*lines, *copying, *memory_lines(*(Memory.of(weights.model) for weights in models))], notes
+    return [*lines, *copying, *memory_lines(*(InferenceMemory.of(weights.model) for weights in models))], notes

@@ -8,8 +8,7 @@ from typing import Any
 from primus_hybrid.config.checks import check_model
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.abilities import FEED_FORWARD
-from primus_hybrid.convert.options import windows
+from primus_hybrid.convert.abilities import FEED_FORWARD, windows
 from primus_hybrid.convert.targets import REMOTE_CODE, gguf_obstacles, hf_model_type
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import AttentionShape, DeltaShape, Mamba2Shape, MLAShape, ModelShape
@@ -61,7 +60,7 @@ class Design:
     @property
     def new_symbols(self) -> str:
         """Of the mixers that are not the teacher's."""
-        return MIXERS[self.mixer] + ATTENTION[self.attention] * self.changes_attention
+        return MIXERS[self.mixer] + (ATTENTION[self.attention] if self.changes_attention else "")
 
     def _recurrent_settings(self, old: AttentionShape) -> dict[str, Any]:
         """A recurrent head for each head of the attention, and of its size."""
@@ -119,11 +118,13 @@ class Design:
         model = dataclasses.replace(self, stock=True).student(kept)
         # Their remedies name settings, which are the teacher's here and cannot change.
         obstacles = [sentence.split(": ")[0].rstrip(".") + "." for sentence in gguf_obstacles(model)]
-        return obstacles or ["transformers has no class for it."] * (hf_model_type(model) == REMOTE_CODE)
+        if not obstacles and hf_model_type(model) == REMOTE_CODE:
+            return ["transformers has no class for it."]
+        return obstacles
 
 
 @dataclass(frozen=True)
-class Memory:
+class InferenceMemory:
     """The values that a model holds for one sequence while it generates."""
 
     cache_per_token: int
@@ -132,7 +133,7 @@ class Memory:
     """Of the recurrent layers and their convolutions, at any length."""
 
     @classmethod
-    def of(cls, model: ModelConfig) -> "Memory":
+    def of(cls, model: ModelConfig) -> "InferenceMemory":
         cache = state = 0
         for layer in ModelShape.from_model(model).layers:
             if isinstance(layer, AttentionShape):

@@ -23,10 +23,10 @@ from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.model.runtime import join_ranks
 from primus_hybrid.upcycle.choice import highest, how_many, scored, sink_layers, teacher_copies
-from primus_hybrid.upcycle.design import Design, Memory, attention_places, require_a_transformer
-from primus_hybrid.upcycle.passes import Workshop, end_of
+from primus_hybrid.upcycle.design import Design, InferenceMemory, attention_places, require_a_transformer
+from primus_hybrid.upcycle.passes import Calibrator, end_of
 from primus_hybrid.upcycle.probes import SHORTEST, Probes, judged
-from primus_hybrid.upcycle.result import RESULT_FILE, Request, Upcycled
+from primus_hybrid.upcycle.result import RESULT_FILE, Upcycled, UpcycleOptions
 from primus_hybrid.upcycle.text import Text
 
 REPEAT_SHARE = 0.125
@@ -34,7 +34,7 @@ SCORED, REPORTED = (3, 1), (8, 4)
 """Rows of text and of repeats for each layer's score, and for the result's losses. More samples bring more."""
 
 
-def open_teacher(name: str, request: Request) -> tuple[Source, Tokenizer]:
+def open_teacher(name: str, request: UpcycleOptions) -> tuple[Source, Tokenizer]:
     quiet_transformers()
     source = open_source(name, request.tokenizer, request.trust_remote_code)
     require_a_transformer(source.weights.model, name)
@@ -47,7 +47,7 @@ def open_teacher(name: str, request: Request) -> tuple[Source, Tokenizer]:
     return dataclasses.replace(source, notes=notes), tokenizer
 
 
-def _checked_design(source: Source, request: Request) -> tuple[Design, int, list[str]]:
+def _checked_design(source: Source, request: UpcycleOptions) -> tuple[Design, int, list[str]]:
     """Refuses, before any work, what could not be built. Gives the number of layers that keep attention, and notes."""
     teacher = source.weights.model
     layers = len(attention_places(teacher))
@@ -70,15 +70,15 @@ def _checked_design(source: Source, request: Request) -> tuple[Design, int, list
     return design, count, notes
 
 
-def _probes(text: Samples, rows: tuple[int, int], tokenizer: Tokenizer, request: Request) -> Probes:
+def _probes(text: Samples, rows: tuple[int, int], tokenizer: Tokenizer, request: UpcycleOptions) -> Probes:
     """Of the samples after those that calibrate."""
-    of_text, repeats = (count * max(request.samples // Request.samples, 1) for count in rows)
+    of_text, repeats = (count * max(request.samples // UpcycleOptions.samples, 1) for count in rows)
     return Probes.of(Rows.read(text, request.samples, of_text), repeats, tokenizer, request.seed)
 
 
 @torch.no_grad()
 def upcycle(
-    name: str, data: str, out: Path, request: Request, overwrite: bool = False, held_out: str | None = None
+    name: str, data: str, out: Path, request: UpcycleOptions, overwrite: bool = False, held_out: str | None = None
 ) -> Upcycled:
     if request.seq_length < SHORTEST or request.samples < 1 or request.seed < 0:
         raise UserError(f"--seq-length is at least {SHORTEST}, --samples at least 1 and --seed at least 0.")
@@ -101,14 +101,16 @@ def upcycle(
     with drafting(out, "checkpoint", overwrite) as result:
         result.mkdir()
         with tempfile.TemporaryDirectory(dir=result) as folder:
-            workshop = Workshop(teacher, design, *mixed.read(0, request.samples), scoring, Path(folder), device)
-            trial = workshop.try_each_layer()
-            whole, swapped = trial.teacher, trial.swapped
+            calibrator = Calibrator(teacher, design, *mixed.read(0, request.samples), scoring, Path(folder), device)
+            ablation = calibrator.try_each_layer()
+            whole, swapped = ablation.teacher, ablation.swapped
             if not (copies := teacher_copies(whole.copy, len(tokenizer.ordinary_ids))):
                 notes.append("The teacher does not copy random tokens, so the scores are those on text alone.")
-            scores = scored(trial.errors, [it.kl for it in swapped], [it.copy - whole.copy for it in swapped], copies)
+            scores = scored(
+                ablation.errors, [it.kl for it in swapped], [it.copy - whole.copy for it in swapped], copies
+            )
             kept = highest(scores, count) if request.keep_layers is None else sorted(request.keep_layers)
-            hybrid = workshop.hybrid(kept)
+            hybrid = calibrator.hybrid(kept)
             before, after = judged([end_of(weights, reporting, device) for weights in (teacher, hybrid)], reporting)
             if not np.isfinite(dataclasses.astuple(after)).all():
                 raise RunError(
@@ -123,10 +125,10 @@ def upcycle(
             teacher_pattern=teacher.model.pattern.trunk,
             pattern=hybrid.model.hybrid_layer_pattern,
             kept=kept,
-            sinks=sink_layers(trial.prominences),
+            sinks=sink_layers(ablation.prominences),
             layers=scores,
-            teacher_memory=Memory.of(teacher.model),
-            memory=Memory.of(hybrid.model),
+            teacher_memory=InferenceMemory.of(teacher.model),
+            memory=InferenceMemory.of(hybrid.model),
             teacher=before,
             hybrid=after,
             notes=[*source.notes, *said, *notes],

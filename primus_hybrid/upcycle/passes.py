@@ -12,20 +12,18 @@ from torch import Tensor
 from tqdm import tqdm
 
 from primus_hybrid.convert.weights import Weights
-from primus_hybrid.upcycle.alone import Alone, Stream, read_sublayer, single
+from primus_hybrid.upcycle.attention import latent_start, normed_start
+from primus_hybrid.upcycle.calibration import AttentionCalibration, fit
 from primus_hybrid.upcycle.design import Design, attention_places
-from primus_hybrid.upcycle.fit import fit
-from primus_hybrid.upcycle.latent import latent_start
-from primus_hybrid.upcycle.lesson import Lesson
-from primus_hybrid.upcycle.normed import normed_start
 from primus_hybrid.upcycle.probes import Probes, embedded, judged
 from primus_hybrid.upcycle.recurrent import recurrent_start
 from primus_hybrid.upcycle.result import Figures
+from primus_hybrid.upcycle.standalone import StandaloneLayer, Stream, read_sublayer, single
 
 
-def sublayers(weights: Weights, label: str) -> Iterator[tuple[int, Alone]]:
+def sublayers(weights: Weights, label: str) -> Iterator[tuple[int, StandaloneLayer]]:
     for index in tqdm(range(len(weights.model.pattern.trunk)), label, unit="sublayer", disable=None, leave=False):
-        yield index, Alone(single(weights.model, index), read_sublayer(weights, index))
+        yield index, StandaloneLayer(single(weights.model, index), read_sublayer(weights, index))
 
 
 def end_of(weights: Weights, probes: Probes, device: torch.device) -> tuple[Weights, Stream]:
@@ -36,7 +34,7 @@ def end_of(weights: Weights, probes: Probes, device: torch.device) -> tuple[Weig
 
 
 @dataclass(frozen=True)
-class Trial:
+class LayerAblation:
     """Each list has an entry for each layer."""
 
     teacher: Figures
@@ -48,7 +46,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Workshop:
+class Calibrator:
     teacher: Weights
     design: Design
     tokens: np.ndarray
@@ -61,14 +59,14 @@ class Workshop:
     def _file(self, index: int) -> Path:
         return self.folder / f"{index}.safetensors"
 
-    def _store(self, index: int, mixer: Alone) -> None:
+    def _store(self, index: int, mixer: StandaloneLayer) -> None:
         save_file({name: tensor.cpu().clone() for name, tensor in mixer.tensors.items()}, self._file(index))
 
     def _streams(self) -> tuple[Stream, Stream]:
         own = embedded(self.teacher, self.tokens, self.starts, self.device)
         return own, embedded(self.teacher, self.probes.tokens, self.probes.starts, self.device)
 
-    def try_each_layer(self) -> Trial:
+    def try_each_layer(self) -> LayerAblation:
         """Makes a recurrent mixer for every layer. The models that have one alone in place go through together."""
         recurrent, (stream, probed) = self.design.student([]), self._streams()
         errors, prominences, branches = [], [], list[Stream]()
@@ -78,15 +76,15 @@ class Workshop:
                 stream, probed = layer(stream), layer(probed)
                 continue
             prominences.append(stream.prominence)
-            lesson, stream = Lesson.of(layer, stream)
-            mixer = recurrent_start(lesson, single(recurrent, index))
-            fit(mixer, lesson)
+            calibration, stream = AttentionCalibration.of(layer, stream)
+            mixer = recurrent_start(calibration, single(recurrent, index))
+            fit(mixer, calibration)
             self._store(index, mixer)
             branches.append(mixer(probed))
-            held_out, probed = Lesson.of(layer, probed)
+            held_out, probed = AttentionCalibration.of(layer, probed)
             errors.append(held_out.error(mixer).item())
         whole, *swapped = judged([(self.teacher, end) for end in (probed, *branches)], self.probes)
-        return Trial(whole, swapped, errors, prominences)
+        return LayerAblation(whole, swapped, errors, prominences)
 
     def _reform_attention(self, kept: Collection[int], places: list[int]) -> None:
         student, (stream, probed) = self.design.student(kept), self._streams()
@@ -95,10 +93,14 @@ class Workshop:
             if index not in places:
                 stream, probed = layer(stream), layer(probed)
                 continue
-            (lesson, stream), (held_out, probed) = Lesson.of(layer, stream), Lesson.of(layer, probed)
-            self._store(index, mixer := start(lesson, single(student, index)))
+            (calibration, stream), (held_out, probed) = (
+                AttentionCalibration.of(layer, stream),
+                AttentionCalibration.of(layer, probed),
+            )
+            mixer = start(calibration, single(student, index))
+            self._store(index, mixer)
             before = held_out.error(mixer)
-            fit(mixer, lesson)
+            fit(mixer, calibration)
             if held_out.error(mixer) < before:
                 self._store(index, mixer)
             if index == places[-1]:

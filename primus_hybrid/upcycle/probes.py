@@ -11,10 +11,10 @@ from torch import Tensor
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.samples import Rows
 from primus_hybrid.data.tokenizer import Tokenizer
-from primus_hybrid.upcycle.alone import Stream
 from primus_hybrid.upcycle.result import Figures
+from primus_hybrid.upcycle.standalone import Stream
 
-TOKENS_A_PRODUCT = 128
+TOKENS_PER_GEMM = 128
 """Logits are made for so many tokens at a time."""
 SHORTEST = 16
 """The fewest tokens of a sample that can hold a repeat."""
@@ -71,7 +71,7 @@ def judged(ends: Sequence[tuple[Weights, Stream]], probes: Probes) -> list[Figur
         torch.from_numpy(array.flatten()).to(device) for array in (probes.tokens[:, 1:], probes.of_text, probes.of_copy)
     )
     sums = torch.zeros(len(ends), 3, dtype=torch.float64, device=device)
-    for part in (of_text | of_copy).nonzero()[:, 0].split(TOKENS_A_PRODUCT):
+    for part in (of_text | of_copy).nonzero()[:, 0].split(TOKENS_PER_GEMM):
         taught = log_probabilities(ends[0][0], ends[0][1].flat[part])
         likely = taught.exp()
         for number, (weights, stream) in enumerate(ends):

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from primus_hybrid.api import export, open_run, train
 from primus_hybrid.config import Config, load_config
@@ -17,17 +19,89 @@ from primus_hybrid.convert.source import Source
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run import RunFolder
 from primus_hybrid.run.files import sha256_of, write_atomically
+from primus_hybrid.shapes import ModelShape
+from primus_hybrid.training.teacher import deciding_settings, tensor_digest
 from primus_hybrid.upcycle.comparison import compare
 from primus_hybrid.upcycle.design import Design, attention_places
 from primus_hybrid.upcycle.hybrid import open_teacher, upcycle
-from primus_hybrid.upcycle.record import Arguments, Record, source_content
-from primus_hybrid.upcycle.result import RESULT_FILE, Request, side_by_side
-from primus_hybrid.upcycle.stages import Budget, Stage, stages
+from primus_hybrid.upcycle.result import RESULT_FILE, UpcycleOptions, side_by_side
+from primus_hybrid.upcycle.stages import TokenBudget, TrainingStage, stages
 from primus_hybrid.upcycle.text import Text
 
+RECORD = "recipe.json"
+_BY_CONTENT = {"source": "source_content", "data": "data_content"}
+"""These are known by their content, wherever they lie, if the record has it."""
+
+Arguments = dict[str, Any]
+
+
+def source_content(source: Source) -> str:
+    """A digest of the model's settings, weights and tokenizer."""
+    weights = source.weights
+    digests = [tensor_digest(weights.read(name)) for name in ModelShape.from_model(weights.model).tensors()]
+    facts = [deciding_settings(weights.model), digests, source.tokenizer and source.tokenizer.fingerprint]
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _difference(old: Arguments, new: Arguments) -> str | None:
+    """An argument that the old record lacks is not compared."""
+    compared = dict(old)
+    for name, content in _BY_CONTENT.items():
+        if content in old:
+            compared.pop(name, None)
+            compared.pop(content)
+    for name, value in compared.items():
+        if value != new.get(name):
+            return f"{name}={value}, and now it would be {new.get(name)}"
+    for name, content in _BY_CONTENT.items():
+        if content in old and old[content] != new.get(content):
+            return f"the {name} {old.get(name)} as it was then, and {new.get(name)} has other content now"
+    return None
+
+
+@dataclass
+class RecipeRecord:
+    """What each stage was made from, so that a second attempt goes on only with the same."""
+
+    stages: dict[str, Arguments]
+    sha256: dict[str, str] = field(default_factory=dict)
+    """Of the results that are single files, which have no marker of their own."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "RecipeRecord | None":
+        path = folder / RECORD
+        if not path.exists():
+            return None
+        try:
+            written = json.loads(path.read_bytes())
+            stages = {name: dict(arguments) for name, arguments in written["stages"].items()}
+            return cls(stages, dict(written.get("sha256", {})))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            raise UserError(f"{path} is not a record of this recipe. Choose another --out.") from None
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / RECORD, json.dumps(vars(self), indent=1) + "\n")
+
+    def refuse_other_arguments(self, folder: Path, stages: dict[str, Arguments]) -> None:
+        """A stage's arguments are fixed once it has saved something, or a later stage that was made from it has."""
+        stages = json.loads(json.dumps(stages))  # As they would be read back.
+        names = list(self.stages)
+        for index, (name, old) in enumerate(self.stages.items()):
+            left_out = old | {"tokens": 0}
+            difference = _difference(old, stages.get(name, left_out))
+            saved = [later for later in names[index:] if RunFolder(folder / later).saved_steps()]
+            if difference and saved:
+                raise UserError(
+                    f"{folder / saved[0]} was made with {difference}. Give what the first attempt had, or another "
+                    "--out."
+                )
+
+
 CALIBRATED, GGUF, TABLE = "calibrated", "model.gguf", "comparison.json"
-_OURS = (CALIBRATED, *(stage.name for stage in stages(Budget(), 1)), "hf", GGUF, TABLE)
+_OURS = (CALIBRATED, *(stage.name for stage in stages(TokenBudget(), 1)), "hf", GGUF, TABLE)
 _DECIDED = dotted(
     "run_dir load branch objective teacher train_iters train_tokens seq_length train_data_path split text_field "
     "valid_data_path mock_data trust_shards train_on_held_out tokenizer_model save_checkpoints"
@@ -40,8 +114,8 @@ class Recipe:
     source: str
     data: str
     out: Path
-    request: Request
-    budget: Budget
+    request: UpcycleOptions
+    budget: TokenBudget
     held_out: str | None = None
     nproc: int = 1
     overrides: Sequence[str] = ()
@@ -54,14 +128,14 @@ class Recipe:
         if min(dataclasses.astuple(self.budget)) < 0:
             raise UserError("A stage's number of tokens is 0 or more.")
 
-    def _claim(self, arguments: dict[str, Arguments]) -> Record:
+    def _claim(self, arguments: dict[str, Arguments]) -> RecipeRecord:
         """Refuses to replace what is not ours, and other arguments for a stage that has begun."""
-        before = Record.read(self.out)
+        before = RecipeRecord.read(self.out)
         if before:
             before.refuse_other_arguments(self.out, arguments)
         elif taken := [name for name in _OURS if (self.out / name).exists()]:
             raise UserError(f"{self.out} holds {taken[0]}, which this recipe did not write. Choose another --out.")
-        record = Record(arguments, before.sha256 if before else {})
+        record = RecipeRecord(arguments, before.sha256 if before else {})
         for name, digest in record.sha256.items():
             if (path := self.out / name).is_file() and sha256_of(path) != digest:
                 raise UserError(f"{path} has changed since we wrote it. Move it, or choose another --out.")
@@ -69,7 +143,9 @@ class Recipe:
         record.write(self.out)
         return record
 
-    def _arguments(self, source: Source, teacher: str, text: Text, planned: list[Stage]) -> dict[str, Arguments]:
+    def _arguments(
+        self, source: Source, teacher: str, text: Text, planned: list[TrainingStage]
+    ) -> dict[str, Arguments]:
         """What each stage is made from."""
         assert source.tokenizer
         first = {"source": teacher, "data": self.data, **dataclasses.asdict(text.request)}
@@ -81,7 +157,9 @@ class Recipe:
         later = {it.name: dataclasses.asdict(it) | {"start": start} for it, start in zip(planned, starts, strict=False)}
         return {CALIBRATED: first, **later}
 
-    def _config(self, stage: Stage, number: int, start: str, teacher: str, design: Design, text: Text) -> Config:
+    def _config(
+        self, stage: TrainingStage, number: int, start: str, teacher: str, design: Design, text: Text
+    ) -> Config:
         model, request = open_run(self.out / start).config.model, text.request
         sinks = json.loads((self.out / CALIBRATED / RESULT_FILE).read_bytes())["sinks"]
         places = attention_places(design.teacher)
@@ -119,7 +197,7 @@ class Recipe:
             raise RunError(f"The stage in {config.run} has stopped before its end. The same command goes on.")
 
     @contextlib.contextmanager
-    def _replacing(self, name: str, record: Record) -> Iterator[Path]:
+    def _replacing(self, name: str, record: RecipeRecord) -> Iterator[Path]:
         """Records the file that is written there. After a kill in between, it has no checksum, and not a wrong one."""
         record.sha256.pop(name, None)
         record.write(self.out)
@@ -128,7 +206,7 @@ class Recipe:
             record.sha256[name] = sha256_of(self.out / name)
             record.write(self.out)
 
-    def _export(self, run: Path, record: Record) -> None:
+    def _export(self, run: Path, record: RecipeRecord) -> None:
         targets = {"hf": "hf", "gguf": GGUF} if self.request.stock else {"hf": "hf"}
         for to, name in targets.items():
             with self._replacing(name, record) as path:

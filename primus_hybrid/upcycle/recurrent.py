@@ -8,8 +8,8 @@ from torch import Tensor
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.shapes import DeltaShape, KDAShape, Mamba2Shape, ModelShape
-from primus_hybrid.upcycle.alone import Alone, Tensors
-from primus_hybrid.upcycle.lesson import Lesson, ridge
+from primus_hybrid.upcycle.calibration import AttentionCalibration, ridge
+from primus_hybrid.upcycle.standalone import StandaloneLayer, Tensors
 
 VALUE_SIZE = 0.1
 """Of a value before SiLU, which is almost linear there."""
@@ -27,59 +27,62 @@ def _inverse_softplus(x: Tensor) -> Tensor:
     return x + (-(-x).expm1()).log()
 
 
-def _passing(lesson: Lesson, names: str, parts: list[Tensor], width: int) -> Tensors:
+def _passing(calibration: AttentionCalibration, names: str, parts: list[Tensor], width: int) -> Tensors:
     """The projections, each with a convolution that passes the present token on."""
     tensors = {}
     for name, part in zip(names, parts, strict=True):
         tensors[f"{name}_proj"] = part.flatten(0, 1)
-        tensors[f"{name}_conv"] = F.pad(lesson.y.new_ones(len(part.flatten(0, 1)), 1), (width - 1, 0))
+        tensors[f"{name}_conv"] = F.pad(calibration.y.new_ones(len(part.flatten(0, 1)), 1), (width - 1, 0))
     return tensors
 
 
-def _projections(lesson: Lesson) -> list[Tensor]:
+def _projections(calibration: AttentionCalibration) -> list[Tensor]:
     """Queries, keys and values [heads, channels, hidden]. Softmax ignores a key's mean, and a recurrence would not."""
-    q, k, v = (it.repeat_interleave(lesson.shape.num_heads // len(it), 0) for it in lesson.qkv)
-    q, k = lesson.centred(q), lesson.centred(k)
-    return [q / lesson.size(q), k / lesson.size(k), VALUE_SIZE * v / lesson.size(v)]
+    q, k, v = (it.repeat_interleave(calibration.shape.num_heads // len(it), 0) for it in calibration.qkv)
+    q, k = calibration.centred(q), calibration.centred(k)
+    return [q / calibration.size(q), k / calibration.size(k), VALUE_SIZE * v / calibration.size(v)]
 
 
-def _reach(lesson: Lesson) -> Tensor:
+def _reach(calibration: AttentionCalibration) -> Tensor:
     """[heads]: the geometric mean of the tokens that a head looks across, its own included."""
-    spans = torch.arange(1, lesson.lags.shape[1] + 1, device=lesson.lags.device)
-    return (lesson.lags @ spans.log()).exp().clamp(min=1.1)
+    spans = torch.arange(1, calibration.lags.shape[1] + 1, device=calibration.lags.device)
+    return (calibration.lags @ spans.log()).exp().clamp(min=1.1)
 
 
-def _small(lesson: Lesson, rows: int) -> Tensor:
+def _small(calibration: AttentionCalibration, rows: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
-    matrix = torch.randn(rows, 1, lesson.shape.hidden, generator=generator).to(lesson.y.device)
-    return (SMALL * matrix / lesson.size(matrix))[:, 0]
+    matrix = torch.randn(rows, 1, calibration.shape.hidden, generator=generator).to(calibration.y.device)
+    return (SMALL * matrix / calibration.size(matrix))[:, 0]
 
 
-def _delta(lesson: Lesson, shape: DeltaShape) -> Tensors:
+def _delta(calibration: AttentionCalibration, shape: DeltaShape) -> Tensors:
     """Each token replaces a share of the memory that is one over the head's reach."""
-    reach, heads = _reach(lesson), shape.value_heads
+    reach, heads = _reach(calibration), shape.value_heads
     rate = DECAY / reach
-    tensors = _passing(lesson, "qkv", _projections(lesson), shape.conv_width)
-    tensors |= {"b_proj": (1 / reach).logit()[:, None] * lesson.unit, "o_norm": reach.new_ones(shape.value_dim)}
+    tensors = _passing(calibration, "qkv", _projections(calibration), shape.conv_width)
+    tensors |= {"b_proj": (1 / reach).logit()[:, None] * calibration.unit, "o_norm": reach.new_ones(shape.value_dim)}
     if not isinstance(shape, KDAShape):
         tensors |= {"A_log": torch.zeros_like(rate), "dt_bias": _inverse_softplus(rate)}
-        return tensors | {"a_proj": _small(lesson, heads), "g_proj": OPEN_GATE * lesson.unit.expand(shape.values, -1)}
+        return tensors | {
+            "a_proj": _small(calibration, heads),
+            "g_proj": OPEN_GATE * calibration.unit.expand(shape.values, -1),
+        }
     bias = _inverse_softplus(rate) if shape.lower_bound is None else (rate / -shape.lower_bound).logit()
     tensors |= {"A_log": torch.zeros_like(rate), "dt_bias": bias.repeat_interleave(shape.key_dim)}
-    return tensors | {"f_proj": _small(lesson, shape.decays), "g_proj": _small(lesson, shape.values)}
+    return tensors | {"f_proj": _small(calibration, shape.decays), "g_proj": _small(calibration, shape.values)}
 
 
-def _mamba(lesson: Lesson, shape: Mamba2Shape) -> Tensors:
+def _mamba(calibration: AttentionCalibration, shape: Mamba2Shape) -> Tensors:
     """Where a head has become several, their memories differ in length."""
-    copies, (q, k, v) = shape.num_heads // shape.groups, _projections(lesson)
+    copies, (q, k, v) = shape.num_heads // shape.groups, _projections(calibration)
     stretch = 4.0 ** (torch.arange(copies, device=q.device) - (copies - 1) / 2)
-    reach = (_reach(lesson)[:, None] * stretch).flatten()
-    tensors = _passing(lesson, "xBC", [v.repeat_interleave(copies, 0), k, q], shape.conv_width)
+    reach = (_reach(calibration)[:, None] * stretch).flatten()
+    tensors = _passing(calibration, "xBC", [v.repeat_interleave(copies, 0), k, q], shape.conv_width)
     tensors |= {f"{name}_conv_bias": q.new_zeros(len(tensors[f"{name}_conv"])) for name in "xBC"}
     steps = 1 / reach / shape.state
     return tensors | {
-        "z_proj": OPEN_GATE * lesson.unit.expand(shape.inner, -1),
-        "dt_proj": _small(lesson, shape.num_heads),
+        "z_proj": OPEN_GATE * calibration.unit.expand(shape.inner, -1),
+        "dt_proj": _small(calibration, shape.num_heads),
         "dt_bias": _inverse_softplus(steps),
         "A_log": (DECAY / reach / steps).log(),
         "D": torch.zeros_like(reach),
@@ -87,10 +90,10 @@ def _mamba(lesson: Lesson, shape: Mamba2Shape) -> Tensors:
     }
 
 
-def _fit_output(lesson: Lesson, student: Alone) -> None:
+def _fit_output(calibration: AttentionCalibration, student: StandaloneLayer) -> None:
     """Scales each head's part of the output projection by least squares, and then corrects the whole matrix."""
-    heads, y, weights = student.heads(lesson.x), lesson.y.flatten(0, 1), lesson.weights.flatten()
-    matrix, size = student.tensors["o_proj"], lesson.shape.head_dim
+    heads, y, weights = student.heads(calibration.x), calibration.y.flatten(0, 1), calibration.weights.flatten()
+    matrix, size = student.tensors["o_proj"], calibration.shape.head_dim
     weighted = heads * weights[:, None]
     gram, wanted = weighted.T @ heads, y.T @ weighted
     between = (gram * (matrix.T @ matrix)).unflatten(1, (-1, size)).unflatten(0, (-1, size)).sum((1, 3))
@@ -100,28 +103,30 @@ def _fit_output(lesson: Lesson, student: Alone) -> None:
     matrix.add_(ridge(heads, y - heads @ matrix.T, weights, OUTPUT_RIDGE))
 
 
-def _fit_gate(lesson: Lesson, student: Alone) -> None:
+def _fit_gate(calibration: AttentionCalibration, student: StandaloneLayer) -> None:
     """A head that looks at the first token says next to nothing. The gate learns to tell when, by least squares."""
-    tensors, heads = student.tensors, lesson.shape.num_heads
-    own = student.heads(lesson.x).unflatten(1, (heads, -1))
-    wanted = lesson.attention.heads(lesson.x).unflatten(1, (heads, -1))
+    tensors, heads = student.tensors, calibration.shape.num_heads
+    own = student.heads(calibration.x).unflatten(1, (heads, -1))
+    wanted = calibration.attention.heads(calibration.x).unflatten(1, (heads, -1))
     matrices = tensors["o_proj"].unflatten(1, (heads, -1))
     rows = tensors["z_proj" if isinstance(student.shape, Mamba2Shape) else "g_proj"].unflatten(0, (heads, -1))
     # The relative change of a sigmoid at 0 is half that of its input.
     slope = 0.5 if isinstance(student.shape, KDAShape) else 1.0
     for head, matrix in enumerate(matrices.unbind(1)):
         energy = (own[:, head] @ (matrix.T @ matrix) * own[:, head]).sum(-1).clamp(min=1e-20)
-        factor = (own[:, head] @ (matrix.T @ lesson.output[:, head]) * wanted[:, head]).sum(-1) / energy
-        rows[head] += ridge(lesson.x.flat, factor[:, None] - 1, energy * lesson.weights.flatten(), GATE_RIDGE) / slope
+        factor = (own[:, head] @ (matrix.T @ calibration.output[:, head]) * wanted[:, head]).sum(-1) / energy
+        rows[head] += (
+            ridge(calibration.x.flat, factor[:, None] - 1, energy * calibration.weights.flatten(), GATE_RIDGE) / slope
+        )
 
 
-def recurrent_start(lesson: Lesson, model: ModelConfig) -> Alone:
+def recurrent_start(calibration: AttentionCalibration, model: ModelConfig) -> StandaloneLayer:
     shape = ModelShape.from_model(model).layers[0]
     assert isinstance(shape, DeltaShape | Mamba2Shape)
-    tensors = _mamba(lesson, shape) if isinstance(shape, Mamba2Shape) else _delta(lesson, shape)
-    copies = shape.specs["o_proj"].size // lesson.output.numel()
-    tensors["o_proj"] = lesson.output.repeat_interleave(copies, 1).flatten(1)
-    student = Alone(model, tensors | {"norm": lesson.attention.tensors["norm"]})
-    _fit_output(lesson, student)
-    _fit_gate(lesson, student)
+    tensors = _mamba(calibration, shape) if isinstance(shape, Mamba2Shape) else _delta(calibration, shape)
+    copies = shape.specs["o_proj"].size // calibration.output.numel()
+    tensors["o_proj"] = calibration.output.repeat_interleave(copies, 1).flatten(1)
+    student = StandaloneLayer(model, tensors | {"norm": calibration.attention.tensors["norm"]})
+    _fit_output(calibration, student)
+    _fit_gate(calibration, student)
     return student

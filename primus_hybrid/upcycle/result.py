@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.upcycle.choice import LayerScore
-from primus_hybrid.upcycle.design import Design, Memory
+from primus_hybrid.upcycle.design import Design, InferenceMemory
 
 RESULT_FILE = "upcycle.json"
 
 
 @dataclass(frozen=True)
-class Request:
+class UpcycleOptions:
     mixer: str = "gdn"
     keep: int | None = None
     keep_layers: Sequence[int] | None = None
@@ -50,7 +50,7 @@ class Line:
     hybrid: float
 
 
-def memory_lines(teacher: Memory, hybrid: Memory) -> list[Line]:
+def memory_lines(teacher: InferenceMemory, hybrid: InferenceMemory) -> list[Line]:
     cache = Line("Cache, values a token", teacher.cache_per_token, hybrid.cache_per_token)
     return [cache, Line("State, values a sequence", teacher.state, hybrid.state)]
 
@@ -74,8 +74,8 @@ class Upcycled:
     sinks: list[int]
     """The layers that make a document's first token stand out."""
     layers: list[LayerScore]
-    teacher_memory: Memory
-    memory: Memory
+    teacher_memory: InferenceMemory
+    memory: InferenceMemory
     teacher: Figures
     hybrid: Figures
     notes: list[str]
@@ -84,8 +84,8 @@ class Upcycled:
         lines = ["Layer  Mixer's error  KL on text  Copy loss added  Score"]
         lines += [
             f"{it.layer:5}  {it.error:13.3f}  {it.text:10.4f}  {it.copy:+15.3f}  {it.score:5.3f}"
-            + "  keeps attention" * (it.layer in self.kept)
-            + "  builds the sink" * (it.layer in self.sinks)
+            + ("  keeps attention" if it.layer in self.kept else "")
+            + ("  builds the sink" if it.layer in self.sinks else "")
             for it in self.layers
         ]
         rows = [

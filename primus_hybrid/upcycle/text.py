@@ -13,7 +13,7 @@ from primus_hybrid.data.sources import Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.upcycle.result import Request
+from primus_hybrid.upcycle.result import UpcycleOptions
 
 
 def paths_in(text: str, flag: str) -> list[str]:
@@ -28,7 +28,7 @@ class Text:
     """It is opened as a run opens it, so that nothing learns from what is held out."""
 
     data: str
-    request: Request
+    request: UpcycleOptions
     held_out: str | None = None
 
     def _open(self, tokenizer: Tokenizer) -> tuple[Sources, Sources | None]:

@@ -12,10 +12,9 @@ import yaml
 
 from primus_hybrid.bench import results, runner
 from primus_hybrid.bench.matrix import MATRICES, Case, load_matrix
-from primus_hybrid.bench.process import Children, Failure
+from primus_hybrid.bench.process import Children, Failure, train_command
+from primus_hybrid.bench.runner import busiest_kernels
 from primus_hybrid.bench.slurm import write_jobs
-from primus_hybrid.bench.trace import busiest_kernels
-from primus_hybrid.bench.trial import train_command
 from primus_hybrid.cli import main
 from primus_hybrid.errors import UserError
 

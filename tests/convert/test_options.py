@@ -8,10 +8,10 @@ from convert_cases import LLAMA3, PUBLIC, our_model, random_ids, random_weights,
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.config.checks import check_model
+from primus_hybrid.convert.abilities import PLAIN
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.gguf.export import write_gguf
 from primus_hybrid.convert.hf.export import hf_model
-from primus_hybrid.convert.options import PLAIN
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, reachable_targets
 from primus_hybrid.errors import UserError
 

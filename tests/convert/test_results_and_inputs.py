@@ -14,7 +14,7 @@ from primus_hybrid.checkpoint import open_checkpoint, write_imported_run
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.convert import destination
 from primus_hybrid.convert.average import average
-from primus_hybrid.convert.hf.card import model_card
+from primus_hybrid.convert.hf.export import model_card
 from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError

@@ -15,15 +15,14 @@ from primus_hybrid.convert.source import open_source
 from primus_hybrid.data.samples import Rows
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.upcycle.alone import Alone, Stream, read_sublayer, single
+from primus_hybrid.upcycle.attention import latent_start, normed_start
+from primus_hybrid.upcycle.calibration import AttentionCalibration
 from primus_hybrid.upcycle.choice import highest, scored, sink_layers
-from primus_hybrid.upcycle.design import Design, Memory
-from primus_hybrid.upcycle.latent import latent_start
-from primus_hybrid.upcycle.lesson import Lesson
-from primus_hybrid.upcycle.normed import normed_start
-from primus_hybrid.upcycle.passes import Workshop
+from primus_hybrid.upcycle.design import Design, InferenceMemory
+from primus_hybrid.upcycle.passes import Calibrator
 from primus_hybrid.upcycle.probes import Probes
-from primus_hybrid.upcycle.stages import Budget, stages
+from primus_hybrid.upcycle.stages import TokenBudget, stages
+from primus_hybrid.upcycle.standalone import StandaloneLayer, Stream, read_sublayer, single
 
 SMALL = {"data": "builtin:pydoc", "tokenizer": "bytes", "samples": 4, "seq_length": 32}
 TRANSFORMERS = ["llama", "qwen2 windows", "qwen3", "granite without Mamba2"]
@@ -42,7 +41,9 @@ def lesson_of(folder, case="llama", **changes):
     values = torch.randn(16, 64, 64, generator=torch.Generator().manual_seed(0))
     values[..., 0] = 12
     stream = Stream(values, (torch.arange(64) == 0).repeat(16, 1))
-    return weights.model, Lesson.of(Alone(single(weights.model, 0), read_sublayer(weights, 0)), stream)[0]
+    return weights.model, AttentionCalibration.of(
+        StandaloneLayer(single(weights.model, 0), read_sublayer(weights, 0)), stream
+    )[0]
 
 
 @pytest.mark.parametrize("case", TRANSFORMERS)
@@ -51,9 +52,11 @@ def test_a_layers_figures_are_those_of_transformers_with_that_layer_replaced(cas
     tokens = np.random.default_rng(0).integers(256, size=(6, 33))
     starts, tokenizer = np.zeros(tokens.shape, bool), load_tokenizer("bytes")
     probes = Probes.of(Rows.of_text(tokens[4:], starts[4:]), 1, tokenizer, 0)
-    workshop = Workshop(teacher, Design(teacher.model), tokens[:4], starts[:4], probes, tmp_path, torch.device("cpu"))
-    trial = workshop.try_each_layer()
-    write_hf(workshop.hybrid([1]), tokenizer, tmp_path / "hybrid", "fp32", [])
+    calibrator = Calibrator(
+        teacher, Design(teacher.model), tokens[:4], starts[:4], probes, tmp_path, torch.device("cpu")
+    )
+    trial = calibrator.try_each_layer()
+    write_hf(calibrator.hybrid([1]), tokenizer, tmp_path / "hybrid", "fp32", [])
     hybrid = AutoModelForCausalLM.from_pretrained(tmp_path / "hybrid", trust_remote_code=True)
 
     ids = torch.from_numpy(probes.tokens)
@@ -77,9 +80,9 @@ def test_the_layer_that_builds_a_sink_is_found_and_distillation_leaves_it(tmp_pa
     theirs.save_pretrained(tmp_path)
     teacher, starts = open_source(tmp_path).weights, np.zeros(tokens.shape, bool)
     probes, design = Probes.of(Rows.of_text(tokens, starts), 1, load_tokenizer("bytes"), 0), Design(teacher.model)
-    trial = Workshop(teacher, design, tokens, starts, probes, tmp_path, torch.device("cpu")).try_each_layer()
+    trial = Calibrator(teacher, design, tokens, starts, probes, tmp_path, torch.device("cpu")).try_each_layer()
     assert sink_layers(trial.prominences) == [1]
-    align, distill = (it.settings(design.student([3]), "G", [2], 1)["freeze"] for it in stages(Budget(), 32))
+    align, distill = (it.settings(design.student([3]), "G", [2], 1)["freeze"] for it in stages(TokenBudget(), 32))
     assert set(distill) - set(align) == {"layers.2.*"}
 
 
@@ -88,10 +91,12 @@ def test_the_lags_are_those_of_transformers_attention(tmp_path):
     theirs.set_attn_implementation("eager")
     weights, ids = open_source(tmp_path).weights, torch.randint(256, (1, 24))
     stream = Stream(weights.read("embedding")[ids], torch.arange(24)[None] == 0)
-    lesson, _ = Lesson.of(Alone(single(weights.model, 0), read_sublayer(weights, 0)), stream)
+    calibration, _ = AttentionCalibration.of(
+        StandaloneLayer(single(weights.model, 0), read_sublayer(weights, 0)), stream
+    )
     shares = theirs(ids, output_attentions=True).attentions[0][0, :, 1:, 1:]
     by_lag = torch.stack([shares.diagonal(-lag, 1, 2).sum(-1) for lag in range(24)], 1)
-    torch.testing.assert_close(lesson.lags, by_lag / by_lag.sum(1, keepdim=True))
+    torch.testing.assert_close(calibration.lags, by_lag / by_lag.sum(1, keepdim=True))
 
 
 @pytest.mark.parametrize(
@@ -105,28 +110,28 @@ def test_the_lags_are_those_of_transformers_attention(tmp_path):
 )
 def test_mla_of_full_rank_is_the_attention_where_one_rotated_key_can_be(case, changes, tmp_path):
     """What is left comes from the latent's norm. It holds in bf16 too, since no weight has an extreme size."""
-    model, lesson = lesson_of(tmp_path, case, **changes)
+    model, calibration = lesson_of(tmp_path, case, **changes)
     student = dataclasses.replace(
         Design(model, attention="mla").student([0, 1]), kv_lora_rank=32 * model.num_query_groups - 8
     )
-    mixer = latent_start(lesson, single(student, 0))
-    assert lesson.error(mixer) < 0.01
+    mixer = latent_start(calibration, single(student, 0))
+    assert calibration.error(mixer) < 0.01
     assert all(1e-2 < tensor.square().mean().sqrt() < 1e2 for tensor in mixer.tensors.values())
-    rounded = Alone(mixer.model, {name: tensor.bfloat16().float() for name, tensor in mixer.tensors.items()})
-    assert lesson.error(rounded) < 0.01
+    rounded = StandaloneLayer(mixer.model, {name: tensor.bfloat16().float() for name, tensor in mixer.tensors.items()})
+    assert calibration.error(rounded) < 0.01
 
 
 def test_a_larger_latent_is_closer(tmp_path):
-    model, lesson = lesson_of(tmp_path)
+    model, calibration = lesson_of(tmp_path)
     students = (Design(model, attention="mla", kv_rank=rank).student([0]) for rank in (4, 16, 40))
-    small, middle, large = (lesson.error(latent_start(lesson, single(it, 0))) for it in students)
+    small, middle, large = (calibration.error(latent_start(calibration, single(it, 0))) for it in students)
     assert 1 > small > middle > large
 
 
 @pytest.mark.parametrize(("case", "most"), [("qwen3", 1e-10), ("llama yarn by length", 0.15)])
 def test_qwens_form_is_exact_for_a_teacher_with_its_norms_and_else_close(case, most, tmp_path):
-    model, lesson = lesson_of(tmp_path, case)
-    assert lesson.error(normed_start(lesson, single(Design(model, stock=True).student([0]), 0))) < most
+    model, calibration = lesson_of(tmp_path, case)
+    assert calibration.error(normed_start(calibration, single(Design(model, stock=True).student([0]), 0))) < most
 
 
 def test_the_layer_that_copies_is_kept_although_text_would_drop_it():
@@ -160,8 +165,8 @@ def test_the_cache_and_the_state_are_what_transformers_holds(tmp_path):
     recurrent, attention = model(torch.arange(10)[None], use_cache=True).past_key_values.layers
     # transformers keeps the convolution's present input too, which the next token does not read.
     state = recurrent.recurrent_states[0].numel() + recurrent.conv_states[0][..., 1:].numel()
-    assert result.memory == Memory((attention.keys.numel() + attention.values.numel()) // 10, state)
-    assert result.teacher_memory == Memory(2 * result.memory.cache_per_token, 0)
+    assert result.memory == InferenceMemory((attention.keys.numel() + attention.values.numel()) // 10, state)
+    assert result.teacher_memory == InferenceMemory(2 * result.memory.cache_per_token, 0)
 
 
 def test_experts_and_a_gated_partly_rotated_attention_are_taken(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sample_cases import open_samples
 
-from primus_hybrid.data import cache, memo, shards
+from primus_hybrid.data import memo, shards
 from primus_hybrid.data.indexed import indexed_writer
 from primus_hybrid.data.order import interleave, permute
 from primus_hybrid.data.prepare import prepare
@@ -143,7 +143,7 @@ def test_text_is_prepared_once_and_again_when_it_changes(tmp_path, monkeypatch):
         time.sleep(0.1)
         write_shard(*args, **options)
 
-    monkeypatch.setattr(cache, "write_shard", slow_prepare)
+    monkeypatch.setattr("primus_hybrid.data.prepare.write_shard", slow_prepare)
     monkeypatch.setattr(memo, "SETTLED_NS", 0)
     path = write_corpus(tmp_path / "a.jsonl", ["first text"])
     with ThreadPoolExecutor(4) as pool:

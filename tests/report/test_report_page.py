@@ -8,7 +8,7 @@ from primus_hybrid.config import config_yaml, load_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.charts import CHARTS, COLOURS, draw
 from primus_hybrid.report.page import write_report
-from primus_hybrid.report.runs import Run
+from primus_hybrid.report.runs import RunData
 
 
 def make_run(folder: Path, steps: int, *overrides: str, extra=lambda step: {}) -> Path:
@@ -56,12 +56,12 @@ def test_skipped_steps_and_a_half_written_line_are_tolerated(tmp_path):
     folder = make_run(tmp_path / "run", 4, extra=lambda step: skipped if step == 2 else {})
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 5, "tok')
-    assert Run.read(folder).series("grad_norm")[0].tolist() == [2048, 6144, 8192]
+    assert RunData.read(folder).series("grad_norm")[0].tolist() == [2048, 6144, 8192]
     assert "<td>1</td></tr>" in page_of(tmp_path, folder)
 
 
 def test_a_long_run_stays_small_and_keeps_its_spike(tmp_path):
-    run = Run.read(make_run(tmp_path / "run", 50_000, extra=lambda step: {"loss": 9.0} if step == 30_001 else {}))
+    run = RunData.read(make_run(tmp_path / "run", 50_000, extra=lambda step: {"loss": 9.0} if step == 30_001 else {}))
     svg = draw(CHARTS[0], [run])
     assert len(svg) < 100_000 and ">9</text>" in svg
 

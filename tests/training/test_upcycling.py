@@ -16,7 +16,7 @@ from primus_hybrid import evaluate
 from primus_hybrid.checkpoint import open_checkpoint, write_imported_run
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
-from primus_hybrid.upcycle.record import Record
+from primus_hybrid.upcycle.recipe import RecipeRecord
 
 TEACHER = ["model=llama_tiny", "hybrid_layer_pattern=*-*-*-", "hidden_size=64", "ffn_hidden_size=128"]
 TEACHER += ["num_attention_heads=4", "num_query_groups=2"]
@@ -175,7 +175,7 @@ def test_mla_survives_bf16_and_an_ordinary_rate(teacher, tmp_path):
 
 
 def test_a_stage_that_was_removed_cannot_be_made_anew_under_a_later_one(tmp_path):
-    record = Record({"calibrated": {"keep": 1}, "align": {"tokens": 32}})
+    record = RecipeRecord({"calibrated": {"keep": 1}, "align": {"tokens": 32}})
     other = {"calibrated": {"keep": 2}, "align": {"tokens": 32}}
     record.refuse_other_arguments(tmp_path, other)
     (tmp_path / "align/checkpoints/step_00000001").mkdir(parents=True)

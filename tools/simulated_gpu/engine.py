@@ -119,9 +119,9 @@ def _extension(version: tuple[int, ...]) -> ModuleType:
     functions = (generic_gemm, te_general_grouped_gemm, create_empty_quantized_tensor, quantize, split_quantize)
     vars(module).update({f.__name__: f for f in (*functions, fp8_transpose, rmsnorm_fwd, rmsnorm_bwd)})
     types = ["kByte", "kInt32", "kFloat32", "kFloat16", "kBFloat16", "kFloat8E4M3", "kFloat8E5M2", "kFloat4E2M1"]
-    attention = ["No_Backend", "F16_arbitrary_seqlen", "FP8"] + ["F16_max512_seqlen"] * (version < (2, 21))
+    attention = ["No_Backend", "F16_arbitrary_seqlen", "FP8"] + (["F16_max512_seqlen"] if version < (2, 21) else [])
     enumerations = {
-        "DType": types + ["kFloat8E8M0", "kFloat8UE5M3"] * (version >= (2, 21)),
+        "DType": types + (["kFloat8E8M0", "kFloat8UE5M3"] if version >= (2, 21) else []),
         "NVTE_Fused_Attn_Backend": [f"NVTE_{name}" for name in attention],
         # The Python indexes its lists of quantizers by these two.
         "FP8FwdTensors": [f"GEMM{n}_{role}" for n in (1, 2, 3) for role in ("INPUT", "WEIGHT", "OUTPUT")],

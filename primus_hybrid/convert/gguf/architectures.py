@@ -13,7 +13,7 @@ from primus_hybrid.convert.weights import Weights
 
 
 @dataclass(frozen=True)
-class Architecture:
+class GgufArchitecture:
     naming: Naming
     keys: Callable[[ModelConfig], dict[str, Any]]
     """Of a fitted model. In the file, the architecture's name prefixes each."""
@@ -42,14 +42,16 @@ def _as_qwen(weights: Weights) -> Weights:
     return rewrites.as_qwen_hybrid(rewrites.with_one_epsilon(rewrites.with_equal_head_dims(weights)))
 
 
-_QWEN = Architecture(names.QWEN, metadata.transformer_keys, rewrites.in_blocks)
-_QWEN_3_5 = Architecture(names.QWEN_3_5, metadata.qwen_hybrid_keys, _as_qwen)
-_NEMOTRON = Architecture(
+_QWEN = GgufArchitecture(names.QWEN, metadata.transformer_keys, rewrites.in_blocks)
+_QWEN_3_5 = GgufArchitecture(names.QWEN_3_5, metadata.qwen_hybrid_keys, _as_qwen)
+_NEMOTRON = GgufArchitecture(
     names.NEMOTRON, metadata.nemotron_keys, lambda weights: rewrites.with_inert_attention(weights, "*", "")
 )
-_GRANITE = Architecture(names.STANDARD, metadata.granite_keys, rewrites.in_even_blocks)
+_GRANITE = GgufArchitecture(names.STANDARD, metadata.granite_keys, rewrites.in_even_blocks)
 ARCHITECTURES = {
-    "llama": Architecture(names.STANDARD, metadata.transformer_keys, rewrites.in_blocks, computed=names.rope_divisors),
+    "llama": GgufArchitecture(
+        names.STANDARD, metadata.transformer_keys, rewrites.in_blocks, computed=names.rope_divisors
+    ),
     "qwen2": _QWEN,
     "qwen3": _QWEN,
     "qwen35": _QWEN_3_5,
@@ -59,11 +61,11 @@ ARCHITECTURES = {
     "nemotron_h_moe": _NEMOTRON,
     "granite": _GRANITE,
     "granitehybrid": _GRANITE,
-    "mamba2": Architecture(names.STANDARD, metadata.mamba2_keys),
-    "kimi-linear": Architecture(
+    "mamba2": GgufArchitecture(names.STANDARD, metadata.mamba2_keys),
+    "kimi-linear": GgufArchitecture(
         names.STANDARD, metadata.kimi_keys, lambda weights: _with_plain_mla(rewrites.as_kimi(weights))
     ),
-    "bailingmoe3": Architecture(
+    "bailingmoe3": GgufArchitecture(
         names.STANDARD,
         metadata.ling_keys,
         lambda weights: _with_plain_mla(rewrites.as_ling(weights)),

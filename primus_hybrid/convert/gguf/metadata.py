@@ -5,8 +5,7 @@ from typing import Any
 import gguf
 
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.convert.abilities import FEED_FORWARD
-from primus_hybrid.convert.options import swiglu_limits
+from primus_hybrid.convert.abilities import FEED_FORWARD, swiglu_limits
 from primus_hybrid.convert.rope import NO_ROPE_FACTOR, yarn_magnitude
 from primus_hybrid.shapes import Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape
@@ -81,7 +80,8 @@ def transformer_keys(model: ModelConfig) -> Keys:
 
 def _key_heads(model: ModelConfig, symbols: str | list[str]) -> Keys:
     """A layer without them is not attention."""
-    return {"attention.head_count_kv": [AttentionShape.from_model(model).groups * (own == "*") for own in symbols]}
+    groups = AttentionShape.from_model(model).groups
+    return {"attention.head_count_kv": [groups if own == "*" else 0 for own in symbols]}
 
 
 def qwen_hybrid_keys(model: ModelConfig) -> Keys:

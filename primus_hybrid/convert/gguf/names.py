@@ -117,8 +117,9 @@ _AROUND_ATTENTION = _weights(attn_norm="norm", attn_q_norm="q_norm", attn_k_norm
 def _attention(layer: AttentionShape, adjacent_pairs: bool = False) -> Table:
     """We rotate channel i with i + head_dim / 2, and some architectures rotate neighbours."""
     rows = attention_rows(layer.num_heads, layer.groups, layer.head_dim)
-    for name in "qk" * adjacent_pairs:
-        rows[name] = torch.tensor(rows[name]).view(-1, 2, layer.head_dim // 2).mT.flatten().tolist()
+    if adjacent_pairs:
+        for name in "qk":
+            rows[name] = torch.tensor(rows[name]).view(-1, 2, layer.head_dim // 2).mT.flatten().tolist()
     fused = {"weight": "qkv_proj", "bias": "qkv_bias"}
     return _AROUND_ATTENTION | {
         f"attn_{name}.{kind}": Rule([ours], rows[name]) for name in "qkv" for kind, ours in fused.items()

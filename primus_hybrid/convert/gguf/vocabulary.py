@@ -44,7 +44,7 @@ def split_name(tokenizer: Tokenizer) -> str | None:
             return step["pattern"].get("Regex", "")
         if step.get("add_prefix_space") or step.get("individual_digits") is False:
             return ""
-        return step["type"] + " with its pattern" * step.get("use_regex", False)
+        return f"{step['type']} with its pattern" if step.get("use_regex") else step["type"]
 
     definition = tokenizer.definition
     if definition["model"]["type"] != "BPE" or any(step["type"] != "NFC" for step in _steps(definition["normalizer"])):

@@ -67,7 +67,7 @@ def model_settings(config: Any, stated: Fields, tensor_names: Collection[str]) -
     used |= {name for pair in getattr(config, "attribute_map", {}).items() if used & set(pair) for name in pair}
     unused = [name for name, value in stated.items() if name not in used and value is not None]
     if "rope_parameters" in used:
-        read = (*ROPE_KEYS, *["partial_rotary_factor"] * ("rotary_percent" in settings))
+        read = (*ROPE_KEYS, "partial_rotary_factor") if "rotary_percent" in settings else ROPE_KEYS
         rope = getattr(config, "rope_parameters", None) or ()
         unused += [f"rope_parameters.{name}" for name in rope if name not in read]
     return model, sorted(name for name in unused if not name.startswith("_"))

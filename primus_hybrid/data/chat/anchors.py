@@ -43,7 +43,7 @@ def common_length(first: str, second: str) -> int:
     return next(differences, min(len(first), len(second)))
 
 
-class Part(NamedTuple):
+class MessageText(NamedTuple):
     """One text of a message."""
 
     kind: str
@@ -56,7 +56,7 @@ class AnchoredMessages:
         """Messages of the `plain_roles` get no anchors."""
         self._count = 0
         self.messages: list[Message] = []
-        self.parts: list[list[Part]] = []
+        self.parts: list[list[MessageText]] = []
         for message in messages:
             self.parts.append([])
             self.messages.append(message if message["role"] in plain_roles else self._message(message))
@@ -68,7 +68,7 @@ class AnchoredMessages:
             return text
         self._count += 1
         anchor = f"{ANCHOR}{self._count}x"
-        self.parts[-1].append(Part(kind, body, anchor))
+        self.parts[-1].append(MessageText(kind, body, anchor))
         return body + anchor + text[len(body) :]
 
     def _arguments(self, value: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from primus_hybrid.data.doubts import Doubt
-from primus_hybrid.data.stream import Span, TokenStream, check_ids
+from primus_hybrid.data.stream import ShardSpan, TokenStream, check_ids
 
 PADDING, UNSCORED, TEXT, TURN_END = -1, 0, 1, 2
 """The kinds of token. The last two carry loss, and `TURN_END` stands for no text."""
@@ -23,7 +23,7 @@ MOST_TOO_LONG = 0.1
 class Item(NamedTuple):
     """What goes into a sample whole: a conversation, as much of one as fits, or a stretch of a plain document."""
 
-    span: Span
+    span: ShardSpan
     document: int
     """In its shard, from 0."""
     skipped: int
@@ -40,7 +40,8 @@ def best_fit(sizes: Iterable[int], capacity: int) -> Iterator[int]:
         if (at := bisect_left(rooms, size)) == len(rooms):
             room, chosen, bins = capacity, bins, bins + 1
         else:
-            chosen = having[room := rooms[at]].pop()
+            room = rooms[at]
+            chosen = having[room].pop()
             if not having[room]:
                 del rooms[at]
         if not having[room - size]:
@@ -65,7 +66,7 @@ class Packing:
         self._firsts = np.concatenate([[0], np.bincount(samples).cumsum()])
         self.samples, self.tokens = len(self._firsts) - 1, int(items[:, 3].sum())
 
-    def _items(self, at: int, span: Span, drops_long: bool) -> np.ndarray:
+    def _items(self, at: int, span: ShardSpan, drops_long: bool) -> np.ndarray:
         """One row for each `Item`, with the span's number."""
         starts, sizes, prompts = span.shard.open().document_table()
         is_own = (starts >= span.tokens.start) & (starts < span.tokens.stop)
@@ -94,7 +95,8 @@ class Packing:
         starts, kinds = np.zeros(self.length, bool), np.full(self.length, PADDING, np.int8)
         for span, document, skipped, count in self.items(sample):
             reader, own = span.shard.open(), slice(filled, filled + count)
-            tokens[own] = reader.tokens(first := reader.document_start(document) + skipped, count)
+            first = reader.document_start(document) + skipped
+            tokens[own] = reader.tokens(first, count)
             check_ids(span.shard, first, tokens[own], tokenizer)
             kinds[own] = TEXT
             if (stretches := reader.stretches(document)) is not None:

@@ -15,7 +15,7 @@ from primus_hybrid.data.chat.anchors import (
     REASONING,
     THINK,
     AnchoredText,
-    Part,
+    MessageText,
     common_length,
     without_anchors,
 )
@@ -90,7 +90,7 @@ def _is_quoted(text: str, written: str) -> bool:
     return any("".join(form.split()) in written for form in escaped)
 
 
-def check_present(document: AnchoredText, parts: list[Part]) -> None:
+def check_present(document: AnchoredText, parts: list[MessageText]) -> None:
     for part in parts:
         if part.anchor not in document.ends:
             raise Lost(f"leaves out the {part.kind} of a reply")
@@ -108,7 +108,7 @@ def _check_calls(reply: Message, written: str) -> None:
 
 
 def reply_span(
-    document: AnchoredText, reply: Message, parts: list[Part], prompt_end: PromptEnd, stop: re.Pattern[str]
+    document: AnchoredText, reply: Message, parts: list[MessageText], prompt_end: PromptEnd, stop: re.Pattern[str]
 ) -> Span:
     """The characters under loss, in the text with its anchors. `parts` are the reply's, and must be present."""
     text, has_reasoning = document.text, any(part.kind == REASONING for part in parts)

@@ -79,9 +79,10 @@ class Tokenizer:
     @property
     def stops(self) -> list[int]:
         """The ids that end a generation."""
-        stated = self.generation.get("eos_token_id")
-        # A lone id is often the default of a model's class, which means nothing in another vocabulary.
-        ids = stated if isinstance(stated, list) else [stated] * (stated in self.backend.get_added_tokens_decoder())
+        ids = self.generation.get("eos_token_id")
+        if not isinstance(ids, list):
+            # A lone id is often the default of a model's class, which means nothing in another vocabulary.
+            ids = [ids] if ids in self.backend.get_added_tokens_decoder() else []
         return list(dict.fromkeys(token for token in (*ids, self.eod) if token in range(self.vocab_size)))
 
     @cached_property
@@ -139,7 +140,10 @@ class Tokenizer:
         definition = self.definition
         options = {name: value for name, value in definition["model"].items() if name not in ("vocab", "merges")}
         flags = ["lstrip", "rstrip", "single_word"]
-        flags += ["normalized"] * bool(definition["normalizer"]) + ["special"] * self.backend.encode_special_tokens
+        if definition["normalizer"]:
+            flags.append("normalized")
+        if self.backend.encode_special_tokens:
+            flags.append("special")
         return _digest(
             [
                 self.fingerprint_1,
@@ -188,7 +192,9 @@ class Tokenizer:
             "clean_up_tokenization_spaces": False,
             "split_special_tokens": self.backend.encode_special_tokens and not self.settings.get(SPLIT_IN_PLAIN_TEXT),
         }
-        documents = [usual | self.settings | fixed, *[self.generation] * bool(self.generation)]
+        documents = [usual | self.settings | fixed]
+        if self.generation:
+            documents.append(self.generation)
         texts = [self.backend.to_str(), *(json.dumps(document, indent=2) + "\n" for document in documents)]
         return dict(zip(FILES, texts, strict=False))
 

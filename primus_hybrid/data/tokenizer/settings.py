@@ -35,7 +35,8 @@ def read_settings(folder: Path) -> Settings:
         settings["added_tokens_decoder"] = {index: {"content": token} for token, index in added.items()}
         settings |= read_json(folder / "special_tokens_map.json")
     for role in ("bos_token", "eos_token", "pad_token", "unk_token"):
-        if not isinstance(token := _text(settings.get(role)), str | None) or (role, token) == ("eos_token", ""):
+        token = _text(settings.get(role))
+        if not isinstance(token, str | None) or (role, token) == ("eos_token", ""):
             raise UserError(f"The tokenizer in {folder} has {role} {token!r}, which must be a token's text. Mend it.")
         if not token:
             settings.pop(role, None)
@@ -53,8 +54,8 @@ def read_generation(folder: Path) -> Settings:
     """generation_config.json, or else the stop tokens of config.json."""
     settings = read_json(folder / "generation_config.json")
     settings.setdefault("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
-    idle = ("_from_model_config", "transformers_version", "decoder_start_token_id")
-    return {name: value for name, value in settings.items() if name not in idle and value is not None}
+    unused = ("_from_model_config", "transformers_version", "decoder_start_token_id")
+    return {name: value for name, value in settings.items() if name not in unused and value is not None}
 
 
 def _text(token: Any) -> Any:
@@ -97,7 +98,7 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str)
     backend.encode_special_tokens = bool(settings.get("split_special_tokens") or settings.get(SPLIT_IN_PLAIN_TEXT))
     notes, start, bos = [], added_around(backend)[0], kept(settings).get("bos_token")
     if (wanted := settings.get("add_bos_token")) in (True, False) and wanted != bool(start) and bos:
-        set_start(backend, [backend.get_vocab()[bos]] * wanted)
+        set_start(backend, [backend.get_vocab()[bos]] if wanted else [])
         notes.append(f"Documents {'begin' if wanted else 'do not begin'} with {bos}, as add_bos_token in {name} says.")
     step, space = backend.pre_tokenizer, settings.get("add_prefix_space")
     if (

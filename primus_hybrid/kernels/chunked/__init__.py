@@ -8,8 +8,8 @@ from torch.distributed import ProcessGroup
 from primus_hybrid.kernels.attention import attention
 from primus_hybrid.kernels.chunked import recurrences
 from primus_hybrid.kernels.chunked.convolution import CausalConv
-from primus_hybrid.kernels.chunked.experts import GroupedLinear
-from primus_hybrid.kernels.chunked.pointwise import RMSNorm, SwiGLU
+from primus_hybrid.kernels.chunked.experts import ChunkedGroupedLinear
+from primus_hybrid.kernels.chunked.pointwise import ChunkedRMSNorm, ChunkedSwiGLU
 from primus_hybrid.kernels.cross_entropy import TorchSoftmax, linear_cross_entropy
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.interface import GateActivation
@@ -41,20 +41,20 @@ class ChunkedKernels(ReferenceKernels):
         return attention(q, k, v, scale, documents, self.unfused, window)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return RMSNorm.apply(x, weight, eps)
+        return ChunkedRMSNorm.apply(x, weight, eps)
 
     def norm_then_gate(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: GateActivation) -> Tensor:
-        return RMSNorm.apply(x, weight, eps) * (torch.sigmoid(gate) if activation == "sigmoid" else F.silu(gate))
+        return ChunkedRMSNorm.apply(x, weight, eps) * (torch.sigmoid(gate) if activation == "sigmoid" else F.silu(gate))
 
     def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
         gated = (x * F.silu(gate)).unflatten(-1, (groups, -1))
-        return RMSNorm.apply(gated, weight.view(groups, -1), eps).flatten(-2)
+        return ChunkedRMSNorm.apply(gated, weight.view(groups, -1), eps).flatten(-2)
 
     def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
-        return SwiGLU.apply(x) if limit is None else super().swiglu(x, limit)
+        return ChunkedSwiGLU.apply(x) if limit is None else super().swiglu(x, limit)
 
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        return GroupedLinear.apply(x, weight, counts.tolist())
+        return ChunkedGroupedLinear.apply(x, weight, counts.tolist())
 
     def linear_cross_entropy(
         self,

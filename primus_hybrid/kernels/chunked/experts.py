@@ -14,7 +14,7 @@ def _multiply(x: Tensor, matrices: Tensor, counts: list[int]) -> Tensor:
     return out
 
 
-class GroupedLinear(torch.autograd.Function):
+class ChunkedGroupedLinear(torch.autograd.Function):
     """x [N, in] sorted by expert, weight [E, out, in], and each expert's token count."""
 
     @staticmethod

@@ -57,7 +57,7 @@ def l2_normalise(x: Tensor, length: float) -> Tensor:
     return _L2Norm.apply(x, length)
 
 
-class RMSNorm(torch.autograd.Function):
+class ChunkedRMSNorm(torch.autograd.Function):
     """Normalises the last dimension of x. weight is [D], or [groups, D] for x [..., groups, D]."""
 
     @staticmethod
@@ -84,7 +84,7 @@ class RMSNorm(torch.autograd.Function):
         return d_x, d_weight.view(weight.shape), None
 
 
-class SwiGLU(torch.autograd.Function):
+class ChunkedSwiGLU(torch.autograd.Function):
     """`silu(gate) * up` for x = [gate, up]. Both halves of the gradient are written straight into one tensor."""
 
     @staticmethod

@@ -29,7 +29,7 @@ from primus_hybrid.kernels.gpu.mamba import ScaleHeads, SkipGateNorm, SpreadGrou
 from primus_hybrid.kernels.gpu.norms import AddNorm, NormThenGate
 from primus_hybrid.kernels.gpu.rope import Rotate
 from primus_hybrid.kernels.gpu.softmax import FusedSoftmax, TritonSoftmax
-from primus_hybrid.kernels.gpu.swiglu import SwiGLU
+from primus_hybrid.kernels.gpu.swiglu import FusedSwiGLU
 from primus_hybrid.kernels.interface import GateActivation
 from primus_hybrid.kernels.reference import share_heads
 
@@ -185,7 +185,7 @@ class FlaKernels(ChunkedKernels):
 
     def swiglu(self, x: Tensor, limit: float | None = None) -> Tensor:
         # The routed experts' tokens come as a matrix, and their products are not in FP8.
-        return SwiGLU.apply(x.contiguous(), limit, self.fp8 if x.dim() > 2 else None)
+        return FusedSwiGLU.apply(x.contiguous(), limit, self.fp8 if x.dim() > 2 else None)
 
     def fp8_linear(self, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return Fp8Linear.apply(x, weight, rows, dtype, TritonFp8())

@@ -84,7 +84,7 @@ def _carrying_errors(
 
 def sorting_errors(hidden: int, experts: int, top_k: int, dtype: torch.dtype, device: torch.device) -> Errors:
     normal = _normal(device)
-    scores = _normal(torch.device("cpu"))(TOKENS, experts) - 9 * (_uneven(experts) == 0)
+    scores = _normal(torch.device("cpu"))(TOKENS, experts) - torch.where(_uneven(experts) == 0, 9, 0)
     chosen = torch.zeros(TOKENS, experts, dtype=torch.bool).scatter(1, scores.topk(top_k).indices, True)
     expert, token = chosen.T.nonzero().T
 

@@ -145,6 +145,7 @@ class GroupedProduct(torch.autograd.Function):
         if ctx.main_grad is not None:
             _weight_gradient(d_out, x, ctx.main_grad, ctx.bounds, add=True)
         elif ctx.needs_input_grad[1]:
-            _weight_gradient(d_out, x, d_weight := torch.empty_like(weight), ctx.bounds, add=False)
+            d_weight = torch.empty_like(weight)
+            _weight_gradient(d_out, x, d_weight, ctx.bounds, add=False)
         d_x = _multiply(d_out, weight, ctx.strips, transposed=False) if ctx.needs_input_grad[0] else None
         return d_x, d_weight, None, None

@@ -70,7 +70,7 @@ def _launch(x: Tensor, d_out: Tensor | None, result: Tensor, limit: float | None
     return with_cast(result, cast)
 
 
-class SwiGLU(torch.autograd.Function):
+class FusedSwiGLU(torch.autograd.Function):
     """x is contiguous. With `fp8`, the output and the gradient come with their casts."""
 
     @staticmethod

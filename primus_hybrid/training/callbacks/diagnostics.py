@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.checkpoint import WEIGHT
 from primus_hybrid.kernels import Documents, Kernels
-from primus_hybrid.kernels.documents import Part
+from primus_hybrid.kernels.documents import DocumentSlice
 from primus_hybrid.kernels.interface import SCANS
 from primus_hybrid.kernels.observer import Arguments, KernelObserver
 from primus_hybrid.kernels.reference import ReferenceKernels
@@ -80,7 +80,7 @@ class _WatchedKernels(KernelObserver):
 
     def _measured(self, documents: Documents, *inputs: Tensor) -> list[Tensor]:
         """The inputs at the tokens after which the state is measured, on whichever ranks those are."""
-        if not isinstance(documents, Part):
+        if not isinstance(documents, DocumentSlice):
             return [x[0, self._longest_document(documents)] for x in inputs]
         part, found = self._longest_document(documents.whole), []
         for x in inputs:

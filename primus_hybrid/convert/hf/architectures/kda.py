@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.abilities import swiglu_limits
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     DENSE_BLOCKS,
@@ -15,7 +16,6 @@ from primus_hybrid.convert.hf.architectures.record import (
     translated_layers,
 )
 from primus_hybrid.convert.naming import Naming, Rule, Table
-from primus_hybrid.convert.options import swiglu_limits
 from primus_hybrid.convert.rewrites import as_kimi, as_ling, with_latent_epsilon, with_lings_mtp_only
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
 from primus_hybrid.shapes import DeltaShape

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.abilities import windows
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     DENSE_BLOCKS,
@@ -14,7 +15,6 @@ from primus_hybrid.convert.hf.architectures.record import (
     translated_layers,
 )
 from primus_hybrid.convert.naming import Naming
-from primus_hybrid.convert.options import windows
 from primus_hybrid.convert.rewrites import in_blocks
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
 from primus_hybrid.errors import UserError

@@ -6,10 +6,10 @@ from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert import rewrites
+from primus_hybrid.convert.abilities import swiglu_limits
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import Architecture, Fields, same
 from primus_hybrid.convert.naming import Naming, Table, prefixed
-from primus_hybrid.convert.options import swiglu_limits
 from primus_hybrid.convert.rope import rope_parameters
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.convert.weights import Weights

@@ -1,4 +1,4 @@
-"""What one attention layer of the teacher does on the calibration samples."""
+"""What one attention layer of the teacher does on the calibration samples, and a short fit of a new mixer to it."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.model.objectives.align import FIRST_TOKEN_WEIGHT
+from primus_hybrid.model.rates import SMALLEST_SCALE
 from primus_hybrid.shapes import AttentionShape
-from primus_hybrid.upcycle.alone import Alone, Stream
+from primus_hybrid.upcycle.stages import BETAS, RATE, multiplier
+from primus_hybrid.upcycle.standalone import StandaloneLayer, Stream
 
 ROWS_FOR_LAGS = 4
 
@@ -26,8 +28,8 @@ def ridge(inputs: Tensor, targets: Tensor, weights: Tensor, strength: float) -> 
 
 
 @dataclass(eq=False)
-class Lesson:
-    attention: Alone
+class AttentionCalibration:
+    attention: StandaloneLayer
     x: Stream
     """The attention's input, after the norm."""
     y: Tensor
@@ -36,18 +38,19 @@ class Lesson:
     """[rows, length]: how much each token's squared error counts."""
 
     @classmethod
-    def of(cls, attention: Alone, stream: Stream) -> tuple["Lesson", Stream]:
+    def of(cls, attention: StandaloneLayer, stream: Stream) -> tuple["AttentionCalibration", Stream]:
         """And the stream after the attention. An error counts against that, since the next layer normalises it."""
-        y = attention.mixed(x := attention.normed(stream))
+        x = attention.normed(stream)
+        y = attention.mixed(x)
         after = attention.add(stream, y)
         first = stream.starts.to(y.device)
         weights = torch.where(first, FIRST_TOKEN_WEIGHT, 1.0) / after.values.square().sum(-1).clamp(min=1e-12)
         return cls(attention, x, y, weights), after
 
-    def __getitem__(self, rows: slice) -> "Lesson":
-        return Lesson(self.attention, self.x[rows], self.y[rows], self.weights[rows])
+    def __getitem__(self, rows: slice) -> "AttentionCalibration":
+        return AttentionCalibration(self.attention, self.x[rows], self.y[rows], self.weights[rows])
 
-    def error(self, student: Alone) -> Tensor:
+    def error(self, student: StandaloneLayer) -> Tensor:
         """The squared error of a student, as a share of that of a layer which adds nothing."""
         wrong, whole = (student.mixed(self.x) - self.y).square().sum(-1), self.y.square().sum(-1)
         return (wrong * self.weights).sum() / (whole * self.weights).sum().clamp(min=1e-30)
@@ -109,3 +112,20 @@ class Lesson:
             total.index_add_(1, lag.clamp(min=0).flatten(), shares.flatten(1))
         total += 1e-12
         return total / total.sum(1, keepdim=True)
+
+
+def fit(student: StandaloneLayer, calibration: AttentionCalibration) -> None:
+    """One pass over the samples, one a step, at a learning rate that falls to nothing."""
+    tensors = {name: tensor for name, tensor in student.tensors.items() if name != "norm"}
+    optimizer = torch.optim.Adam([{"params": [it]} for it in tensors.values()], betas=BETAS, eps=1e-12, fused=True)
+    for at in range(len(calibration.x)):
+        student.module.zero_grad()
+        with torch.enable_grad():
+            calibration[at : at + 1].error(student).backward()
+        gradients = student.gradients()
+        for (name, tensor), group in zip(tensors.items(), optimizer.param_groups, strict=True):
+            tensor.grad, size = gradients[name], max(rms(tensor).item(), SMALLEST_SCALE)
+            group["lr"] = (
+                RATE * multiplier(student.model.hybrid_layer_pattern, name) * size * (1 - at / len(calibration.x))
+            )
+        optimizer.step()

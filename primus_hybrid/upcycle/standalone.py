@@ -72,7 +72,7 @@ def read_sublayer(weights: Weights, index: int) -> Tensors:
     return {name.removeprefix(prefix): weights.read(name).float() for name in names}
 
 
-class Alone:
+class StandaloneLayer:
     def __init__(self, model: ModelConfig, tensors: Tensors) -> None:
         """`model` is what `single` gives."""
         specs = ModelShape.from_model(model).tensors()
@@ -85,15 +85,15 @@ class Alone:
         self.device = self._whole.runtime.device
         self.module: Any = self._whole.chunks[0].decoder.layers[0]
         self.shape: Any = self._whole.shape.layers[0]
-        self._pieces = {it.name.removeprefix("layers.0."): it for it in self._whole.param_slices if "." in it.name}
+        self._slices = {it.name.removeprefix("layers.0."): it for it in self._whole.param_slices if "." in it.name}
 
     @property
     def tensors(self) -> Tensors:
         """Views of the weights: to change one changes the layer."""
-        return {name: piece.view(piece.param) for name, piece in self._pieces.items()}
+        return {name: it.view(it.param) for name, it in self._slices.items()}
 
     def gradients(self) -> Tensors:
-        return {name: it.view(it.param.grad) for name, it in self._pieces.items() if it.param.grad is not None}
+        return {name: it.view(it.param.grad) for name, it in self._slices.items() if it.param.grad is not None}
 
     def normed(self, stream: Stream) -> Stream:
         return stream.holding(self.module.norm(stream.values))
