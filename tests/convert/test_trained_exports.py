@@ -112,7 +112,7 @@ def test_the_recipe_scores_its_export(tmp_path):
     out, mine = tmp_path / "${seed}", json.dumps({"id": 1, "text": "Words that are held out. " * 4}) + "\n"
     (data := out / "data").mkdir(parents=True)
     (data / "corpus.jsonl").write_bytes(corpus.read_bytes())
-    (held_out := data / "held_out.jsonl").write_text(mine)
+    (held_out := data / "unseen.jsonl").write_text(mine)
     words = [data, "--held-out", held_out, "--out", out, "train_iters=3", "seq_length=32", "hardware=cpu"]
     subprocess.run([sys.executable, ROOT / "recipes/corpus_to_model.py", *words], check=True)
     assert held_out.read_text() == mine
