@@ -138,7 +138,7 @@ def test_nothing_is_overwritten_unasked(tmp_path, run):
     for source, to, out, cause in [
         (run, "hf", tmp_path, "not an earlier result"),
         (run, "gguf", run / "config.yaml", "not an earlier result"),
-        (run, "checkpoint", run, "holds the source"),
+        (run, "checkpoint", run, "not an earlier result"),
         (tmp_path / "hf", "hf", tmp_path / "hf", "holds the source"),
         (run, "gguf", tmp_path / "hf", "is a folder"),
     ]:
@@ -177,10 +177,11 @@ def test_other_mistakes_are_named(tmp_path, run):
         convert(run, "hf", tmp_path / "hf", dtype="q8_0")
     with pytest.raises(UserError, match="no checkpoint"):
         convert(tmp_path / "absent", "hf", tmp_path / "hf")
+    synthetic = random_run(tmp_path / "synthetic", tiny_config("kda_tiny", "K"), tokenizer=None)
     with pytest.raises(UserError, match="has only 257"):
-        convert(run, "hf", tmp_path / "hf", tokenizer="openai-community/gpt2")
+        convert(synthetic, "hf", tmp_path / "hf", tokenizer="openai-community/gpt2")
     with pytest.raises(UserError, match="no tokenizer"):
-        generate(random_run(tmp_path / "synthetic", tiny_config("kda_tiny", "K"), tokenizer=None), "a")
+        generate(synthetic, "a")
 
 
 @pytest.mark.parametrize(
