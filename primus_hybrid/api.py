@@ -1,11 +1,11 @@
 """The Python interface. Importing it is light; torch and Megatron-Core load with the first model."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from primus_hybrid import log
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import read_layers
@@ -90,10 +90,6 @@ def train(
     return Run(Path(Resolver(layers.values)["run_dir"]))
 
 
-def _note(text: str) -> None:
-    print(f"note: {text}", file=sys.stderr)
-
-
 def evaluate(
     run: str | Path | Run,
     *,
@@ -117,19 +113,20 @@ def evaluate(
     for name, value, least in (("seq_length", seq_length, 1), ("max_samples", max_samples, 1), ("seed", seed, 0)):
         if value is not None and value < least:
             raise UserError(f"{name} is {value}, but must be at least {least}.")
-    for is_idle, words in (
+    for is_unused, words in (
         (by_position and not has_loss, "--by-position needs --data or --text"),
         (text_field and not has_loss, "--text-field needs --data"),
         (trust_shards and data is None, "--trust-shards needs --data"),
         (seed is not None and not recall, "--seed needs --recall"),
         (num_fewshot is not None and (num_fewshot < 0 or not tasks), "--num-fewshot is 0 or more, and needs --tasks"),
     ):
-        if is_idle:
+        if is_unused:
             raise UserError(f"{words}.")
     if text is not None:
         sizes = {} if recall or tasks else {"--seq-length": seq_length, "--max-samples": max_samples}
-        for name in filter((given := sizes | {"--text-field": text_field}).get, given):
-            _note(f"{name} does not apply to --text, which is scored whole.")
+        for name, given in (sizes | {"--text-field": text_field}).items():
+            if given:
+                log.note(f"{name} does not apply to --text, which is scored whole.")
     trained = open_trained(str(run))
     from primus_hybrid.evaluation.loss import open_for_scoring, score_samples, score_text
 
@@ -142,9 +139,7 @@ def evaluate(
         suites["recall"] = Recall(tokenizer, length, max_samples or TrainingConfig.eval_recall_samples, seed or 0)
     if tasks:
         names = [tasks] if isinstance(tasks, str) else [*map(str, tasks)]
-        suites["tasks"] = loaded = Tasks(names, tokenizer, length, max_samples, num_fewshot)
-        for note in loaded.notes:
-            _note(note)
+        suites["tasks"] = Tasks(names, tokenizer, length, max_samples, num_fewshot)
     model = trained.load(precision or ("bf16" if text is None and visible_gpus() else "fp32"))
     from primus_hybrid.evaluation.scorer import Scorer
 
@@ -163,7 +158,7 @@ def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, preci
     from primus_hybrid.evaluation.scorer import Scorer
 
     length = seq_length or trained.config.training.seq_length
-    return HybridLM(Scorer.for_length(model, length), trained.tokenizer, length, _note)
+    return HybridLM(Scorer.for_length(model, length), trained.tokenizer, length, log.note)
 
 
 def generate(

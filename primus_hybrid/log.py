@@ -67,3 +67,11 @@ def captured() -> Iterator[Captured]:
         yield handler
     finally:
         logger.handlers = before
+
+
+@contextlib.contextmanager
+def each_once() -> Iterator[None]:
+    """For work that may say the same thing several times. Its messages come when it has ended well."""
+    with captured() as messages:
+        yield
+    messages.show()

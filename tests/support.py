@@ -1,6 +1,7 @@
 """Running the real command, or a function on several ranks, in processes forked after the slow imports."""
 
 import json
+import logging
 import multiprocessing
 import os
 import pickle
@@ -187,3 +188,16 @@ def on_ranks(ranks, function, *args, seconds=300):
         errors = sorted(folder.glob("error*"))
         assert not errors, errors[0].read_text()
         return [pickle.loads((folder / f"value{rank}").read_bytes()) for rank in range(ranks)]
+
+
+def messages_of(function, *args, level=logging.INFO, **options):
+    """The notes and warnings of a call."""
+    from primus_hybrid import log
+
+    with log.captured() as said:
+        function(*args, **options)
+    return [record.getMessage() for record in said.records if record.levelno >= level]
+
+
+def warnings_of(function, *args, **options):
+    return messages_of(function, *args, level=logging.WARNING, **options)

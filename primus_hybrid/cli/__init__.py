@@ -13,6 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NoReturn
 
+from primus_hybrid import log
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.simulation import refuse_simulation
@@ -70,7 +71,7 @@ def _from_primus_form(words: list[str]) -> list[str]:
         launcher.add_argument("--dry-run", action="store_true")
         options, unused = launcher.parse_known_args(words[: words.index("--")])
         if unused:
-            print(f"note: these launcher options have no effect here: {' '.join(unused)}", file=sys.stderr)
+            log.note(f"these launcher options have no effect here: {' '.join(unused)}")
         for name, equals, value in (entry.partition("=") for entry in options.env):
             if name and equals:
                 os.environ[name] = passed_on(name, value)

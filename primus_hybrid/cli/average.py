@@ -8,6 +8,8 @@ eval, generate, convert and load= take the result like any run.
 import argparse
 from pathlib import Path
 
+from primus_hybrid import log
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoints", nargs="+", metavar="RUN@STEP", help="of one model, from one run or several")
@@ -21,5 +23,6 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.convert.average import average
 
     out = args.out.expanduser()
-    names, notes = average(args.checkpoints, out, args.overwrite, args.tokenizer, args.allow_unrelated)
-    print(f"Wrote {args.out}, the mean of {', '.join(names)}.", *(f"note: {note}" for note in notes), sep="\n")
+    with log.on_stdout():
+        names = average(args.checkpoints, out, args.overwrite, args.tokenizer, args.allow_unrelated)
+    print(f"Wrote {args.out}, the mean of {', '.join(names)}.")

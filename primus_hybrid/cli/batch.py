@@ -8,6 +8,8 @@ The step need not be saved, or even reached yet. Run this from the folder that t
 import argparse
 import json
 
+from primus_hybrid import log
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("step", metavar="RUN@STEP")
@@ -23,7 +25,8 @@ def _printable(text: str) -> str:
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.training.step_samples import step_samples
 
-    result = step_samples(args.step)
+    with log.captured():  # The run has said its notes on the data.
+        result = step_samples(args.step)
     if args.json:
         print(json.dumps(result))
         return

@@ -25,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from primus_hybrid.api import export
-    from primus_hybrid.convert.targets import REMOTE_CODE
 
     result = export(
         args.source,
@@ -41,11 +40,8 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(dataclasses.asdict(result)))
         return
     print(f"Wrote {result.out} ({result.kind}, {result.dtype}) from {result.source}.\n{result.verification}")
-    for note in result.notes:
-        print(f"note: {note}")
+    result.print_notes()
     if not result.has_tokenizer:
         print("The source has no tokenizer, so the result has none. --tokenizer adds one.")
-    if result.kind == REMOTE_CODE:
-        print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
     if args.to == "checkpoint":
         print("Train on from it with:", shlex.quote(f"load={result.out}"))

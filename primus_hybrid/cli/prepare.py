@@ -5,10 +5,12 @@ primus-cli prepare 'crawl/*.jsonl.zst' --out data/crawl --tokenizer NAME --shard
 """
 
 import argparse
+import contextlib
 import json
 import shlex
-import sys
 import time
+
+from primus_hybrid import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,35 +38,35 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.data.tokenizing import Reading
 
     job = None if args.shard is None else parse_job(args.shard)
-    tokenizer, start = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code), time.perf_counter()
-    if job:
-        reading = Reading(tokenizer, args.text_field, args.skip_bad_records)
-        summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite, args.train_on_held_out)
-        out, written = Path(args.out), f"the parts of job {args.shard} to {args.out}"
-    else:
-        summary = prepare(
-            args.inputs,
-            args.out,
-            tokenizer,
-            text_field=args.text_field,
-            overwrite=args.overwrite,
-            skip_bad_records=args.skip_bad_records,
-            train_on_held_out=args.train_on_held_out,
-        )
-        out = as_prefix(args.out)
-        written = f"{out}.bin and .idx"
-    for note in summary["notes"]:
-        print(f"note: {note}", file=sys.stderr if args.json else sys.stdout)
+    start = time.perf_counter()
+    with log.captured() as notes:
+        tokenizer = load_tokenizer(args.tokenizer, trust_remote_code=args.trust_remote_code)
+        if job:
+            reading = Reading(tokenizer, args.text_field, args.skip_bad_records)
+            summary = prepare_parts(args.inputs, args.out, reading, *job, args.overwrite, args.train_on_held_out)
+        else:
+            summary = prepare(
+                args.inputs,
+                args.out,
+                tokenizer,
+                text_field=args.text_field,
+                overwrite=args.overwrite,
+                skip_bad_records=args.skip_bad_records,
+                train_on_held_out=args.train_on_held_out,
+            )
+    with contextlib.nullcontext() if args.json else log.on_stdout():
+        notes.show()
+    out = Path(args.out) if job else as_prefix(args.out)
+    written = f"the parts of job {args.shard} to {args.out}" if job else f"{out}.bin and .idx"
     possible = [Path(f"{name}{SKIPPED_SUFFIX}") for name in summary.get("prefixes", [out])]
-    if logs := [log for log in possible if log.exists()]:
+    if logs := [path for path in possible if path.exists()]:
         with logs[0].open(encoding="utf-8") as file:
-            print(
-                f"warning: Bad records that were skipped: {summary['skipped_records']:,}. The first is "
-                f"{file.readline()}All are named in {', '.join(map(str, logs))}.",
-                file=sys.stderr,
+            log.warn(
+                f"Bad records that were skipped: {summary['skipped_records']:,}. The first is "
+                f"{file.readline()}All are named in {', '.join(map(str, logs))}."
             )
     if args.json:
-        print(json.dumps(summary))
+        print(json.dumps(summary | {"notes": notes.texts}))
         return
     blank = f"; blank documents left out: {summary['blank_records']:,}" if summary["blank_records"] else ""
     chat = (

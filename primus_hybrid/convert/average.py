@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
+from primus_hybrid import log
 from primus_hybrid.checkpoint import Checkpoint, open_checkpoint, write_imported_run
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.changes import changes_between, described, is_fixed
@@ -104,8 +105,8 @@ def average(
     overwrite: bool = False,
     tokenizer_name: str | None = None,
     allow_unrelated: bool = False,
-) -> tuple[list[str], list[str]]:
-    """Holds one tensor of each checkpoint in memory at a time. Gives the checkpoints as `RUN@STEP`, and notes."""
+) -> list[str]:
+    """Holds one tensor of each checkpoint in memory at a time. Gives the checkpoints as `RUN@STEP`."""
     if len(references) < 2:
         raise UserError("An average needs two checkpoints or more. Give them as RUN@STEP RUN@STEP.")
     check_destination(out, "checkpoint", overwrite)
@@ -118,11 +119,8 @@ def average(
             _refuse_unrelated(first, checkpoint)
     tokenizer = _tokenizer_for(checkpoints, tokenizer_name)
     folders = [checkpoint.folder.resolve() for checkpoint in checkpoints]
-    notes = [
-        f"{c} is given more than once, and counts each time."
-        for c in checkpoints
-        if folders.count(c.folder.resolve()) > 1
-    ][:1]
+    if repeated := [it for it in checkpoints if folders.count(it.folder.resolve()) > 1]:
+        log.note(f"{repeated[0]} is given more than once, and counts each time.")
 
     def mean(name: str) -> Tensor:
         total = first.read(name).double()
@@ -138,4 +136,4 @@ def average(
         write_imported_run(result, config, ((name, mean(name)) for name in names), history)
         if tokenizer:
             tokenizer.save(result / "tokenizer")
-    return [str(checkpoint) for checkpoint in checkpoints], notes
+    return [str(checkpoint) for checkpoint in checkpoints]

@@ -5,14 +5,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from primus_hybrid import log
 from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.config import Config
 from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.convert.gguf import export as gguf_export
-from primus_hybrid.convert.gguf.vocabulary import tokenizer_notes
 from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.configs import quiet_transformers
-from primus_hybrid.convert.source import Source, open_source
+from primus_hybrid.convert.source import ModelSource, open_source
+from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.convert.verify import verify as compare_logits
 from primus_hybrid.data.paths import is_hub_name
 from primus_hybrid.data.tokenizer import BYTES
@@ -34,6 +35,13 @@ class Conversion:
     verification: str
     notes: tuple[str, ...] = ()
 
+    def print_notes(self) -> None:
+        with log.on_stdout():
+            for note in self.notes:
+                log.note(note)
+        if self.kind == REMOTE_CODE:
+            print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
+
 
 def convert(
     source: str | Path,
@@ -54,21 +62,20 @@ def convert(
         raise UserError(f"--to {to} has no --dtype {dtype}. It has {', '.join(DTYPES[to])}.")
     check_destination(out, to, overwrite)
     quiet_transformers()
-    opened = open_source(source, tokenizer, trust_remote_code)
-    destination = out.resolve()
-    if opened.folder.resolve().is_relative_to(destination):
-        raise UserError(f"--out {out} holds the source. Choose another place.")
-    dtype = dtype or ("fp32" if to == "checkpoint" else opened.dtype)
-    with drafting(out, to, overwrite) as result:
-        kind = _write(opened, to, result, dtype, destination)
-        difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
-    notes = opened.tokenizer.notes + tokenizer_notes(opened.tokenizer) * (to == "gguf") if opened.tokenizer else []
-    notes += hf_export.tokenizer_notes(opened.tokenizer, kind) if to == "hf" else []
+    with log.captured() as notes:
+        opened = open_source(source, tokenizer, trust_remote_code)
+        destination = out.resolve()
+        if opened.folder.resolve().is_relative_to(destination):
+            raise UserError(f"--out {out} holds the source. Choose another place.")
+        dtype = dtype or ("fp32" if to == "checkpoint" else opened.dtype)
+        with drafting(out, to, overwrite) as result:
+            kind = _write(opened, to, result, dtype, destination)
+            difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
     has_tokenizer, named = opened.tokenizer is not None, str(source) if is_hub_name(source) else str(opened)
-    return Conversion(named, str(out), kind, dtype, has_tokenizer, difference, line, (*opened.notes, *notes))
+    return Conversion(named, str(out), kind, dtype, has_tokenizer, difference, line, tuple(notes.texts))
 
 
-def _write(source: Source, to: str, result: Path, dtype: str, destination: Path) -> str:
+def _write(source: ModelSource, to: str, result: Path, dtype: str, destination: Path) -> str:
     if to == "hf":
         return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, source.history)
     if to == "gguf":
@@ -77,7 +84,7 @@ def _write(source: Source, to: str, result: Path, dtype: str, destination: Path)
     return "checkpoint"
 
 
-def write_checkpoint(source: Source, result: Path, destination: Path) -> None:
+def write_checkpoint(source: ModelSource, result: Path, destination: Path) -> None:
     """Makes `result` a run folder, which will move to `destination`."""
     config = Config(model=source.weights.model)
     result.mkdir(exist_ok=True)

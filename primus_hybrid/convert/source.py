@@ -6,16 +6,18 @@ from pathlib import Path
 
 import huggingface_hub
 
+from primus_hybrid import log
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.hf.reader import read_hf, read_hf_config
 from primus_hybrid.convert.hf.stored import WEIGHT_FILES, shards_of
 from primus_hybrid.convert.weights import Weights
+from primus_hybrid.data import format_1
 from primus_hybrid.data.paths import is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.core import difference
 from primus_hybrid.data.tokenizer.loading import holds_a_tokenizer, locate
-from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizer.settings import read_generation
 from primus_hybrid.errors import UserError
 
@@ -63,7 +65,7 @@ NO_LIMIT = 10**12
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     folder: Path
     step: int | None
     """None for a transformers folder."""
@@ -73,8 +75,6 @@ class Source:
     """The precision that it was trained in, as far as that is known."""
     history: list[str]
     """Sentences on where the weights came from."""
-    notes: tuple[str, ...] = ()
-    """Sentences on what an import leaves out."""
 
     def __str__(self) -> str:
         return str(self.folder) if self.step is None else f"{self.folder}@{self.step}"
@@ -95,23 +95,32 @@ def _with_length(tokenizer: Tokenizer, model: ModelConfig, trained_length: int) 
     return tokenizer.with_settings({"model_max_length": model.max_position_embeddings})
 
 
-def _as_trained(named: Tokenizer, own: Tokenizer) -> Tokenizer:
+def _checked_against_own(named: Tokenizer, folder: Path, is_run: bool) -> Tokenizer:
     """Another tokenizer may bring its settings and further tokens to a model, but not other ids."""
-    if same := as_recorded(named, own.fingerprint) or as_recorded(named, own.fingerprint_1):
-        change = difference(named, same)
-        same.notes = [f"The result keeps the run's ids. The files of {named.name} would {change}."] * bool(change)
+    try:
+        with log.captured():
+            own = load_tokenizer(str(folder))
+    except UserError as error:
+        if is_run:
+            raise
+        # A transformers folder's tokenizer may need its own code, which is a reason to name another.
+        log.note(f"The ids of {named.name} are not compared with the model's own. {error}")
+        return named
+    if same := format_1.with_ids_of(named, own):
+        if change := difference(named, same):
+            log.note(f"The result keeps the run's ids. The files of {named.name} would {change}.")
         return same
     if not own.backend.get_vocab().items() <= named.backend.get_vocab().items():
         raise UserError(f"The model was trained with other ids than {named.name} gives. Leave out --tokenizer.")
-    named.notes.append(f"{named.name} has the run's tokens, but would {difference(named, own)}.")
+    log.note(f"{named.name} has the run's tokens, but would {difference(named, own)}.")
     return named
 
 
-def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> Source:
+def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> ModelSource:
     """`RUN`, `RUN@STEP`, a folder with config.json or a Hub name. `tokenizer_name` stands in for its own tokenizer."""
-    folder, notes = download(str(name)) if is_hub_name(name) else Path(name).expanduser(), list[str]()
+    folder = download(str(name)) if is_hub_name(name) else Path(name).expanduser()
     if (folder / "config.json").is_file():
-        weights, notes = read_hf(folder)
+        weights = read_hf(folder)
         step, dtype, tokenizer_folder, length = None, "fp32", folder, 0
         history = [f"Its weights were imported from {quoted_name(_public_name(folder))}."]
     else:
@@ -128,22 +137,15 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
     if tokenizer_name:
         loaded = load_tokenizer(tokenizer_name, trust_remote_code=trust_remote_code)
         if holds_a_tokenizer(tokenizer_folder) and Path(tokenizer_name) != tokenizer_folder:
-            try:
-                own = load_tokenizer(str(tokenizer_folder))
-            except UserError as error:
-                if step is not None:
-                    raise
-                # A transformers folder's tokenizer may need its own code, which is a reason to name another.
-                notes.append(f"The ids of {tokenizer_name} are not compared with the model's own. {error}")
-            else:
-                loaded = _as_trained(loaded, own)
+            loaded = _checked_against_own(loaded, tokenizer_folder, is_run=step is not None)
         # The model's own stop tokens beat those of the model that the tokenizer came with.
         tokenizer = _with_length(loaded, weights.model, length).with_settings({}, read_generation(tokenizer_folder))
-        if isinstance(stop := tokenizer.generation.get("eos_token_id"), int) and stop not in tokenizer.stops:
-            tokenizer.notes.append(f"eos_token_id {stop} is no special token of {tokenizer_name}, and is left out.")
+        stop = tokenizer.generation.get("eos_token_id")
+        if isinstance(stop, int) and stop not in tokenizer.stops:
+            log.note(f"eos_token_id {stop} is no special token of {tokenizer_name}, and is left out.")
     if tokenizer and tokenizer.vocab_size > weights.model.vocab_size:
         raise UserError(
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "
             f"{weights.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return Source(folder, step, weights, tokenizer, dtype, history, tuple(notes))
+    return ModelSource(folder, step, weights, tokenizer, dtype, history)

@@ -14,7 +14,7 @@ from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.configs import model_class
 from primus_hybrid.convert.hf.reader import read_hf_config
-from primus_hybrid.convert.source import Source
+from primus_hybrid.convert.source import ModelSource
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.data.tokenizer.core import SAMPLE_TEXT as TEXT
 from primus_hybrid.errors import RunError
@@ -36,7 +36,7 @@ Model = tuple[Callable[[Tensor], Tensor], Iterable[Tensor]]
 
 
 @torch.no_grad()
-def verify(source: Source, to: str, result: Path, dtype: str) -> tuple[float | None, str]:
+def verify(source: ModelSource, to: str, result: Path, dtype: str) -> tuple[float | None, str]:
     """The largest difference of a logit, or None if it cannot be measured here, and a line that says which."""
     if reason := _obstacle(source, to):
         return None, f"Not verified: {reason}."
@@ -76,7 +76,7 @@ def verify(source: Source, to: str, result: Path, dtype: str) -> tuple[float | N
     return largest, f"Verified: {summary}."
 
 
-def _obstacle(source: Source, to: str) -> str | None:
+def _obstacle(source: ModelSource, to: str) -> str | None:
     needed = BYTES_PER_PARAMETER * ModelShape.from_model(source.weights.model).parameters()
     if needed > psutil.virtual_memory().available:
         return f"that takes about {needed / 2**30:.0f} GiB of free memory"
@@ -87,7 +87,7 @@ def _obstacle(source: Source, to: str) -> str | None:
     return None
 
 
-def _source_logits(source: Source, ids: Tensor, noise: float) -> tuple[Tensor, Tensor]:
+def _source_logits(source: ModelSource, ids: Tensor, noise: float) -> tuple[Tensor, Tensor]:
     forward, weights = _hf_model(source.folder) if source.step is None else _run_model(str(source))
     exact = forward(ids)
     if not noise:

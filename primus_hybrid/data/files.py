@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from primus_hybrid import log
 from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
@@ -48,8 +49,9 @@ class Listing:
     is_corrected: bool = False
     """Whether version 0.1.0 read other files."""
 
-    def notes(self) -> list[str]:
-        return [f"Left out, as {reason}: {some(paths)}." for reason, paths in self.left_out.items()]
+    def note_left_out(self) -> None:
+        for reason, paths in self.left_out.items():
+            log.note(f"Left out, as {reason}: {some(paths)}.")
 
 
 def real_path(entry: Entry) -> str:

@@ -13,11 +13,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from primus_hybrid.data import format_1
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
-from primus_hybrid.data.files import list_files, real_path
+from primus_hybrid.data.files import real_path
 from primus_hybrid.data.indexed import IndexedReader, read_sidecar
 from primus_hybrid.data.memo import cached
-from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.errors import UserError
@@ -38,7 +38,7 @@ type DocumentKey = tuple[int, int]
 
 def _inputs(names: tuple[str, ...], version: int) -> list[str]:
     with contextlib.suppress(UserError):  # The text may be long gone.
-        listing = list_released_files(names, "prepare")[0] if version == 1 else list_files(names, "prepare")
+        listing = format_1.recorded_inputs(names, version)
         return [real_path(entry) for entry in listing.entries]
     return []
 
@@ -74,7 +74,7 @@ def _documents_by_file(shard: Shard) -> list[range]:
 def _validated(valid: Sequence[OpenSource]) -> dict[tuple[str, int, int], set[DocumentKey]]:
     """The first and last documents of each file, by the name of its source and its place there."""
     files = [
-        (str(source.stated), number, shard, documents)
+        (str(source.spec), number, shard, documents)
         for source in valid
         for number, shard in enumerate(source.shards)
         for documents in _documents_by_file(shard)
@@ -118,7 +118,7 @@ def _cached_sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSou
     """One rank of a node compares the documents for all."""
     shards = [shard for source in (*train, *valid) for shard in source.shards]
     stamps = [stamp for shard in shards for stamp in shard.stamps]
-    names = [(str(source.stated), len(source.shards)) for source in valid]
+    names = [(str(source.spec), len(source.shards)) for source in valid]
     question = str(shards[0].prefix), stamps, [names, [shard.identity for shard in shards]]
     return cached(cache, [question], lambda _: _sources_in_both(train, valid))[0]
 

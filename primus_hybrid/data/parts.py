@@ -13,7 +13,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from primus_hybrid.data.chat.account import left_out, summed
+from primus_hybrid import log
+from primus_hybrid.data.chat.account import note_left_out, summed
 from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.corpus import FileRange, is_divisible
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
@@ -85,7 +86,7 @@ def prepare_parts(
     overwrite: bool = False,
     train_on_held_out: bool = False,
 ) -> dict:
-    """Gives the sums of this job's parts, and `notes`."""
+    """Gives the sums of this job's parts."""
     folder = expanded(out)
     if folder.is_file():
         raise UserError(f"--out {out} is a file. With --shard, give a folder.")
@@ -121,11 +122,14 @@ def prepare_parts(
         read |= {path for path, *_ in stretches}
     sums = {name: sum(sidecar[name] for sidecar in sidecars.values()) for name in _SUMMED}
     sums |= summed(list(sidecars.values()))
-    notes = reading.tokenizer.notes + listing.notes() + left_out(sums)
-    notes += [f"{kept} of this job's {each} parts were finished already."] * bool(kept)
-    notes += ["This job had nothing to do: only Parquet, Arrow and plain JSON Lines are divided."] * (not read)
+    listing.note_left_out()
+    note_left_out(sums)
+    if kept:
+        log.note(f"{kept} of this job's {each} parts were finished already.")
+    if not read:
+        log.note("This job had nothing to do: only Parquet, Arrow and plain JSON Lines are divided.")
     prefixes = {"prefixes": [str(prefix) for prefix in sidecars], "left_out": listing.left_out}
-    return reading.facts | prefixes | {"files": len(read), **sums, "notes": notes}
+    return reading.facts | prefixes | {"files": len(read), **sums}
 
 
 def require_all_parts(sidecars: Iterable[tuple[Path, dict]]) -> None:

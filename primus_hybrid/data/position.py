@@ -17,8 +17,8 @@ from primus_hybrid.errors import UserError
 
 
 @dataclass(frozen=True)
-class Share:
-    """A source's part in one blend."""
+class SourceState:
+    """A source in one blend. Checkpoints store it under these names."""
 
     name: str
     identity: str
@@ -34,20 +34,22 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Stage:
+class BlendStage:
     first: int
     """The run's sample with which this blend begins. Generated repeats are not counted."""
-    shares: list[Share]
+    shares: list[SourceState]
 
     @classmethod
-    def of(cls, blend: BlendedSamples, numbers: Sequence[int] = ()) -> "Stage":
+    def of(cls, blend: BlendedSamples, numbers: Sequence[int] = ()) -> "BlendStage":
         shares = []
         for at, samples in enumerate(blend.sources):
-            stated, number = samples.source.stated, numbers[at] if numbers else at
-            place = digest([os.path.realpath(path) for path in stated.paths])[:8]
-            path = stated.paths[0] if samples.source.is_released else None
+            spec, number = samples.source.spec, numbers[at] if numbers else at
+            place = digest([os.path.realpath(path) for path in spec.paths])[:8]
+            path = spec.paths[0] if samples.source.is_format_1 else None
             shares.append(
-                Share(stated.name, samples.stream.identity, place, number, blend.weights[at], blend.offsets[at], path)
+                SourceState(
+                    spec.name, samples.stream.identity, place, number, blend.weights[at], blend.offsets[at], path
+                )
             )
         return cls(blend.first, shares)
 
@@ -62,8 +64,10 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class History:
-    stages: list[Stage] = field(default_factory=list)
+class DataState:
+    """Checkpoints store it under these names."""
+
+    stages: list[BlendStage] = field(default_factory=list)
     released_validation: list[str] = field(default_factory=list)
     """The paths of validation that are read as format 1 read them."""
     day: str | None = None
@@ -71,14 +75,16 @@ class History:
     records_version: int = RECORDS_VERSION
 
     @classmethod
-    def read(cls, saved: dict[str, Any]) -> "History":
-        stages = [Stage(stage["first"], [Share(**share) for share in stage["shares"]]) for stage in saved["stages"]]
+    def read(cls, saved: dict[str, Any]) -> "DataState":
+        stages = [
+            BlendStage(stage["first"], [SourceState(**share) for share in stage["shares"]]) for stage in saved["stages"]
+        ]
         return cls(stages, saved["released_validation"], saved.get("day"), saved.get("records_version", 1))
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)
 
-    def _standing(self, samples: int) -> dict[tuple[str, int], Share]:
+    def _standing(self, samples: int) -> dict[tuple[str, int], SourceState]:
         """Every source that the run has ever had, by its content and, where that is in a blend twice, its turn."""
         standing = {}
         for stage, end in zip(self.stages, [*(stage.first for stage in self.stages[1:]), samples], strict=True):
@@ -93,12 +99,12 @@ class History:
         identities = {share.identity for share in self.stages[-1].shares}
         names = {share.name for share in self.stages[-1].shares}
         changed = (source for source in sources if source.streams[TRAINING].identity not in identities)
-        return [source.stated.name for source in changed if source.is_corrected and source.stated.name in names]
+        return [source.spec.name for source in changed if source.is_corrected and source.spec.name in names]
 
-    def differs_only_in(self, corrected: Collection[str], stage: Stage, is_weighted: bool) -> bool:
+    def differs_only_in(self, corrected: Collection[str], stage: BlendStage, is_weighted: bool) -> bool:
         """Whether this is the run's last blend, but for the samples of these sources."""
 
-        def described(stage: Stage) -> list[tuple[str, int | None]]:
+        def described(stage: BlendStage) -> list[tuple[str, int | None]]:
             return [
                 (share.name if share.name in corrected else share.identity, share.weight if is_weighted else None)
                 for share in stage.shares
@@ -106,7 +112,7 @@ class History:
 
         return described(self.stages[-1]) == described(stage)
 
-    def then(self, stage: Stage, samples: int, corrected: Collection[str] = ()) -> "History":
+    def then(self, stage: BlendStage, samples: int, corrected: Collection[str] = ()) -> "DataState":
         """With another blend from this sample on. Each source goes on from where it was, and a new one begins."""
         standing, last, shares = self._standing(samples), self.stages[-1], []
         number = max(share.number for share in standing.values())
@@ -128,10 +134,10 @@ class History:
             else:
                 number += 1
                 shares.append(replace(share, number=number, offset=0))
-        return replace(self, stages=[*self.stages, Stage(samples, shares)])
+        return replace(self, stages=[*self.stages, BlendStage(samples, shares)])
 
 
-def _keys(stage: Stage) -> list[tuple[str, int]]:
+def _keys(stage: BlendStage) -> list[tuple[str, int]]:
     seen, keys = Counter[str](), []
     for share in stage.shares:
         keys.append((share.identity, seen[share.identity]))

@@ -8,18 +8,17 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from primus_hybrid.data import format_1
 from primus_hybrid.data.blend import PYDOC
-from primus_hybrid.data.chat.account import left_out
+from primus_hybrid.data.chat.account import note_left_out
 from primus_hybrid.data.corpus import FileRange
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, refuse_unless_meant
 from primus_hybrid.data.files import Entry, Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
 from primus_hybrid.data.memo import cached, digest, file_digest, stamp
 from primus_hybrid.data.paths import expanded
-from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
-from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading, write_shard
 from primus_hybrid.errors import UserError
 from primus_hybrid.run.files import write_atomically
@@ -54,10 +53,9 @@ def _earlier_output(prefix: Path, inputs: list[str], reading: Reading) -> tuple[
     except UserError:
         raise UserError(f"{there[-1]} exists, and is not ours. {_KEEP_OR_OVERWRITE}") from None
     if (earlier.get("inputs"), earlier.get("text_field")) == (inputs, reading.facts["text_field"]):
-        recorded = earlier.get("tokenizer_fingerprint", "")
-        if earlier["format_version"] == 1 and (then := as_recorded(reading.tokenizer, recorded)):
-            return earlier, replace(reading, tokenizer=then, is_released=True)
-        if recorded == reading.tokenizer.fingerprint:
+        if old_reading := format_1.reading_of(earlier, reading):
+            return earlier, old_reading
+        if earlier.get("tokenizer_fingerprint") == reading.tokenizer.fingerprint:
             return earlier, reading
     raise UserError(f"{there[0]} exists and was made from other inputs or settings. {_KEEP_OR_OVERWRITE}")
 
@@ -89,7 +87,7 @@ def prepare(
     skip_bad_records: bool = False,
     train_on_held_out: bool = False,
 ) -> dict:
-    """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json, and `notes`."""
+    """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json."""
     if isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer)
     prefix = as_prefix(out)
@@ -99,11 +97,8 @@ def prepare(
         )
     names, reading = relative_inputs(inputs, prefix.parent), Reading(tokenizer, text_field, skip_bad_records)
     earlier, reading = ({}, reading) if overwrite else _earlier_output(prefix, names, reading)
-    notes = []
-    if reading.is_released:
-        listing, otherwise = list_released_files(inputs, "prepare")
-        if changes := " and ".join(filter(None, [otherwise, difference(tokenizer, reading.tokenizer)])):
-            notes.append(f"{prefix} is of format 1, and keeps its files and ids. With --overwrite it would {changes}.")
+    if isinstance(reading, format_1.Format1Reading):
+        listing = format_1.list_inputs_again(inputs, prefix, tokenizer, reading.tokenizer)
     else:
         listing = list_inputs(inputs, prefix, train_on_held_out)
     files = [path for path, _ in listing.entries]
@@ -114,7 +109,9 @@ def prepare(
     # Version 0.1.0 did not record its texts, so only the tokens themselves can show that none is lost.
     may_differ = not earlier or "contents" in earlier
     sidecar = write_shard(prefix, list(map(FileRange.whole, files)), reading, facts, some(inputs), may_differ)
-    return sidecar | {"notes": tokenizer.notes + listing.notes() + notes + left_out(sidecar)}
+    listing.note_left_out()
+    note_left_out(sidecar)
+    return sidecar
 
 
 def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache: Path) -> Path:

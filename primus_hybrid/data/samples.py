@@ -130,14 +130,13 @@ class PackedSamples(Samples):
 
     def place(self, index: int) -> SampleOrigin:
         touched = (found for span in self._spans(index) for found in self.stream.documents(*span))
-        return SampleOrigin(str(self.source.stated), [self.source.document(*found) for found in touched])
+        return SampleOrigin(str(self.source.spec), [self.source.document(*found) for found in touched])
 
     def epochs(self, samples: int) -> float:
         return samples * self.seq_length / self.stream.num_tokens
 
-    def account(self, role: str = "") -> tuple[list[str], list[str]]:
-        """Notes and warnings."""
-        return [], []
+    def report_packing(self, role: str = "") -> None:
+        """Says how conversations fill the samples. Plain text fills them all."""
 
     def too_long(self) -> list[Doubt]:
         """A doubt if many conversations do not fit a sample."""
@@ -153,7 +152,7 @@ class ConversationSamples(PackedSamples):
         self.samples_per_pass = packing.samples
         if not packing.samples:
             raise UserError(
-                f"All {packing.dropped:,} conversations of {source.stated} are dropped, as too long for a seq_length "
+                f"All {packing.dropped:,} conversations of {source.spec} are dropped, as too long for a seq_length "
                 f"of {seq_length:,}. One of {packing.longest - 1:,} holds them all."
             )
 
@@ -171,16 +170,16 @@ class ConversationSamples(PackedSamples):
     def place(self, index: int) -> SampleOrigin:
         items = self._packing.items(self._packed(index))
         documents = [self.source.document(item.span, item.document + 1) for item in items]
-        return SampleOrigin(str(self.source.stated), documents, sum(item.tokens for item in items) <= self.seq_length)
+        return SampleOrigin(str(self.source.spec), documents, sum(item.tokens for item in items) <= self.seq_length)
 
     def epochs(self, samples: int) -> float:
         return samples / self.samples_per_pass
 
-    def account(self, role: str = "") -> tuple[list[str], list[str]]:
-        return self._packing.account(f"{self.source.stated}{role}")
+    def report_packing(self, role: str = "") -> None:
+        self._packing.report(f"{self.source.spec}{role}")
 
     def too_long(self) -> list[Doubt]:
-        return self._packing.doubts(str(self.source.stated))
+        return self._packing.doubts(str(self.source.spec))
 
 
 class BlendedSamples(Samples):
@@ -189,7 +188,7 @@ class BlendedSamples(Samples):
     def __init__(self, sources: Sequence[PackedSamples], first: int = 0, offsets: Sequence[int] = ()) -> None:
         """The blend begins at sample `first` of its run, and each source at its own sample in `offsets`."""
         self.sources, self.first, self.offsets = sources, first, offsets or [0] * len(sources)
-        sizes = [source.source.stated.weight or Fraction(source.samples_per_pass) for source in sources]
+        sizes = [source.source.spec.weight or Fraction(source.samples_per_pass) for source in sources]
         total = sum(sizes)
         shares = [size / total for size in sizes]
         scale = math.lcm(*(share.denominator for share in shares))
@@ -198,8 +197,8 @@ class BlendedSamples(Samples):
         self.seq_length = sources[0].seq_length
         self.samples_per_pass = sum(source.samples_per_pass for source in sources)
         self.num_tokens = sum(source.stream.num_tokens for source in sources)
-        stated_weights = self.cumulative_weights if sources[0].source.stated.weight else []
-        blended = f"{hash_integers(*stated_weights, *(source.fingerprint for source in sources)):016x}"
+        given_weights = self.cumulative_weights if sources[0].source.spec.weight else []
+        blended = f"{hash_integers(*given_weights, *(source.fingerprint for source in sources)):016x}"
         self.fingerprint = sources[0].fingerprint if len(sources) == 1 else blended
 
     def _source_of(self, index: int) -> tuple[PackedSamples, int]:

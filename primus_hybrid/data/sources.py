@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from primus_hybrid import log
+from primus_hybrid.data import format_1
 from primus_hybrid.data.blend import PYDOC, Source, parse_blend
-from primus_hybrid.data.chat.account import endless_turns, left_out, summed
+from primus_hybrid.data.chat.account import note_left_out, summed, warn_of_endless_turns
 from primus_hybrid.data.chat.template import today
-from primus_hybrid.data.corpus import PIECE_CHARS
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.files import Entry, Listing, Purpose, list_files, named_entry, real_path
 from primus_hybrid.data.formats import INDEXED
@@ -24,7 +25,6 @@ from primus_hybrid.data.memo import cache_folder
 from primus_hybrid.data.parts import require_all_parts
 from primus_hybrid.data.prepare import prepared_prefix
 from primus_hybrid.data.provenance import check_tokenizer, foreign_shards
-from primus_hybrid.data.released import list_released_files
 from primus_hybrid.data.shards import Shard, SurveyRequest, survey
 from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.stream import TRAINING, VALIDATION, ShardSpan, TokenStream, check_ids
@@ -46,9 +46,9 @@ class DocumentLocation(NamedTuple):
 
 @dataclass
 class OpenSource:
-    stated: Source
+    spec: Source
     listing: Listing
-    is_released: bool
+    is_format_1: bool
     drops_long: bool = False
     """Whether a conversation that is longer than a sample is dropped, and not cut."""
     skips: bool = False
@@ -106,28 +106,25 @@ class Sources:
         split: Sequence[float] = (),
         validated: Collection[str] = (),
         trained: Collection[str] = (),
-        is_released: Callable[[int, Source], bool] = lambda place, source: False,
+        is_format_1: Callable[[int, Source], bool] = lambda place, source: False,
         long_conversations: str = "cut",
         trust_shards: bool = False,
     ) -> None:
         """`validated` and `trained` are as for `list_files`."""
         self._trusts_shards = trust_shards
         self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
-        stated = parse_blend(words)
-        self.notes = [f"{source} has the weight 0, and is not read." for source in stated if source.weight == 0]
-        self.warnings: list[str] = []
+        self._blend = parse_blend(words)
         self.sources: list[OpenSource] = []
-        for place, source in enumerate(source for source in stated if source.weight != 0):
-            if released := is_released(place, source):
-                listing, otherwise = list_released_files(source.paths, purpose)
-                if otherwise:
-                    self.notes.append(f"{source} keeps the files that the run began with. A new run would {otherwise}.")
+        for place, source in enumerate(source for source in self._blend if source.weight != 0):
+            is_old = is_format_1(place, source)
+            if is_old:
+                listing = format_1.list_source(source, purpose)
             else:
                 listing = list_files(source.paths, purpose, validated, trained)
-            self.sources.append(OpenSource(source, listing, released, long_conversations == "drop"))
+            self.sources.append(OpenSource(source, listing, is_old, long_conversations == "drop"))
         self.doubts: list[Doubt] = [doubt for source in self.sources for doubt in source.listing.doubts]
         if purpose == "train":
-            self.doubts += named_beside_training([path for source in self.sources for path in source.stated.paths])
+            self.doubts += named_beside_training([path for source in self.sources for path in source.spec.paths])
         self._is_small = sum(len(source.groups) for source in self.sources) <= FEW_SHARDS
 
     @cached_property
@@ -135,30 +132,28 @@ class Sources:
         return Counter(real_path(entry) for source in self.sources for entry in source.listing.entries)
 
     def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> SurveyRequest:
-        return SurveyRequest(prefix, self._is_small or source.is_released, self.split, segments, self._trusts_shards)
+        return SurveyRequest(prefix, self._is_small or source.is_format_1, self.split, segments, self._trusts_shards)
 
     @cached_property
     def prepared(self) -> list[Shard]:
         """The shards that were given as such, in order."""
         given = [(source, path) for source in self.sources for path, kind in source.listing.entries if kind == INDEXED]
         shards = survey([self._request(*pair) for pair in given], self.cache)
-        paths = {path for source in self.sources for path in source.stated.paths}
+        paths = {path for source in self.sources for path in source.spec.paths}
         if parts := [shard for shard in shards if "part" in shard.sidecar]:
             named = {entry.path for path in paths if (entry := named_entry(path, self.purpose))}
             require_all_parts((shard.prefix, shard.sidecar) for shard in parts if shard.prefix not in named)
         return shards
 
     def _prepare(self, source: OpenSource, entries: list[Entry], reading: Reading) -> Shard:
-        prefix = prepared_prefix(str(source.stated), entries, reading, self.cache)
+        prefix = prepared_prefix(str(source.spec), entries, reading, self.cache)
         documents = (read_sidecar(prefix) or {}).get("documents_by_file", [])
         (shard,) = survey(
             [self._request(source, prefix, _segments(entries, documents) if self.split else ())], self.cache
         )
         source.texts[shard] = entries, list(accumulate(documents))
-        if source.is_released and any(kind == "text" and path.stat().st_size > PIECE_CHARS for path, kind in entries):
-            whole, *halves = reading.tokenizer.encode_batch(["one two", "one", " two"])
-            if len(whole) != sum(map(len, halves)):
-                self.notes.append(f"{source.stated} keeps its ids. A new run would give its long text files others.")
+        if source.is_format_1:
+            format_1.note_long_texts(source.spec, entries, reading.tokenizer)
         return shard
 
     def _check_split(self, source: OpenSource) -> None:
@@ -166,7 +161,7 @@ class Sources:
         for share, verb in ((TRAINING, "train"), (VALIDATION, "validate")):
             if [*self.split, 0][share] and not source.streams[share].num_tokens:
                 raise UserError(
-                    f"split={shown} leaves {source.stated} nothing to {verb} on: it cuts each shard between documents, "
+                    f"split={shown} leaves {source.spec} nothing to {verb} on: it cuts each shard between documents, "
                     f"and the source has {documents:,} in {len(source.listing.entries):,} files. Give other shares, or "
                     "valid_data_path instead."
                 )
@@ -180,19 +175,17 @@ class Sources:
         if skipping := [shard for shard in source.shards if shard.sidecar.get("skipped_records")]:
             count = sum(shard.sidecar["skipped_records"] for shard in skipping)
             logs = some([f"{shard.prefix}{SKIPPED_SUFFIX}" for shard in skipping], 2)
-            self.warnings.append(
-                f"{source.stated}: bad records that were skipped: {count:,}. They are named in {logs}."
-            )
+            log.warn(f"{source.spec}: bad records that were skipped: {count:,}. They are named in {logs}.")
         chats = [shard for shard in source.shards if shard.sidecar.get("conversations")]
         if older := [shard.prefix for shard in chats if shard.sidecar.get("records_version") != RECORDS_VERSION]:
-            self.notes.append(
+            log.note(
                 f"{some(older, 2)} keeps the masks that an earlier version gave it. Prepare it again for a new run."
             )
         if blank := sum(shard.sidecar.get("blank_records", 0) for shard in source.shards):
-            self.notes.append(f"{source.stated}: blank documents that were left out: {blank:,}.")
-        self.notes += [f"{source.stated}: {it}" for it in left_out(summed([shard.sidecar for shard in source.shards]))]
+            log.note(f"{source.spec}: blank documents that were left out: {blank:,}.")
+        note_left_out(summed([shard.sidecar for shard in source.shards]), f"{source.spec}: ")
         if twice := [path for path, count in Counter(path for path, _ in source.listing.entries).items() if count > 1]:
-            self.warnings.append(f"{source.stated} names {some(twice, 3)} more than once, and each time counts.")
+            log.warn(f"{source.spec} names {some(twice, 3)} more than once, and each time counts.")
 
     @property
     def has_conversations(self) -> bool:
@@ -206,7 +199,9 @@ class Sources:
         day: str | None = None,
     ) -> list[OpenSource]:
         """`day` is the date that a chat template takes for today's."""
-        self.warnings += check_tokenizer(self.prepared, tokenizer)
+        for unread in (source for source in self._blend if source.weight == 0):
+            log.note(f"{unread} has the weight 0, and is not read.")
+        check_tokenizer(self.prepared, tokenizer)
         for shard in self.prepared:
             if not 0 <= shard.worst[1] < tokenizer.vocab_size:
                 check_ids(shard, shard.worst[0], np.array(shard.worst[1:]), tokenizer)
@@ -214,7 +209,8 @@ class Sources:
         prepared = iter(self.prepared)
         for source in self.sources:
             source.skips = skip_bad_records
-            reading = Reading(tokenizer, text_field, skip_bad_records, source.is_released, day or today())
+            reading_class = format_1.Format1Reading if source.is_format_1 else Reading
+            reading = reading_class(tokenizer, text_field, skip_bad_records, day or today())
             source.shards = [
                 next(prepared) if entries[0].kind == INDEXED else self._prepare(source, entries, reading)
                 for entries in source.groups
@@ -222,7 +218,8 @@ class Sources:
             source.streams = {share: TokenStream(source.shards, share, tokenizer) for share in (TRAINING, VALIDATION)}
             if self.split:
                 self._check_split(source)
-            self.notes += source.listing.notes()
+            source.listing.note_left_out()
             self._note_records(source)
-        self.warnings += endless_turns(tokenizer) if self.has_conversations else []
+        if self.has_conversations:
+            warn_of_endless_turns(tokenizer)
         return self.sources

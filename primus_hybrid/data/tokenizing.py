@@ -34,6 +34,16 @@ RECORDS_VERSION = 2
 """Goes up when the same conversations give other tokens or masks, or when records are read that were skipped."""
 
 
+class Chunk(NamedTuple):
+    """What the tokenizer is given at once: a document, or a part of a long one."""
+
+    text: str
+    ends_document: bool
+    conversation: replies.Rendered | None = None
+    repeated: int | None = None
+    """How many of its first tokens the part before has given. None at a document's start."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """All but the files that decides the tokens."""
@@ -41,8 +51,6 @@ class Reading:
     tokenizer: Tokenizer
     text_field: str | None = None
     skip_bad_records: bool = False
-    is_released: bool = False
-    """Gives the ids of format 1, which parted a long text without asking the tokenizer."""
     day: str = field(default_factory=today)
     """The date that a chat template takes for today's."""
 
@@ -65,12 +73,15 @@ class Reading:
         """What a sidecar says of it."""
         tokenizer = self.tokenizer
         return {
-            "format_version": 1 if self.is_released else FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "tokenizer": tokenizer.name,
-            "tokenizer_fingerprint": tokenizer.fingerprint_1 if self.is_released else tokenizer.fingerprint,
+            "tokenizer_fingerprint": tokenizer.fingerprint,
             "vocab_size": tokenizer.vocab_size,
             "text_field": self.text_field or TEXT_FIELD,
         }
+
+    def chunks(self, pieces: Iterable[TextPiece]) -> Iterator[Chunk]:
+        return _seamless(pieces, self.tokenizer)
 
     @cached_property
     def _copy_name(self) -> str:
@@ -91,39 +102,31 @@ class Reading:
         return copy.name
 
 
-class _Chunk(NamedTuple):
-    text: str
-    ends_document: bool
-    conversation: replies.Rendered | None = None
-    repeated: int | None = None
-    """How many of its first tokens the part before has given. None at a document's start."""
-
-
-def _seamless(pieces: Iterable[TextPiece], tokenizer: Tokenizer) -> Iterator[_Chunk]:
+def _seamless(pieces: Iterable[TextPiece], tokenizer: Tokenizer) -> Iterator[Chunk]:
     """Parts of a long text get the ids of the whole. Each repeats the end of the last, as a tokenizer may mark a
     text's first word, and two stay joined where a token would cross from one to the other."""
     held = None
     for piece in chain.from_iterable(map(in_pieces, pieces)):
-        part = _Chunk(*piece)
+        part = Chunk(*piece)
         if held:
             lead = held.text[-SEAM_CHARS:]
             before, across = tokenizer.encode_batch([lead, lead + piece.text[:SEAM_CHARS]])
             if np.array_equal(across[: len(before)], before):
                 yield held
-                part = _Chunk(lead + piece.text, piece.ends_document, repeated=len(before))
+                part = Chunk(lead + piece.text, piece.ends_document, repeated=len(before))
             elif len(held.text.encode()) > MAX_UNDIVIDED_BYTES:
                 raise UserError(
                     f"A text that begins {held.text[:40]!r} has no place in {MAX_UNDIVIDED_BYTES:,} bytes where its "
                     "tokens part. Split or remove it."
                 )
             else:
-                part = _Chunk(held.text + piece.text, piece.ends_document, repeated=held.repeated)
+                part = Chunk(held.text + piece.text, piece.ends_document, repeated=held.repeated)
         held = None if part.ends_document else part
         if not held:
             yield part
 
 
-def _batches(parts: Iterable[_Chunk]) -> Iterator[list[_Chunk]]:
+def _batches(parts: Iterable[Chunk]) -> Iterator[list[Chunk]]:
     limit = BATCH_BYTES_PER_CORE * len(os.sched_getaffinity(0))
     batch, size = [], 0
     for part in parts:
@@ -145,7 +148,7 @@ class _Tokens(NamedTuple):
     """What a sidecar says of its conversations."""
 
 
-def _tokenize(batch: list[_Chunk], reading: Reading) -> _Tokens:
+def _tokenize(batch: list[Chunk], reading: Reading) -> _Tokens:
     """A part of a text is one sequence, with the tokens around its document. A conversation is several."""
     tokenizer = reading.tokenizer
     start, end = np.array(tokenizer.start, np.int32), np.array([tokenizer.eod], np.int32)
@@ -174,7 +177,7 @@ def _tokenize(batch: list[_Chunk], reading: Reading) -> _Tokens:
     return _Tokens(np.concatenate(arrays, dtype=np.int32), np.array(lengths), np.array(ends), counts)
 
 
-def _tokenized(batches: Iterable[list[_Chunk]], reading: Reading) -> Iterator[_Tokens]:
+def _tokenized(batches: Iterable[list[Chunk]], reading: Reading) -> Iterator[_Tokens]:
     with ThreadPoolExecutor(BATCHES_IN_FLIGHT) as pool:
         pending: deque[Future] = deque()
         for batch in batches:
@@ -205,9 +208,8 @@ def write_shard(
                 for stretch in stretches
             ]
             pieces = (piece for reader in readers for piece in reader.pieces())
-            parts = (_Chunk(*piece) for piece in pieces) if reading.is_released else _seamless(pieces, tokenizer)
             chat: dict = {}
-            for tokens, lengths, ends_document, own in _tokenized(_batches(parts), reading):
+            for tokens, lengths, ends_document, own in _tokenized(_batches(reading.chunks(pieces)), reading):
                 writer.add(tokens, lengths, ends_document)
                 chat = summed([chat, own])
             left_out = [{"beside_text": it.beside_text, "fields_left_out": it.fields_left_out} for it in readers]

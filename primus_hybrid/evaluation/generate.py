@@ -96,8 +96,6 @@ def generate(
     tokenizer = source.tokenizer
     if tokenizer is None:
         raise UserError(f"{run} has no tokenizer, so it cannot read a prompt. Train it with train_data_path=...")
-    for note in (*source.notes, *tokenizer.notes):
-        print(f"note: {note}", file=sys.stderr)
     if chat:
         request = _chat_request(tokenizer, prompt, system)
     else:

@@ -1,7 +1,6 @@
 """The loss of a trained model on a text or a corpus, in one process."""
 
 import math
-import sys
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,12 +36,8 @@ def open_for_scoring(
     doubts = sources.doubts + missing_start(sources.prepared, tokenizer)
     refuse_unless_meant(doubts, {TRUST_SHARDS: trust_shards}, as_flag=True)
     samples = packed(opened, TRAINING, length, seed=0, shuffle=False)
-    for notes, warnings in (source.account() for source in samples):
-        sources.notes += notes
-        sources.warnings += warnings
-    for kind, lines in (("note", sources.notes), ("warning", sources.warnings)):
-        for line in lines:
-            print(f"{kind}: {line}", file=sys.stderr)
+    for source in samples:
+        source.report_packing()
     return BlendedSamples(samples)
 
 

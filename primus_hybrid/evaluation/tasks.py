@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from primus_hybrid import log
 from primus_hybrid.config.keys import close_match
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
@@ -74,14 +75,14 @@ class Tasks:
         parts = (part for name in names for part in ([name] if Path(name).is_file() else name.split(",")))
         if not (names := list(dict.fromkeys(filter(None, map(str.strip, parts))))):
             raise UserError("Name at least one of lm-eval's tasks, or a YAML file that holds one.")
-        self.notes: list[str] = []
         try:
             with _apart():
                 self._loaded = _load(names)
                 self._state = _random_state()
             for name, task in self._loaded["tasks"].items():
                 self._set_shots(name, task, shots)
-            self._run(self._blank, self.notes.append)
+            with log.each_once():
+                self._run(self._blank, log.note)
         except UserError:
             raise
         except Exception as error:
@@ -92,7 +93,7 @@ class Tasks:
     def _set_shots(self, name: str, task: Any, shots: int | None) -> None:
         own = task.get_config("num_fewshot")
         if own == 0 and shots:
-            self.notes.append(f"The task {name} allows no examples in its prompts, and gets none.")
+            log.note(f"The task {name} allows no examples in its prompts, and gets none.")
         task.set_config(key="num_fewshot", value=(own or 0) if shots is None or own == 0 else shots)
 
     def _blank(self, requests: Sequence[Request]) -> list[Answer]:

@@ -1,6 +1,5 @@
 """What `eval` scores: a run's checkpoint, or a transformers folder."""
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -45,8 +44,6 @@ def _exported(name: str) -> Trained:
     source = open_source(name)
     if source.tokenizer is None:
         raise UserError(f"{name} has no tokenizer, so it cannot read text. Put the model's own in that folder.")
-    for note in (*source.notes, *source.tokenizer.notes):
-        print(f"note: {note}", file=sys.stderr)
     config = Config(model=source.weights.model, hardware=detected_hardware())
     config.training.seq_length = min(config.training.seq_length, config.model.max_position_embeddings)
     return Trained(config, source.tokenizer, lambda kind: model_with_tensors(config, source.weights.read, kind))

@@ -70,7 +70,7 @@ class Manifest:
     settings: dict[str, Any] = field(default_factory=dict)
     """Those that decide the losses, as they were at this step. Anyone may edit `config.yaml`."""
     data: dict[str, Any] | None = None
-    """Where each source stands, as `data.position.History` saves it. Format 1 had one blend from start to end."""
+    """Where each source stands, as `data.position.DataState` saves it. Format 1 had one blend from start to end."""
     origins: list[str] | None = None
     """Sentences on where the weights came from, before this run's own steps. Format 1 does not say."""
     late_starts: dict[str, int] = field(default_factory=dict)

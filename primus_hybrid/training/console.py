@@ -21,7 +21,7 @@ from primus_hybrid.shapes import ModelShape
 from primus_hybrid.shapes.optimizer import MUON
 from primus_hybrid.simulation import is_simulated
 from primus_hybrid.training.corpus import Corpus
-from primus_hybrid.training.data_table import repeats, table
+from primus_hybrid.training.data_table import table
 from primus_hybrid.training.guard import ASKED, CAUSES, skip_reason
 from primus_hybrid.units import count, duration
 
@@ -103,9 +103,7 @@ def summary(plan: Plan, corpus: Corpus, with_optimizer_state: bool) -> str:
         "optimizer": _optimizer(config, shape),
         "run": f"{config.checkpoint.run_dir}, {_start(config, with_optimizer_state)}",
     }
-    said = [("note", note) for note in corpus.notes]
-    said += [("warning", warning) for warning in corpus.warnings + repeats(config, corpus)]
-    return "\n".join(f"{name}: {text}" for name, text in (*lines.items(), *said))
+    return "\n".join(f"{name}: {text}" for name, text in lines.items())
 
 
 def note_machine(config: Config) -> None:

@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from primus_hybrid import log
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.start import config_at
+from primus_hybrid.data import format_1
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, Doubt, refuse_unless_meant
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.overlap import held_out_in_training
-from primus_hybrid.data.position import History, Stage
+from primus_hybrid.data.position import BlendStage, DataState
 from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
@@ -41,9 +43,7 @@ class Corpus:
     """The model's."""
     valid: list[tuple[PackedSamples, int]] = field(default_factory=list)
     """Each source, and how many of its samples a validation covers."""
-    history: History = field(default_factory=History)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    state: DataState = field(default_factory=DataState)
     has_conversations: bool = False
     doubts: list[Doubt] = field(default_factory=list)
 
@@ -57,8 +57,8 @@ class Corpus:
         if self.tokenizer and self.tokenizer.made(found.get("tokenizer")):
             found["tokenizer"] = self.fingerprints["tokenizer"]
         if manifest.data and (corrected := self._corrected(manifest)):
-            is_weighted = self._sources[0].stated.weight is not None
-            if History.read(manifest.data).differs_only_in(corrected, self.history.stages[-1], is_weighted):
+            is_weighted = self._sources[0].spec.weight is not None
+            if DataState.read(manifest.data).differs_only_in(corrected, self.state.stages[-1], is_weighted):
                 found["data"] = self.fingerprints["data"]
         return found
 
@@ -67,7 +67,7 @@ class Corpus:
         return [samples.source for samples in self.train.sources] if isinstance(self.train, BlendedSamples) else []
 
     def _corrected(self, manifest: Manifest) -> list[str]:
-        return History.read(manifest.data).corrected(self._sources) if manifest.data else []
+        return DataState.read(manifest.data).corrected(self._sources) if manifest.data else []
 
     @property
     def contents(self) -> dict[str, Any]:
@@ -94,17 +94,17 @@ class Corpus:
         is_same = manifest.fingerprints.get("data") == self.train.fingerprint
         if is_same and not manifest.data:
             return
-        earlier = History.read(manifest.data) if manifest.data else _released_history(run, manifest)
+        earlier = DataState.read(manifest.data) if manifest.data else _format_1_state(run, manifest)
         if corrected := self._corrected(manifest):
-            self.notes.append(
+            log.note(
                 f"An earlier version misread {some(corrected)}. From step {manifest.step + 1} on the run reads it "
                 "rightly, so its samples and losses differ from that version's. CHANGELOG.md lists the corrections."
             )
         if not is_same:
-            earlier = earlier.then(self.history.stages[0], used_up(config, manifest.step), corrected)
+            earlier = earlier.then(self.state.stages[0], used_up(config, manifest.step), corrected)
         self.train = (last := earlier.stages[-1]).blend(sources, training.seq_length, training.seed)
-        stage = Stage.of(self.train, [share.number for share in last.shares])
-        self.history = replace(self.history, stages=[*earlier.stages[:-1], stage])
+        stage = BlendStage.of(self.train, [share.number for share in last.shares])
+        self.state = replace(self.state, stages=[*earlier.stages[:-1], stage])
 
 
 def used_up(config: Config, step: int) -> int:
@@ -112,17 +112,18 @@ def used_up(config: Config, step: int) -> int:
     return from_the_corpus(config.timeline.samples(step), config.data.repeat_share)
 
 
-def _released_history(run: RunFolder, manifest: Manifest) -> History:
+def _format_1_state(run: RunFolder, manifest: Manifest) -> DataState:
     """Format 1 recorded no sources, so they are opened."""
     config = config_at(run, manifest.step)
     config.checkpoint.run_dir, config.data.valid_data_path = str(run), []
     try:
-        corpus = read_corpus(config)
+        with log.captured():
+            corpus = read_corpus(config)
         if corpus.train.fingerprint != manifest.fingerprints.get("data"):
             raise UserError("Its content has changed.")
     except UserError as error:
         raise UserError(f"To change the blend of {run}, its own data must be where it was. {error}") from error
-    return corpus.history
+    return corpus.state
 
 
 def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
@@ -131,27 +132,24 @@ def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
     return (start.run, start.manifest) if start and start.kind != "load" and start.step and start.manifest else None
 
 
-def _released_paths(config: Config) -> tuple[list[str | None], list[str]]:
+def _format_1_paths(config: Config) -> tuple[list[str | None], list[str]]:
     """Of each training source, where it is read as format 1 read it, and of such sources of validation."""
     if not (found := last_manifest(config)):
         return [], []
     run, manifest = found
     if manifest.data:
-        history = History.read(manifest.data)
-        return [
-            share.released_path for stage in history.stages[-1:] for share in stage.shares
-        ], history.released_validation
+        state = DataState.read(manifest.data)
+        paths = [source.released_path for stage in state.stages[-1:] for source in stage.shares]
+        return paths, state.released_validation
     data = read_run_config(run, manifest.step).data
-    train, valid = (
-        [source.paths[0] for source in parse_blend(words) if source.weight != 0] if words and not data.mock_data else []
-        for words in (data.train_data_path, data.valid_data_path)
-    )
-    return [*train], valid
+    if data.mock_data:
+        return [], []
+    return [*format_1.source_paths(data.train_data_path)], format_1.source_paths(data.valid_data_path)
 
 
 def _first_day(config: Config) -> str | None:
     """A chat template that writes the date keeps to the run's first day, so that the samples stay the same."""
-    return History.read(found[1].data).day if (found := last_manifest(config)) and found[1].data else None
+    return DataState.read(found[1].data).day if (found := last_manifest(config)) and found[1].data else None
 
 
 def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
@@ -160,7 +158,7 @@ def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
     if not found or not template_digest(tokenizer):
         return None
     run, manifest = found
-    if not manifest.data or History.read(manifest.data).records_version == RECORDS_VERSION:
+    if not manifest.data or DataState.read(manifest.data).records_version == RECORDS_VERSION:
         return None
     return (
         f"{run} was saved by an earlier version, which checked conversations less. If its chat template is at fault, "
@@ -169,27 +167,27 @@ def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
     )
 
 
-def _validated(sources: list[PackedSamples], wanted: int, notes: list[str]) -> list[tuple[PackedSamples, int]]:
+def _validated(sources: list[PackedSamples], wanted: int) -> list[tuple[PackedSamples, int]]:
     blend = BlendedSamples(sources)
     counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
     if sum(counts) >= len(sources):
-        for at in [at for at, count in enumerate(counts) if not count and not sources[at].source.is_released]:
+        for at in [at for at, count in enumerate(counts) if not count and not sources[at].source.is_format_1]:
             counts[counts.index(max(counts))] -= 1
             counts[at] = 1
-    if unseen := [source.source.stated.name for source, count in zip(sources, counts, strict=True) if not count]:
-        notes.append(f"The {wanted:,} eval_samples are too few to reach {some(unseen)}.")
+    if unseen := [source.source.spec.name for source, count in zip(sources, counts, strict=True) if not count]:
+        log.note(f"The {wanted:,} eval_samples are too few to reach {some(unseen)}.")
     return [(source, count) for source, count in zip(sources, counts, strict=True) if count]
 
 
-def _find(config: Config, released: list[str | None], released_valid: list[str]) -> tuple[Sources, Sources | None]:
+def _find(config: Config, old_paths: list[str | None], old_valid_paths: list[str]) -> tuple[Sources, Sources | None]:
     data, valid = config.data, None
     resumes = bool(config.start and config.start.kind == "resume")
-    paths = {os.path.realpath(path) for path in released if path}
-    valid_paths = set(map(os.path.realpath, released_valid))
+    paths = {os.path.realpath(path) for path in old_paths if path}
+    valid_paths = set(map(os.path.realpath, old_valid_paths))
 
-    def is_released(place: int, source: Source) -> bool:
+    def is_format_1(place: int, source: Source) -> bool:
         """A run may be resumed with its data in another place."""
-        was = any(released[place : place + 1]) if resumes else os.path.realpath(source.paths[0]) in paths
+        was = any(old_paths[place : place + 1]) if resumes else os.path.realpath(source.paths[0]) in paths
         return was and len(source.paths) == 1
 
     if data.valid_data_path:
@@ -199,7 +197,7 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
                 data.valid_data_path,
                 "validate",
                 data.data_cache_path,
-                is_released=lambda _, source: (
+                is_format_1=lambda _, source: (
                     len(source.paths) == 1 and os.path.realpath(source.paths[0]) in valid_paths
                 ),
                 long_conversations=data.long_conversations,
@@ -216,7 +214,7 @@ def _find(config: Config, released: list[str | None], released_valid: list[str])
         data.data_cache_path,
         split=data.split,
         validated=validated,
-        is_released=is_released,
+        is_format_1=is_format_1,
         long_conversations=data.long_conversations,
         trust_shards=data.trust_shards,
     )
@@ -234,27 +232,29 @@ def _has_trained_on(config: Config, corpus: Corpus) -> bool:
 
 def open_corpus(config: Config) -> Corpus:
     """Refuses doubtful data, unless the user means it or the run has begun on it."""
-    corpus, data = read_corpus(config), config.data
+    with log.each_once():  # Training and validation may have the same to say.
+        corpus, data = read_corpus(config), config.data
     if corpus.doubts and not _has_trained_on(config, corpus):
         refuse_unless_meant(corpus.doubts, {TRUST_SHARDS: data.trust_shards, TRAIN_ON_HELD_OUT: data.train_on_held_out})
-    corpus.warnings += [doubt.finding for doubt in corpus.doubts]
+    for doubt in corpus.doubts:
+        log.warn(doubt.finding)
     return corpus
 
 
-def read_corpus(config: Config, released: list[str | None] | None = None) -> Corpus:
+def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Corpus:
     """Text is prepared by whichever process asks first. The blend is as a new run has it, until `go_on_from`.
 
-    `released` stands in for what the run's last blend says in `Share.released_path`.
+    `old_paths` stands in for what the run's last blend says in `SourceState.released_path`.
     """
     data, training, vocab_size = config.data, config.training, config.model.vocab_size
     if data.mock_data:
-        tokenizer, name, notes = choose_tokenizer(config, [], is_released=False)
+        tokenizer, name = choose_tokenizer(config, [], is_format_1=False)
         return Corpus(tokenizer, name, synthetic_samples(vocab_size, training.seq_length, training.seed), vocab_size)
-    last, released_valid = _released_paths(config)
-    train, valid = _find(config, last if released is None else released, released_valid)
+    last, old_valid_paths = _format_1_paths(config)
+    train, valid = _find(config, last if old_paths is None else old_paths, old_valid_paths)
     found = [train, *filter(None, [valid])]
-    is_released = any(source.is_released for source in train.sources)
-    tokenizer, name, notes = choose_tokenizer(config, [shard for it in found for shard in it.prepared], is_released)
+    is_format_1 = any(source.is_format_1 for source in train.sources)
+    tokenizer, name = choose_tokenizer(config, [shard for it in found for shard in it.prepared], is_format_1)
     assert tokenizer is not None
     if not config.checkpoint.load:
         vocab_size = tokenizer.vocab_size
@@ -277,31 +277,29 @@ def read_corpus(config: Config, released: list[str | None] | None = None) -> Cor
         tokenizer = ChatTemplate(tokenizer).stopping_tokenizer()
     has_conversations = any(sources.has_conversations for sources in found)
     if has_conversations and not data.reset_at_documents:
-        notes.append("Conversations are isolated, whatever reset_at_documents says.")
+        log.note("Conversations are isolated, whatever reset_at_documents says.")
     blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
-    history = History(
-        [Stage.of(blend)], released_valid, day if has_conversations and tells_the_date(tokenizer) else kept_day
+    state = DataState(
+        [BlendStage.of(blend)], old_valid_paths, day if has_conversations and tells_the_date(tokenizer) else kept_day
     )
-    corpus = Corpus(
-        tokenizer, name, blend, vocab_size, history=history, notes=notes, has_conversations=has_conversations
-    )
+    corpus = Corpus(tokenizer, name, blend, vocab_size, state=state, has_conversations=has_conversations)
     if valid or (any(data.split[1:2]) and training.eval_samples):
         held_out = packed(
             (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
         )
         corpus.doubts += held_out_in_training(train, valid)
-        corpus.valid = _validated(held_out, training.eval_samples or 0, corpus.notes)
-    accounts = [it.account() for it in blend.sources] + [it.account(", in validation") for it, _ in corpus.valid]
-    corpus.notes += [note for own, _ in accounts for note in own]
-    corpus.warnings += [warning for _, own in accounts for warning in own]
-    corpus.notes += dict.fromkeys(note for sources in found for note in sources.notes)
-    corpus.warnings += dict.fromkeys(warning for sources in found for warning in sources.warnings)
+        corpus.valid = _validated(held_out, training.eval_samples or 0)
+    for samples in blend.sources:
+        samples.report_packing()
+    for samples, _ in corpus.valid:
+        samples.report_packing(", in validation")
     corpus.doubts += dict.fromkeys(doubt for sources in found for doubt in sources.doubts)
     lacking_the_start = missing_start([shard for sources in found for shard in sources.prepared], tokenizer)
     if config.checkpoint.load or config.checkpoint.branch:
         corpus.doubts += lacking_the_start
     else:  # A new model learns to do with and without it.
-        corpus.warnings += [doubt.finding for doubt in lacking_the_start]
+        for doubt in lacking_the_start:
+            log.warn(doubt.finding)
     if data.long_conversations == "auto":
         corpus.doubts += [doubt for samples in blend.sources for doubt in samples.too_long()]
     return corpus

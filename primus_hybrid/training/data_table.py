@@ -1,5 +1,6 @@
 """What a run says about its data before step 1."""
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.repeats import REPEATS
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples
@@ -15,7 +16,7 @@ def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, 
     """Each training source, its share, and its passes by the run's last step."""
     if not isinstance(blend := corpus.train, BlendedSamples):
         return []
-    ends = corpus.history.stages[-1].positions(used_up(config, config.training.train_iters or 0))
+    ends = corpus.state.stages[-1].positions(used_up(config, config.training.train_iters or 0))
     each = (1 - config.data.repeat_share) / blend.cumulative_weights[-1]
     return [
         (source, weight * each, source.epochs(end))
@@ -26,7 +27,7 @@ def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, 
 def _row(role: str, source: PackedSamples, share: float, epochs: float) -> list[str]:
     sizes = len(source.source.listing.entries), source.stream.num_documents, source.stream.num_tokens
     passes = f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
-    return [source.source.stated.name, role, *(f"{size:,}" for size in sizes), f"{share:.1%}", passes]
+    return [source.source.spec.name, role, *(f"{size:,}" for size in sizes), f"{share:.1%}", passes]
 
 
 def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> list[str]:
@@ -44,25 +45,27 @@ def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> 
         "  ".join(cell.ljust(width) if at < 2 else cell.rjust(width) for at, (cell, width) in enumerate(cells))
         for cells in (zip(row, widths, strict=True) for row in rows)
     ]
-    return lines + [f"and {unshown:,} more in {config.run.data_file}"] * bool(unshown)
+    if unshown:
+        lines.append(f"and {unshown:,} more in {config.run.data_file}")
+    return lines
 
 
-def repeats(config: Config, corpus: Corpus) -> list[str]:
+def warn_of_repeats(config: Config, corpus: Corpus) -> None:
     often = sorted((entry for entry in _epochs(config, corpus) if entry[2] > MANY_EPOCHS), key=lambda entry: -entry[2])
-    named = some([f"{source.source.stated.name} {epochs:,.1f} times" for source, _, epochs in often])
-    return [f"The run repeats {named}. Beyond about {MANY_EPOCHS} epochs, a model learns a text by heart."] * bool(
-        often
-    )
+    named = some([f"{source.source.spec.name} {epochs:,.1f} times" for source, _, epochs in often])
+    if often:
+        log.warn(f"The run repeats {named}. Beyond about {MANY_EPOCHS} epochs, a model learns a text by heart.")
 
 
-def positions(config: Config, corpus: Corpus, done: int) -> list[str]:
+def note_positions(config: Config, corpus: Corpus, done: int) -> None:
     """Where the sources stand, for a branch that has just changed the blend."""
-    if len(corpus.history.stages) < 2 or (stage := corpus.history.stages[-1]).first != used_up(config, done):
-        return []
+    if len(corpus.state.stages) < 2 or corpus.state.stages[-1].first != used_up(config, done):
+        return
+    stage = corpus.state.stages[-1]
     where = [
         f"{it.name} goes on after {it.offset:,} samples" if it.offset else f"{it.name} begins" for it in stage.shares
     ]
-    return [f"In the new blend, {some(where)}."]
+    log.note(f"In the new blend, {some(where)}.")
 
 
 def whole_account(config: Config, corpus: Corpus) -> list[str]:
@@ -70,7 +73,7 @@ def whole_account(config: Config, corpus: Corpus) -> list[str]:
     sources = [source for source, _, _ in _epochs(config, corpus)] + [source for source, _ in corpus.valid]
     listings = {id(source.source): source.source for source in sources}.values()
     left_out = [
-        f"Left out of {source.stated.name}, as {reason}: {path}"
+        f"Left out of {source.spec.name}, as {reason}: {path}"
         for source in listings
         for reason, paths in source.listing.left_out.items()
         for path in paths

@@ -36,7 +36,7 @@ from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, note_machine, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
 from primus_hybrid.training.corrections import note_corrections
-from primus_hybrid.training.data_table import positions, whole_account
+from primus_hybrid.training.data_table import note_positions, warn_of_repeats, whole_account
 from primus_hybrid.training.folder import begin, write_account
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.restore import Progress, open_checkpoint_of, read_progress
@@ -106,7 +106,7 @@ def _restore_progress(
     resume.check_changes(config, start)  # Again, because a damaged checkpoint may have made way for an older one.
     resume.check_contents(config, start, corpus.fingerprints, corpus.fingerprints_in(manifest))
     corpus.go_on_from(config, start.run, manifest)
-    corpus.notes += positions(config, corpus, start.step)
+    note_positions(config, corpus, start.step)
     if manifest.samples not in (None, config.timeline.samples(start.step)):
         raise UserError(f"{start} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it.")
     due = evaluated_prefixes(config)
@@ -184,6 +184,7 @@ def run_rank(job: Job, mark: str | None, report_hang: Callable[[str], None], on_
     console.say(summary(plan, corpus, with_optimizer_state))
     _note_changes(config, corpus)
     note_machine(config)
+    warn_of_repeats(config, corpus)
 
     def on_model(model: ParallelModel) -> None:
         for callback in job.callbacks:
@@ -209,7 +210,7 @@ def run_rank(job: Job, mark: str | None, report_hang: Callable[[str], None], on_
         training = Training(stepper, progress.step, folder, cpu_group, console, watchdog)
         manifest_fields: dict[str, Any] = {
             "fingerprints": corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {}),
-            "data": corpus.history.saved(),
+            "data": corpus.state.saved(),
             "origins": _origins(config, checkpoint),
         }
         own_callbacks = [*tuning, *_own_callbacks(config, corpus), *evaluation]

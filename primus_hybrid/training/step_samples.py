@@ -55,7 +55,7 @@ def step_samples(reference: str) -> dict[str, Any]:
         corpus.go_on_from(config, *found)
     first = used_up(config, step - 1)
     if isinstance(corpus.train, BlendedSamples) and first < corpus.train.first:
-        stage = next(stage for stage in reversed(corpus.history.stages) if stage.first <= first)
+        stage = next(stage for stage in reversed(corpus.state.stages) if stage.first <= first)
         config.data = read_run_config(run, step).data
         earlier = read_corpus(config, [share.released_path for share in stage.shares]).train
         assert isinstance(earlier, BlendedSamples)

@@ -100,9 +100,10 @@ def open_teacher(config: Config, tokenizer: Tokenizer | None, cpu_group: dist.Pr
         else:
             from primus_hybrid.training.imported_teacher import open_imported
 
-            source = open_imported(name)
+            with log.captured() as notes:
+                source = open_imported(name)
             model, read, theirs = source.weights.model, source.weights.read, source.tokenizer
-            for note in source.notes:
+            for note in notes.texts:
                 log.note(f"Of the teacher: {note}")
         if model != teacher_model(config):
             raise UserError(f"teacher={name} has changed since this launch began. Run the same command again.")

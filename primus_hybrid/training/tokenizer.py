@@ -4,15 +4,17 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from primus_hybrid import log
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.data import format_1
 from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.provenance import fitted_to
 from primus_hybrid.data.shards import Shard
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer.core import difference
 from primus_hybrid.data.tokenizer.loading import run_tokenizer
-from primus_hybrid.data.tokenizer.released import as_recorded, difference
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.vocabulary import KEY, tokenizer_holder, tokenizer_name
 from primus_hybrid.run import RunFolder
@@ -21,17 +23,20 @@ MOST_SPARE_ROWS = 2048
 """Released models pad their embedding by fewer."""
 
 
-def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokenizer, list[str]]:
+def _kept(config: Config, holder: RunFolder, is_format_1: bool) -> Tokenizer:
     """An earlier run's own copy, so that going on needs no hub and no code."""
     name, saved, named = config.data.tokenizer_model, run_tokenizer(holder), None
-    if is_renamed := (before := read_run_config(holder).data.tokenizer_model) != name:
-        named = load_tokenizer(name, trust_remote_code=config.data.trust_remote_code)
-    elif Path(name).exists() or is_released:
-        with contextlib.suppress(UserError):
-            named = load_tokenizer(name, offline=True)
+    before = read_run_config(holder).data.tokenizer_model
+    is_renamed = before != name
+    with log.captured():  # The notes on these files need not hold for the copy.
+        if is_renamed:
+            named = load_tokenizer(name, trust_remote_code=config.data.trust_remote_code)
+        elif Path(name).exists() or is_format_1:
+            with contextlib.suppress(UserError):
+                named = load_tokenizer(name, offline=True)
     if not named:
-        return saved, []
-    if not (as_recorded(named, saved.fingerprint) or as_recorded(named, saved.fingerprint_1)):
+        return saved
+    if not format_1.with_ids_of(named, saved):
         if is_renamed and holder.is_same(config.run):
             raise UserError(
                 f"{holder} holds another run: tokenizer_model was {before} and is {name}. Leave it out to keep the "
@@ -49,33 +54,32 @@ def _kept(config: Config, holder: RunFolder, is_released: bool) -> tuple[Tokeniz
             )
     change = difference(named, saved)
     if is_renamed and not (config.checkpoint.branch or holder.is_same(config.run)):
-        return named, [f"Unlike the copy in {holder}, {name} will {change}."] * bool(change)
-    notes = [f"The run keeps the ids of {holder}. The files of {name} would {change}."] * bool(change)
+        if change:
+            log.note(f"Unlike the copy in {holder}, {name} will {change}.")
+        return named
+    if change:
+        log.note(f"The run keeps the ids of {holder}. The files of {name} would {change}.")
     if template_digest(named) in (None, template_digest(saved)):
-        return saved, notes
+        return saved
     if holder.is_same(config.run) or template_digest(saved):
-        return saved, [*notes, f"The run keeps the tokenizer of {holder}, without the chat template of {name}."]
-    taken = saved.with_settings({"chat_template": named.settings["chat_template"]})
-    return taken, [*notes, f"The chat template is that of {name}."]
+        log.note(f"The run keeps the tokenizer of {holder}, without the chat template of {name}.")
+        return saved
+    log.note(f"The chat template is that of {name}.")
+    return saved.with_settings({"chat_template": named.settings["chat_template"]})
 
 
-def choose_tokenizer(
-    config: Config, shards: Sequence[Shard], is_released: bool
-) -> tuple[Tokenizer | None, str, list[str]]:
-    """The tokenizer, its name in the config, and notes. `shards` are the run's prepared data."""
+def choose_tokenizer(config: Config, shards: Sequence[Shard], is_format_1: bool) -> tuple[Tokenizer | None, str]:
+    """The tokenizer, and its name in the config. `shards` are the run's prepared data."""
     name = config.data.tokenizer_model
     if holder := tokenizer_holder(config):
-        kept, notes = _kept(config, holder, is_released)
-        return kept, name, notes
+        return _kept(config, holder, is_format_1), name
     if config.data.mock_data:
-        return load_tokenizer(BYTES) if config.model.vocab_size == BYTE_VOCABULARY else None, name, []
+        return load_tokenizer(BYTES) if config.model.vocab_size == BYTE_VOCABULARY else None, name
     chosen = tokenizer_name(config, ((shard.prefix, shard.sidecar) for shard in shards))
     tokenizer = load_tokenizer(chosen, trust_remote_code=config.data.trust_remote_code)
-    notes = tokenizer.notes + ["The tokenizer is the one that the data was prepared with."] * (chosen != name)
-    if config.checkpoint.load:
-        return tokenizer, chosen, notes
-    fitted, said = fitted_to(shards, tokenizer)
-    return fitted, chosen, notes + said
+    if chosen != name:
+        log.note("The tokenizer is the one that the data was prepared with.")
+    return tokenizer if config.checkpoint.load else fitted_to(shards, tokenizer), chosen
 
 
 def too_few_ids(config: Config, tokenizer: Tokenizer, name: str) -> list[Doubt]:

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import torch
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import detected_hardware
 from primus_hybrid.convert.source import open_source
@@ -34,17 +35,18 @@ def _recall(weights: Weights, tokenizer: Tokenizer, length: int) -> list[float]:
 
 
 @torch.no_grad()
-def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> tuple[list[Line], list[str]]:
-    """Both are sources as `convert` takes them. Gives the lines of a table, and notes."""
-    sources = open_source(teacher), open_source(hybrid)
+def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> list[Line]:
+    """Both are sources as `convert` takes them. Gives the lines of a table."""
+    with log.captured():  # Calibration and the export have said their notes.
+        sources = open_source(teacher), open_source(hybrid)
     models, tokenizer = [source.weights for source in sources], sources[1].tokenizer
     assert tokenizer
     device, shortest = join_ranks(Config(hardware=detected_hardware())), min(lengths)
-    lines, copying, notes = list[Line](), list[Line](), list[str]()
+    lines, copying = list[Line](), list[Line]()
     for length in sorted(set(lengths)):
         samples = text.to_judge(tokenizer, length)
         if (samples.num_tokens or 0) <= length:
-            notes.append(f"The text is too short for a loss at {length:,} tokens.")
+            log.note(f"The text is too short for a loss at {length:,} tokens.")
             continue
         rows = Rows.read(samples, 0, min(max(SAMPLES * shortest // length, 1), samples.samples_per_pass))
         probes = Probes.of(rows, REPEATS if length == shortest else 0, tokenizer, seed=1)
@@ -55,4 +57,4 @@ def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> tu
     length = max(shortest, MARGIN + TAIL)
     accuracies = zip(TASKS, *(_recall(weights, tokenizer, length) for weights in models), strict=True)
     copying += [Line(f"Recall within {length:,} tokens: {task}", *pair) for task, *pair in accuracies]
-    return [*lines, *copying, *memory_lines(*(InferenceMemory.of(weights.model) for weights in models))], notes
+    return [*lines, *copying, *memory_lines(*(InferenceMemory.of(weights.model) for weights in models))]

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import detected_hardware
 from primus_hybrid.convert.conversion import write_checkpoint
 from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.rewrites import trunk_only
-from primus_hybrid.convert.source import Source, open_source
+from primus_hybrid.convert.source import ModelSource, open_source
 from primus_hybrid.convert.targets import gguf_obstacles
 from primus_hybrid.data.repeats import WithRepeats
 from primus_hybrid.data.samples import Rows, Samples
@@ -34,21 +35,20 @@ SCORED, REPORTED = (3, 1), (8, 4)
 """Rows of text and of repeats for each layer's score, and for the result's losses. More samples bring more."""
 
 
-def open_teacher(name: str, request: UpcycleOptions) -> tuple[Source, Tokenizer]:
+def open_teacher(name: str, request: UpcycleOptions) -> tuple[ModelSource, Tokenizer]:
     quiet_transformers()
     source = open_source(name, request.tokenizer, request.trust_remote_code)
     require_a_transformer(source.weights.model, name)
     if (tokenizer := source.tokenizer) is None:
         raise UserError(f"{name} has no tokenizer, so it cannot read text. Name the model's own with --tokenizer.")
-    notes = (*source.notes, *tokenizer.notes)
     if source.weights.model.pattern.mtp_depth:
-        notes += ("The teacher's multi-token prediction blocks are left out.",)
+        log.note("The teacher's multi-token prediction blocks are left out.")
         source = dataclasses.replace(source, weights=trunk_only(source.weights))
-    return dataclasses.replace(source, notes=notes), tokenizer
+    return source, tokenizer
 
 
-def _checked_design(source: Source, request: UpcycleOptions) -> tuple[Design, int, list[str]]:
-    """Refuses, before any work, what could not be built. Gives the number of layers that keep attention, and notes."""
+def _checked_design(source: ModelSource, request: UpcycleOptions) -> tuple[Design, int]:
+    """Refuses, before any work, what could not be built. Gives the number of layers that keep attention."""
     teacher = source.weights.model
     layers = len(attention_places(teacher))
     design = request.design(teacher)
@@ -64,10 +64,11 @@ def _checked_design(source: Source, request: UpcycleOptions) -> tuple[Design, in
         raise UserError(
             f"--stock cannot hold this hybrid. {' '.join(obstacles)} Leave out --stock, or try another --mixer."
         )
-    notes = ["No layer keeps attention, so --attention has no effect."] * (not count and request.attention != "same")
+    if not count and request.attention != "same":
+        log.note("No layer keeps attention, so --attention has no effect.")
     if not request.stock and not obstacles and gguf_obstacles(design.student(trial)):
-        notes.append("llama.cpp has no architecture for this hybrid. With --stock it would have one.")
-    return design, count, notes
+        log.note("llama.cpp has no architecture for this hybrid. With --stock it would have one.")
+    return design, count
 
 
 def _probes(text: Samples, rows: tuple[int, int], tokenizer: Tokenizer, request: UpcycleOptions) -> Probes:
@@ -83,14 +84,16 @@ def upcycle(
     if request.seq_length < SHORTEST or request.samples < 1 or request.seed < 0:
         raise UserError(f"--seq-length is at least {SHORTEST}, --samples at least 1 and --seed at least 0.")
     check_destination(out, "checkpoint", overwrite)
-    source, tokenizer = open_teacher(name, request)
-    if source.folder.resolve().is_relative_to(out.resolve()):
-        raise UserError(f"--out {out} holds the source. Choose another place.")
-    teacher, (design, count, notes) = source.weights, _checked_design(source, request)
-    text, said = Text(data, request, held_out).to_learn(tokenizer)
+    with log.captured() as said:
+        source, tokenizer = open_teacher(name, request)
+        if source.folder.resolve().is_relative_to(out.resolve()):
+            raise UserError(f"--out {out} holds the source. Choose another place.")
+        teacher, (design, count) = source.weights, _checked_design(source, request)
+        text = Text(data, request, held_out).to_learn(tokenizer)
+    notes = said.texts
     scoring, reporting = (_probes(text, rows, tokenizer, request) for rows in (SCORED, REPORTED))
     if text.samples_per_pass < request.samples + reporting.of_text.any(1).sum():
-        said.append(
+        notes.append(
             f"The data makes only {text.samples_per_pass} samples, so some come twice, and the figures are not those "
             "of unseen text. Give more text or fewer --samples."
         )
@@ -104,7 +107,8 @@ def upcycle(
             calibrator = Calibrator(teacher, design, *mixed.read(0, request.samples), scoring, Path(folder), device)
             ablation = calibrator.try_each_layer()
             whole, swapped = ablation.teacher, ablation.swapped
-            if not (copies := teacher_copies(whole.copy, len(tokenizer.ordinary_ids))):
+            copies = teacher_copies(whole.copy, len(tokenizer.ordinary_ids))
+            if not copies:
                 notes.append("The teacher does not copy random tokens, so the scores are those on text alone.")
             scores = scored(
                 ablation.errors, [it.kl for it in swapped], [it.copy - whole.copy for it in swapped], copies
@@ -131,7 +135,7 @@ def upcycle(
             memory=InferenceMemory.of(hybrid.model),
             teacher=before,
             hybrid=after,
-            notes=[*source.notes, *said, *notes],
+            notes=notes,
         )
         (result / RESULT_FILE).write_text(json.dumps(dataclasses.asdict(found), indent=1) + "\n")
     return found

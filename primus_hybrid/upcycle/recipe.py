@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid import log
 from primus_hybrid.api import export, open_run, train
 from primus_hybrid.config import Config, load_config
 from primus_hybrid.config.catalog import QUICKSTART
 from primus_hybrid.config.finish import load_with_values
 from primus_hybrid.config.schema import dotted
 from primus_hybrid.convert.destination import check_destination
-from primus_hybrid.convert.source import Source
-from primus_hybrid.convert.targets import REMOTE_CODE
+from primus_hybrid.convert.source import ModelSource
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import RunFolder
@@ -37,7 +37,7 @@ _BY_CONTENT = {"source": "source_content", "data": "data_content"}
 Arguments = dict[str, Any]
 
 
-def source_content(source: Source) -> str:
+def source_content(source: ModelSource) -> str:
     """A digest of the model's settings, weights and tokenizer."""
     weights = source.weights
     digests = [tensor_digest(weights.read(name)) for name in ModelShape.from_model(weights.model).tensors()]
@@ -144,14 +144,14 @@ class Recipe:
         return record
 
     def _arguments(
-        self, source: Source, teacher: str, text: Text, planned: list[TrainingStage]
+        self, source: ModelSource, teacher: str, text: Text, planned: list[TrainingStage]
     ) -> dict[str, Arguments]:
         """What each stage is made from."""
         assert source.tokenizer
         first = {"source": teacher, "data": self.data, **dataclasses.asdict(text.request)}
         first["text_field"] = first["text_field"] or "text"
         first["source_content"] = source_content(source)
-        first["data_content"] = text.to_learn(source.tokenizer)[0].fingerprint
+        first["data_content"] = text.to_learn(source.tokenizer).fingerprint
         del first["trust_shards"], first["train_on_held_out"]
         starts = [CALIBRATED, *(stage.name for stage in planned)]
         later = {it.name: dataclasses.asdict(it) | {"start": start} for it, start in zip(planned, starts, strict=False)}
@@ -172,13 +172,13 @@ class Recipe:
             values["valid_data_path"] = self.held_out
         return load_with_values(QUICKSTART, [*words, *self.overrides], values)
 
-    def _text(self, tokenizer: Tokenizer) -> tuple[Text, list[str]]:
-        """The text, with a part of it held out unless other text is, and notes. Opening it now finds faults early."""
+    def _text(self, tokenizer: Tokenizer) -> Text:
+        """The text, with a part of it held out unless other text is. Opening it now finds faults early."""
         text = Text(self.data, self.request, self.held_out)
         text.to_learn(tokenizer)
         if self.held_out:
             text.to_judge(tokenizer, self.request.seq_length)
-            return text, []
+            return text
         split = Text(self.data, dataclasses.replace(self.request, split=self.request.split or SPLIT))
         try:
             split.to_judge(tokenizer, self.request.seq_length)
@@ -188,9 +188,8 @@ class Recipe:
                     f"No text can be held out of {self.data} for the table, so give other text as --held-out FILE, "
                     f"or --train-on-held-out for a table of trained text.\n{error}"
                 ) from None
-            whole = Text(self.data, dataclasses.replace(self.request, split=()))
-            return whole, ["No documents can be held out of the data, so the table is of text that was trained on."]
-        return split, []
+            return Text(self.data, dataclasses.replace(self.request, split=()))
+        return split
 
     def _train(self, config: Config) -> None:
         if train(config, nproc=self.nproc).saved_steps[-1:] != [config.training.train_iters]:
@@ -212,20 +211,18 @@ class Recipe:
             with self._replacing(name, record) as path:
                 result = export(run, path, to=to, overwrite=True)
             print(f"Wrote {result.out} ({result.kind}, {result.dtype}). {result.verification}")
-            print(*(f"note: {note}\n" for note in result.notes), sep="", end="")
-            if result.kind == REMOTE_CODE:
-                print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
+            result.print_notes()
 
     def run(self) -> None:
         self._check_overrides()
-        source, tokenizer = open_teacher(self.source, self.request)
-        # A run that is still training must be the same teacher in every stage.
-        teacher = self.source if source.step is None else str(source)
-        text, notes = self._text(tokenizer)
-        request = text.request
-        planned = stages(self.budget, request.seq_length)
-        names = [CALIBRATED, *(stage.name for stage in planned)]
-        record = self._claim(self._arguments(source, teacher, text, planned))
+        with log.captured():  # Calibration says the notes on the teacher and the text.
+            source, tokenizer = open_teacher(self.source, self.request)
+            # A run that is still training must be the same teacher in every stage.
+            teacher = self.source if source.step is None else str(source)
+            text = self._text(tokenizer)
+            planned = stages(self.budget, text.request.seq_length)
+            record = self._claim(self._arguments(source, teacher, text, planned))
+        request, names = text.request, [CALIBRATED, *(stage.name for stage in planned)]
 
         if not (self.out / CALIBRATED / RESULT_FILE).exists():
             print(f"Calibrating {teacher}.", flush=True)
@@ -237,9 +234,13 @@ class Recipe:
         self._export(self.out / names[-1], record)
         lengths = [request.seq_length, self.budget.distill_length, 4 * self.budget.distill_length]
         longest = max(source.weights.model.max_position_embeddings, *lengths[:2])
-        lines, said = compare(teacher, str(self.out / "hf"), text, [min(it, longest) for it in lengths])
-        notes += said
-        table = {"lines": [dataclasses.asdict(line) for line in lines], "notes": notes}
+        with log.captured() as notes:
+            if not (text.held_out or request.split):
+                log.note("No documents can be held out of the data, so the table is of text that was trained on.")
+            lines = compare(teacher, str(self.out / "hf"), text, [min(it, longest) for it in lengths])
+        table = {"lines": [dataclasses.asdict(line) for line in lines], "notes": notes.texts}
         with self._replacing(TABLE, record) as path:
             write_atomically(path, json.dumps(table, indent=1) + "\n")
-        print("", side_by_side(lines), *(f"note: {note}" for note in notes), sep="\n")
+        print(f"\n{side_by_side(lines)}")
+        with log.on_stdout():
+            notes.show()

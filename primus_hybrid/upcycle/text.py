@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from primus_hybrid import log
 from primus_hybrid.config.checks import check_split
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.data.blend import parse_blend
@@ -50,15 +51,17 @@ class Text:
         refuse_unless_meant(doubts, meant, as_flag=True)
         return train, valid
 
-    def to_learn(self, tokenizer: Tokenizer) -> tuple[Samples, list[str]]:
-        """Samples from all over the text, and notes on it."""
+    def to_learn(self, tokenizer: Tokenizer) -> Samples:
+        """Samples from all over the text."""
         train, _ = self._open(tokenizer)
         samples = packed(train.sources, TRAINING, self.request.seq_length, self.request.seed)
-        accounts = [line for source in samples for lines in source.account() for line in lines]
-        return BlendedSamples(samples), [*train.notes, *train.warnings, *accounts]
+        for source in samples:
+            source.report_packing()
+        return BlendedSamples(samples)
 
     def to_judge(self, tokenizer: Tokenizer, length: int) -> Samples:
         """Those of the held-out text or the split's validation share. With neither, those of the text itself."""
-        train, valid = self._open(tokenizer)
+        with log.captured():  # `to_learn` says the notes on the text.
+            train, valid = self._open(tokenizer)
         share = VALIDATION if self.request.split and not valid else TRAINING
         return BlendedSamples(packed((valid or train).sources, share, length, 0))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from convert_cases import random_ids, random_run, tiny_config
 from safetensors.torch import load_file, save_file
+from support import messages_of
 from their_models import LLAMA3, edit_config, their_model
 
 from primus_hybrid import load_model
@@ -26,7 +27,7 @@ def add_tensors(folder, **tensors):
 
 
 def gap(folder, theirs):
-    return (hf_model(read_hf(folder)[0])(IDS, use_cache=False).logits - theirs(IDS, use_cache=False).logits).abs().max()
+    return (hf_model(read_hf(folder))(IDS, use_cache=False).logits - theirs(IDS, use_cache=False).logits).abs().max()
 
 
 def test_what_is_left_out_is_named_also_without_the_check(tmp_path):
@@ -46,7 +47,7 @@ def test_what_is_left_out_is_named_also_without_the_check(tmp_path):
 def test_a_stored_head_is_tied_only_where_transformers_ties_it(tmp_path, differs):
     theirs = their_model(tmp_path, "llama")
     add_tensors(tmp_path, **{"lm_head.weight": theirs.lm_head.weight.detach() * (1 + differs)})
-    weights, notes = read_hf(tmp_path)
+    weights, notes = read_hf(tmp_path), messages_of(read_hf, tmp_path)
     assert weights.model.untie_embeddings_and_output_weights == differs == any("lm_head" in note for note in notes)
     assert gap(tmp_path, type(theirs).from_pretrained(tmp_path)) < 1e-4
 
@@ -56,7 +57,7 @@ def test_a_single_file_wins_over_stale_shards_as_in_transformers(tmp_path):
     their_model(tmp_path / "old", "llama", initializer_range=0.1).save_pretrained(tmp_path, max_shard_size="100KB")
     shutil.copy(tmp_path / "new/model.safetensors", tmp_path)
     assert gap(tmp_path, theirs) < 1e-4 and gap(tmp_path, type(theirs).from_pretrained(tmp_path)) < 1e-4
-    assert any("model-00001" in note for note in read_hf(tmp_path)[1])
+    assert any("model-00001" in note for note in messages_of(read_hf, tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -90,7 +91,7 @@ def test_tensors_that_we_cannot_follow_are_refused(tmp_path):
     ]:
         add_tensors(tmp_path, **damage)
         with pytest.raises(UserError, match=cause):
-            read_hf(tmp_path)[0].read("final_norm")
+            read_hf(tmp_path).read("final_norm")
     (tmp_path / "adapter_config.json").write_text("{}")
     with pytest.raises(UserError, match="PEFT adapter"):
         read_hf(tmp_path)
@@ -186,9 +187,9 @@ def exported_config(tmp_path, preset, pattern=None):
 
 def test_kimis_layers_can_be_found_by_linear_attn_config_alone(tmp_path):
     exported_config(tmp_path, "kimi_linear_tiny", "K-+EKE")
-    model = read_hf(tmp_path / "hf")[0].model
+    model = read_hf(tmp_path / "hf").model
     edit_config(tmp_path / "hf", "layer_types", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim")
-    assert read_hf(tmp_path / "hf")[0].model == model
+    assert read_hf(tmp_path / "hf").model == model
 
 
 @pytest.mark.parametrize(
@@ -197,6 +198,6 @@ def test_kimis_layers_can_be_found_by_linear_attn_config_alone(tmp_path):
 def test_ling_has_its_released_name_only_where_the_released_keys_describe_it(tmp_path, pattern, name):
     assert exported_config(tmp_path, "ling_tiny", pattern)["architectures"] == [name]
     if "V3" in name:
-        model = read_hf(tmp_path / "hf")[0].model
+        model = read_hf(tmp_path / "hf").model
         edit_config(tmp_path / "hf", "layer_types", "mlp_layer_types", "linear_head_dim", "linear_num_heads")
-        assert read_hf(tmp_path / "hf")[0].model == model
+        assert read_hf(tmp_path / "hf").model == model

@@ -177,7 +177,7 @@ def test_trainer_fine_tunes_and_saves_a_folder_that_loads(exported, tmp_path):
     assert after < before - 1
     assert load(tmp_path / "tuned")(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
     assert "AutoModel" in json.loads((tmp_path / "tuned/config.json").read_text())["auto_map"]
-    assert hf_model(read_hf(tmp_path / "tuned")[0])(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
+    assert hf_model(read_hf(tmp_path / "tuned"))(ids, labels=ids).loss.item() == pytest.approx(after, abs=1e-4)
 
 
 @pytest.mark.slow

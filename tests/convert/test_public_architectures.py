@@ -28,7 +28,7 @@ def backward(logits: torch.Tensor) -> None:
 @pytest.mark.parametrize("case", slow_but(CLASSES, "qwen3_next", "nemotron_h latent", "qwen3 windows"))
 def test_logits_and_gradients_survive_import_and_logits_export(tmp_path, case):
     theirs = their_model(tmp_path / "theirs", case)
-    weights, _ = read_hf(tmp_path / "theirs")
+    weights = read_hf(tmp_path / "theirs")
     in_fp32 = tiny_config("llama_tiny")
     in_fp32.model = dataclasses.replace(weights.model, moe_aux_loss_coeff=0.0)  # Theirs is off unless asked for.
     ours = our_model(in_fp32, weights)
@@ -43,7 +43,7 @@ def test_logits_and_gradients_survive_import_and_logits_export(tmp_path, case):
         for parameter in theirs.parameters():
             parameter += 0 if parameter.grad is None else STEP * parameter.grad
     theirs.save_pretrained(tmp_path / "stepped")
-    stepped, _ = read_hf(tmp_path / "stepped")
+    stepped = read_hf(tmp_path / "stepped")
     gradients = ours.whole_tensors(lambda param: param.grad)
     for name, spec in ModelShape.from_model(weights.model).tensors().items():
         if spec.trained:
@@ -64,7 +64,7 @@ def test_logits_and_gradients_survive_import_and_logits_export(tmp_path, case):
 def test_tensors_may_be_stored_as_transformers_holds_them_in_memory(tmp_path, case):
     theirs = their_model(tmp_path / "usual", case)
     theirs.save_pretrained(tmp_path / "as held", save_original_format=False)
-    (usual, _), (as_held, _) = read_hf(tmp_path / "usual"), read_hf(tmp_path / "as held")
+    usual, as_held = read_hf(tmp_path / "usual"), read_hf(tmp_path / "as held")
     for name in ModelShape.from_model(usual.model).tensors():
         assert torch.equal(usual.read(name), as_held.read(name)), name
 

@@ -113,9 +113,9 @@ def test_a_presets_name_is_no_markup_in_the_card():
 )
 def test_the_spelling_of_a_number_does_not_matter(tmp_path, case, spelling):
     their_model(tmp_path, case)
-    expected = read_hf(tmp_path)[0].model
+    expected = read_hf(tmp_path).model
     edit_config(tmp_path, **spelling)
-    assert read_hf(tmp_path)[0].model == expected
+    assert read_hf(tmp_path).model == expected
 
 
 @pytest.mark.parametrize(

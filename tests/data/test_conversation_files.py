@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import pytest
+from support import warnings_of
 
 from primus_hybrid.config import load_config
 from primus_hybrid.config.finish import finish
@@ -132,7 +133,9 @@ def test_more_than_a_tenth_of_conversations_are_cut_only_on_request(tokenizer, l
     write_lines("a.jsonl", [{"prompt": "?", "completion": "word " * (90 if at < long else 1)} for at in range(20)])
     words = ["train_data_path=a.jsonl", "tokenizer_model=tok", "seq_length=32"]
     for choice in ("cut", "drop") if is_refused else ("auto",):
-        (warning,) = open_corpus(finish(load_config("quickstart", [*words, f"long_conversations={choice}"]))).warnings
+        (warning,) = warnings_of(
+            open_corpus, finish(load_config("quickstart", [*words, f"long_conversations={choice}"]))
+        )
         assert f"{long} {'dropped' if choice == 'drop' else 'cut'}, of 20" in warning
     if is_refused:
         with pytest.raises(UserError, match=r"3 of 20 conversations are longer.*long_conversations=cut"):

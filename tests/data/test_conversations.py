@@ -17,6 +17,7 @@ from chat_cases import (
     untagged,
     write_records,
 )
+from support import messages_of, warnings_of
 from tokenizer_cases import write_jsonl
 
 from primus_hybrid.data.parts import prepare_parts
@@ -70,9 +71,9 @@ def test_ids_and_masks_are_those_of_transformers(tmp_path, folder, name, tags):
     records = [*HARD, WITH_TOOLS] if name == "tools" else HARD
     if name != "keeps the last thought alone":
         records = [*records, EARLY_THOUGHT]
-    samples, sources = opened(write_records(tmp_path / "a.jsonl", records))
+    samples, _ = opened(write_records(tmp_path / "a.jsonl", records))
     assert sorted(documents_of(samples)) == sorted(by_transformers(folder, records, TEMPLATES[name]))
-    assert not sources.warnings
+    assert not warnings_of(opened, tmp_path / "a.jsonl")
 
 
 FORMS = {
@@ -119,24 +120,22 @@ def test_text_beside_a_conversation_is_read_only_by_choice(tmp_path, folder, nam
     tokenizer = load_tokenizer("tokenizer")
     with pytest.raises(UserError, match="Say which to read"):
         prepare([name], "both", tokenizer, skip_bad_records=True)
-    (note,) = prepare([name], "both", tokenizer, text_field="text")["notes"]
+    (note,) = messages_of(prepare, [name], "both", tokenizer, text_field="text")
     prepare([write_jsonl(tmp_path / "plain.jsonl", [it["text"] for it in records])], "plain", tokenizer)
     assert all(
         (tmp_path / f"both{end}").read_bytes() == (tmp_path / f"plain{end}").read_bytes() for end in (".bin", ".idx")
     )
-    assert "left out: 3" in note and "text_field=messages" in note and note in opened(name)[1].notes[0]
+    assert "left out: 3" in note and "text_field=messages" in note and note in messages_of(opened, name)[0]
     assert read(name, field="messages") == sorted(by_transformers(folder, records))
 
 
 def test_what_the_template_does_not_write_is_named_and_weight_0_has_no_loss(tmp_path):
     messages = turns("a", "wrong", "b", "right")
     messages[1] |= {"weight": 0, "name": "Ann"}
-    samples, sources = opened(
-        write_records(tmp_path / "a.jsonl", [{"id": 7, "tools": [{"a": 1}], "messages": messages}])
-    )
+    samples, _ = opened(write_records(tmp_path / "a.jsonl", [{"id": 7, "tools": [{"a": 1}], "messages": messages}]))
     ((ids, mask),) = documents_of(samples)
     assert load_tokenizer("tokenizer").decode(np.compress(mask, ids)) == "right<|turn|>"
-    assert "id (1), name (1), tools (1)" in sources.notes[0]
+    assert "id (1), name (1), tools (1)" in messages_of(opened, tmp_path / "a.jsonl")[0]
 
 
 BAD = {
@@ -196,9 +195,9 @@ def test_long_conversations_are_cut_or_dropped_and_counted(tmp_path, folder):
     length = len(fits[0]) - 1
     samples, _ = opened("a.jsonl", length=length)
     assert sorted(documents_of(samples)) == sorted([fits, *((ids[: length + 1], it[: length + 1]) for ids, it in long)])
-    assert "2 cut and 1 dropped, of 4" in samples.sources[0].account()[1][0]
+    assert "2 cut and 1 dropped, of 4" in warnings_of(samples.sources[0].report_packing)[0]
     samples, _ = opened("a.jsonl", length=length, long_conversations="drop")
-    assert documents_of(samples) == [fits] and ": 3 dropped, of 4" in samples.sources[0].account()[1][0]
+    assert documents_of(samples) == [fits] and ": 3 dropped, of 4" in warnings_of(samples.sources[0].report_packing)[0]
     with pytest.raises(UserError, match=f"All 4 conversations .* One of {length + 31} holds them all"):
         opened("a.jsonl", length=length - 1, long_conversations="drop")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from support import cli, plant
+from support import cli, messages_of, plant, warnings_of
 from tokenizer_cases import LINES, write_jsonl
 
 from primus_hybrid.data import parts
@@ -71,7 +71,7 @@ def test_a_killed_job_goes_on_and_leaves_nothing_behind(tmp_path, monkeypatch):
     assert list(tmp_path.glob("out/.*partial*"))
     done = {path: path.stat().st_ino for path in tmp_path.glob("out/*.bin")}
     monkeypatch.setattr(parts, "PART_BYTES", 30_000)
-    assert "2 of this job's" in prepare_parts(["corpus"], "out", READING, 0, 1)["notes"][0]
+    assert "2 of this job's" in messages_of(prepare_parts, ["corpus"], "out", READING, 0, 1)[0]
     assert done.items() < {path: path.stat().st_ino for path in tmp_path.glob("out/*.bin")}.items()
     assert not list(tmp_path.glob("out/.*partial*"))
     assert tokens_of("out") == tokens_of("corpus")
@@ -123,8 +123,7 @@ def test_bad_records_are_skipped_on_request_and_each_is_named(tmp_path, jobs):
     named = [line.partition(":")[0] for log in sorted(tmp_path.rglob("*.log")) for line in log.read_text().splitlines()]
     lines = [f"bad/a.jsonl, line {number}00" for number in range(1, 6)]
     assert named == [*lines, "bad/b.parquet, row 2", "bad/b.parquet, row 3"]
-    (sources := Sources(["out"], "train")).open(BYTES)
-    assert "skipped: 7" in sources.warnings[0]
+    assert "skipped: 7" in warnings_of(Sources(["out"], "train").open, BYTES)[0]
 
 
 def test_a_file_with_no_good_record_is_not_skipped():

@@ -17,6 +17,7 @@ from backports import zstd
 from sample_cases import open_samples
 from tokenizer_cases import write_jsonl
 
+from primus_hybrid import log
 from primus_hybrid.config import load_config
 from primus_hybrid.data import memo, shards
 from primus_hybrid.data.blend import parse_blend
@@ -57,10 +58,10 @@ def write(tmp_path, *names):
 
 def read(*words, purpose="train", share=0, **options):
     """The documents, and all that was said."""
-    sources = Sources(words, purpose, **options)
-    streams = [source.streams[share] for source in sources.open(BYTES)]
+    with log.captured() as said:
+        streams = [source.streams[share] for source in Sources(words, purpose, **options).open(BYTES)]
     tokens = np.concatenate([part for stream in streams for part, _ in stream.read(0, stream.num_tokens)])
-    return BYTES.decode(tokens).split(BYTES.eod_token)[:-1], " ".join(sources.notes + sources.warnings)
+    return BYTES.decode(tokens).split(BYTES.eod_token)[:-1], " ".join(said.texts)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
-from support import cli, train
+from support import cli, train, warnings_of
 from tokenizer_cases import LINES, chat_tokenizer, write_jsonl
 
 from primus_hybrid.config import load_config
@@ -102,7 +102,7 @@ def test_sound_shards_train_with_or_without_end_tokens(name, ending):
         [*tokenizer.encode(it), tokenizer.eod] if ending == "token" else tokenizer.encode(it + ending) for it in texts
     ]
     megatron_shard(ids)
-    assert not corpus_of(f"tokenizer_model={name}").warnings
+    assert not warnings_of(corpus_of, f"tokenizer_model={name}")
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_another_tokenizers_shards_train_only_if_that_is_meant(ending, sign):
     megatron_shard([theirs.encode(text) + ending for text in PROSE])
     with pytest.raises(UserError, match=f"{sign}.*trust_shards=true"):
         corpus_of(f"tokenizer_model={GPT2}")
-    assert sign in corpus_of(f"tokenizer_model={GPT2}", "trust_shards=true").warnings[0]
+    assert sign in warnings_of(corpus_of, f"tokenizer_model={GPT2}", "trust_shards=true")[0]
 
 
 def test_one_foreign_shard_among_many_is_found(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import tiktoken
 import tokenizers
-from support import cli
+from support import cli, messages_of
 from tokenizer_cases import (
     GPT2,
     LINES,
@@ -126,9 +126,12 @@ def test_kimis_kind_gives_tiktokens_ids_and_none_of_its_code_runs(tmp_path, patt
 
 
 def test_a_bare_tiktoken_vocabulary_says_which_pattern_it_gets(tmp_path):
-    assert "Llama 3" in load_tokenizer(str(tiktoken_folder(tmp_path))).notes[0]
+    assert "Llama 3" in messages_of(load_tokenizer, str(tiktoken_folder(tmp_path)))[0]
     stated = load_tokenizer(str(tiktoken_folder(tmp_path, pat_str=r"\S+|\s+")))
-    assert (stated.notes, stated.encode("in 1969")) == ([], encoding(r"\S+|\s+").encode("in 1969"))
+    assert (messages_of(load_tokenizer, stated.name), stated.encode("in 1969")) == (
+        [],
+        encoding(r"\S+|\s+").encode("in 1969"),
+    )
 
 
 def test_a_tokenizers_own_code_runs_only_with_the_flag_and_only_once(tmp_path):

@@ -8,9 +8,10 @@ import shutil
 from dataclasses import asdict
 
 import pytest
-from support import cli, losses, records, train
+from support import cli, losses, records, train, warnings_of
 from tokenizer_cases import LINES, chat_tokenizer, write_jsonl
 
+from primus_hybrid import log
 from primus_hybrid.config import load_config
 from primus_hybrid.config.finish import finish
 from primus_hybrid.data import files, overlap, position
@@ -65,12 +66,13 @@ CUT, FLAT = ("0", "1", "code/a", "code/b"), "train_data_path=[web,code]"
     ],
 )
 def test_no_validation_document_is_ever_in_a_training_batch(words, trained, validated, seq_length):
-    corpus = open_corpus(finish(load_config("quickstart", [*words, f"seq_length={seq_length}"])))
+    with log.captured() as said:
+        corpus = open_corpus(finish(load_config("quickstart", [*words, f"seq_length={seq_length}"])))
     in_training = seen(corpus.train, 12 * corpus.train.samples_per_pass)
     in_validation = set().union(*(seen(samples, 4 * samples.samples_per_pass) for samples, _ in corpus.valid))
     assert in_training == characters(*trained[0], documents=trained[1])
     assert in_validation == characters(*validated[0], documents=validated[1])
-    assert not in_training & in_validation and not corpus.warnings
+    assert not in_training & in_validation and all(it.levelname == "INFO" for it in said.records)
 
 
 def corpus_of(*words):
@@ -97,7 +99,7 @@ def test_held_out_text_is_trained_on_only_if_that_is_meant(tmp_path, words, name
     shutil.copytree("web", "far/moved")
     with pytest.raises(UserError, match=rf"{re.escape(named)}.*train_on_held_out=true"):
         corpus_of(*words.split())
-    (warning,) = corpus_of(*words.split(), "train_on_held_out=true").warnings
+    (warning,) = warnings_of(corpus_of, *words.split(), "train_on_held_out=true")
     assert named in warning
 
 
@@ -107,7 +109,7 @@ def test_a_copied_stretch_is_found_in_a_large_corpus_and_a_repeated_document_is_
     write_jsonl(tmp_path / "large.jsonl", texts[:2000])
     write_jsonl(tmp_path / "copied.jsonl", texts[700:760])
     write_jsonl(tmp_path / "own.jsonl", texts[1999:2040])
-    assert not corpus_of("train_data_path=large.jsonl", "valid_data_path=own.jsonl").warnings
+    assert not warnings_of(corpus_of, "train_data_path=large.jsonl", "valid_data_path=own.jsonl")
     with pytest.raises(UserError, match=r"text of copied\.jsonl too"):
         corpus_of("train_data_path=large.jsonl", "valid_data_path=[own.jsonl,copied.jsonl]")
 
@@ -129,7 +131,7 @@ def test_a_run_resumes_on_data_that_it_has_begun_on_but_takes_no_new_leak():
 def as_version_0_1_0():
     """It held out each name that has a split's word, and did not record how it read."""
     files.splits_of = lambda names: list(map(files.split_of, names))
-    position.History.saved = lambda self: {k: v for k, v in asdict(self).items() if k != "records_version"}
+    position.DataState.saved = lambda self: {k: v for k, v in asdict(self).items() if k != "records_version"}
 
 
 def test_a_run_whose_files_were_misread_resumes_at_its_step_and_says_so_once(tmp_path):

@@ -5,6 +5,7 @@ import re
 
 import gguf
 
+from primus_hybrid import log
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.data.tokenizer.ranks import PATTERNS
 from primus_hybrid.errors import UserError
@@ -123,14 +124,10 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocab_si
     stop_keys = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
     for add, token in zip(stop_keys, _stops(tokenizer), strict=False):
         add(token)
+    if beyond := " ".join(tokenizer.decode([token]) for token in _stops(tokenizer)[MOST_STOPS:]):
+        log.note(f"A GGUF names {MOST_STOPS} stop tokens. Give llama.cpp these others yourself: {beyond}")
     for add, role in ((writer.add_pad_token_id, "pad"), (writer.add_unk_token_id, "unk")):
         if (special := tokenizer.special_id(role)) is not None:
             add(special)
     if template := tokenizer.settings.get("chat_template"):
         writer.add_chat_template(template)
-
-
-def tokenizer_notes(tokenizer: Tokenizer) -> list[str]:
-    """What a GGUF cannot hold."""
-    beyond = " ".join(tokenizer.decode([token]) for token in _stops(tokenizer)[MOST_STOPS:])
-    return [f"A GGUF names {MOST_STOPS} stop tokens. Give llama.cpp these others yourself: {beyond}"] * bool(beyond)

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 from transformers import PreTrainedModel
 
+from primus_hybrid import log
 from primus_hybrid.checkpoint.reader import without_markup
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
@@ -79,15 +80,10 @@ SHARD_BYTES = 2 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def tokenizer_notes(tokenizer: Tokenizer | None, model_type: str) -> list[str]:
-    """What `AutoTokenizer` would get wrong."""
+def _changes_words(model_type: str, tokenizer: Tokenizer | None) -> bool:
+    """Whether `AutoTokenizer` would split text otherwise for this class than the tokenizer does."""
     imposed = ARCHITECTURES[model_type].imposed_split
-    if not (tokenizer and imposed) or split_name(tokenizer) == imposed:
-        return []
-    return [
-        f"For {model_type}, AutoTokenizer normalises and splits text as Qwen does, and this tokenizer does not. "
-        "Load it with PreTrainedTokenizerFast."
-    ]
+    return bool(tokenizer and imposed and split_name(tokenizer) != imposed)
 
 
 def _model_type(model: ModelConfig, tokenizer: Tokenizer | None = None) -> str:
@@ -95,7 +91,7 @@ def _model_type(model: ModelConfig, tokenizer: Tokenizer | None = None) -> str:
     if obstacle := hf_obstacle(model):
         raise UserError(obstacle)
     model_type = hf_model_type(model)
-    changes_words = tokenizer and tokenizer.fingerprint != BYTES and tokenizer_notes(tokenizer, model_type)
+    changes_words = tokenizer and tokenizer.fingerprint != BYTES and _changes_words(model_type, tokenizer)
     return REMOTE_CODE if changes_words and model.preset != model_type else model_type
 
 
@@ -128,7 +124,13 @@ def write_hf(
 ) -> str:
     """Holds one shard in memory at a time. Returns the model type."""
     model_type = _model_type(weights.model, tokenizer)
-    history = [*history, *tokenizer_notes(tokenizer, model_type)]
+    if _changes_words(model_type, tokenizer):
+        advice = (
+            f"For {model_type}, AutoTokenizer normalises and splits text as Qwen does, and this tokenizer does not. "
+            "Load it with PreTrainedTokenizerFast."
+        )
+        log.note(advice)
+        history = [*history, advice]
     fitted = fit(weights, model_type)
     rules = ARCHITECTURES[model_type].namings[0].rules(fitted.model)
     folder.mkdir()

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from primus_hybrid import log
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import Slot
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
@@ -41,25 +42,25 @@ def load_hf_model(folder: str | Path) -> Any:
     return model_class(read_hf_config(Path(folder)).model_type).from_pretrained(folder)
 
 
-def read_hf(folder: Path) -> tuple[Weights, list[str]]:
-    """The model, and sentences that name every setting, tensor and file of weights that it leaves out."""
+def read_hf(folder: Path) -> Weights:
+    """Notes name every setting, tensor and file of weights that is left out."""
     (config, stated), stored = read_config_and_keys(folder), StoredTensors(folder)
     model, unused = model_settings(config, stated, stored.shapes)
-    notes = [f"These keys of config.json do not change the logits of text, and are left out: {', '.join(unused)}."]
-    notes *= bool(unused)
+    if unused:
+        log.note(f"These keys of config.json do not change the logits of text, and are left out: {', '.join(unused)}.")
     if stored.unread_files:
-        notes.append(f"These files are no part of the model, and are left out: {', '.join(stored.unread_files)}.")
+        log.note(f"These files are no part of the model, and are left out: {', '.join(stored.unread_files)}.")
     namings = ARCHITECTURES[config.model_type].namings
     if not model.untie_embeddings_and_output_weights and _has_its_own_head(stored, namings[0]):
         model = dataclasses.replace(model, untie_embeddings_and_output_weights=True)
-        notes.append(f"{_HEAD} differs from the embedding, so it is kept in spite of tie_word_embeddings.")
+        log.note(f"{_HEAD} differs from the embedding, so it is kept in spite of tie_word_embeddings.")
     naming, expected = _naming_of(folder, stored, namings, model)
-    notes += _other_tensors(folder, stored, expected)
+    _other_tensors(folder, stored, expected)
     weights = naming.read_backwards(model, stored.read)
     kept = _sublayers_that_act(weights)
     if dropped := len(model.pattern.trunk) - len(kept):
-        notes.append(f"Sublayers of zeros, as an export adds them, are left out: {dropped}.")
-    return weights.rearranged(kept), notes
+        log.note(f"Sublayers of zeros, as an export adds them, are left out: {dropped}.")
+    return weights.rearranged(kept)
 
 
 def _has_its_own_head(stored: StoredTensors, naming: Naming) -> bool:
@@ -89,7 +90,7 @@ def _naming_of(
     raise UserError(min(failures, key=len)[0])
 
 
-def _other_tensors(folder: Path, stored: StoredTensors, expected: set[str]) -> list[str]:
+def _other_tensors(folder: Path, stored: StoredTensors, expected: set[str]) -> None:
     """Names or refuses them. A head that is among them is a copy of the embedding."""
     counts = Counter[str]()
     for name in sorted(stored.shapes.keys() - expected - {_HEAD}):
@@ -101,7 +102,9 @@ def _other_tensors(folder: Path, stored: StoredTensors, expected: set[str]) -> l
                 "describes, so it cannot be imported."
             )
         counts[part or stored.stored_name(name)] += size
-    return [f"The tensors of {part} are left out: {count:,} values." for part, count in counts.items() if count]
+    for part, count in counts.items():
+        if count:
+            log.note(f"The tensors of {part} are left out: {count:,} values.")
 
 
 def _sublayers_that_act(weights: Weights) -> list[Slot]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from primus_hybrid import log
 from primus_hybrid.data.chat.template import ChatTemplate, template_digest
 from primus_hybrid.data.indexed import recorded_tokenizer
 from primus_hybrid.data.shards import Shard
@@ -22,28 +23,26 @@ def summed(sidecars: Sequence[dict]) -> dict:
     return {name: value for name, value in whole.items() if value}
 
 
-def left_out(sidecar: dict) -> list[str]:
-    notes = []
+def note_left_out(sidecar: dict, prefix: str = "") -> None:
     if count := sidecar.get("beside_text"):
-        notes.append(
-            f"Records that were read as plain text, so that their conversation is left out: {count:,}. To read that, "
-            "give --text-field messages, or text_field=messages."
+        log.note(
+            f"{prefix}Records that were read as plain text, so that their conversation is left out: {count:,}. To read "
+            "that, give --text-field messages, or text_field=messages."
         )
     if fields := sidecar.get("fields_left_out"):
         named = some([f"{name} ({count:,})" for name, count in sorted(fields.items())], 20)
-        notes.append(f"Left out of conversations, as the chat template does not write them: {named}.")
-    return notes
+        log.note(f"{prefix}Left out of conversations, as the chat template does not write them: {named}.")
 
 
-def endless_turns(tokenizer: Tokenizer) -> list[str]:
-    """A warning for data that an earlier release prepared with a template which is now refused, or none."""
+def warn_of_endless_turns(tokenizer: Tokenizer) -> None:
+    """For data that an earlier release prepared with a template which is now refused."""
     turn = ChatTemplate(tokenizer).turn
-    if turn.ends:
-        return []
-    return [
-        f"The chat template ends a reply with {turn.stop_text!r}, which is no special token of {tokenizer.name}, so "
-        "other programs will not stop there. Let it end a reply with eos_token, and prepare the conversations again."
-    ]
+    if not turn.ends:
+        log.warn(
+            f"The chat template ends a reply with {turn.stop_text!r}, which is no special token of {tokenizer.name}, "
+            "so other programs will not stop there. Let it end a reply with eos_token, and prepare the conversations "
+            "again."
+        )
 
 
 def check_template(shards: Iterable[Shard], tokenizer: Tokenizer) -> None:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from primus_hybrid import log
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.stream import ShardSpan, TokenStream, check_ids
 
@@ -119,13 +120,12 @@ class Packing:
         remedy = f"A seq_length of {self.longest - 1:,} holds them all. Or give long_conversations=cut or drop."
         return [Doubt(finding, remedy)]
 
-    def account(self, name: str) -> tuple[list[str], list[str]]:
-        """Notes and warnings."""
+    def report(self, name: str) -> None:
         full = f"{self.tokens / (self.samples * self.length):.1%}"
-        note = f"{name}: conversations: {self.conversations:,}; samples: {self.samples:,}, which are {full} full."
+        log.note(f"{name}: conversations: {self.conversations:,}; samples: {self.samples:,}, which are {full} full.")
         counts = [f"{count:,} {fate}" for count, fate in ((self.cut, "cut"), (self.dropped, "dropped")) if count]
-        warning = (
-            f"{name}: conversations that are longer than a sample: {' and '.join(counts)}, of {self.conversations:,}. "
-            f"A seq_length of {self.longest - 1:,} holds them all."
-        )
-        return [note], [warning] * bool(counts)
+        if counts:
+            log.warn(
+                f"{name}: conversations that are longer than a sample: {' and '.join(counts)}, of "
+                f"{self.conversations:,}. A seq_length of {self.longest - 1:,} holds them all."
+            )

@@ -61,7 +61,6 @@ class Tokenizer:
         backend.no_padding()
         self.name, self.backend, self.eod_token = name, backend, eod_token
         self.settings, self.generation = settings or {}, generation or {}
-        self.notes: list[str] = []
         vocabulary = backend.get_vocab()
         self.eod: int = vocabulary[eod_token]
         self.vocab_size: int = max(vocabulary.values()) + 1
@@ -227,3 +226,10 @@ def byte_letters() -> list[str]:
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
     hidden = [byte for byte in range(256) if byte not in visible]
     return [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
+
+
+def difference(now: Tokenizer, then: Tokenizer) -> str:
+    """What a tokenizer's files do that an earlier reading of them did not. Empty if nothing."""
+    if now.start != then.start:
+        return f"begin each document with {now.decode(now.start)}" if now.start else "add no start token"
+    return "" if now.fingerprint == then.fingerprint else "give some texts other ids"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
+from primus_hybrid import log
 from primus_hybrid.data.paths import expanded, is_repo_id
 from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
@@ -58,26 +59,26 @@ def _from_json(file: Path) -> tokenizers.Tokenizer:
 
 def _pipeline(
     name: str, folder: Path, file: Path | None, settings: Settings, trusted: bool
-) -> tuple[tokenizers.Tokenizer, Settings, list[str]]:
-    """The pipeline, the settings that hold where the files state none, and notes."""
+) -> tuple[tokenizers.Tokenizer, Settings]:
+    """The pipeline, and the settings that hold where the files state none."""
     own_class, stated_class = _own_class(settings), settings.get("tokenizer_class")
     if not (own_class and trusted):
         if file and file.suffix == ".json":
-            unrun = f"The ids are those of tokenizer.json. {own_class} runs only with trust_remote_code."
-            return _from_json(file), {}, [unrun] * bool(own_class)
+            if own_class:
+                log.note(f"The ids are those of tokenizer.json. {own_class} runs only with trust_remote_code.")
+            return _from_json(file), {}
         if file and ranks.holds_ranks(file) and own_class in (None, ranks.KIMI_CLASS):
-            backend, notes = ranks.read_ranks(file, settings, bool(own_class))
-            return backend, {}, notes
+            return ranks.read_ranks(file, settings, bool(own_class)), {}
         if own_class:
             raise UserError(
                 f"The tokenizer {name} needs its own code, {own_class}. If you trust that code, give "
                 "trust_remote_code=true, or --trust-remote-code to prepare and convert."
             )
         if file and stated_class in (None, *GENERIC_CLASSES, *pieces.PLAIN_CLASSES):
-            return *pieces.pipeline_of_pieces(file.read_bytes(), settings, str(file)), []
+            return pieces.pipeline_of_pieces(file.read_bytes(), settings, str(file))
     loaded = classes.through_transformers(folder, name, bool(own_class))
     settings.pop("add_bos_token", None)
-    return classes.pipeline_of_class(loaded, name), classes.special_tokens(loaded), []
+    return classes.pipeline_of_class(loaded, name), classes.special_tokens(loaded)
 
 
 def _vocabulary_file(folder: Path) -> Path | None:
@@ -94,18 +95,17 @@ def load_tokenizer(name: str, *, trust_remote_code: bool = False, offline: bool 
     path = locate(name, offline=offline, with_code=trust_remote_code)
     folder, file = (path.parent, path) if path.is_file() else (path, _vocabulary_file(path))
     stated, generation = read_settings(folder), read_generation(folder)
-    backend, implied, notes = _pipeline(name, folder, file, stated, trust_remote_code)
+    backend, implied = _pipeline(name, folder, file, stated, trust_remote_code)
     settings = implied | {key: value for key, value in stated.items() if value is not None}
     names_a_class = "tokenizer_class" in settings or (folder / "config.json").exists()
     if "eos_token" not in settings and names_a_class and not _own_class(settings):
         settings = classes.special_tokens(classes.through_transformers(folder, name)) | settings
     if "eos_token" not in settings:
         raise UserError(f"Tokenizer {name} has no token to end documents with. Set eos_token in tokenizer_config.json.")
-    notes += apply_settings(backend, settings, name)
+    apply_settings(backend, settings, name)
     tokenizer = Tokenizer(name, backend, kept(settings)["eos_token"], kept(settings), generation)
     if tokenizer.vocab_size == 257 and tokenizer.definition == ByteTokenizer().definition:
         return ByteTokenizer().with_settings(tokenizer.settings, generation)
-    tokenizer.notes = notes
     return tokenizer
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tokenizers
 
+from primus_hybrid import log
 from primus_hybrid.data.tokenizer.core import Settings, byte_letters
 from primus_hybrid.errors import UserError
 
@@ -76,8 +77,7 @@ def _kimi_constants(path: Path) -> tuple[str, int]:
     return values["pat_str"], values["num_reserved_special_tokens"]
 
 
-def read_ranks(path: Path, settings: Settings, is_kimi: bool) -> tuple[tokenizers.Tokenizer, list[str]]:
-    """The pipeline, and notes."""
+def read_ranks(path: Path, settings: Settings, is_kimi: bool) -> tokenizers.Tokenizer:
     try:
         lines = (line.split() for line in path.read_bytes().splitlines() if line.strip())
         ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}
@@ -87,10 +87,10 @@ def read_ranks(path: Path, settings: Settings, is_kimi: bool) -> tuple[tokenizer
     if is_kimi:
         pattern, reserved = _kimi_constants(path.with_name("tokenization_kimi.py"))
         last = len(ranks) + reserved - 1
-        return pipeline_of_ranks(ranks, pattern, {last: f"<|reserved_token_{last}|>"} | special), []
-    assumed = (
-        f"{path.name} does not say how text is split into words, so it is split as transformers would, by Llama 3's "
-        "pattern. pat_str in tokenizer_config.json gives another."
-    )
-    backend = pipeline_of_ranks(ranks, settings.get("pat_str") or PATTERNS["llama-bpe"], special)
-    return backend, [assumed] * (not settings.get("pat_str"))
+        return pipeline_of_ranks(ranks, pattern, {last: f"<|reserved_token_{last}|>"} | special)
+    if not settings.get("pat_str"):
+        log.note(
+            f"{path.name} does not say how text is split into words, so it is split as transformers would, by "
+            "Llama 3's pattern. pat_str in tokenizer_config.json gives another."
+        )
+    return pipeline_of_ranks(ranks, settings.get("pat_str") or PATTERNS["llama-bpe"], special)

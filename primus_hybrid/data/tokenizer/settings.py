@@ -6,6 +6,7 @@ from typing import Any
 
 import tokenizers
 
+from primus_hybrid import log
 from primus_hybrid.data.tokenizer.core import GENERIC_CLASS, SPLIT_IN_PLAIN_TEXT, Settings, added_around, set_start
 from primus_hybrid.errors import UserError
 
@@ -90,16 +91,16 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings, name: str) ->
     backend.add_special_tokens([token for token in dict.fromkeys(named) if token and token not in known])
 
 
-def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str) -> list[str]:
-    """Makes the pipeline alone give the ids that all files together ask for. Gives notes."""
+def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str) -> None:
+    """Makes the pipeline alone give the ids that all files together ask for."""
     _add_tokens(backend, settings, name)
     backend.no_truncation()
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens") or settings.get(SPLIT_IN_PLAIN_TEXT))
-    notes, start, bos = [], added_around(backend)[0], kept(settings).get("bos_token")
+    start, bos = added_around(backend)[0], kept(settings).get("bos_token")
     if (wanted := settings.get("add_bos_token")) in (True, False) and wanted != bool(start) and bos:
         set_start(backend, [backend.get_vocab()[bos]] if wanted else [])
-        notes.append(f"Documents {'begin' if wanted else 'do not begin'} with {bos}, as add_bos_token in {name} says.")
+        log.note(f"Documents {'begin' if wanted else 'do not begin'} with {bos}, as add_bos_token in {name} says.")
     step, space = backend.pre_tokenizer, settings.get("add_prefix_space")
     if (
         isinstance(step, tokenizers.pre_tokenizers.ByteLevel)
@@ -107,7 +108,6 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str)
         and space != step.add_prefix_space
     ):
         if settings.get("tokenizer_class") in GENERIC_CLASSES:
-            notes.append(f"add_prefix_space in {name} is left out: tokenizer.json decides, as it does in transformers.")
+            log.note(f"add_prefix_space in {name} is left out: tokenizer.json decides, as it does in transformers.")
         else:
             step.add_prefix_space = space
-    return notes

@@ -54,8 +54,6 @@ class Evaluation(Callback):
                 self.tasks = Tasks(
                     settings.eval_tasks, tokenizer, length, settings.eval_task_samples, settings.eval_num_fewshot
                 )
-                for note in self.tasks.notes:
-                    log.note(note)
             except UserError as error:
                 mistake = UserError(f"eval_tasks: {error}")
         raise_together(mistake, cpu_group)
@@ -78,7 +76,7 @@ class Evaluation(Callback):
                 for task, figures in self._run_tasks(score, training.cpu_group).items() if settings.eval_tasks else ():
                     record.update({f"{TASK}{task}/{name}": value for name, value in figures.items()})
         except NotFinite as error:
-            training.say(f"warning: step {training.step}: {error}")
+            log.warn(f"step {training.step}: {error}")
 
     def _run_tasks(self, score: Score, cpu_group: dist.ProcessGroup) -> Scores:
         def together(requests: Sequence[Request]) -> list[Answer]:
