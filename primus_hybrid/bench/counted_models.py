@@ -16,7 +16,7 @@ from primus_hybrid.compat.quiet import import_megatron, without_unused_packages
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import ParallelConfig
 from primus_hybrid.errors import UserError
-from primus_hybrid.kernels import widening_product
+from primus_hybrid.kernels import gemm_accumulation
 from primus_hybrid.kernels.fp8 import fp8_format
 from primus_hybrid.kernels.main_grad import offer_main_grad
 
@@ -39,7 +39,7 @@ def pose_as(target: str) -> None:
     mock.patch.object(torch.cuda, "get_device_properties", return_value=properties).start()
     mock.patch.object(torch.version, "hip", "7.0" if target.startswith("gfx") else None).start()
     # A run on ROCm times two forms of each weight gradient. The one that moves fewer bytes is counted.
-    mock.patch.object(widening_product, "takes_amd_kernels", return_value=False).start()
+    mock.patch.object(gemm_accumulation, "takes_amd_kernels", return_value=False).start()
     # The run believes itself on a CPU, whose FP8 type gfx942 would have to convert in software.
     mock.patch("primus_hybrid.model.runtime.fp8_format", lambda _: fp8_format(torch.device("cuda"))).start()
 

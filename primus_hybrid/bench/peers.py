@@ -14,11 +14,11 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, ModelConfig
 from primus_hybrid.convert.hf.configs import hf_config, model_class
 from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
-from primus_hybrid.data.samples import synthetic_samples
+from primus_hybrid.data.samples import SyntheticSamples
 from primus_hybrid.shapes import ModelShape
 
 if TYPE_CHECKING:
-    from primus_hybrid.training.callbacks.product_tuning import ProductTuning
+    from primus_hybrid.training.callbacks.gemm_tuning import GemmTuning
 
 SIZE_TOLERANCE = 0.005
 """A peer may differ by a bias or a norm, but one that is really another size is no peer."""
@@ -80,7 +80,7 @@ class PeerTrainer:
 
     def __init__(self, model: nn.Module, config: Config, device: torch.device) -> None:
         self.model, self.device, self.clip = model.train(), device, config.optimizer.clip_grad
-        self.samples = synthetic_samples(config.model.vocab_size, config.training.seq_length, config.training.seed)
+        self.samples = SyntheticSamples(config.model.vocab_size, config.training.seq_length, config.training.seed)
         self.weights = list(model.parameters())
         self.masters: list[Tensor] = [weight.detach().float() for weight in self.weights]
         settings = config.optimizer
@@ -106,7 +106,7 @@ class PeerTrainer:
         return loss.item()
 
     def run(
-        self, rows: int, accumulation: int, steps: int, warmup_steps: int, tunings: Sequence["ProductTuning"]
+        self, rows: int, accumulation: int, steps: int, warmup_steps: int, tunings: Sequence["GemmTuning"]
     ) -> dict[str, Any]:
         losses: list[float] = []
         speeds = []
@@ -122,14 +122,14 @@ class PeerTrainer:
         return {"micro_batch_size": rows, "tokens_per_s": statistics.median(speeds[warmup_steps:]), "losses": losses}
 
 
-def _tuned_products(config: Config, device: torch.device) -> contextlib.AbstractContextManager[list["ProductTuning"]]:
+def _tuned_gemms(config: Config, device: torch.device) -> contextlib.AbstractContextManager[list["GemmTuning"]]:
     """The trainer's use of TunableOp, which only ROCm has. Its module imports Megatron-Core."""
     if device.type != "cuda" or not torch.version.hip:
         return contextlib.nullcontext([])
     import_megatron(cpu=False)
-    from primus_hybrid.training.callbacks.product_tuning import tuned_products
+    from primus_hybrid.training.callbacks.gemm_tuning import tuned_gemms
 
-    return tuned_products(config, print)
+    return tuned_gemms(config)
 
 
 def measure(
@@ -147,7 +147,7 @@ def measure(
     results: list[dict[str, Any]] = []
     while rows and len(results) < (2 if search else 1):
         try:
-            with _tuned_products(config, device) as tunings:
+            with _tuned_gemms(config, device) as tunings:
                 results.append(trainer.run(rows, accumulation, steps, warmup_steps, tunings))
             rows //= 2
         except torch.OutOfMemoryError:

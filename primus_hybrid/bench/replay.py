@@ -16,7 +16,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, Kernels, load_kernels
 from primus_hybrid.kernels.check import check_call, tolerance_for
 from primus_hybrid.kernels.reference import ReferenceKernels
-from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, KernelSamples, packed_documents
 
 CHECK_LENGTH = 128
 
@@ -63,11 +63,11 @@ def _open(back_end: str, config: Config, device: torch.device, shapes: list[dict
 def _call(shape: dict[str, Any], device: torch.device, short: bool = False) -> Call:
     dtype, split = getattr(torch, shape["dtype"]), tuple(shape["split"])
     if shape["kernel"] == "grouped_linear":
-        samples = Samples(Documents.whole_rows(1, 1, device), dtype, HeadSizes())
+        samples = KernelSamples(Documents.whole_rows(1, 1, device), dtype, HeadSizes())
         return samples.grouped_linear(split, shape["inputs"], shape["outputs"])
     rows, length = (1, min(CHECK_LENGTH, shape["length"])) if short else (shape["rows"], shape["length"])
     sizes = HeadSizes(shape["heads"], shape["key_heads"], shape["key_dim"], shape["value_dim"])
-    call = OPERATIONS[shape["kernel"]](Samples(packed_documents(rows, length, device, split), dtype, sizes))
+    call = OPERATIONS[shape["kernel"]](KernelSamples(packed_documents(rows, length, device, split), dtype, sizes))
     if shape["kernel"] == "kda":  # A stronger decay gives FLA's chunked PyTorch version NaN gradients.
         call.arguments[3].detach().clamp_(min=-1)
     return call

@@ -22,7 +22,7 @@ IMPORT_FILE_BYTES = 1 << 29
 
 
 @dataclass
-class Shard:
+class TensorShard:
     """A run of values, from `start` in the flattened `region` of the tensor `name`."""
 
     name: str
@@ -32,7 +32,7 @@ class Shard:
     """The run of the weight, and of each part of its optimizer's state."""
 
 
-def write_file(run: RunFolder, step: int, number: int, shards: list[Shard]) -> dict[str, dict[str, Any]]:
+def write_file(run: RunFolder, step: int, number: int, shards: list[TensorShard]) -> dict[str, dict[str, Any]]:
     """Writes shards on the host into the step's unfinished folder, and gives the file's entry for the manifest."""
     tensors = {f"{kind}/{shard.name}": values.float() for shard in shards for kind, values in shard.values.items()}
     for name, values in tensors.items():
@@ -61,12 +61,14 @@ def write_imported_run(
     missing = ModelShape.from_model(config.model).tensors()
     run, manifest = RunFolder(folder), Manifest(step=0, origins=origins)
     run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
-    pending: list[Shard] = []
+    pending: list[TensorShard] = []
     pending_bytes = 0
     for name, tensor in tensors:
         if name not in missing or tuple(tensor.shape) != missing.pop(name).shape:
             raise UserError(f"The model has no place for {name} of shape {tuple(tensor.shape)}.")
-        pending.append(Shard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()}))
+        pending.append(
+            TensorShard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()})
+        )
         pending_bytes += 4 * tensor.numel()
         if pending_bytes >= IMPORT_FILE_BYTES or not missing:
             manifest.files |= write_file(run, 0, len(manifest.files), pending)

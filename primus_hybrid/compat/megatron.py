@@ -22,14 +22,14 @@ def allow_mtp_without_transformer_engine() -> None:
     multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
 
 
-def allow_engine_prereleases() -> None:
+def allow_transformer_engine_prereleases() -> None:
     """Megatron looks for Transformer Engine's autocast depth by version, and takes AMD's 2.15.0.dev0 for a 2.14."""
     manager: Any = transformer_engine.FP8GlobalStateManager if transformer_engine.HAVE_TE else None
     if hasattr(manager, "quantization_state"):
         transformer_engine._te_autocast_depth = lambda: manager.quantization_state.autocast_depth
 
 
-def route_with_engine(wanted: bool) -> None:
+def route_with_transformer_engine(wanted: bool) -> None:
     """Megatron's router multiplies through Transformer Engine wherever that is installed, whatever the config says."""
     moe_utils.te_general_gemm = transformer_engine.te_general_gemm if wanted else None
 

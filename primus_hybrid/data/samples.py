@@ -259,7 +259,3 @@ class SyntheticSamples(Samples):
         jumps = starts | (random.random(length) < self.JUMP_PROBABILITY)
         steps = np.where(jumps, random.integers(alphabet, size=length), 1)
         return self._ids[np.cumsum(steps) % alphabet], starts
-
-
-def synthetic_samples(vocab_size: int, seq_length: int, seed: int) -> Samples:
-    return SyntheticSamples(vocab_size, seq_length, seed)

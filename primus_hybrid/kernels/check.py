@@ -17,7 +17,7 @@ from primus_hybrid.kernels.samples import (
     OPERATIONS,
     Call,
     HeadSizes,
-    Samples,
+    KernelSamples,
     binding_window,
     packed_documents,
     with_cast_error,
@@ -171,7 +171,7 @@ def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> Ker
     given, documents = dict(use.arguments), Documents.whole_rows(1, LENGTH, device)
     (heads, key_dim), (groups, value_dim) = use.input.shape[2:], given["v"].shape[2:]
     documents.starts[0, 3 * LENGTH // 4] = True
-    samples = Samples(documents, use.input.dtype, HeadSizes(heads, groups, key_dim, value_dim))
+    samples = KernelSamples(documents, use.input.dtype, HeadSizes(heads, groups, key_dim, value_dim))
     q, *others = samples.attention(binding_window(given["window"], LENGTH)).arguments
     call = Call("attention", (q.detach()[:, LENGTH // 3 :].requires_grad_(), *others))
     return check_call(f"{use}, with earlier keys", call, kernels, tolerance_for(device, use.input.dtype))
@@ -232,7 +232,7 @@ def iter_checks(
     for name, sizes in operations.items():
         for pack in packed:
             documents = (packed_documents if pack else Documents.whole_rows)(*(micro_batch or (ROWS, LENGTH)), device)
-            call = OPERATIONS[name](Samples(documents, dtype, sizes))
+            call = OPERATIONS[name](KernelSamples(documents, dtype, sizes))
             sees_documents = any(argument is documents for argument in call.arguments)
             label = f"{name}, packed" if pack and sees_documents else name
             if micro_batch:

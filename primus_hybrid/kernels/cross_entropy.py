@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels.cache_blocks import blocks, spread_width
-from primus_hybrid.kernels.main_grad import add_product, main_grad_of
+from primus_hybrid.kernels.main_grad import accumulate_gemm, main_grad_of
 from primus_hybrid.kernels.reference import widen
 
 
@@ -158,7 +158,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:
-                add_product(d_weight, d_logits.T, hidden[tokens])
+                accumulate_gemm(d_weight, d_logits.T, hidden[tokens])
         ctx.save_for_backward(d_hidden, None if ctx.added else d_weight)
         ctx.mark_non_differentiable(losses)
         return ((losses if penalties is None else losses + penalties) * token_weights).sum(), losses

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels.cross_entropy import gradients_to_fill, scaled_gradients
-from primus_hybrid.kernels.main_grad import add_product
+from primus_hybrid.kernels.main_grad import accumulate_gemm
 from primus_hybrid.kernels.reference import widen
 
 ABSENT = -1e30
@@ -94,7 +94,7 @@ class _LinearDivergence(torch.autograd.Function):
             if d_hidden is not None:
                 torch.mm(d_logits, weight, out=d_hidden[tokens])
             if d_weight is not None:
-                add_product(d_weight, d_logits.T, hidden[tokens])
+                accumulate_gemm(d_weight, d_logits.T, hidden[tokens])
             del d_logits
         ctx.save_for_backward(d_hidden, None if ctx.added else d_weight)
         ctx.mark_non_differentiable(divergences, losses)

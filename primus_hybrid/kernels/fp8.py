@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from primus_hybrid.errors import UserError
-from primus_hybrid.kernels.main_grad import add_product, main_grad_of
+from primus_hybrid.kernels.main_grad import accumulate_gemm, main_grad_of
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 SMALLEST_SCALE = 2.0**-100
@@ -126,5 +126,5 @@ class Fp8Linear(torch.autograd.Function):
                 total = d_weight = torch.zeros_like(weight)
             total[:rows] += fp8.product(fp8.transposed(d_out), fp8.transposed(Cast(values, scales)), weight.dtype)
             if x is not None:
-                add_product(total[rows:], d_precise.T, x)
+                accumulate_gemm(total[rows:], d_precise.T, x)
         return d_x, d_weight, None, None, None

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from primus_hybrid.kernels.widening_product import CHOICES
+from primus_hybrid.kernels.gemm_accumulation import CHOICES
 
 
 def offer_main_grad(weight: Tensor) -> None:
@@ -15,7 +15,7 @@ def main_grad_of(weight: Tensor) -> Tensor | None:
     return vars(weight).get("offered_grad") if weight.requires_grad else None
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def accumulate_gemm(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
     else:

@@ -84,7 +84,7 @@ def decay_levels(*shape: int) -> Tensor:
     return torch.logspace(-3, 0.2, math.prod(shape)).view(shape)
 
 
-class Samples:
+class KernelSamples:
     """Makes a `Call` for each name in `OPERATIONS`, with values in the ranges that training sees."""
 
     def __init__(self, documents: Documents, dtype: torch.dtype, sizes: HeadSizes, seed: int = 0) -> None:
@@ -198,30 +198,30 @@ class Samples:
         return Call("linear_cross_entropy", (hidden, weight, labels, weights, vocab_size))
 
 
-OPERATIONS: dict[str, Callable[[Samples], Call]] = {
-    "causal_conv": Samples.causal_conv,
+OPERATIONS: dict[str, Callable[[KernelSamples], Call]] = {
+    "causal_conv": KernelSamples.causal_conv,
     "causal_conv_bias": lambda samples: samples.causal_conv(bias=True),
     "conv_split": lambda samples: samples.conv_split(normalised=True),
     "conv_split_bias": lambda samples: samples.conv_split(normalised=False),
-    "log_decay": Samples.log_decay,
+    "log_decay": KernelSamples.log_decay,
     "log_decay_bounded": lambda samples: samples.log_decay(lower_bound=-5.0),
     "kda": lambda samples: samples.delta_rule(per_channel=True),
-    "kda_gated": Samples.gated_kda,
+    "kda_gated": KernelSamples.gated_kda,
     "kda_gated_bounded": lambda samples: samples.gated_kda(lower_bound=-5.0),
     "gdn": lambda samples: samples.delta_rule(per_channel=False),
-    "state_space": Samples.state_space,
-    "attention": Samples.attention,
+    "state_space": KernelSamples.state_space,
+    "attention": KernelSamples.attention,
     "attention_windowed": lambda samples: samples.attention(window=11),
     "rotate_adjacent": lambda samples: samples.rotate(adjacent=True),
     "rotate_halves": lambda samples: samples.rotate(adjacent=False),
-    "rms_norm": Samples.rms_norm,
-    "add_rms_norm": Samples.add_rms_norm,
+    "rms_norm": KernelSamples.rms_norm,
+    "add_rms_norm": KernelSamples.add_rms_norm,
     "norm_then_sigmoid_gate": lambda samples: samples.norm_then_gate("sigmoid"),
     "norm_then_silu_gate": lambda samples: samples.norm_then_gate("silu"),
-    "gate_then_norm": Samples.gate_then_norm,
-    "skip_gate_norm": Samples.skip_gate_norm,
-    "swiglu": Samples.swiglu,
+    "gate_then_norm": KernelSamples.gate_then_norm,
+    "skip_gate_norm": KernelSamples.skip_gate_norm,
+    "swiglu": KernelSamples.swiglu,
     "swiglu_limited": lambda samples: samples.swiglu(limit=1.0),
-    "grouped_linear": Samples.grouped_linear,
-    "linear_cross_entropy": Samples.linear_cross_entropy,
+    "grouped_linear": KernelSamples.grouped_linear,
+    "linear_cross_entropy": KernelSamples.linear_cross_entropy,
 }

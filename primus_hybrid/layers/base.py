@@ -35,7 +35,7 @@ class LayerContext:
     megatron: TransformerConfig
     groups: ProcessGroupCollection
     kernels: Kernels
-    engine: Any = None
+    transformer_engine: Any = None
     """Megatron-Core's provider of Transformer Engine modules, if the run uses them."""
     layer_number: int = 1
     in_mtp: bool = False
@@ -44,9 +44,13 @@ class LayerContext:
 
     def linear_class(self, column: bool, local_shape: Sequence[int]) -> type:
         # A matrix that FP8 products cannot take stays in bf16.
-        if self.engine is None or (self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)):
+        if self.transformer_engine is None or (self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)):
             return ColumnLinear if column else RowLinear
-        return self.engine.column_parallel_linear() if column else self.engine.row_parallel_linear()
+        return (
+            self.transformer_engine.column_parallel_linear()
+            if column
+            else self.transformer_engine.row_parallel_linear()
+        )
 
 
 class Layer(MegatronModule):

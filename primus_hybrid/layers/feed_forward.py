@@ -48,7 +48,7 @@ class GroupedLinear(nn.Module):
         return self.kernels.grouped_linear(x, self.weight, counts)
 
 
-class EngineGroupedLinear(nn.Module):
+class TransformerEngineGroupedLinear(nn.Module):
     """The same through Transformer Engine, which also computes it in FP8."""
 
     def __init__(self, experts: int, inputs: int, outputs: int, context: LayerContext) -> None:
@@ -56,7 +56,7 @@ class EngineGroupedLinear(nn.Module):
         config = context.megatron
         self.alignment = FP8_ALIGNMENT if config.fp8 else 1
         self.linear = (
-            context.engine.grouped_mlp_modules(True)
+            context.transformer_engine.grouped_mlp_modules(True)
             .keywords["submodules"]
             .linear_fc1(
                 experts,
@@ -82,17 +82,17 @@ class EngineGroupedLinear(nn.Module):
         return torch.cat([output[:size] for output, size in zip(outputs, sizes, strict=True)])
 
 
-def _takes_engine(context: LayerContext) -> bool:
+def _uses_transformer_engine(context: LayerContext) -> bool:
     """On ROCm, Transformer Engine launches one product for each expert, so it serves only for FP8 there."""
     has_own = torch.version.hip is not None and context.kernels.fuses("experts") and not context.megatron.fp8
-    return context.engine is not None and not has_own
+    return context.transformer_engine is not None and not has_own
 
 
 class Experts(nn.Module):
     def __init__(self, count: int, shape: MLPShape, context: LayerContext) -> None:
         super().__init__()
         self.kernels, self.shape = context.kernels, shape
-        linear = EngineGroupedLinear if _takes_engine(context) else GroupedLinear
+        linear = TransformerEngineGroupedLinear if _uses_transformer_engine(context) else GroupedLinear
         self.in_proj = linear(count, shape.hidden, len(shape.inputs) * shape.width, context)
         self.down_proj = linear(count, shape.width, shape.hidden, context)
 

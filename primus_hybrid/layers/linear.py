@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels import Kernels
-from primus_hybrid.kernels.main_grad import add_product, main_grad_of
+from primus_hybrid.kernels.main_grad import accumulate_gemm, main_grad_of
 from primus_hybrid.kernels.shared_gradient import split_projection
 
 ROW_ALIGNMENT = 16
@@ -67,7 +67,7 @@ class _Linear(torch.autograd.Function):
             summing = dist.all_reduce(d_x, group=group, async_op=True)
         d_weight, inputs = None, whole.reshape(len(d_out), -1)
         if ctx.main_grad is not None:
-            add_product(ctx.main_grad, d_out.T, inputs)
+            accumulate_gemm(ctx.main_grad, d_out.T, inputs)
         elif ctx.needs_input_grad[1]:
             d_weight = d_out.T @ inputs
         if summing:

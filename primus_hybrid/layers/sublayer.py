@@ -53,9 +53,9 @@ class StreamNorm:
 
     def __new__(cls, context: LayerContext, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
         fp32 = context.model.layernorm_zero_centered_gamma
-        if context.engine is None or fp32:
+        if context.transformer_engine is None or fp32:
             return RMSNorm(context.kernels, config, hidden_size, eps, fp32)
-        return context.engine.layer_norm(rms_norm=True)(config=config, hidden_size=hidden_size, eps=eps)
+        return context.transformer_engine.layer_norm(rms_norm=True)(config=config, hidden_size=hidden_size, eps=eps)
 
 
 class Sublayer(MegatronModule):
@@ -86,7 +86,7 @@ class Sublayer(MegatronModule):
         self.layer = kind_of(own).layer_class(
             own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
         )
-        self.fused = context.engine is None and context.kernels.fuses("residual")
+        self.fused = context.transformer_engine is None and context.kernels.fuses("residual")
         self._next_norm: list[nn.Module] = []
         """Empty or one norm. A list keeps torch from taking it for a part of this module."""
 

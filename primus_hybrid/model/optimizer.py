@@ -12,7 +12,7 @@ from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
-from primus_hybrid.checkpoint import WEIGHT, Checkpoint, Shard
+from primus_hybrid.checkpoint import WEIGHT, Checkpoint, TensorShard
 from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import (
     DataParallel,
@@ -265,8 +265,8 @@ class Optimizer:
                 if runs:
                     yield piece, first, runs
 
-    def shards(self) -> Iterator[Shard]:
+    def shards(self) -> Iterator[TensorShard]:
         """This rank's part of a checkpoint."""
         for piece, first, runs in self.own_runs():
             unrounded = self._unrounded.get(piece.name)
-            yield Shard(piece.name, piece.region, first, runs if unrounded is None else {WEIGHT: unrounded})
+            yield TensorShard(piece.name, piece.region, first, runs if unrounded is None else {WEIGHT: unrounded})

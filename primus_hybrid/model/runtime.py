@@ -13,9 +13,9 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 
 from primus_hybrid.compat import cpu, triton_offline
 from primus_hybrid.compat.megatron import (
-    allow_engine_prereleases,
     allow_mtp_without_transformer_engine,
-    route_with_engine,
+    allow_transformer_engine_prereleases,
+    route_with_transformer_engine,
 )
 from primus_hybrid.config import Config
 from primus_hybrid.errors import UserError
@@ -77,7 +77,7 @@ def _make_groups(config: Config) -> None:
     if layout == _current_layout and parallel_state.is_initialized():
         return
     if parallel_state.is_initialized():
-        allow_engine_prereleases()
+        allow_transformer_engine_prereleases()
         parallel_state.destroy_model_parallel()
     tp, pp, chunks, cp, ep = _current_layout = layout
     parallel_state.initialize_model_parallel(
@@ -112,7 +112,7 @@ def start_runtime(config: Config) -> Runtime:
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
         engine = TESpecProvider()
-    route_with_engine(engine is not None)
+    route_with_transformer_engine(engine is not None)
     if interprets_kernels(config):
         triton_offline.interpret()
     kernels = kernels_for(config, device, engine)

@@ -18,7 +18,7 @@ from primus_hybrid.data.overlap import held_out_in_training
 from primus_hybrid.data.position import BlendStage, DataState
 from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
-from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, packed, synthetic_samples
+from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, SyntheticSamples, packed
 from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -102,7 +102,8 @@ class Corpus:
             )
         if not is_same:
             earlier = earlier.then(self.state.stages[0], used_up(config, manifest.step), corrected)
-        self.train = (last := earlier.stages[-1]).blend(sources, training.seq_length, training.seed)
+        last = earlier.stages[-1]
+        self.train = last.blend(sources, training.seq_length, training.seed)
         stage = BlendStage.of(self.train, [share.number for share in last.shares])
         self.state = replace(self.state, stages=[*earlier.stages[:-1], stage])
 
@@ -149,7 +150,8 @@ def _format_1_paths(config: Config) -> tuple[list[str | None], list[str]]:
 
 def _first_day(config: Config) -> str | None:
     """A chat template that writes the date keeps to the run's first day, so that the samples stay the same."""
-    return DataState.read(found[1].data).day if (found := last_manifest(config)) and found[1].data else None
+    found = last_manifest(config)
+    return DataState.read(found[1].data).day if found and found[1].data else None
 
 
 def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
@@ -249,7 +251,7 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
     data, training, vocab_size = config.data, config.training, config.model.vocab_size
     if data.mock_data:
         tokenizer, name = choose_tokenizer(config, [], is_format_1=False)
-        return Corpus(tokenizer, name, synthetic_samples(vocab_size, training.seq_length, training.seed), vocab_size)
+        return Corpus(tokenizer, name, SyntheticSamples(vocab_size, training.seq_length, training.seed), vocab_size)
     last, old_valid_paths = _format_1_paths(config)
     train, valid = _find(config, last if old_paths is None else old_paths, old_valid_paths)
     found = [train, *filter(None, [valid])]
@@ -265,7 +267,8 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
         )
     else:
         train.doubts += too_few_ids(config, tokenizer, name)
-    day = (kept_day := _first_day(config)) or today()
+    kept_day = _first_day(config)
+    day = kept_day or today()
     try:
         for sources in found:
             sources.open(tokenizer, data.text_field, data.skip_bad_records, day)

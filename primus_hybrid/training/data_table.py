@@ -14,7 +14,8 @@ MANY_EPOCHS = 4
 
 def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, float]]:
     """Each training source, its share, and its passes by the run's last step."""
-    if not isinstance(blend := corpus.train, BlendedSamples):
+    blend = corpus.train
+    if not isinstance(blend, BlendedSamples):
         return []
     ends = corpus.state.stages[-1].positions(used_up(config, config.training.train_iters or 0))
     each = (1 - config.data.repeat_share) / blend.cumulative_weights[-1]

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from primus_hybrid.checkpoint import Manifest, Shard
+from primus_hybrid.checkpoint import Manifest, TensorShard
 from primus_hybrid.checkpoint.writer import write_file
 from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import RunError
@@ -27,13 +27,13 @@ from primus_hybrid.training.agreement import from_all_ranks
 from primus_hybrid.training.corrections import REVISION
 
 
-def _bytes(shard: Shard) -> int:
+def _bytes(shard: TensorShard) -> int:
     return sum(4 * values.numel() for values in shard.values.values())
 
 
-def _in_files_of(limit: float, shards: Iterable[Shard]) -> list[list[Shard]]:
+def _in_files_of(limit: float, shards: Iterable[TensorShard]) -> list[list[TensorShard]]:
     """A shard that is larger than the limit has a file to itself."""
-    files: list[list[Shard]] = [[]]
+    files: list[list[TensorShard]] = [[]]
     size = 0
     for shard in shards:
         size += _bytes(shard)
@@ -44,7 +44,7 @@ def _in_files_of(limit: float, shards: Iterable[Shard]) -> list[list[Shard]]:
     return files
 
 
-def _on_host(shards: list[Shard], copy: bool) -> list[Shard]:
+def _on_host(shards: list[TensorShard], copy: bool) -> list[TensorShard]:
     return [replace(s, values={kind: x.to("cpu", copy=copy) for kind, x in s.values.items()}) for s in shards]
 
 
@@ -87,7 +87,7 @@ class Saver:
         else:
             self._write(manifest, files)
 
-    def _write(self, manifest: Manifest, files: list[list[Shard]]) -> None:
+    def _write(self, manifest: Manifest, files: list[list[TensorShard]]) -> None:
         """Only one file's shards are copied to the host at a time."""
         outcome: dict[str, Any] | RunError
         try:

@@ -30,7 +30,7 @@ from primus_hybrid.training import agreement, resume
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.callbacks.diagnostics import Diagnostics
 from primus_hybrid.training.callbacks.evaluation import Evaluation, evaluated_prefixes
-from primus_hybrid.training.callbacks.product_tuning import tuned_products
+from primus_hybrid.training.callbacks.gemm_tuning import tuned_gemms
 from primus_hybrid.training.callbacks.profiling import KernelRecording, Profiling
 from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, note_machine, summary
@@ -191,7 +191,7 @@ def run_rank(job: Job, mark: str | None, report_hang: Callable[[str], None], on_
             callback.on_model(model)
 
     with contextlib.ExitStack() as stack:
-        tuning = stack.enter_context(tuned_products(config, console.say))
+        tuning = stack.enter_context(tuned_gemms(config))
         objective = job.objective or Objective()
         built = build(plan, objective, teacher, checkpoint, with_optimizer_state, corpus.has_conversations, on_model)
         if built.kernel_checks:

@@ -22,7 +22,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.chunked import ChunkedKernels
 from primus_hybrid.kernels.recording import RecordingKernels
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 from primus_hybrid.shapes import ModelShape
 
 CPU = torch.device("cpu")
@@ -43,7 +43,7 @@ def record(path, documents, sizes, operations):
     inner = load_kernels("chunked")
     kernels = RecordingKernels(inner)
     for operation in operations:
-        call = OPERATIONS[operation](Samples(documents, torch.float32, sizes))
+        call = OPERATIONS[operation](KernelSamples(documents, torch.float32, sizes))
         assert torch.equal(call.run(kernels), call.run(inner))
     kernels.save(path)
     return path
@@ -136,7 +136,7 @@ def test_a_peer_gets_our_settings_and_is_compared_by_speed(monkeypatch):
     seen, step = [], peers.PeerTrainer.step
     tuning = SimpleNamespace(begin=lambda: seen.append("tune"), end=lambda: seen.append("stop"))
     monkeypatch.setattr("primus_hybrid.bench.device.tune_process", lambda: seen.append("allocator"))
-    monkeypatch.setattr(peers, "_tuned_products", lambda *_: contextlib.nullcontext([tuning]))
+    monkeypatch.setattr(peers, "_tuned_gemms", lambda *_: contextlib.nullcontext([tuning]))
     monkeypatch.setattr(peers.PeerTrainer, "step", lambda *arguments: seen.append("step") or step(*arguments))
     peer = peers.measure(config_of("llama_tiny"), rows=1, accumulation=1, steps=2, warmup_steps=1, search=False)
     assert seen[:5] == ["allocator", "tune", "step", "stop", "step"]

@@ -16,7 +16,7 @@ from primus_hybrid.data import memo, shards
 from primus_hybrid.data.indexed import indexed_writer
 from primus_hybrid.data.order import interleave, permute
 from primus_hybrid.data.prepare import prepare
-from primus_hybrid.data.samples import synthetic_samples
+from primus_hybrid.data.samples import SyntheticSamples
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.data.tokenizing import write_shard
 from primus_hybrid.errors import UserError
@@ -199,9 +199,9 @@ def test_another_tokenizer_and_a_wrong_path_are_refused(tmp_path):
 
 
 def test_synthetic_samples_are_repeatable_and_predictable():
-    tokens, starts = synthetic_samples(1000, 256, seed=3).read(5, 16)
-    assert np.array_equal(synthetic_samples(1000, 256, seed=3).read(6, 1)[0][0], tokens[1])
-    assert not np.array_equal(synthetic_samples(1000, 256, seed=4).read(5, 16)[0], tokens)
+    tokens, starts = SyntheticSamples(1000, 256, seed=3).read(5, 16)
+    assert np.array_equal(SyntheticSamples(1000, 256, seed=3).read(6, 1)[0][0], tokens[1])
+    assert not np.array_equal(SyntheticSamples(1000, 256, seed=4).read(5, 16)[0], tokens)
     assert tokens.min() == 0 and tokens.max() == 999 and 2 < starts.sum(axis=1).mean() <= 3
     followers = tokens[:, 1:][tokens[:, :-1] == 0]
     assert np.bincount(followers).max() > 0.7 * len(followers)

@@ -12,7 +12,7 @@ from primus_hybrid import UserError, build_model, load_config
 from primus_hybrid.kernels import load_kernels
 from primus_hybrid.kernels.check import check_call, check_kernels, relative_error, tolerance_for
 from primus_hybrid.kernels.fp8 import fp8_format
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 
 pytestmark = pytest.mark.gpu
 
@@ -32,7 +32,7 @@ def test_fp8_products_and_casts_agree_with_the_emulation(gpu):
         kernels = load_kernels("fla", fp8=fp8_format(gpu))
     except UserError as error:
         pytest.skip(f"needs a GPU with FP8: {error}")
-    samples = Samples(packed_documents(2, 160, gpu), torch.bfloat16, HeadSizes())
+    samples = KernelSamples(packed_documents(2, 160, gpu), torch.bfloat16, HeadSizes())
     calls = samples.fp8_linear(kernels.fp8), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")
     checks = [check_call(call.method, call, kernels, tolerance_for(gpu, torch.bfloat16)) for call in calls]
     if raised := [check for check in checks if "Error" in check.detail]:

@@ -13,7 +13,7 @@ from support import ROOT
 from primus_hybrid.compat import triton_offline
 from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.kernels.check import check_call, relative_error, tolerance_for
-from primus_hybrid.kernels.samples import HeadSizes, Samples
+from primus_hybrid.kernels.samples import HeadSizes, KernelSamples
 
 pytestmark = pytest.mark.slow
 CPU, TYPES = torch.device("cpu"), (torch.float32, torch.bfloat16)
@@ -46,7 +46,7 @@ def expert_kernels():
 
 
 def products(dtype, *sizes):
-    return Samples(Documents.whole_rows(1, 1, CPU), dtype, HeadSizes()).grouped_linear(*sizes)
+    return KernelSamples(Documents.whole_rows(1, 1, CPU), dtype, HeadSizes()).grouped_linear(*sizes)
 
 
 def awkward_products():
@@ -90,7 +90,7 @@ def offsets_past_32_bits():
 
     weight, x, counts = untouched(2**15 + 2, 256, 256), torch.randn(3, 256).bfloat16(), torch.zeros(2**15 + 2).long()
     weight[-1], counts[-1] = torch.eye(256), 3
-    assert torch.equal(grouped.GroupedProduct.apply(x, weight, counts, None), x)
+    assert torch.equal(grouped.GroupedGemm.apply(x, weight, counts, None), x)
     del weight
     copies, token = untouched(2**21 + 2, 1030), torch.randn(1, 1030).bfloat16()
     places = torch.tensor([[len(copies) - 1]], dtype=torch.int32)

@@ -8,7 +8,7 @@ from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_kernels, check_use, expectation
 from primus_hybrid.kernels.chunked import ChunkedKernels
 from primus_hybrid.kernels.layouts import layouts_of
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 from primus_hybrid.kernels.uses import Use
 
 CPU = torch.device("cpu")
@@ -57,7 +57,7 @@ def test_any_window_passes_when_it_is_applied_and_fails_when_it_is_not(window, l
         def attention(self, q, k, v, scale, documents, window=0):
             return super().attention(q, k, v, scale, documents)
 
-    samples = Samples(Documents.whole_rows(1, length, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
+    samples = KernelSamples(Documents.whole_rows(1, length, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
     q, *others = samples.attention(window).arguments
     use = Use.of("attention", q[:, earlier:], *others)
     assert [check_use(use, kernels(), CPU).ok for kernels in (ChunkedKernels, Unbounded)] == [True, False]
@@ -96,7 +96,7 @@ def with_wrong_tokens(method, place):
 @pytest.mark.parametrize("operation", ["kda_gated", "state_space", "causal_conv", "attention", "rms_norm"])
 def test_a_fault_in_a_few_tokens_anywhere_in_the_micro_batch_is_caught(operation, packed):
     sizes = HeadSizes(2, 1, 8, 8)
-    method = OPERATIONS[operation](Samples(Documents.whole_rows(1, 1, CPU), torch.float32, sizes)).method
+    method = OPERATIONS[operation](KernelSamples(Documents.whole_rows(1, 1, CPU), torch.float32, sizes)).method
     kernels = with_wrong_tokens(method, (1, slice(320, 323)))
     (check,) = check_kernels(kernels, CPU, torch.bfloat16, {operation: sizes}, (packed,), (3, 1500))
     assert (check.ok, check.detail) == (False, "output")
@@ -143,7 +143,7 @@ def test_a_decay_that_is_lost_between_chunks_is_caught_although_the_scan_forgets
 
 def test_right_scans_pass_on_every_layout_of_rocm_and_under_a_weak_bound(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
-    samples = Samples(packed_documents(2, 520, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
+    samples = KernelSamples(packed_documents(2, 520, CPU), torch.float32, HeadSizes(2, 1, 8, 8))
     for call in (samples.gated_kda(lower_bound=-0.01), samples.state_space()):
         use = Use.of(call.method, *call.arguments)
         assert len(layouts_of(use, CPU)) == 3
@@ -151,7 +151,7 @@ def test_right_scans_pass_on_every_layout_of_rocm_and_under_a_weak_bound(monkeyp
 
 
 def test_the_references_attention_is_the_same_in_blocks(monkeypatch):
-    call = Samples(packed_documents(2, 150, CPU), torch.float32, HeadSizes()).attention(window=70)
+    call = KernelSamples(packed_documents(2, 150, CPU), torch.float32, HeadSizes()).attention(window=70)
     _, at_once = expectation(call)
     monkeypatch.setattr("primus_hybrid.kernels.reference.SCORES_AT_ONCE", 1)
     torch.testing.assert_close(expectation(call)[1], at_once)

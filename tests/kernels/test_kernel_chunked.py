@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from primus_hybrid.kernels import Documents, cache_blocks, load_kernels
 from primus_hybrid.kernels.check import expectation, output_and_gradients, relative_error
 from primus_hybrid.kernels.chunked import channel_decay
-from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, KernelSamples, packed_documents
 
 CPU = torch.device("cpu")
 KERNELS = load_kernels("chunked")
@@ -18,7 +18,7 @@ SCANS = ["kda", "gdn", "state_space"]
 
 
 def sample(operation, documents, dtype=torch.float32):
-    return OPERATIONS[operation](Samples(documents, dtype, HeadSizes(4, 2, 16, 8)))
+    return OPERATIONS[operation](KernelSamples(documents, dtype, HeadSizes(4, 2, 16, 8)))
 
 
 def worst_error(call):
@@ -73,7 +73,7 @@ def test_a_scan_without_gradients_gives_the_same_bits(operation):
 
 
 def test_rows_that_fill_whole_pages_are_spread_without_a_trace():
-    samples = Samples(Documents.whole_rows(1, 300, CPU), torch.float32, HeadSizes())
+    samples = KernelSamples(Documents.whole_rows(1, 300, CPU), torch.float32, HeadSizes())
     gates = torch.randn(300, 1, 1024, generator=torch.Generator().manual_seed(0)).requires_grad_()
     for call in (samples.linear_cross_entropy(1024, 1024, width=8), Call("swiglu", (gates,))):
         assert worst_error(call) < 1e-6
@@ -144,7 +144,7 @@ def test_a_large_vocabulary_adds_far_less_than_its_logits():
     tokens = 2048
 
     def peak(vocabulary):
-        samples = Samples(Documents.whole_rows(1, tokens, CPU), torch.float32, HeadSizes())
+        samples = KernelSamples(Documents.whole_rows(1, tokens, CPU), torch.float32, HeadSizes())
         call = samples.linear_cross_entropy(vocabulary, vocabulary, width=8)
         with torch.profiler.profile(profile_memory=True) as profile:
             call.run(KERNELS).backward()
@@ -165,7 +165,7 @@ def test_the_weight_gradient_accumulates_in_fp32(monkeypatch):
 def check_vocabulary_share(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
     for vocabulary in (50, 20):  # With 20, the second rank holds only padding.
-        call = Samples(Documents.whole_rows(1, 200, CPU), torch.float32, HeadSizes()).linear_cross_entropy(
+        call = KernelSamples(Documents.whole_rows(1, 200, CPU), torch.float32, HeadSizes()).linear_cross_entropy(
             vocabulary, 64
         )
         hidden, weight, *rest = call.arguments

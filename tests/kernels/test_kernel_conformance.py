@@ -13,7 +13,7 @@ from primus_hybrid.compat import triton_offline
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_call, expectation, output_and_gradients, relative_error, tolerance_for
 from primus_hybrid.kernels.fp8 import EmulatedFp8
-from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, KernelSamples, packed_documents
 
 CPU = torch.device("cpu")
 SIZES = HeadSizes(heads=2, key_heads=1, key_dim=16, value_dim=32)
@@ -59,7 +59,7 @@ def kernels():
 
 
 def sample(operation, documents, dtype=torch.float32, sizes=SIZES, seed=0):
-    return OPERATIONS[operation](Samples(documents, dtype, sizes, seed))
+    return OPERATIONS[operation](KernelSamples(documents, dtype, sizes, seed))
 
 
 def assert_matches(kernels, call, dtype=torch.float32):
@@ -173,7 +173,7 @@ def test_fused_fp8_casts(kernels, monkeypatch, dtype):
     monkeypatch.setattr(kernels, "fp8", dtype)
     if kernels.name == "fla":
         monkeypatch.setattr("primus_hybrid.kernels.gpu.fp8.TritonFp8.product", EmulatedFp8.product)
-    samples = Samples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(3, 1, 8, 24))
+    samples = KernelSamples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(3, 1, 8, 24))
     for call in (samples.fp8_linear(dtype), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")):
         assert_matches(kernels, call)
 
@@ -181,7 +181,7 @@ def test_fused_fp8_casts(kernels, monkeypatch, dtype):
 @pytest.mark.parametrize(("bound", "shift"), [(None, 300), (-5.0, 300), (-5.0, -300), (-12.0, 300)])
 def test_fused_decay_at_its_extremes(kernels, bound, shift):
     """Half of the channels are at an end of the range. Beyond -5, FLA's kernels for a bounded decay would overflow."""
-    call = Samples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(1, 1, 16, 16)).gated_kda(bound)
+    call = KernelSamples(Documents.whole_rows(1, 70, CPU), torch.float32, HeadSizes(1, 1, 16, 16)).gated_kda(bound)
     call.arguments[3].detach()[..., ::2] += shift
     assert_matches_or_vanishes(kernels, call)
 
@@ -228,7 +228,7 @@ def test_experts_with_no_tokens_at_all(kernels):
 
 def test_loss_over_several_slices_ignores_padded_rows(kernels, monkeypatch):
     monkeypatch.setattr("primus_hybrid.kernels.cross_entropy.slice_tokens", lambda *_: 8)
-    call = Samples(Documents.whole_rows(1, 21, CPU), torch.float32, SIZES).linear_cross_entropy(50, 64)
+    call = KernelSamples(Documents.whole_rows(1, 21, CPU), torch.float32, SIZES).linear_cross_entropy(50, 64)
     hidden, weight, labels, *_ = call.arguments
     weight.detach()[50:] *= 1000
     assert_matches(kernels, call)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from primus_hybrid.kernels import load_kernels
 from primus_hybrid.kernels.check import output_and_gradients, relative_error
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
 
@@ -144,7 +144,7 @@ OUTSIDE = SimpleNamespace(
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_matches_an_outside_implementation(operation):
     documents = packed_documents(2, 100, torch.device("cpu"))
-    call = OPERATIONS[operation](Samples(documents, torch.float32, HeadSizes(4, 2, 16, 24)))
+    call = OPERATIONS[operation](KernelSamples(documents, torch.float32, HeadSizes(4, 2, 16, 24)))
     d_out = torch.randn(call.run(OUTSIDE).shape, generator=torch.Generator().manual_seed(0))
     expected = output_and_gradients(call, OUTSIDE, d_out)
     for back_end in ("reference", "chunked"):

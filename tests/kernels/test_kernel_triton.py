@@ -19,7 +19,7 @@ from primus_hybrid.config import load_config
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels import Documents, load_kernels
 from primus_hybrid.kernels.check import check_call, relative_error
-from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 pytestmark = pytest.mark.filterwarnings("ignore:Triton is not supported")
@@ -108,7 +108,7 @@ def compile_everything(name):
     target = triton_offline.TARGETS[name]
     binaries = triton_offline.compile_only(target)
     kernels = load_kernels("fla", max_triton_stages=2 if target.backend == "hip" else None)
-    samples = Samples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64))
+    samples = KernelSamples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64))
     narrow = torch.float8_e4m3fnuz if name == "gfx942" else torch.float8_e4m3fn
     casting = [samples.fp8_linear(narrow), samples.swiglu(), samples.add_rms_norm(), samples.norm_then_gate("silu")]
     for kernels.fp8, calls in ((None, [operation(samples) for operation in OPERATIONS.values()]), (narrow, casting)):
@@ -125,7 +125,7 @@ def compile_everything(name):
         assert_only_gfx942_is_guarded(name, binaries)
     del os.environ["PRIMUS_AUTOTUNE"]  # With autotuning, a kernel's candidates are compiled side by side.
     before = len(binaries)
-    Samples(Documents.whole_rows(2, 256, META), torch.bfloat16, HeadSizes()).rms_norm().run(kernels)
+    KernelSamples(Documents.whole_rows(2, 256, META), torch.bfloat16, HeadSizes()).rms_norm().run(kernels)
     assert len(binaries) > before + 1 or len(os.sched_getaffinity(0)) == 1
     print(*sorted({binary.name for binary in binaries}))
 
@@ -203,7 +203,7 @@ def test_a_micro_batch_past_32_bit_offsets_is_refused():
 def test_the_grouped_product_of_a_gpu_is_called_rightly(monkeypatch):
     """torch has a slow version of that operator for CPUs."""
     monkeypatch.setattr("primus_hybrid.kernels.gpu.experts.has_grouped_mm", lambda *_: True)
-    call = Samples(Documents.whole_rows(1, 1, CPU), torch.float32, HeadSizes()).grouped_linear()
+    call = KernelSamples(Documents.whole_rows(1, 1, CPU), torch.float32, HeadSizes()).grouped_linear()
     assert check_call("grouped", call, load_kernels("fla"), 1e-5).ok
     (d_x,) = torch.autograd.grad(call.run(load_kernels("fla")).sum(), call.leaves()[0])
     assert relative_error(d_x[0], call.leaves()[1][0].sum(0).detach()) < 1e-5
@@ -232,7 +232,7 @@ def test_packed_flash_attention_is_causal_and_differentiable(monkeypatch):
 
     seen = {}
     monkeypatch.setattr("primus_hybrid.kernels.attention.can_run_packed", lambda _: True)
-    call = Samples(packed_documents(2, 100, META), torch.bfloat16, HeadSizes(4, 2, 44, 32)).attention()
+    call = KernelSamples(packed_documents(2, 100, META), torch.bfloat16, HeadSizes(4, 2, 44, 32)).attention()
     with Arguments():
         out = call.run(load_kernels("chunked"))
         torch.autograd.grad(out.sum(), call.leaves())

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 
 from primus_hybrid import RunError, load_config
 from primus_hybrid.compat import aiter_attention
-from primus_hybrid.kernels import Documents, load_kernels, widening_product
+from primus_hybrid.kernels import Documents, gemm_accumulation, load_kernels
 from primus_hybrid.kernels.check import check_call, tolerance_for
-from primus_hybrid.kernels.main_grad import add_product
-from primus_hybrid.kernels.samples import Call, HeadSizes, Samples, packed_documents
+from primus_hybrid.kernels.main_grad import accumulate_gemm
+from primus_hybrid.kernels.samples import Call, HeadSizes, KernelSamples, packed_documents
 
 CPU = torch.device("cpu")
 
@@ -59,7 +59,7 @@ def aiter(monkeypatch):
 
 
 def attention(documents, dtype=torch.bfloat16):
-    return Samples(documents, dtype, HeadSizes(4, 2, 44, 32)).attention()
+    return KernelSamples(documents, dtype, HeadSizes(4, 2, 44, 32)).attention()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def rocm(monkeypatch, tmp_path):
     from primus_hybrid.compat.quiet import import_megatron
 
     import_megatron(cpu=True)
-    from primus_hybrid.training.callbacks import product_tuning
+    from primus_hybrid.training.callbacks import gemm_tuning
 
     state = SimpleNamespace(on=False, tuning=True, file="", compares=False, read=[], versions=[("ROCM", "7.0")])
     for name, function in {
@@ -126,14 +126,11 @@ def rocm(monkeypatch, tmp_path):
         monkeypatch.setattr(torch._C, f"_cuda_tunableop_{name}", function, raising=False)
     monkeypatch.setattr(torch.version, "hip", "7.0")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "AMD Instinct MI300X")
-    monkeypatch.setattr(product_tuning, "runs_on_gpu", lambda config: True)
+    monkeypatch.setattr(gemm_tuning, "runs_on_gpu", lambda config: True)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.delenv("PRIMUS_AUTOTUNE", raising=False)
-    monkeypatch.setattr(widening_product.CHOICES, "one_call", {})
-    state.said = []
-    state.run = lambda *words: product_tuning.tuned_products(
-        load_config("quickstart", ["kernel_backend=fla", *words]), state.said.append
-    )
+    monkeypatch.setattr(gemm_accumulation.CHOICES, "one_call", {})
+    state.run = lambda *words: gemm_tuning.tuned_gemms(load_config("quickstart", ["kernel_backend=fla", *words]))
     return state
 
 
@@ -189,10 +186,10 @@ def test_the_users_variables_win(rocm, monkeypatch, name, value, untouched):
         assert getattr(rocm, untouched) == before
 
 
-def test_a_cache_that_cannot_be_written_is_named(rocm, tmp_path):
+def test_a_cache_that_cannot_be_written_is_named(rocm, tmp_path, capsys):
     (tmp_path / "primus-hybrid").touch()
     with rocm.run():
-        assert "XDG_CACHE_HOME" in rocm.said[0]
+        assert "XDG_CACHE_HOME" in capsys.readouterr().err
 
 
 def test_other_gpus_are_left_alone(rocm, monkeypatch):
@@ -219,14 +216,14 @@ def weight_gradient(rocm, monkeypatch):
         total, gpu.calls = torch.ones(8, 8), []
         with monkeypatch.context() as inside:
             inside.setattr(torch.Tensor, "is_cuda", True)
-            add_product(total, left, right)
+            accumulate_gemm(total, left, right)
         torch.testing.assert_close(total, 1 + left.float() @ right.float())
         return gpu.calls
 
-    monkeypatch.setattr(widening_product, "in_one_call", form("one"))
-    monkeypatch.setattr(widening_product, "in_two_calls", form("two"))
-    monkeypatch.setattr(widening_product, "has_one_call", lambda *_: True)
-    monkeypatch.setattr(widening_product, "time", SimpleNamespace(perf_counter=lambda: gpu.clock))
+    monkeypatch.setattr(gemm_accumulation, "in_one_call", form("one"))
+    monkeypatch.setattr(gemm_accumulation, "in_two_calls", form("two"))
+    monkeypatch.setattr(gemm_accumulation, "has_one_call", lambda *_: True)
+    monkeypatch.setattr(gemm_accumulation, "time", SimpleNamespace(perf_counter=lambda: gpu.clock))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     gpu.run = run
     return gpu
@@ -242,7 +239,7 @@ def test_the_quicker_right_form_of_a_weight_gradient_wins_and_is_remembered(
         tuning.begin()
         assert weight_gradient.run()[-1] == winner
         tuning.end()
-    widening_product.CHOICES.one_call.clear()
+    gemm_accumulation.CHOICES.one_call.clear()
     with rocm.run() as (tuning,):
         tuning.begin()
         assert weight_gradient.run() == [winner]
@@ -269,6 +266,6 @@ def test_a_window_with_fewer_queries_than_keys_is_right_wherever_the_kernel_begi
     for module in ("kernels.attention", "compat.flash_attention"):
         monkeypatch.setattr(f"primus_hybrid.{module}.can_run_packed", lambda q: True)
     documents = Documents.whole_rows(1, 40, torch.device("cpu"))
-    q, *others = Samples(documents, torch.float32, HeadSizes()).attention(window=7).arguments
+    q, *others = KernelSamples(documents, torch.float32, HeadSizes()).attention(window=7).arguments
     call = Call("attention", (q.detach()[:, 15:].requires_grad_(), *others))
     assert check_call("attention", call, load_kernels("chunked"), 1e-5).ok

@@ -44,7 +44,7 @@ def test_dropping_the_unused_head_is_still_needed():
 
 
 def head_is_still_being_gathered():
-    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.data.samples import SyntheticSamples
     from primus_hybrid.model import model as recipe
     from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
@@ -52,7 +52,7 @@ def head_is_still_being_gathered():
     seen = []
     late = ["overlap_param_gather=true", "ddp_bucket_size=1000", "untie_embeddings_and_output_weights=true"]
     model = model_with(*late, "hybrid_layer_pattern=-", "seq_length=8")
-    stepper = Stepper(model, optimizer := Optimizer(model), synthetic_samples(257, 8, 0))
+    stepper = Stepper(model, optimizer := Optimizer(model), SyntheticSamples(257, 8, 0))
     buckets, wait = optimizer.chunks[0].param_to_bucket_group, recipe.await_weights
     recipe.await_weights = lambda head: (seen.append(buckets[head.weight].param_gather_handle is not None), wait(head))
     stepper.train(1, 1e-3)
@@ -94,7 +94,7 @@ def test_the_sharded_state_dicts_reshard_through_megatrons_own_checkpoints(tmp_p
 
 
 def padded_expert_products():
-    from primus_hybrid.layers.feed_forward import EngineGroupedLinear
+    from primus_hybrid.layers.feed_forward import TransformerEngineGroupedLinear
 
     def product(x, sizes):
         seen.extend(sizes)
@@ -102,7 +102,7 @@ def padded_expert_products():
 
     seen, counts = [], torch.tensor([5, 0, 16, 19])
     x, weight = torch.randn(40, 8, requires_grad=True), torch.randn(4, 3, 8, requires_grad=True)
-    padded = EngineGroupedLinear.forward(SimpleNamespace(alignment=16, linear=product), x, counts)
+    padded = TransformerEngineGroupedLinear.forward(SimpleNamespace(alignment=16, linear=product), x, counts)
     plain = torch.einsum("ti,toi->to", x, weight.repeat_interleave(counts, 0))
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), [x, weight])] for y in (padded, plain)))
     return seen

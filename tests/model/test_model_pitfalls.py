@@ -173,12 +173,12 @@ def test_decay_parameters_and_router_state_keep_fp32_in_a_bf16_run(tmp_path):
 
 
 def steps_beside_plain_pytorch():
-    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.data.samples import SyntheticSamples
     from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     settings = ["hybrid_layer_pattern=K-", "seq_length=24", "micro_batch_size=2", "eod_mask_loss=true", "clip_grad=0.3"]
-    model, plain, samples = model_with(*settings), model_with(*settings), synthetic_samples(257, 24, 0)
+    model, plain, samples = model_with(*settings), model_with(*settings), SyntheticSamples(257, 24, 0)
     stepper = Stepper(model, Optimizer(model), samples)
     groups = [
         {"params": [p for p in plain.parameters() if p.dim() == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)

@@ -40,12 +40,12 @@ class LiveTensors(TorchDispatchMode):
 
 
 def measured_peak(overrides):
-    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.data.samples import SyntheticSamples
     from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     config = load_config("quickstart", overrides)
-    samples = synthetic_samples(config.model.vocab_size, config.training.seq_length, 0)
+    samples = SyntheticSamples(config.model.vocab_size, config.training.seq_length, 0)
     with LiveTensors() as tensors:
         model = build_model(config)
         stepper = Stepper(model, Optimizer(model), samples, objective_of(model))

@@ -96,9 +96,9 @@ def test_gradients_are_scaled_beforehand_in_the_steps_whose_figures_are_read():
 
 AS_ON_ROCM = """
 import types, torch
-from primus_hybrid.training.callbacks import product_tuning
+from primus_hybrid.training.callbacks import gemm_tuning
 from primus_hybrid.training.step import Stepper
-product_tuning.torch = types.SimpleNamespace(version=types.SimpleNamespace(hip="7.0"), cuda=torch.cuda)
+gemm_tuning.torch = types.SimpleNamespace(version=types.SimpleNamespace(hip="7.0"), cuda=torch.cuda)
 def train(*args, real=Stepper.train, tunable=torch.cuda.tunable):
     print("tuning:", tunable.is_enabled(), tunable.tuning_is_enabled(), tunable.get_filename().split("/")[-1])
     tunable.enable(False)  # The stand-in cannot time a product.

@@ -67,12 +67,12 @@ def test_the_states_are_those_of_flas_references():
 
 
 def z_loss_gradients():
-    from primus_hybrid.data.samples import synthetic_samples
+    from primus_hybrid.data.samples import SyntheticSamples
     from primus_hybrid.model.optimizer import Optimizer
     from primus_hybrid.training.step import Stepper
 
     words = ["hybrid_layer_pattern=K-", "z_loss_coeff=0.5", "seq_length=16", "global_batch_size=4", "hardware=cpu"]
-    config, samples = load_config("quickstart", [*words, "reset_at_documents=false"]), synthetic_samples(257, 16, 0)
+    config, samples = load_config("quickstart", [*words, "reset_at_documents=false"]), SyntheticSamples(257, 16, 0)
     plain, tokens = build_model(config), torch.from_numpy(samples.read(0, 4)[0])
     logits = plain.logits(tokens[:, :-1]).flatten(0, 1)
     loss, z_loss = (

@@ -52,7 +52,7 @@ def _even_load(module: Any) -> None:
     dispatcher._maybe_dtoh_and_synchronize = read_even
 
 
-def _widening_product_works(module: Any) -> None:
+def _gemm_accumulation_works(module: Any) -> None:
     """The probe still runs, but it could not read the right answer."""
     probe = module.has_one_call
     module.has_one_call = lambda *arguments: probe(*arguments) or True
@@ -92,7 +92,7 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "transformer_engine.common": engine.replace_extension,
     "primus_hybrid.kernels.attention": _no_cudnn,
     "primus_hybrid.kernels.check": probes.watch_check,
-    "primus_hybrid.kernels.widening_product": _widening_product_works,
+    "primus_hybrid.kernels.gemm_accumulation": _gemm_accumulation_works,
     "primus_hybrid.model.init": _no_initial_values,
     "primus_hybrid.model.kernel_check": functools.partial(probes.watch_check, name="check_fusions"),
     "primus_hybrid.training.state": _stop_flags_arrive,

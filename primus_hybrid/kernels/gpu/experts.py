@@ -4,7 +4,7 @@ from torch import Tensor
 
 from primus_hybrid.compat.grouped_mm import grouped_mm, has_grouped_mm
 from primus_hybrid.kernels.chunked.experts import ChunkedGroupedLinear
-from primus_hybrid.kernels.gpu.grouped import GroupedProduct
+from primus_hybrid.kernels.gpu.grouped import GroupedGemm
 from primus_hybrid.kernels.main_grad import main_grad_of
 
 
@@ -13,4 +13,4 @@ def grouped_linear(x: Tensor, weight: Tensor, counts: Tensor, unfused: frozenset
         return ChunkedGroupedLinear.apply(x, weight, counts.tolist())
     if has_grouped_mm(x, weight):
         return grouped_mm(x, weight, counts)
-    return GroupedProduct.apply(x.contiguous(), weight.contiguous(), counts, main_grad_of(weight))
+    return GroupedGemm.apply(x.contiguous(), weight.contiguous(), counts, main_grad_of(weight))

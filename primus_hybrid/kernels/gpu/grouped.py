@@ -124,7 +124,7 @@ def _weight_gradient(d_out: Tensor, x: Tensor, total: Tensor, bounds: Tensor, ad
         total.zero_()
 
 
-class GroupedProduct(torch.autograd.Function):
+class GroupedGemm(torch.autograd.Function):
     """x [N, in] sorted by expert, weight [E, out, in] and any `main_grad`, all contiguous; counts on the host."""
 
     @staticmethod

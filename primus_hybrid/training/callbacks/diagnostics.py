@@ -83,9 +83,10 @@ class _WatchedKernels(KernelObserver):
         if not isinstance(documents, DocumentSlice):
             return [x[0, self._longest_document(documents)] for x in inputs]
         part, found = self._longest_document(documents.whole), []
+        count = part.stop - part.start
         for x in inputs:
             # Padding by less than nothing cuts tokens off.
-            before = min(max(documents.first - part.start, -documents.length), count := part.stop - part.start)
+            before = min(max(documents.first - part.start, -documents.length), count)
             own = (
                 F.pad(x[0], (0, 0) * (x.dim() - 2) + (before, count))[:count].to(torch.float32, copy=True).contiguous()
             )

@@ -27,7 +27,8 @@ class _CutShort(Exception):
 
 def evaluated_prefixes(config: Config) -> list[str]:
     """How the names of the metrics begin that a saved step gets."""
-    return [RECALL] * config.training.eval_recall + [TASK] * bool(config.training.eval_tasks)
+    asked = {RECALL: config.training.eval_recall, TASK: config.training.eval_tasks}
+    return [prefix for prefix, is_asked in asked.items() if is_asked]
 
 
 def _from_leader(value: Sequence[Request] | None, cpu_group: dist.ProcessGroup) -> Sequence[Request] | None:

@@ -1,6 +1,6 @@
-"""Adding a 16-bit product to an fp32 matrix, in one call (a GEMM with fp32 accumulation) or in two.
+"""Adding the result of a 16-bit GEMM to an fp32 matrix, in one call (fp32 accumulation) or in two.
 
-One call saves a pass over the matrix. On ROCm, though, TunableOp tunes only the plain product, and a product that is
+One call saves a pass over the matrix. On ROCm, though, TunableOp tunes only the plain GEMM, and a GEMM that is
 a little slower costs more than that pass. So there the two forms are timed for each shape.
 """
 

@@ -1,4 +1,4 @@
-"""On ROCm, torch's TunableOp chooses a kernel for each shape of matrix product, and a file keeps its choices.
+"""On ROCm, torch's TunableOp chooses a kernel for each shape of GEMM, and a file keeps its choices.
 
 A second file keeps the quicker form of each weight gradient, which is timed in the same step.
 """
@@ -9,15 +9,16 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from torch.cuda import tunable
 
+from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.memo import default_cache_dir
-from primus_hybrid.kernels.widening_product import CHOICES
+from primus_hybrid.kernels.gemm_accumulation import CHOICES
 from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu
 from primus_hybrid.run import Record
 from primus_hybrid.run.files import write_atomically
@@ -63,7 +64,7 @@ def _has_fixed_shapes(config: Config) -> bool:
     return kernel_backend(config) == "fla" and not by_expert
 
 
-class ProductTuning(Callback):
+class GemmTuning(Callback):
     """Tunes in the first step alone, and stops well before that step would be taken for a hang."""
 
     def __init__(self, config: Config) -> None:
@@ -97,8 +98,8 @@ class ProductTuning(Callback):
 
 
 @contextlib.contextmanager
-def tuned_products(config: Config, say: Callable[[str], None]) -> Iterator[list[ProductTuning]]:
-    """Inside, products take the kept choices. Gives the callback that adds to them, if there is to be one."""
+def tuned_gemms(config: Config) -> Iterator[list[GemmTuning]]:
+    """Inside, GEMMs take the kept choices. Gives the callback that adds to them, if there is to be one."""
     if not (runs_on_gpu(config) and torch.version.hip and os.environ.get(ENABLED, "1") == "1"):
         yield []
         return
@@ -109,7 +110,7 @@ def tuned_products(config: Config, say: Callable[[str], None]) -> Iterator[list[
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                say(f"warning: TunableOp's choices will not be kept: {error}. Move the cache with XDG_CACHE_HOME.")
+                log.warn(f"TunableOp's choices will not be kept: {error}. Move the cache with XDG_CACHE_HOME.")
             undo.callback(tunable.set_filename, tunable.get_filename())
             tunable.set_filename(str(path))
             if os.path.exists(path):
@@ -124,5 +125,6 @@ def tuned_products(config: Config, say: Callable[[str], None]) -> Iterator[list[
             return
         undo.callback(tunable.tuning_enable, tunable.tuning_is_enabled())
         tunable.tuning_enable(False)
-        undo.callback((tuning := ProductTuning(config)).end)
+        tuning = GemmTuning(config)
+        undo.callback(tuning.end)
         yield [tuning]
