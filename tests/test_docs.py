@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli, losses, on_ranks
+from support import ROOT, Command, cli, losses, on_ranks
 
 import primus_hybrid
 from primus_hybrid.cli import COMMANDS, main
@@ -182,7 +182,7 @@ def test_the_commands_of_every_other_page_run(tmp_path):
     start.mkdir()
     documents = [json.dumps({"text": f"Document {n} counts: {list(range(n))}"}) for n in range(60)]
     (start / "corpus.jsonl").write_text("\n".join(documents))
-    cli("train", "--config", "quickstart", cwd=start).ok
+    Command("train", "--config", "quickstart", cwd=start).result(seconds=900).ok
     assert losses(start / "runs/quickstart")[-1] < 1.8
     ran = 0
     for page in (page for page in PAGES if page != TUTORIAL):
