@@ -31,19 +31,11 @@ class Training:
         console: Console,
         watchdog: Watchdog,
     ) -> None:
-        self.stepper, self.folder, self.cpu_group, self.console, self.watchdog = (
-            stepper,
-            folder,
-            cpu_group,
-            console,
-            watchdog,
-        )
-        self.config, self.model, self.leads, self.say = (
-            stepper.config,
-            stepper.model,
-            cpu_group.rank() == 0,
-            console.say,
-        )
+        self.config, self.model = stepper.config, stepper.model
+        self.stepper, self.folder, self.cpu_group = stepper, folder, cpu_group
+        self.console, self.watchdog = console, watchdog
+        self.leads = cpu_group.rank() == 0
+        self.say = console.say
         self.step = step
         """The step that is under way, or else the last one."""
         self.saved_step = step
@@ -64,6 +56,9 @@ class Training:
     def stop(self) -> None:
         """Saves and ends the run after this step. It is enough that one rank asks."""
         self._asked = True
+
+    def withdraw_stop(self) -> None:
+        self._asked = False
 
     def note_signal(self, number: signal.Signals) -> None:
         # One Ctrl-C reaches a rank twice in a moment, from the terminal and from the launcher.

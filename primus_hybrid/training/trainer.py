@@ -43,6 +43,8 @@ class Trainer:
         self.saver = Saver(self.stepper.optimizer, manifest_fields, training.folder, training.say)
         self.flops_per_token = step_flops(self.config)
         self.metrics: Metrics | None = None
+        self.callback_states: dict[str, Any] = {}
+        """As they were just before this step's `after_step`, whenever the step is saved."""
         self.clock = StepClock()
         self.save_stall = 0.0
         self.data_stall = 0.0
@@ -75,7 +77,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[None]:
-        training, pending = self.training, self.progress.pending_record
+        training = self.training
         with contextlib.ExitStack() as stack:
             if training.leads:
                 self.metrics = Metrics(self.config, training.folder, self.progress.last_logged + 1, training.say)
@@ -83,27 +85,38 @@ class Trainer:
                 stack.callback(training.watchdog.beat, "closing the logs")
             training.console.start(self.config, training.step)
             stack.callback(training.console.close)
-            self._load_callback_states()
+            restored = self._load_callback_states()
             self._call("on_start")
             stack.callback(self._call, "on_end")
-            if pending:
-                for callback in self.own_callbacks:
-                    callback.after_step(training, pending)
-                self._log(pending)
+            self._complete_saved_step(restored)
             yield
             self.saver.wait()
             self._announce_checkpoints()
 
-    def _load_callback_states(self) -> None:
+    def _complete_saved_step(self, restored: list[Callback]) -> None:
+        """A checkpoint comes before its step's validation, its `after_step` and its line of metrics."""
+        training, pending = self.training, self.progress.pending_record
+        if pending:
+            for callback in (*self.own_callbacks, *restored):
+                callback.after_step(training, pending)
+            self._log(pending)
+        elif restored:
+            for callback in restored:
+                callback.after_step(training, dict(self.progress.recent[-1]))
+            training.withdraw_stop()  # The launch that logged this step has obeyed it.
+
+    def _load_callback_states(self) -> list[Callback]:
+        """Gives the callbacks that have got a state."""
         start = self.config.start
         if not (start and start.manifest) or start.kind == "load":
-            return
+            return []
         callbacks = by_name(self.job.callbacks)
         for name, state in start.manifest.callbacks.items():
             if name in callbacks:
                 callbacks[name].load_state_dict(state)
             else:
                 log.note(f"The checkpoint has the state of a callback {name}, which this launch lacks.")
+        return [callback for name, callback in callbacks.items() if name in start.manifest.callbacks]
 
     def _announce_checkpoints(self) -> None:
         for step in self.saver.take_whole_steps():
@@ -135,6 +148,7 @@ class Trainer:
         record |= {"save_stall_s": self.save_stall} if self.save_stall else {}
         self.save_stall = 0.0
         self._call("after_update", record)
+        self.callback_states = saved_states(self.job.callbacks)
         return record
 
     def _may_read_gradients(self, step: int) -> bool:
@@ -153,9 +167,11 @@ class Trainer:
     def _fault_ahead(self) -> UserError | None:
         """A mistake in this rank's share of the next step's data, found while the steps before can still be saved."""
         step = self.training.step + 1
-        if step > self.last or (step in (skips := self.config.training.iterations_to_skip)):
+        skips = self.config.training.iterations_to_skip
+        if step > self.last or step in skips:
             return None
-        if not isinstance(error := self.stepper.read_ahead(step).exception(), UserError):
+        error = self.stepper.read_ahead(step).exception()
+        if not isinstance(error, UserError):
             return None
         listed = ",".join(map(str, sorted([*skips, step])))
         return UserError(
@@ -205,7 +221,7 @@ class Trainer:
             is_last = bool(training.stop_reason) or training.step == self.last
             self.saver.wait()
             self._announce_checkpoints()  # Before this save can prune them.
-            self.saver.save(record, saved_states(self.job.callbacks), is_last)
+            self.saver.save(record, self.callback_states, is_last)
         training.saved_step, self.save_stall = training.step, time.perf_counter() - began
 
     def _after_step(self, record: Record) -> None:

@@ -218,6 +218,40 @@ class SumOfSteps(ph.Callback):
             file.write(f"{step} ")
 
 
+class KeepsValidations(ph.Callback):
+    def __init__(self, stop_at):
+        self.stop_at, self.seen = stop_at, []
+
+    def after_step(self, training, record):
+        self.seen.append(record["val_loss"])
+        record["seen"] = list(self.seen)
+        if training.step == self.stop_at:
+            training.stop()
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def keep_validations(run, stop_at, *words):
+    ph.train(config(run, "eval_interval=1", "eval_iters=1", *words), callbacks=[KeepsValidations(stop_at)])
+
+
+@pytest.mark.parametrize("cut", ["by the callback", "by exit_interval", "before the line is logged"])
+def test_a_callback_sees_each_validation_once_across_a_resume(tmp_path, cut):
+    stop_at, words = (2, []) if cut == "by the callback" else (None, ["exit_interval=2"])
+    program(keep_validations, tmp_path, stop_at, *words)
+    assert len(records(tmp_path)) == 2
+    if cut == "before the line is logged":
+        metrics = tmp_path / "metrics.jsonl"
+        metrics.write_text(metrics.read_text().splitlines(keepends=True)[0])
+    program(keep_validations, tmp_path, stop_at)
+    logged = [record["val_loss"] for record in records(tmp_path)]
+    assert [record["seen"] for record in records(tmp_path)] == [logged[:count] for count in (1, 2, 3, 4)]
+
+
 def sum_the_steps(run, *words):
     ph.train(config(run, "save_interval=1", "keep_last=1", *words), nproc=2, callbacks=[SumOfSteps(1), SumOfSteps(10)])
 

@@ -43,7 +43,10 @@ class Callback:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Gets them back on every rank, before `on_start` of a resume or a branch."""
+        """Gets them back on every rank, before `on_start` of a resume or a branch.
+
+        They lack the saved step's `after_step`, so that is then called again, with the step's record.
+        """
 
 
 def by_name(callbacks: Sequence[Callback]) -> dict[str, Callback]:
