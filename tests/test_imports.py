@@ -2,7 +2,7 @@
 
 import ast
 import graphlib
-from collections import defaultdict
+import re
 
 import pytest
 from support import ROOT
@@ -13,6 +13,7 @@ MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "primus_hybrid").rglob("*.py")
 }
+TOP = ("primus_hybrid", "primus_hybrid.__main__")
 
 
 def imported_by(path):
@@ -25,13 +26,24 @@ def imported_by(path):
                 yield name if name in MODULES else node.module
 
 
-@pytest.mark.parametrize("depth", [2, None], ids=["packages", "modules"])
-def test_there_is_no_cycle(depth):
-    graph = defaultdict(set)
-    for module, path in MODULES.items():
-        here, *others = (tuple(name.split(".")[:depth]) for name in (module, *imported_by(path)) if name in MODULES)
-        graph[here] |= set(others) - {here}
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 15
+def test_no_modules_form_a_cycle():
+    graph = {module: (set(imported_by(path)) & MODULES.keys()) - {module} for module, path in MODULES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_a_package_imports_only_those_below_it_in_the_architecture_page():
+    table = (ROOT / "docs/architecture.md").read_text().partition("| Package |")[2].partition("\n\n")[0]
+    cells = [row.split("|")[1] for row in table.splitlines()[2:]]
+    order = [name for cell in cells for name in re.findall(r"`(\w+)`", cell)]
+    inner = {module: path for module, path in MODULES.items() if module not in TOP}
+    assert set(order) - {"presets"} == {module.split(".")[1] for module in inner}
+    upward = [
+        f"{module} imports {name}"
+        for module, path in inner.items()
+        for name in imported_by(path)
+        if name in inner and order.index(name.split(".")[1]) < order.index(module.split(".")[1])
+    ]
+    assert upward == []
 
 
 @pytest.mark.parametrize("package", ["config", "shapes", "planning", "run", "hardware"])
