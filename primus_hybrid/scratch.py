@@ -14,7 +14,8 @@ _CONTENTS = {"lock", "result", "replaced", "bin", "idx", "sidecar", "lengths", "
 
 def _remove_if_abandoned(folder: Path) -> None:
     with contextlib.suppress(OSError):
-        if (names := {path.name for path in folder.iterdir()}) and names <= _CONTENTS:
+        names = {path.name for path in folder.iterdir()}
+        if names and names <= _CONTENTS:
             with (folder / "lock").open("a") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 shutil.rmtree(folder)

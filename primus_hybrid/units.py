@@ -18,4 +18,5 @@ def duration(seconds: float) -> str:
 
 
 def some(names: Sequence[object], most: int = 8) -> str:
-    return ", ".join(map(str, names[:most])) + f" and {len(names) - most:,} more" * (len(names) > most)
+    listed = ", ".join(map(str, names[:most]))
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed

@@ -75,7 +75,8 @@ class Case:
         def words() -> list[str]:
             return [f"{key}={_text(value)}" for key, value in settings.items()]
 
-        if (size := settings.get("micro_batch_size", "auto")) != "auto":
+        size = settings.get("micro_batch_size", "auto")
+        if size != "auto":
             global_size = settings.get("global_batch_size")
             settings |= {"micro_batch_size": 1, "global_batch_size": self.ranks * self.accumulation}
             config = load_config(self.experiment, words())

@@ -56,7 +56,8 @@ class Checkpoint:
     @property
     def origins(self) -> list[str]:
         """Sentences on where the weights came from, before this run's own steps."""
-        if (recorded := self.manifest.origins) is not None:
+        recorded = self.manifest.origins
+        if recorded is not None:
             return recorded
         if loaded := self.config.checkpoint.load:
             return [f"Its weights began as those of the run {quoted_name(loaded)}, whose origin is not recorded."]

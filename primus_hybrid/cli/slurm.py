@@ -92,7 +92,8 @@ def _make(folders: list[Path]) -> None:
 
 
 def _shell_code(setup: str) -> str:
-    if os.path.isfile(file := os.path.expanduser(setup)):
+    file = os.path.expanduser(setup)
+    if os.path.isfile(file):
         if b"\r\n" in Path(file).read_bytes():
             raise UserError(f"--setup {setup} has Windows line ends, which bash misreads. Save it with LF.")
         return f"source {shlex.quote(os.path.abspath(file))}"
@@ -108,7 +109,8 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
     options, container = _sbatch_options(args, config), None
     python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))
     if args.container is not None:
-        _make(folders := folders_to_write(config))
+        folders = folders_to_write(config)
+        _make(folders)
         paths = [*folders, *paths_to_read(config, python)]
         container = Container.around(config, args.container, args.container_engine, paths, args.mount)
         for path in (container.image, *(mount.partition(":")[0] for mount in container.mounts)):

@@ -190,5 +190,6 @@ def master_shards(optimizer: Any, parameters: list[nn.Parameter]) -> Iterator[tu
     else:
         own = {master for group in optimizer.param_groups for master in group["params"]}
         for parameter in parameters:
-            if (master := getattr(parameter, "main_param", parameter)) in own:
+            master = getattr(parameter, "main_param", parameter)
+            if master in own:
                 yield parameter, 0, master

@@ -45,8 +45,10 @@ def _current_name(name: str, experiment: bool) -> str:
     """Primus has called its hybrids `zebra_*` and its pure models `*_pure`."""
     if not re.match(r"zebra_|(kda|gdn)_\d+[MB]_pure", name):
         return name
-    mixer = match[0] if (match := re.search("kda|gdn|mamba", name)) else "mamba"
-    size = match[0] if (match := re.search(r"\d+[MB]", name)) else "1B"
+    match = re.search("kda|gdn|mamba", name)
+    mixer = match[0] if match else "mamba"
+    match = re.search(r"\d+[MB]", name)
+    size = match[0] if match else "1B"
     model = f"{mixer}_{size}" if "_pure" in name else f"hylo_llama_{mixer}_{size}"
     if not experiment:
         return model

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.schema import ALIGN, DISTILL, TAUGHT, Config
+from primus_hybrid.config.schema import Config
 from primus_hybrid.errors import UserError
 
 
@@ -116,26 +116,27 @@ def _check_recompute(config: Config) -> None:
 
 
 def _check_teacher(config: Config) -> None:
-    training, objective = config.training, config.training.objective
+    training = config.training
+    objective, needs = training.objective, training.needs
     _require(
-        objective not in TAUGHT or bool(training.teacher),
+        not needs.teacher or bool(training.teacher),
         f"objective={objective} needs teacher=SOURCE: a run, a transformers folder or a Hub name.",
     )
     _require(
-        objective in TAUGHT or not training.teacher,
+        needs.teacher or not training.teacher,
         f"objective={objective} reads no teacher. Give objective=align or objective=distill, or teacher=null.",
     )
     _require(training.distill_ce_weight <= 1, f"distill_ce_weight is {training.distill_ce_weight}, and 1 is the most.")
     _require(
-        objective == DISTILL or not training.distill_ce_weight,
+        needs.teacher_logits or not training.distill_ce_weight,
         f"objective={objective} does not read distill_ce_weight. Give objective=distill, or distill_ce_weight=0.",
     )
     _require(
-        objective not in TAUGHT or not training.z_loss_coeff,
+        not needs.teacher or not training.z_loss_coeff,
         f"objective={objective} has no z-loss. Give z_loss_coeff=0.",
     )
     _require(
-        objective != ALIGN or not config.model.pattern.mtp_depth,
+        not needs.layerwise or not config.model.pattern.mtp_depth,
         "objective=align trains no multi-token prediction. Leave the blocks after / out of hybrid_layer_pattern.",
     )
 
@@ -161,7 +162,8 @@ def check(config: Config) -> None:
         "train_data_path is empty, as an unset variable leaves it. Give the data, or mock_data=true for synthetic "
         "tokens.",
     )
-    check_split(split := config.data.split)
+    split = config.data.split
+    check_split(split)
     _require(
         not (split and config.data.valid_data_path),
         "split and valid_data_path both say what to validate on. Give one of them.",

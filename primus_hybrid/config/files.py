@@ -101,7 +101,8 @@ def substitute(value: Any, variable: re.Pattern[str], path: Path | str) -> Any:
     """
 
     def look_up(match: re.Match[str]) -> str:
-        if (text := os.environ.get(match[1], match[2])) is None:
+        text = os.environ.get(match[1], match[2])
+        if text is None:
             raise UserError(f"{path} uses {match[0]}, but {match[1]} is not set. Export it, or give a default.")
         return text
 

@@ -2,8 +2,9 @@
 
 from primus_hybrid.config.keys import LAUNCH
 from primus_hybrid.config.layers import PRESET, SUPERSEDES, Layers, Values, without
+from primus_hybrid.config.objectives import needs_of
 from primus_hybrid.config.resolve import Resolver
-from primus_hybrid.config.schema import BARE_NAMES, TAUGHT, Config, Start, on_change
+from primus_hybrid.config.schema import BARE_NAMES, Config, Start, on_change
 from primus_hybrid.run import RunFolder
 
 _NEVER_INHERITED = ("hardware.", "annotation.", "checkpoint.run_dir", "training.keep_scan_states")
@@ -57,7 +58,7 @@ def inherited_values(layers: Layers, start: Start) -> Values:
         dropped |= set(_of_the_model(values))
     if "training.objective" in changed:
         dropped.add("training.distill_ce_weight")
-        if asked["training.objective"] not in TAUGHT:
+        if not needs_of(asked["training.objective"]).teacher:
             dropped.add("training.teacher")
     return without(values, dropped | set(asked))
 

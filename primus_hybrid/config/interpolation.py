@@ -31,7 +31,8 @@ class Reference:
 
     def resolve(self, name: str, look_up: Callable[[str], Any]) -> Any:
         def as_text(match: re.Match[str]) -> str:
-            value = look_up(other) if (other := _setting(match)) else match[0]
+            other = _setting(match)
+            value = look_up(other) if other else match[0]
             return value if isinstance(value, str) else json.dumps(value)
 
         def filled(item: Any) -> Any:

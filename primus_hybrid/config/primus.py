@@ -107,7 +107,8 @@ def _stack(flat: dict[str, Any], preset: dict[str, Any], where: str) -> dict[str
 
 def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> None:
     """In a file, `data_path` is the corpus. On Primus's command line it is a folder for caches."""
-    if (corpus := flat.pop("data_path", None)) is not None:
+    corpus = flat.pop("data_path", None)
+    if corpus is not None:
         if flat.get("train_data_path") is not None:
             raise UserError(f"{where}: data_path and train_data_path both name the training data. Remove one.")
         flat["train_data_path"] = corpus

@@ -10,6 +10,7 @@ from primus_hybrid.config.keys import BRANCH, FIXED, LAUNCH, RESUME, OnChange, S
 from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.layers import Layers, Values
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.objectives import NEXT_TOKEN, Needs, needs_of
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest
@@ -28,8 +29,6 @@ FUSIONS = (
     "routing",
     "aiter",
 )
-ALIGN, DISTILL = TAUGHT = ("align", "distill")
-"""The objectives that have a teacher."""
 
 
 @dataclass
@@ -186,7 +185,7 @@ class TrainingConfig(Section):
         0.0, RESUME, "Weight of the squared logarithm of the softmax's sum. 1e-4 is usual.", least=0
     )
     objective: str = key(
-        "next_token",
+        NEXT_TOKEN,
         BRANCH,
         "What the run minimises: `next_token`, `align` or `distill`. Any other name is an `Objective` that a program "
         "gave.",
@@ -205,6 +204,10 @@ class TrainingConfig(Section):
         decides_losses=False,
         is_reported=False,
     )
+
+    @property
+    def needs(self) -> Needs:
+        return needs_of(self.objective)
 
     @property
     def keeps_scan_states(self) -> bool:

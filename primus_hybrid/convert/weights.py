@@ -53,7 +53,8 @@ class Weights:
         pattern = dataclasses.replace(self.model.pattern, stages=("".join(symbol for symbol, _ in slots),))
         trunk, moved = self.model.pattern.trunk, dict[str, Any]()
         for setting, symbol in BY_LAYER.items():
-            if len(values := getattr(self.model, setting)) > 1:
+            values = getattr(self.model, setting)
+            if len(values) > 1:
                 sources = [index for own, index in slots if own == symbol]
                 kept = [0 if index is None else values[trunk[:index].count(symbol)] for index in sources]
                 moved[setting] = kept + values[trunk.count(symbol) :]

@@ -104,7 +104,8 @@ def parse_blend(words: Sequence[str]) -> list[Source]:
         if weight is None and name and found and found[-1][0] == name:
             found[-1][1].append(path)
         elif weighted and weight is None:
-            if (weight := _as_weight(word)) is None:
+            weight = _as_weight(word)
+            if weight is None:
                 raise unclear
         else:
             found.append((name, [path], weight))

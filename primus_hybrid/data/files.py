@@ -60,7 +60,8 @@ def real_path(entry: Entry) -> str:
 
 def _walk(folder: str, listing: Listing, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Follows links."""
-    if (real := os.path.realpath(folder)) in above:
+    real = os.path.realpath(folder)
+    if real in above:
         listing.left_out["a link to a folder above it"].append(folder)
         return
     try:

@@ -128,13 +128,15 @@ def _as_recorded(tokenizer: Tokenizer, fingerprint: str, *other_names: str) -> T
     """The reading of this tokenizer that has the recorded fingerprint, or None if that is another tokenizer's."""
     if tokenizer.made(fingerprint):
         return tokenizer
-    if (bare := tokenizer.without_start()).made(fingerprint):
+    bare = tokenizer.without_start()
+    if bare.made(fingerprint):
         return bare
     if BYTES in (fingerprint, tokenizer.fingerprint):
         return None
     vocabulary = tokenizer.backend.get_vocab().items()
     for name in dict.fromkeys((tokenizer.name, *other_names)):
-        if (rebuilt := _rebuilt(name, fingerprint)) and rebuilt.backend.get_vocab().items() <= vocabulary:
+        rebuilt = _rebuilt(name, fingerprint)
+        if rebuilt and rebuilt.backend.get_vocab().items() <= vocabulary:
             return rebuilt.with_settings(tokenizer.settings, tokenizer.generation)
     return None
 

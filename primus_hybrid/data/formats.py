@@ -41,7 +41,8 @@ def file_format(name: str | os.PathLike) -> str | None:
 
 
 def decompressed(raw: Any, name: str) -> Any:
-    if not (kind := compression(name)):
+    kind = compression(name)
+    if not kind:
         return raw
     if kind == "zstd":
         from backports import zstd

@@ -131,7 +131,8 @@ class IndexedReader:
 
     def _read(self, first: int, count: int) -> bytes:
         size = self._dtype.itemsize
-        if len(data := os.pread(self._descriptor, count * size, first * size)) < count * size:
+        data = os.pread(self._descriptor, count * size, first * size)
+        if len(data) < count * size:
             raise UserError(f"{self.path} has been cut short since the run began. Restore it.")
         return data
 

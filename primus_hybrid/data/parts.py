@@ -50,7 +50,8 @@ def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> lis
     """`ends` are where the files end. One that cannot be read from its middle goes to the part that it begins in."""
     stretches = []
     for at in range(bisect_right(ends, start), len(files)):
-        if (begin := ends[at - 1] if at else 0) >= stop:
+        begin = ends[at - 1] if at else 0
+        if begin >= stop:
             break
         if ends[at] > begin and is_divisible(files[at]):
             stretches.append(FileRange(files[at], max(start, begin) - begin, min(stop, ends[at]) - begin))

@@ -59,7 +59,8 @@ class WithRepeats(Samples):
         return self.row(index)[:2]
 
     def row(self, index: int) -> Rows:
-        if (own := self._in_corpus(index)) is not None:
+        own = self._in_corpus(index)
+        if own is not None:
             return self.corpus.row(own)
         rng = np.random.default_rng(hash_integers(self._seed, REPEATS, index))
         return Rows.of_text(*repeat_sample(rng, self.seq_length + 1, self._ids, self._start))

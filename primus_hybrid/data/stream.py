@@ -24,7 +24,8 @@ class ShardSpan(NamedTuple):
 
 
 def check_ids(shard: Shard, first: int, tokens: np.ndarray, tokenizer: Tokenizer) -> None:
-    if (invalid := (tokens < 0) | (tokens >= tokenizer.vocab_size)).any():
+    invalid = (tokens < 0) | (tokens >= tokenizer.vocab_size)
+    if invalid.any():
         at = int(invalid.argmax())
         raise UserError(
             f"{shard.prefix}.bin, document {shard.open().document_at(first + at)}: token id {tokens[at]} is beyond the "

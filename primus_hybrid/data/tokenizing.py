@@ -91,7 +91,8 @@ class Reading:
         """Gives the name of the copy, which all data in the folder that has this tokenizer shares."""
         if self.tokenizer.fingerprint == BYTES and not self.tokenizer.settings:
             return None
-        if not (copy := folder / self._copy_name).exists():
+        copy = folder / self._copy_name
+        if not copy.exists():
             with scratch_beside(copy) as scratch:
                 self.tokenizer.save(scratch / "result")
                 try:

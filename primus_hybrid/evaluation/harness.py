@@ -116,7 +116,8 @@ class HybridLM(TemplateLM):
                     f"The task {request.task_name} generates with {name}={value}, and only greedy generation is "
                     "offered here. Run it with lm-eval's `hf` back end on an export."
                 )
-        if (room := self.max_length - most) < 1:
+        room = self.max_length - most
+        if room < 1:
             raise UserError(
                 f"The task {request.task_name} generates up to {most} tokens, which leaves no room for a prompt at "
                 f"seq_length={self.max_length}. Give a longer one, or leave the task out."

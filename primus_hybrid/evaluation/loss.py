@@ -46,7 +46,8 @@ def _bits_per_byte(nats: float, size: float) -> float | None:
 
 
 def score_text(scorer: "Scorer", tokenizer: Tokenizer, text: str) -> dict[str, Any]:
-    if len(token_ids := tokenizer.encode_prompt(text)) < 2:
+    token_ids = tokenizer.encode_prompt(text)
+    if len(token_ids) < 2:
         raise UserError("--text needs at least two tokens: the first is only given, never predicted.")
     tokens = np.array([token_ids])
     losses = scorer.token_losses(Rows.of_text(tokens, np.zeros(tokens.shape, bool)))[0][0]

@@ -43,7 +43,8 @@ def alphabet(tokenizer: Tokenizer) -> np.ndarray:
 
 def distances(length: int) -> list[int]:
     """The powers of two that fit in a context, and the longest distance that does."""
-    if (longest := (length - MARGIN) // ENTRY * ENTRY) < TAIL:
+    longest = (length - MARGIN) // ENTRY * ENTRY
+    if longest < TAIL:
         raise UserError(f"Recall needs a seq_length of at least {MARGIN + TAIL}, not {length}.")
     return [*(2**power for power in range(longest.bit_length()) if TAIL <= 2**power < longest), longest]
 

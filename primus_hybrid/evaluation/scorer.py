@@ -18,7 +18,7 @@ from primus_hybrid.kernels.cross_entropy import slice_tokens
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.model import ParallelModel
-from primus_hybrid.planning.plan import AUTO_TOKENS
+from primus_hybrid.planning.plan import AUTO_TOKENS_ON_CPU
 
 ALIGNMENT = 64
 """A short micro-batch gives each rank a multiple of this many tokens."""
@@ -63,7 +63,8 @@ class Scorer:
     @classmethod
     def for_length(cls, model: ParallelModel, length: int) -> "Scorer":
         """For samples and requests of up to `length` tokens, in one process."""
-        return cls(model, max(length, AUTO_TOKENS[False] * (1 if model.runtime.device.type == "cpu" else 4)))
+        tokens = AUTO_TOKENS_ON_CPU if model.runtime.device.type == "cpu" else 4 * AUTO_TOKENS_ON_CPU
+        return cls(model, max(length, tokens))
 
     @torch.no_grad()
     def token_losses(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:

@@ -59,7 +59,8 @@ def _load(names: list[str]) -> Any:
     manager = TaskManager()
     for name in names:
         if name not in manager.all_tasks and not Path(name).is_file():
-            hint = f" Did you mean {guess}?" if (guess := close_match(name, manager.all_tasks)) else ""
+            guess = close_match(name, manager.all_tasks)
+            hint = f" Did you mean {guess}?" if guess else ""
             raise UserError(f"lm-eval has no task {name!r}, and there is no such file.{hint}")
     return manager.load(names)
 
@@ -73,7 +74,8 @@ class Tasks:
         require_lm_eval()
         self.tokenizer, self.length, self.most = tokenizer, length, most
         parts = (part for name in names for part in ([name] if Path(name).is_file() else name.split(",")))
-        if not (names := list(dict.fromkeys(filter(None, map(str.strip, parts))))):
+        names = list(dict.fromkeys(filter(None, map(str.strip, parts))))
+        if not names:
             raise UserError("Name at least one of lm-eval's tasks, or a YAML file that holds one.")
         try:
             with _apart():

@@ -33,7 +33,8 @@ class Device:
 
 def _visible(devices: list[Device], *variables: str) -> list[Device]:
     for variable in variables:
-        if (listed := os.environ.get(variable)) is not None:
+        listed = os.environ.get(variable)
+        if listed is not None:
             entries = [entry.strip() for entry in listed.split(",") if entry.strip() not in ("", "-1")]
             # An entry that is no index is a UUID, and stands for one more device of the same kind.
             indices = [int(entry) if entry.isdigit() else 0 for entry in entries]

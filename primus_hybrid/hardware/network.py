@@ -122,7 +122,8 @@ def _adapters() -> Choice:
 
 
 def _stated(name: str) -> Choice | None:
-    if (value := os.environ.get(name)) and value != json.loads(os.environ.get(OURS, "{}")).get(name):
+    value = os.environ.get(name)
+    if value and value != json.loads(os.environ.get(OURS, "{}")).get(name):
         return Choice(value, True, "Yours.")
     # A variable of ours would beat the library's own files.
     for file in filter(None, (os.environ.get("NCCL_CONF_FILE"), *NCCL_FILES)) if name.startswith("NCCL_") else ():

@@ -28,7 +28,8 @@ class HeadSizes:
 
 def with_cast_error(x: Tensor) -> Tensor:
     """If a kernel sent an FP8 cast along with x, x is made as wrong as that cast is, so that a comparison sees it."""
-    if (cast := take_cast(x)) is None:
+    cast = take_cast(x)
+    if cast is None:
         return x
     right = EmulatedFp8().rows(x.detach().view(cast.values.shape), cast.values.dtype)
     return x + cast.widened().sub_(right.widened()).view(x.shape).to(x.dtype)

@@ -62,7 +62,8 @@ def _meet(report: NetworkReport, rank: int, master: str, patience: datetime.time
     store = dist.PrefixStore("doctor", server)
     shape = json.dumps([report.nodes, report.ranks])
     store.set(f"rank{rank}", shape)
-    if (first := store.get("rank0").decode()) != shape:
+    first = store.get("rank0").decode()
+    if first != shape:
         raise UserError(
             "Node 0 expects {} nodes with {} ranks in all, and this one {} with {}. Give every node the same NNODES "
             "and GPUS_PER_NODE.".format(*json.loads(first), *json.loads(shape))

@@ -8,7 +8,7 @@ from primus_hybrid.config.inheritance import inherited_values
 from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.layers import PRESET
 from primus_hybrid.config.loading import SCALINGS, has_imported_bias
-from primus_hybrid.config.schema import ALIGN, Start, bare_name, decides_losses, default_value
+from primus_hybrid.config.schema import Start, bare_name, decides_losses, default_value
 from primus_hybrid.planning.frozen import idle_multipliers
 
 SHORT_WARMUP_STEPS = 100
@@ -114,7 +114,7 @@ def _note_other_unused_settings(config: Config) -> None:
     for name, needed in _NEEDS.items():
         if f"training.{name}" in config.stated and not getattr(training, needed):
             log.note(f"Without {needed}, nothing reads {name}.")
-    if training.objective == ALIGN and training.recompute_granularity:
+    if training.needs.layerwise and training.recompute_granularity:
         log.note("objective=align holds one layer's activations at a time, so nothing is recomputed.")
     late = [step for step in training.iterations_to_skip if step > (training.train_iters or 0)]
     if late:

@@ -14,8 +14,8 @@ from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.finish import resolve_config
 from primus_hybrid.config.layers import Layers
+from primus_hybrid.config.objectives import OBJECTIVES
 from primus_hybrid.config.resolve import SYNTHETIC_STEPS
-from primus_hybrid.config.schema import ALIGN, TAUGHT
 from primus_hybrid.config.start import find_start
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.notes import note_settings
@@ -61,13 +61,13 @@ def likely_ranks(config: Config, nproc: int | None = None) -> int:
 
 
 def _check_objective(config: Config, objective: Objective | None) -> None:
-    name, ours = config.training.objective, (Objective().name, *TAUGHT)
+    name, ours = config.training.objective, list(OBJECTIVES)
     if not objective and name not in ours:
         raise UserError(
             f"The objective {name} is not one of ours. Pass it to train() in the program that defines it, or give "
             f"objective={ours[0]}, {' or '.join(ours[1:])}."
         )
-    if name == ALIGN and not config.start and not config.data.mock_data:
+    if config.training.needs.layerwise and not config.start and not config.data.mock_data:
         raise UserError(
             "objective=align trains the new mixers alone, so all other layers would keep their random weights. Give "
             "load= the run that `primus-cli upcycle` wrote, or mock_data=true for a trial of speed."

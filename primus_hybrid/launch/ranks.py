@@ -36,7 +36,8 @@ def _rank_main(job: Job, mailbox: Path) -> None:
     if (mailbox / FINAL).exists() or not mailbox.exists():
         os._exit(1)
     rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
-    (trains := mailbox / f"{rank}.trains").unlink(missing_ok=True)
+    trains = mailbox / f"{rank}.trains"
+    trains.unlink(missing_ok=True)
     (mailbox / f"{rank}.pid").write_text(str(os.getpid()))
     if os.environ["LOCAL_RANK"] == "0":
         (mailbox / "attempt").write_text(attempt)

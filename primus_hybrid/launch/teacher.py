@@ -39,7 +39,8 @@ def _imported_model(config: Config, name: str, may_download: bool) -> ModelConfi
 
 def with_teacher(config: Config, may_download: bool = True) -> Config:
     """The finished config with its teacher's model, and with the step of a teacher that is a run."""
-    if not (name := config.training.teacher):
+    name = config.training.teacher
+    if not name:
         return config
     run, step = RunFolder.parse(name)
     if run.is_same(config.run):

@@ -173,7 +173,8 @@ class Layer(MegatronModule):
 
     def norm_across_ranks(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """One RMSNorm over the channels of all tensor-parallel ranks."""
-        if (ranks := self.tp_group.size()) == 1:
+        ranks = self.tp_group.size()
+        if ranks == 1:
             return self.kernels.rms_norm(x, weight, eps)
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
         squares = self.shared_by_heads(reduce_from_tensor_model_parallel_region(squares.clone(), self.tp_group))

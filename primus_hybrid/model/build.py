@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from primus_hybrid.checkpoint import Checkpoint
-from primus_hybrid.config.schema import ALIGN, DISTILL
+from primus_hybrid.config.objectives import ALIGN, DISTILL
 from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.model.kernel_check import require_right_kernels
 from primus_hybrid.model.model import ParallelModel

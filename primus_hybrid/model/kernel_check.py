@@ -95,7 +95,8 @@ def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[Ker
         adding_rows = partial(checks.embedding_errors, model.hidden_size, dtype, device)
         found.append(check_errors("embedding", exact, adding_rows))
     if kernels.fuses("routing") and "E" in model.pattern.symbols:
-        sizes = (width := model.moe_latent_size or model.hidden_size), model.num_experts, model.moe_router_topk
+        width = model.moe_latent_size or model.hidden_size
+        sizes = width, model.num_experts, model.moe_router_topk
         found.append(check_errors("routing", rounded, partial(checks.sorting_errors, *sizes, dtype, device)))
         if runtime.groups.ep.size() > 1:
             merging = partial(checks.merging_errors, width, dtype, device)

@@ -67,7 +67,7 @@ def model_with_tensors(config: Config, read: Callable[[str], "Tensor"], precisio
     """The whole model in this one process. `read` gives each tensor by its name."""
     config = _finished(config)
     model = _whole_model(config, precision, cpu=False)
-    model.fill(lambda piece: read(piece.name)[piece.region.slices])
+    model.fill(lambda part: read(part.name)[part.region.slices])
     return model
 
 

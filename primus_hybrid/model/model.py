@@ -31,7 +31,7 @@ from primus_hybrid.planning.layout import passes_state, recomputed_layers, virtu
 from primus_hybrid.shapes import ModelShape, padded_vocab_size
 
 Values = Callable[[ParamSlice], Tensor]
-"""Gives a piece's fp32 values."""
+"""Gives a slice's fp32 values."""
 
 
 def _tables(chunk: HybridModel) -> Iterator[tuple[str, Tensor]]:
@@ -92,7 +92,7 @@ class ParallelModel:
 
     @cached_property
     def param_slices(self) -> list[ParamSlice]:
-        return [piece for chunk in self.chunks for piece in find_slices(chunk, self.specs, self.runtime.groups.dp_cp)]
+        return [part for chunk in self.chunks for part in find_slices(chunk, self.specs, self.runtime.groups.dp_cp)]
 
     @cached_property
     def routers(self) -> list[Router]:
@@ -106,37 +106,37 @@ class ParallelModel:
 
     def freeze(self, names: frozenset[str]) -> None:
         """A parameter that also holds other tensors keeps its gradient, and the optimizer passes over these."""
-        moving = {piece.param for piece in self.param_slices if piece.name not in names}
-        # A rank's share of the vocabulary may be all padding, which is no piece.
+        moving = {part.param for part in self.param_slices if part.name not in names}
+        # A rank's share of the vocabulary may be all padding, which is in no slice.
         tables = {weight: name for chunk in self.chunks for name, weight in _tables(chunk)}
-        still = {piece.param for piece in self.param_slices} - moving | {it for it in tables if tables[it] in names}
+        still = {part.param for part in self.param_slices} - moving | {it for it in tables if tables[it] in names}
         for param in still:
             param.requires_grad_(False)
         for router in self.routers:
             # A callback may have frozen the router, which would choose other experts if its bias moved.
             router.frozen_expert_bias |= router.expert_bias in still or not router.weight.requires_grad
 
-    def initial_values(self, piece: ParamSlice) -> Tensor:
-        return initial_tensor(piece.name, self.specs[piece.name], self.config)[piece.region.slices]
+    def initial_values(self, part: ParamSlice) -> Tensor:
+        return initial_tensor(part.name, self.specs[part.name], self.config)[part.region.slices]
 
     @staticmethod
     def values_in(checkpoint: Checkpoint) -> Values:
-        return lambda piece: checkpoint.read(piece.name, region=piece.region)
+        return lambda part: checkpoint.read(part.name, region=part.region)
 
     def fill(self, values: Values, also: Callable[[ParamSlice, Tensor], None] | None = None) -> None:
-        """Sets every weight. `also` sees each piece's fp32 values, before they are rounded to the weight's type."""
+        """Sets every weight. `also` sees each slice's fp32 values, before they are rounded to the weight's type."""
         for parameter in self.parameters():
-            parameter.detach().zero_()  # The vocabulary's padding is no piece.
+            parameter.detach().zero_()  # The vocabulary's padding is in no slice.
 
-        def fill_one(piece: ParamSlice) -> None:
-            tensor = values(piece)
-            piece.view(piece.param).copy_(tensor)
+        def fill_one(part: ParamSlice) -> None:
+            tensor = values(part)
+            part.view(part.param).copy_(tensor)
             if also:
-                also(piece, tensor)
+                also(part, tensor)
 
-        self.for_each_piece(fill_one)
+        self.for_each_slice(fill_one)
 
-    def for_each_piece(self, work: Callable[[ParamSlice], None]) -> None:
+    def for_each_slice(self, work: Callable[[ParamSlice], None]) -> None:
         def choose_device() -> None:
             """A new thread would otherwise open a context on the first GPU."""
             if self.runtime.device.type == "cuda":
@@ -148,9 +148,9 @@ class ParallelModel:
     def whole_tensors(self, of: Callable[[Tensor], Tensor | None] = lambda param: param) -> dict[str, Tensor]:
         """The weights, or `of` each such as its gradient, gathered whole on every rank. For small models."""
         own = [
-            (piece.name, piece.region, piece.view(tensor).float().cpu().clone())
-            for piece in self.param_slices
-            if piece.first_in_replica and piece.first_replica and (tensor := of(piece.param)) is not None
+            (part.name, part.region, part.view(tensor).float().cpu().clone())
+            for part in self.param_slices
+            if part.first_in_replica and part.first_replica and (tensor := of(part.param)) is not None
         ]
         gathered: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(gathered, own)

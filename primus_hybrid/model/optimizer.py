@@ -21,10 +21,9 @@ from primus_hybrid.compat.megatron import (
     master_shards,
     widen_pipeline,
 )
-from primus_hybrid.config.schema import DISTILL
 from primus_hybrid.kernels.main_grad import offer_main_grad
 from primus_hybrid.model.model import ParallelModel, Values
-from primus_hybrid.model.rates import Rates, norms_of_parts
+from primus_hybrid.model.rates import LearningRateFactors, norms_of_parts
 from primus_hybrid.model.slices import ParamSlice
 from primus_hybrid.optim.adamw import AdamW
 from primus_hybrid.optim.fused_adamw import FusedAdamW
@@ -42,7 +41,7 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
 class Optimizer:
     def __init__(self, model: ParallelModel) -> None:
         self.model, self.settings = model, model.config.optimizer
-        self.frozen, self._rates = frozen_tensors(model.config), Rates(model)
+        self.frozen, self._lr_factors = frozen_tensors(model.config), LearningRateFactors(model)
         model.freeze(self.frozen)
         parallel, groups, megatron = model.config.parallel, model.runtime.groups, model.megatron
         # With one replica there is nothing to share out or to overlap. Under TP the experts have several.
@@ -59,7 +58,7 @@ class Optimizer:
             DataParallel(megatron, ddp, chunk, disable_bucketing=index > 0, pg_collection=groups)
             for index, chunk in enumerate(model.chunks)
         ]
-        if model.config.training.objective == DISTILL and groups.pp.size() > 1:
+        if model.config.training.needs.teacher_logits and groups.pp.size() > 1:
             for chunk in self.chunks:  # The teacher's stream travels beside the student's.
                 widen_pipeline(chunk, teacher_model(model.config).hidden_size)
         if "weight_gradients" not in model.config.training.unfused:
@@ -87,61 +86,64 @@ class Optimizer:
         self._found = list(self._find_masters())
         self._masters = [master for master, *_ in self._found]
         self._unrounded: dict[str, Tensor] = {}
-        self._passengers = [it for it in model.param_slices if it.name in self.frozen and it.param.requires_grad]
+        self._frozen_parts = [it for it in model.param_slices if it.name in self.frozen and it.param.requires_grad]
         """Frozen tensors that share a parameter with others."""
-        self._runs: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
+        self._local: dict[tuple[Tensor, int], tuple[int, dict[str, Tensor]]] = {}
         self._make_rules()
 
     def _find_masters(self) -> Iterator[tuple[Tensor, float, int, list[ParamSlice]]]:
-        """Each master, its weight decay, where it begins in its parameter, and the pieces that it reaches into."""
-        pieces: dict[Tensor, dict[int, ParamSlice]] = defaultdict(dict)
-        for piece in self.model.param_slices:
-            pieces[piece.param][piece.start] = piece
+        """Each fp32 master, its weight decay, its offset in the flattened parameter, and the slices that it covers."""
+        parts: dict[Tensor, dict[int, ParamSlice]] = defaultdict(dict)
+        for part in self.model.param_slices:
+            parts[part.param][part.start] = part
         for optimizer in (it for it in self.chain.chained_optimizers if not it.is_stub_optimizer):
             shares = drop_update_rule(optimizer)
             if self.one_pass:
                 drop_weight_copy(optimizer)
             for parameter, start, master in master_shards(optimizer, self.model.parameters()):
-                own = [it for it in pieces[parameter].values() if start < it.stop and it.start < start + master.numel()]
+                own = [it for it in parts[parameter].values() if start < it.stop and it.start < start + master.numel()]
                 yield master, self.settings.weight_decay * shares[master], start, own
 
-    def _treatment(self, piece: ParamSlice) -> tuple[OptimizerShape, object, int]:
-        """Neighbouring pieces for which this is equal are updated as one."""
-        name = piece.name
+    def _treatment(self, part: ParamSlice) -> tuple[OptimizerShape, object, int]:
+        """Neighbouring slices for which this is equal are updated as one."""
+        name = part.name
         rule = FROZEN if name in self.frozen else OptimizerShape.of(self.model.config, self.model.specs[name])
-        return rule, name if self.settings.relative_lr else self._rates.multiplier(name), self.late_starts.get(name, 0)
+        rate = name if self.settings.relative_lr else self._lr_factors.multiplier(name)
+        return rule, rate, self.late_starts.get(name, 0)
 
     def _make_rules(self) -> None:
         model, elementwise, matrices = self.model, [], {}
         for master, decay, start, own in self._found:
             for (rule, *_), neighbours in groupby(own, self._treatment):
-                for pieces in [[piece] for piece in neighbours] if rule is MUON else [list(neighbours)]:
-                    stretch = self._stretch(pieces, start, master, decay, rule)
+                for parts in [[part] for part in neighbours] if rule is MUON else [list(neighbours)]:
+                    shard = self._make_shard(parts, start, master, decay, rule)
                     if rule is MUON:
-                        matrices[stretch] = FlatRange(
-                            pieces[0].region, self._owned_run(pieces[0])[0], len(stretch.weight)
-                        )
+                        offset, _ = self._local_state(parts[0])
+                        matrices[shard] = FlatRange(parts[0].region, offset, len(shard.weight))
                     elif rule is ADAMW:
-                        elementwise.append(stretch)
-        self._stretches = [*elementwise, *matrices]
+                        elementwise.append(shard)
+        self._shards = [*elementwise, *matrices]
         self._adam = (FusedAdamW if self.one_pass else AdamW)(self.settings, elementwise)
         self._muon: Muon | None = None
         if self.settings.optimizer == MUON.name:
             empty = torch.empty(0, dtype=model.megatron.params_dtype, device=model.runtime.device)
             self._muon = Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty)
 
-    def _stretch(
-        self, pieces: list[ParamSlice], start: int, master: Tensor, decay: float, rule: OptimizerShape
+    def _make_shard(
+        self, parts: list[ParamSlice], start: int, master: Tensor, decay: float, rule: OptimizerShape
     ) -> OptimizerShard:
-        """Allocates the state for this rank's values of neighbouring pieces. `master` begins at `start` in theirs."""
-        first, stop = max(start, pieces[0].start), min(start + master.numel(), pieces[-1].stop)
-        weight = master.detach().view(-1)[span := slice(first - start, stop - start)]
+        """Allocates the state of neighbouring slices. `start` is the offset of `master` in the flattened parameter."""
+        offset, stop = max(start, parts[0].start), min(start + master.numel(), parts[-1].stop)
+        span = slice(offset - start, stop - start)
+        weight = master.detach().view(-1)[span]
         values = {WEIGHT: weight} | {kind: torch.zeros_like(weight) for kind in rule.states}
-        for piece in pieces:
-            run = slice(max(piece.start - first, 0), piece.stop - first)
-            self._runs[piece.param, piece.start] = max(first - piece.start, 0), {k: x[run] for k, x in values.items()}
-        name = pieces[0].name
-        return OptimizerShard(name, master, span, decay, values, pieces[0].param, first, self._rates.multiplier(name))
+        for part in parts:
+            within = slice(max(part.start - offset, 0), part.stop - offset)
+            state = {kind: flat[within] for kind, flat in values.items()}
+            self._local[part.param, part.start] = max(offset - part.start, 0), state
+        name = parts[0].name
+        factor = self._lr_factors.multiplier(name)
+        return OptimizerShard(name, master, span, decay, values, parts[0].param, offset, factor)
 
     def defer_scaling(self, wanted: bool) -> None:
         """Saves a pass, but leaves `main_grad` a sum over tokens, not their mean. For steps where no one reads it."""
@@ -156,8 +158,8 @@ class Optimizer:
     @torch.no_grad()
     def grad_norm(self) -> Tensor:
         """Each optimizer names the gradients that this rank alone counts, and the group that holds the rest."""
-        for piece in self._passengers:
-            piece.view(piece.param.main_grad).zero_()  # type: ignore[attr-defined]
+        for part in self._frozen_parts:
+            part.view(part.param.main_grad).zero_()  # type: ignore[attr-defined]
         self.chain.prepare_grads()
         total = squared_norm([], self.model.runtime.device)
         for optimizer in self.chain.chained_optimizers:
@@ -172,8 +174,8 @@ class Optimizer:
         """Clips and applies the gradients, whose `grad_norm` is `norm`."""
         clip = self.settings.clip_grad / norm if 0 < self.settings.clip_grad < norm else 1.0
         if self.settings.relative_lr:
-            moving = ((piece.name, runs[WEIGHT]) for piece, _, runs in self.own_runs() if len(runs) > 1)
-            self._rates.follow_the_weights(self._stretches, moving)
+            moving = ((part.name, state[WEIGHT]) for part, _, state in self.local_states() if len(state) > 1)
+            self._lr_factors.follow_the_weights(self._shards, moving)
         if isinstance(self._adam, FusedAdamW):
             self._adam.step(lr, self.chunks[0].pending_scale, clip, beside=self._muon)
         else:
@@ -186,35 +188,34 @@ class Optimizer:
         self.chain.step_with_ready_grads()
         self.steps_taken += 1
 
-    def _owned_run(self, piece: ParamSlice) -> tuple[int, dict[str, Tensor]]:
-        """Where this rank's run of the piece starts in it, and that run of the master weight and of its state."""
-        return self._runs.get((piece.param, piece.start), (0, {}))
+    def _local_state(self, part: ParamSlice) -> tuple[int, dict[str, Tensor]]:
+        """The offset in the slice of the values that this rank updates, and their master weight and state by kind."""
+        return self._local.get((part.param, part.start), (0, {}))
 
     def scale_rows(self, factors: dict[str, Tensor]) -> None:
         """Multiplies the rows of the named tensors. The model sees that after the next `update`."""
-        for piece in self.model.param_slices:
-            first, runs = self._owned_run(piece)
-            if runs and piece.name in factors and piece.name not in self.frozen:
-                by_value = factors[piece.name][piece.region.slices[0]].repeat_interleave(
-                    math.prod(piece.region.shape[1:])
-                )
-                runs[WEIGHT].mul_(by_value[first : first + len(runs[WEIGHT])])
+        for part in self.model.param_slices:
+            offset, state = self._local_state(part)
+            if state and part.name in factors and part.name not in self.frozen:
+                by_row = factors[part.name][part.region.slices[0]]
+                by_value = by_row.repeat_interleave(math.prod(part.region.shape[1:]))
+                state[WEIGHT].mul_(by_value[offset : offset + len(state[WEIGHT])])
 
-    def _keep_unrounded(self, piece: ParamSlice, tensor: Tensor) -> None:
+    def _keep_unrounded(self, part: ParamSlice, tensor: Tensor) -> None:
         """A frozen weight has no master. Where its type rounds it, the host keeps the values that will be saved."""
-        dtype, is_saved_here = piece.param.dtype, piece.first_in_replica and piece.first_replica
+        dtype, is_saved_here = part.param.dtype, part.first_in_replica and part.first_replica
         if is_saved_here and dtype != tensor.dtype and not torch.equal(tensor.to(dtype).float(), tensor):
-            self._unrounded[piece.name] = tensor.flatten().clone()
+            self._unrounded[part.name] = tensor.flatten().clone()
 
     def fill(self, values: Values) -> None:
         """Sets the model's weights and their fp32 masters."""
 
-        def set_master(piece: ParamSlice, tensor: Tensor) -> None:
-            first, runs = self._owned_run(piece)
-            if not piece.param.requires_grad:
-                self._keep_unrounded(piece, tensor)
-            if runs:
-                runs[WEIGHT].copy_(tensor.flatten()[first : first + len(runs[WEIGHT])])
+        def set_master(part: ParamSlice, tensor: Tensor) -> None:
+            offset, state = self._local_state(part)
+            if not part.param.requires_grad:
+                self._keep_unrounded(part, tensor)
+            if state:
+                state[WEIGHT].copy_(tensor.flatten()[offset : offset + len(state[WEIGHT])])
 
         for master in self._masters:
             master.detach().zero_()
@@ -227,46 +228,47 @@ class Optimizer:
         starts = {name: checkpoint.state_began(name) for name in moving} if with_state else {}
         self.late_starts = {name: start for name, start in starts.items() if start}
         if self.late_starts:
-            self._runs.clear()
-            del self._adam, self._muon, self._stretches  # Their state makes room first.
+            self._local.clear()
+            del self._adam, self._muon, self._shards  # Their state makes room first.
             self._make_rules()
         for tensor in (*self.model.parameters(), *self._masters):
-            tensor.detach().zero_()  # The vocabulary's padding is no piece.
+            tensor.detach().zero_()  # The vocabulary's padding is in no slice.
 
-        def load_one(piece: ParamSlice) -> None:
-            first, runs = self._owned_run(piece)
-            if not piece.param.requires_grad:
-                piece.view(piece.param).copy_(tensor := checkpoint.read(piece.name, region=piece.region))
-                self._keep_unrounded(piece, tensor)
-            for kind, run in runs.items():
-                if kind == WEIGHT or (with_state and checkpoint.has_state(piece.name)):
-                    run.copy_(checkpoint.read_run(piece.name, kind, piece.region, first, len(run)))
-            if runs:
-                piece.view(piece.param).view(-1)[first : first + len(runs[WEIGHT])].copy_(runs[WEIGHT])
+        def load_one(part: ParamSlice) -> None:
+            offset, state = self._local_state(part)
+            if not part.param.requires_grad:
+                tensor = checkpoint.read(part.name, region=part.region)
+                part.view(part.param).copy_(tensor)
+                self._keep_unrounded(part, tensor)
+            for kind, flat in state.items():
+                if kind == WEIGHT or (with_state and checkpoint.has_state(part.name)):
+                    flat.copy_(checkpoint.read_run(part.name, kind, part.region, offset, len(flat)))
+            if state:
+                part.view(part.param).view(-1)[offset : offset + len(state[WEIGHT])].copy_(state[WEIGHT])
 
-        self.model.for_each_piece(load_one)
+        self.model.for_each_slice(load_one)
         for chunk in self.chunks if self.distributed else ():
             chunk.start_param_sync(force_sync=True)
         self._adam.set_steps(lambda name: self.steps_taken - self.late_starts.get(name, 0))
 
-    def own_runs(self) -> Iterator[tuple[ParamSlice, int, dict[str, Tensor]]]:
-        """Runs of each piece, and where they start in it. Over all ranks, each value comes exactly once.
+    def local_states(self) -> Iterator[tuple[ParamSlice, int, dict[str, Tensor]]]:
+        """Each slice with its `_local_state`. Over all ranks, each value comes exactly once.
 
         A weight that has no master comes in the model's type.
         """
-        for piece in self.model.param_slices:
-            if not piece.first_in_replica:
+        for part in self.model.param_slices:
+            if not part.first_in_replica:
                 continue
-            if not piece.param.requires_grad:
-                if piece.first_replica:
-                    yield piece, 0, {WEIGHT: piece.view(piece.param).flatten()}
-            elif self.distributed or piece.first_replica:
-                first, runs = self._owned_run(piece)
-                if runs:
-                    yield piece, first, runs
+            if not part.param.requires_grad:
+                if part.first_replica:
+                    yield part, 0, {WEIGHT: part.view(part.param).flatten()}
+            elif self.distributed or part.first_replica:
+                offset, state = self._local_state(part)
+                if state:
+                    yield part, offset, state
 
     def shards(self) -> Iterator[TensorShard]:
         """This rank's part of a checkpoint."""
-        for piece, first, runs in self.own_runs():
-            unrounded = self._unrounded.get(piece.name)
-            yield TensorShard(piece.name, piece.region, first, runs if unrounded is None else {WEIGHT: unrounded})
+        for part, offset, state in self.local_states():
+            unrounded = self._unrounded.get(part.name)
+            yield TensorShard(part.name, part.region, offset, state if unrounded is None else {WEIGHT: unrounded})

@@ -28,7 +28,7 @@ def norms_of_parts(tensors: list[Tensor]) -> tuple[list[int], Tensor]:
     return [index for index, _ in parts], torch.stack(norms).double().square()
 
 
-class Rates:
+class LearningRateFactors:
     def __init__(self, model: ParallelModel) -> None:
         self._multipliers, self._device = rate_multipliers(model.config), model.runtime.device
         self._specs, self._places = model.specs, {name: place for place, name in enumerate(model.specs)}
@@ -36,10 +36,11 @@ class Rates:
     def multiplier(self, name: str) -> float:
         return self._multipliers.get(name, 1.0)
 
-    def follow_the_weights(self, shards: list[OptimizerShard], runs: Iterable[tuple[str, Tensor]]) -> None:
-        """Sets the factors of `relative_lr`. All ranks call it, and their `runs` hold each trained value once."""
+    def follow_the_weights(self, shards: list[OptimizerShard], weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Sets the factors of `relative_lr`. All ranks call it, and their `weights` hold each trained value once."""
         squares = torch.zeros(len(self._places), dtype=torch.float64, device=self._device)
-        if own := list(runs):
+        own = list(weights)
+        if own:
             owners, parts = norms_of_parts([weight for _, weight in own])
             places = torch.tensor([self._places[own[owner][0]] for owner in owners])
             squares.index_add_(0, send(places, self._device), parts)

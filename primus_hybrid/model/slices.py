@@ -37,7 +37,7 @@ class ParamSlice:
         return self.start + self.region.size
 
     def view(self, like_param: Tensor) -> Tensor:
-        """This piece of the param, or of a tensor laid out as the param is, such as its gradient."""
+        """This slice of the param, or of a tensor laid out as the param is, such as its gradient."""
         return like_param.detach().view(-1)[self.start : self.stop].view(self.region.shape)
 
 

@@ -32,11 +32,12 @@ class Teacher:
         """Frozen, and in the layout of the student, whose config and runtime these are."""
         model = ParallelModel(*self.setting(config, runtime))
 
-        def values(piece: ParamSlice) -> Tensor:
-            whole = self.read(piece.name)
-            if (missing := model.specs[piece.name].shape[0] - len(whole)) > 0:
+        def values(part: ParamSlice) -> Tensor:
+            whole = self.read(part.name)
+            missing = model.specs[part.name].shape[0] - len(whole)
+            if missing > 0:
                 whole = F.pad(whole, (0, 0, 0, missing))  # The student's vocabulary is the larger one.
-            return whole[piece.region.slices]
+            return whole[part.region.slices]
 
         model.fill(values)
         for chunk in model.chunks:

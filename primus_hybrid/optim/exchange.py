@@ -83,7 +83,8 @@ class Exchange:
 
     def _swap(self, values: Tensor, leaving: Parts, arriving: Parts) -> tuple[Tensor, ...]:
         if self.group.size() > 1:
-            arrived = values.new_empty(sum(sizes := self._sizes(arriving)))
+            sizes = self._sizes(arriving)
+            arrived = values.new_empty(sum(sizes))
             dist.all_to_all_single(arrived, values, sizes, self._sizes(leaving), self.group)
             values = arrived
         return values.split([place.size for *_, place in arriving]) if arriving else ()

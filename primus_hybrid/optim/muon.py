@@ -62,7 +62,8 @@ class Muon:
 
     def _directions(self, round_: Round) -> Tensor:
         """Nesterov's look ahead."""
-        values = self.empty.new_empty(sum(sizes := [place.size for *_, place in round_.sent]))
+        sizes = [place.size for *_, place in round_.sent]
+        values = self.empty.new_empty(sum(sizes))
         for (_, name, _), part in zip(round_.sent, values.split(sizes) if sizes else (), strict=True):
             shard = self.shards[name]
             part.copy_(shard.grad.lerp(shard.values["momentum"], self.settings.muon_momentum))

@@ -8,9 +8,8 @@ from functools import cache
 from primus_hybrid.config import Config
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.config.kinds import kind_of
-from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.errors import UserError
-from primus_hybrid.planning.teacher import new_mixers
+from primus_hybrid.planning.teacher import aligned_layers
 from primus_hybrid.shapes import ModelShape
 
 _IN_A_LAYER = re.compile(r"(?:mtp\.(\d+)\.)?layers\.(\d+)\.(.+)")
@@ -31,7 +30,8 @@ def matching(shape: ModelShape, pattern: str, setting: str) -> frozenset[str]:
     by_kind, own = _by_kind(shape), {name: name for name in shape.tensors()}
     kinds = dict.fromkeys(name.partition(".")[0] for name in by_kind.values())
     names = by_kind if pattern.partition(".")[0] in kinds else own
-    if not (found := frozenset(name for name, spelling in names.items() if fnmatchcase(spelling, pattern))):
+    found = frozenset(name for name, spelling in names.items() if fnmatchcase(spelling, pattern))
+    if not found:
         guess = nearest(pattern, [*own, *by_kind.values()])
         raise UserError(
             f"{setting}: {pattern!r} matches no tensor. The nearest name is {guess}, and this model's kinds of layer "
@@ -48,10 +48,10 @@ def _frozen(shape: ModelShape, patterns: tuple[str, ...], only: tuple[int, ...])
 
 
 def _named_frozen(config: Config) -> frozenset[str]:
-    only = new_mixers(config) if config.training.objective == ALIGN else []
+    only = aligned_layers(config)
     if not (only or config.optimizer.freeze):
         return frozenset()
-    return _frozen(ModelShape.from_model(config.model), tuple(config.optimizer.freeze), tuple(only))
+    return _frozen(ModelShape.from_model(config.model), tuple(config.optimizer.freeze), only)
 
 
 def biases_frozen_with_routers(config: Config) -> frozenset[str]:

@@ -71,9 +71,9 @@ class Holdings:
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
         tables = {"embedding": first or (last and (shape.tied or bool(shape.mtp_blocks)))}
         tables["output"] = last and not shape.tied
-        joining = last * len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp
+        joining = len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp if last else 0
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
-        dense += sum(held * table for name, held in tables.items() if name not in self.frozen) + joining
+        dense += sum(table for name, held in tables.items() if held and name not in self.frozen) + joining
         experts = sum(self._local_size(spec) for spec in specs if spec.experts)
         in_layers = sum(self._local_size(spec) for layer, _ in self._layers(device) for spec in layer.specs.values())
         updated = dense + experts

@@ -118,13 +118,13 @@ def _check_heads(config: Config) -> None:
         for name, count in layer.heads().items():
             if count % (tp * cp):
                 allowed = divisors(math.gcd(*(count for it in traded for count in it.heads().values())))
-                other = " linear_cp_mode=auto has no such limit." * bool(layer.state_size())
+                other = " linear_cp_mode=auto has no such limit." if layer.state_size() else ""
                 raise UserError(
                     f"tensor_model_parallel_size x context_parallel_size = {tp * cp} does not divide {name} "
                     f"({count}). For this model the product can be {_listed(allowed)}.{other}"
                 )
     by_blocks = any(isinstance(it, SoftmaxShape) and it.head_sets(tp, cp) < cp for it in layers)
-    fewest = max(by_state * (config.model.linear_conv_kernel_dim - 1), 2 * by_blocks)
+    fewest = max(config.model.linear_conv_kernel_dim - 1 if by_state else 0, 2 if by_blocks else 0)
     if config.training.seq_length < fewest * cp:
         raise UserError(f"context_parallel_size={cp} needs a seq_length of at least {fewest * cp} for this model.")
     if tp > 1:
@@ -138,7 +138,8 @@ def _check_heads(config: Config) -> None:
                     f"For this model it can be {_listed(allowed)}."
                 )
     shares = _token_shares(config)
-    if (length := config.training.seq_length) % shares:
+    length = config.training.seq_length
+    if length % shares:
         raise UserError(
             f"seq_length={length} cannot be shared among {shares} context- and sequence-parallel ranks. "
             f"Use a multiple of {shares}, such as {length + -length % shares}."
@@ -208,7 +209,8 @@ def check_layout(config: Config, ranks: int) -> None:
             f"expert_model_parallel_size={ep} does not divide num_experts ({config.model.num_experts}). "
             f"It can be {_listed(divisors(config.model.num_experts))}."
         )
-    if ranks % (fewest := fewest_ranks(config)):
+    fewest = fewest_ranks(config)
+    if ranks % fewest:
         sizes = ", ".join(f"{k}={v}" for k, v in vars(parallel).items() if k.endswith("parallel_size") and (v or 1) > 1)
         raise UserError(
             f"{sizes} needs {fewest} ranks or a multiple of that, not {ranks}. Change the sizes or the rank count "

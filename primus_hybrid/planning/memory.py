@@ -6,7 +6,6 @@ from functools import cache
 from itertools import accumulate
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN, DISTILL
 from primus_hybrid.planning.holdings import Holdings
 from primus_hybrid.planning.layout import data_parallel_size, recomputed_layers
 from primus_hybrid.planning.passes import Passes, head_is_frozen, row_workload
@@ -42,6 +41,7 @@ class MemoryModel(Holdings):
     def __init__(self, config: Config, ranks: int, gpu: bool, objective: ObjectiveMemory | None = None) -> None:
         super().__init__(config, ranks)
         self.objective, self.gpu, self.one_row = objective, gpu, row_workload(config, gpu)
+        self.needs = config.training.needs
         self.direct = "weight_gradients" not in config.training.unfused
         recomputed = iter(recomputed_layers(config))
         self.recomputed = [[next(recomputed) for _ in stage] for stage in self.stages]
@@ -103,9 +103,9 @@ class MemoryModel(Holdings):
         work = replace(work, passes_state=self.passes_state)
         return max(self._sublayer(layer, Passes(backward=False), work).scratch for layer in self._largest_matrix)
 
-    def _logits(self, work: Workload, objective: str) -> float:
+    def _logits(self, work: Workload) -> float:
         """Bytes of one slice. The KL has three in fp32, and takes fewer tokens on a GPU."""
-        rows, is_kl = self.table_rows, objective == DISTILL
+        rows, is_kl = self.table_rows, self.needs.teacher_logits
         on_gpu = max(512, 2**27 // rows // 256 * 256) if is_kl else max(1024, 2**29 // rows // 256 * 256)
         tokens = min(work.tokens, on_gpu if self.gpu else max(128, 2**22 // rows))
         return tokens * rows * (12 if is_kl else self.itemsize if self.gpu else 4)
@@ -119,20 +119,21 @@ class MemoryModel(Holdings):
         error, stream = values * (16 if self.itemsize == 4 else 20), values * self.itemsize
         learning = max(it.kept + max(it.scratch - 2 * stream, error) for it in mixers) + stream
         forward = max(self.teacher.forward_bytes(work), self.forward_bytes(work))
-        logits = 0 if self.config.data.mock_data else self._logits(work, ALIGN)
+        logits = 0 if self.config.data.mock_data else self._logits(work)
         return [(forward, 0), (learning, 0), (stream * self.tp, logits)]
 
     def _loss(self, work: Workload) -> tuple[float, float]:
         """Bytes while the fused loss runs, and those of the head's gradient that stay through the backward pass."""
         rows, hidden, heads = self.table_rows, self.shape.hidden, 1 + len(self.shape.mtp_blocks)
-        objective, learns = self.config.training.objective, not head_is_frozen(self.config)
-        # With the shipped loss, the main head's gradient goes straight to the fp32 buffer.
-        apart = learns * (heads - (self.direct and objective in ("next_token", DISTILL)))
-        saved = apart * 4 * rows * hidden + heads * work.tokens * hidden * self.itemsize
+        learns = not head_is_frozen(self.config)
+        gradients = heads if learns else 0
+        if learns and self.direct and not self.needs.own_head_gradient:
+            gradients -= 1  # The main head's goes straight to the fp32 buffer.
+        saved = gradients * 4 * rows * hidden + heads * work.tokens * hidden * self.itemsize
         saved += work.tokens * self.teacher.shape.hidden * self.itemsize if self.teacher else 0
         handed_on = 0 if self.direct or not learns else rows * hidden * self.itemsize
         own = self.objective(self.config, int(work.tokens)) if self.objective else 0
-        return saved + max(self._logits(work, objective), handed_on) + own, handed_on if self.shape.tied else 0
+        return saved + max(self._logits(work), handed_on) + own, handed_on if self.shape.tied else 0
 
     def _stages(self, device: int, work: Workload) -> list[list[Activations]]:
         stream = work.stream_tokens * self.shape.hidden * self.itemsize
@@ -180,9 +181,10 @@ class MemoryModel(Holdings):
 
     def _device(self, device: int, micro_batch_size: int) -> Memory:
         work = replace(self.one_row, rows=micro_batch_size)
-        moments = self._aligning(work) if self.config.training.objective == ALIGN else self._moments(device, work)
+        moments = self._aligning(work) if self.needs.layerwise else self._moments(device, work)
         activations, loss = max([*moments, (self._update[device], 0.0)], key=sum)
-        activations += self.gpu * (GPU_WORKSPACES + GPU_SMALL_TENSORS * activations)
+        if self.gpu:
+            activations += GPU_WORKSPACES + GPU_SMALL_TENSORS * activations
         return Memory(
             *self._state[device], int(activations), int(loss), self.teacher._state[device][0] if self.teacher else 0
         )

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from functools import cache
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.planning.layout import passes_state
 from primus_hybrid.planning.machine import uses_hopper_workaround
-from primus_hybrid.planning.teacher import new_mixers, teacher_config
+from primus_hybrid.planning.teacher import aligned_layers, teacher_config
 from primus_hybrid.shapes import LayerShape, ModelShape, TensorSpec, Workload
 
 
@@ -22,12 +21,12 @@ class Passes:
     def share_of_flops(self, layer: LayerShape, seq_length: int) -> float:
         """Of `layer.flops`, in which the forward pass and the weights' gradients take a third of the products each."""
         if not self.backward:
-            return self.forward / 3
+            return 1 / 3 if self.forward else 0
         if not self.without_gradient:
             return 1
         sizes = {name: spec.size for name, spec in layer.specs.items() if len(spec.shape) == 2}
-        idle = sum(sizes[name] for name in sizes.keys() & self.without_gradient) / max(sum(sizes.values()), 1)
-        return 1 - 2 * idle * layer.matrix_weights() / layer.flops(seq_length)
+        unused = sum(sizes[name] for name in sizes.keys() & self.without_gradient) / max(sum(sizes.values()), 1)
+        return 1 - 2 * unused * layer.matrix_weights() / layer.flops(seq_length)
 
 
 def _parameter(name: str, spec: TensorSpec) -> object:
@@ -62,8 +61,7 @@ def _passes(shape: ModelShape, frozen: frozenset[str], aligned: tuple[int, ...])
 
 def layer_passes(config: Config) -> tuple[Passes, ...]:
     """For each of the shape's `all_layers`. The backward pass ends at the first one that is trained."""
-    aligned = new_mixers(config) if config.training.objective == ALIGN else []
-    return _passes(ModelShape.from_model(config.model), frozen_tensors(config), tuple(aligned))
+    return _passes(ModelShape.from_model(config.model), frozen_tensors(config), aligned_layers(config))
 
 
 def row_workload(config: Config, gpu: bool) -> Workload:
@@ -90,12 +88,15 @@ def head_is_frozen(config: Config) -> bool:
 
 def head_flops(config: Config) -> float:
     """Of the student's head with its MTP blocks, and of the teacher's head."""
-    if config.training.objective == ALIGN:
+    if config.training.needs.layerwise:
         return 0
     shape = ModelShape.from_model(config.model)
-    products = 2 * shape.vocab_size * shape.hidden * (1 + len(shape.mtp_blocks))
-    taught = 2 * shape.vocab_size * teacher_config(config).model.hidden_size if config.training.teacher else 0
-    return shape.head_flops(config.training.seq_length) - head_is_frozen(config) * products + taught
+    flops = shape.head_flops(config.training.seq_length)
+    if head_is_frozen(config):  # Its weight needs no gradient.
+        flops -= 2 * shape.vocab_size * shape.hidden * (1 + len(shape.mtp_blocks))
+    if config.training.teacher:
+        flops += 2 * shape.vocab_size * teacher_config(config).model.hidden_size
+    return flops
 
 
 def _trunk_flops(config: Config) -> float:

@@ -25,8 +25,9 @@ USABLE_SHARE = 0.9
 LARGEST_MICRO_BATCH = 1 << 16
 SHORTEST_FAR_SHARE = 4096
 """The search lets CP cross nodes only while a rank keeps so many tokens of each sample."""
-AUTO_TOKENS = {True: 1 << 17, False: 1 << 12}
-"""More tokens than this in a micro-batch gain nothing on a GPU, or on a CPU, so `auto` stops there."""
+AUTO_TOKENS_ON_GPU = 1 << 17
+AUTO_TOKENS_ON_CPU = 1 << 12
+"""More tokens than these in a micro-batch gain nothing, so `auto` stops there."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
         largest = min(largest, int(most * config.parallel.context_parallel_size / training.seq_length))
     size = training.micro_batch_size
     if isinstance(size, str):
-        tokens = AUTO_TOKENS[gpu] * config.parallel.context_parallel_size
+        tokens = (AUTO_TOKENS_ON_GPU if gpu else AUTO_TOKENS_ON_CPU) * config.parallel.context_parallel_size
         limit = min(largest, training.max_micro_batch_size or tokens // training.seq_length)
         # Smaller micro-batches leave a pipeline less idle, so among those that fit the faster one wins.
         sizes = micro_batch_sizes(config, ranks)
@@ -95,7 +96,8 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
     # The micro-batch is settled first, so the states take only memory that would otherwise lie idle.
     if _may_keep_scan_states(model):
         keeping = with_training(config, keep_scan_states=True)
-        if (fuller := MemoryModel(keeping, ranks, gpu, objective).peak(size)).total <= usable:
+        fuller = MemoryModel(keeping, ranks, gpu, objective).peak(size)
+        if fuller.total <= usable:
             memory, keeps, speed = fuller, True, SpeedModel(keeping, ranks, gpu)
     return Plan(config, ranks, budget, size, largest, memory, speed.step_seconds(size), keeps)
 
@@ -182,7 +184,8 @@ def _layout_words(config: Config, instead_of: Config) -> list[str]:
     if "virtual_pipeline_model_parallel_size=1" in words:
         # The stage marks of a pattern may give more than one, and the plan has counted on those.
         words[words.index("virtual_pipeline_model_parallel_size=1")] = "virtual_pipeline_model_parallel_size=null"
-    words += ["sequence_parallel=true"] * parallel.sequence_parallel
+    if parallel.sequence_parallel:
+        words.append("sequence_parallel=true")
     if training.recompute_granularity or instead_of.training.recompute_granularity:
         words.append(f"recompute_granularity={training.recompute_granularity or 'null'}")
     if training.recompute_modules or instead_of.training.recompute_modules:
@@ -218,7 +221,7 @@ def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
     if plan.hopeless:
         memory = plan.memory
         state = memory.weights + memory.gradients + memory.optimizer
-        teacher = f", and {memory.teacher / GIB:.3g} for the teacher" * bool(memory.teacher)
+        teacher = f", and {memory.teacher / GIB:.3g} for the teacher" if memory.teacher else ""
         raise UserError(
             f"This run needs about {memory.total / GIB:.3g} GiB per device ({state / GIB:.3g} for weights, gradients "
             f"and optimizer{teacher}), and has {plan.budget}.\n{remedy(plan, gpu)} Add --force to try anyway."

@@ -4,7 +4,6 @@ import itertools
 from functools import cache
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
 from primus_hybrid.planning.layout import (
     GPUS_PER_NODE,
@@ -62,8 +61,9 @@ class SpeedModel:
 
         @cache
         def seconds_per_token(layer: LayerShape, recomputed: bool, asked: Passes) -> tuple[float, float]:
-            again = recomputed and asked.backward and training.objective != ALIGN
-            passes, exchanges = asked.forward + asked.backward + again, 2 * self._transfer(stream, tp, tp)
+            again = recomputed and asked.backward and not training.needs.layerwise
+            passes = [asked.forward, asked.backward, again].count(True)
+            exchanges = 2 * self._transfer(stream, tp, tp)
             if isinstance(layer, MoEShape):
                 exchanges += 2 * self._transfer(stream / shape.hidden * layer.expert.hidden / tp * layer.top_k, ep, ep)
             elif work.passes_state and layer.state_size():
@@ -110,6 +110,6 @@ class SpeedModel:
 
     def step_seconds(self, micro_batch_size: int) -> float:
         tokens = micro_batch_size * self.tokens_per_row
-        computed = tokens + HALF_RATE_TOKENS * self.gpu
+        computed = tokens + HALF_RATE_TOKENS if self.gpu else tokens
         slowest = max(compute * computed + exchange * tokens for compute, exchange in self.devices)
         return slowest * (self.rows / micro_batch_size + self.bubble) + self.reduction + self.update

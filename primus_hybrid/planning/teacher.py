@@ -5,7 +5,7 @@ import re
 
 from primus_hybrid.config import Config, ModelConfig, read_run_config
 from primus_hybrid.config.kinds import kind_of
-from primus_hybrid.config.schema import ALIGN
+from primus_hybrid.config.objectives import NEXT_TOKEN
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.layout import check_layout, virtual_stages
 from primus_hybrid.run import RunFolder
@@ -46,12 +46,18 @@ def new_mixers(config: Config) -> list[int]:
                 f"{refusal} {kind_of(other).name} at layers.{index}, where the student has {kind_of(own).name}. "
                 "objective=distill takes any teacher."
             )
-    if not (found := [index for index, (own, other) in pairs if _is_mixer(own) and own != other]):
+    found = [index for index, (own, other) in pairs if _is_mixer(own) and own != other]
+    if not found:
         raise UserError(
             f"objective=align has nothing to train: every mixer has the same shape in {config.training.teacher}. "
             "Give load=RUN with a run that `primus-cli upcycle` made from that teacher."
         )
     return found
+
+
+def aligned_layers(config: Config) -> tuple[int, ...]:
+    """Empty unless the objective is layerwise."""
+    return tuple(new_mixers(config)) if config.training.needs.layerwise else ()
 
 
 def teacher_config(config: Config) -> Config:
@@ -61,7 +67,7 @@ def teacher_config(config: Config) -> Config:
     """
     model, parallel, training = teacher_model(config), config.parallel, config.training
     model = dataclasses.replace(model, hybrid_layer_pattern=model.pattern.trunk, vocab_size=config.model.vocab_size)
-    if training.objective == ALIGN:
+    if training.needs.layerwise:
         trunk = model.pattern.trunk[: new_mixers(config)[-1] + 1]
         model = dataclasses.replace(model, hybrid_layer_pattern=trunk, untie_embeddings_and_output_weights=False)
     parallel = dataclasses.replace(
@@ -71,7 +77,7 @@ def teacher_config(config: Config) -> Config:
     )
     training = dataclasses.replace(
         training,
-        objective="next_token",
+        objective=NEXT_TOKEN,
         teacher=None,
         precision="bf16" if training.precision == "fp8" else training.precision,
         recompute_granularity=None,
@@ -84,7 +90,7 @@ def teacher_config(config: Config) -> Config:
 
 def check_teacher_layout(config: Config, ranks: int) -> None:
     parallel, name = config.parallel, config.training.teacher
-    if config.training.objective == ALIGN and parallel.pipeline_model_parallel_size > 1:
+    if config.training.needs.layerwise and parallel.pipeline_model_parallel_size > 1:
         raise UserError(
             "objective=align trains each layer on its own, and has no pipeline. Use pipeline_model_parallel_size=1; "
             "tensor and context parallelism share out its memory."

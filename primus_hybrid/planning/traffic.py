@@ -5,7 +5,6 @@ The numbers here and in each shape's `traffic` are passes over a tensor. After a
 """
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN, DISTILL
 from primus_hybrid.planning.machine import plans_for_engine
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape, Workload
 from primus_hybrid.shapes.base import Traffic
@@ -39,11 +38,11 @@ def sublayer_traffic(config: Config, layer: LayerShape, work: Workload) -> Traff
 
 def head_traffic(config: Config, work: Workload) -> Traffic:
     """Of the embedding, each head's loss, and the MTP blocks."""
-    if config.training.objective == ALIGN:
+    if config.training.needs.layerwise:
         return Traffic(0)
     shape = ModelShape.from_model(config.model)
     depth = len(shape.mtp_blocks)
-    logits = depth + (DIVERGENCE_PASSES if config.training.objective == DISTILL else 1)
+    logits = depth + (DIVERGENCE_PASSES if config.training.needs.teacher_logits else 1)
     stream = (1 + depth) * HEAD_PASSES * work.stream_tokens * shape.hidden * work.itemsize
     layers = (sublayer_traffic(config, layer, work) for block in shape.mtp_blocks for layer in block)
     return sum(layers, Traffic(work.bytes(logits * shape.vocab_size) + stream))

@@ -118,7 +118,8 @@ class Manifest:
     def verify(self, folder: Path, rank: int = 0, ranks: int = 1) -> None:
         """Checks this rank's share of the files."""
         for name, block, digest in self._share(rank, ranks):
-            if not (path := folder / name).is_file():
+            path = folder / name
+            if not path.is_file():
                 raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {name} is missing.")
             missing = self.files[name]["bytes"] - path.stat().st_size
             if missing or _hash(path, block) != digest:

@@ -38,7 +38,8 @@ class RunFolder:
     def locate(cls, reference: str | Path) -> tuple["RunFolder", list[int]]:
         """The run that a reference names, and the saved steps that it may mean, newest first."""
         run, step = cls.parse(reference)
-        if not (steps := run.saved_steps()):
+        steps = run.saved_steps()
+        if not steps:
             raise UserError(f"{run} holds no checkpoint. Give the folder of a run that has saved one.")
         if step is not None and step not in steps:
             raise UserError(f"{run} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")

@@ -76,7 +76,8 @@ class MetricsFile:
                     )
 
     def last(self) -> Record | None:
-        if not (end := self._end_of(2**63)):
+        end = self._end_of(2**63)
+        if not end:
             return None
         with self.path.open("rb") as file:
             file.seek(max(end - COPY_BYTES, 0))

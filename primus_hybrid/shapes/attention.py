@@ -39,7 +39,8 @@ class SoftmaxShape(LayerShape):
 
         `width` is that of the kernel's inputs, and `copies` counts those of k and v that it takes as copies.
         """
-        if (turns := self.turns(work)) == 1:
+        turns = self.turns(work)
+        if turns == 1:
             return Activations(0)
         # How many times its own tokens a rank's two blocks of queries look at.
         seen = min(turns + 0.5, 1 + 2 * (window or math.inf) * turns / work.cp / work.tokens)

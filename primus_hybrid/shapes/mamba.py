@@ -118,7 +118,9 @@ class Mamba2Shape(LayerShape):
             # The gate's gradient is written into the whole projection's, which then exists during the scan's.
             early = convolved if self._norm_is_fused(work) and work.cp == 1 else 0
             scratch = work.bytes(self.inner + by_head + early, fp32=2 * states + 4 * decays + scores)
-            return Activations(kept + passed, scratch - work.passes_state * work.bytes(2 * self.inner))
+            if work.passes_state:
+                scratch -= work.bytes(2 * self.inner)
+            return Activations(kept + passed, scratch)
         scan = (3 * heads + self.groups) * work.chunk + convolved + self.inner + states
         kept = work.bytes(projected + 4 * self.inner, fp32=2 * convolved + scan)
         return Activations(kept + passed, work.bytes(0, fp32=max(2 * states - self.inner, 2 * self.inner)))

@@ -32,7 +32,8 @@ class ModelShape:
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> "ModelShape":
-        if (settings := repr(vars(model))) not in _KNOWN:
+        settings = repr(vars(model))
+        if settings not in _KNOWN:
             _KNOWN[settings] = cls._build(model)
         return _KNOWN[settings]
 

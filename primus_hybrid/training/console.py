@@ -7,7 +7,6 @@ from tqdm import tqdm
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
@@ -48,7 +47,7 @@ def _optimizer(config: Config, shape: ModelShape) -> str:
 def _objective(config: Config) -> str:
     training = config.training
     teacher = f"{training.teacher} ({ModelShape.from_model(teacher_model(config)).parameters():,} parameters)"
-    if training.objective == ALIGN:
+    if training.needs.layerwise:
         return f"align layers {', '.join(map(str, new_mixers(config)))} to {teacher}"
     text = f"distill from {teacher}"
     if training.distill_ce_weight:

@@ -80,7 +80,8 @@ class Corpus:
 
     def samples(self, config: Config) -> Samples:
         """What the run trains on."""
-        if not (share := config.data.repeat_share):
+        share = config.data.repeat_share
+        if not share:
             return self.train
         tokenizer = self.tokenizer
         ids, start = (tokenizer.ordinary_ids, tokenizer.start) if tokenizer else (np.arange(self.vocab_size), [])
@@ -135,7 +136,8 @@ def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
 
 def _format_1_paths(config: Config) -> tuple[list[str | None], list[str]]:
     """Of each training source, where it is read as format 1 read it, and of such sources of validation."""
-    if not (found := last_manifest(config)):
+    found = last_manifest(config)
+    if not found:
         return [], []
     run, manifest = found
     if manifest.data:
@@ -225,7 +227,8 @@ def _find(config: Config, old_paths: list[str | None], old_valid_paths: list[str
 
 def _has_trained_on(config: Config, corpus: Corpus) -> bool:
     """Whether the run goes on with the data that it has had, for training and for validation."""
-    if not (found := last_manifest(config)):
+    found = last_manifest(config)
+    if not found:
         return False
     run, manifest = found
     same_validation = read_run_config(run, manifest.step).data.valid_data_path == config.data.valid_data_path

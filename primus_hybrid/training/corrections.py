@@ -2,7 +2,7 @@
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import TAUGHT
+from primus_hybrid.config.objectives import OBJECTIVES
 from primus_hybrid.planning.frozen import biases_frozen_with_routers
 
 REVISION = 1
@@ -16,7 +16,7 @@ def _causes(config: Config, has_conversations: bool) -> list[str]:
         causes.append("padding no longer counts in the experts' balance")
     if has_conversations and config.optimizer.clips_logits and model.pattern.has_attention:
         causes.append("QK-clip no longer measures padding")
-    has_own_objective = config.training.objective not in ("next_token", *TAUGHT)
+    has_own_objective = config.training.objective not in OBJECTIVES
     may_be_masked = has_conversations or config.data.eod_mask_loss or has_own_objective
     if has_experts and model.moe_aux_loss_coeff and may_be_masked:
         causes.append("a loss mask no longer multiplies the auxiliary loss")

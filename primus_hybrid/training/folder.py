@@ -68,7 +68,8 @@ def _keep_config(source: RunFolder, step: int, run: RunFolder, trained: Config |
     """`trained` is what the step's checkpoint says, and replaces a file that has been edited since."""
     is_edited = trained and changes_between(read_run_config(source, step), trained)
     text = config_yaml(trained) if trained and is_edited else source.config_file_of(step).read_text("utf-8-sig")
-    (kept := run.earlier_config_file(step)).parent.mkdir(exist_ok=True)
+    kept = run.earlier_config_file(step)
+    kept.parent.mkdir(exist_ok=True)
     write_atomically(kept, text)
 
 

@@ -53,11 +53,13 @@ class Guard:
 
     def reason_to_skip(self, loss: float, grad_norm: float) -> str | None:
         """The level and the spread are medians, so that an earlier spike does not hide the next."""
-        if not (sigmas := self.settings.spike_sigma):
+        sigmas = self.settings.spike_sigma
+        if not sigmas:
             return None
         applied = [record for record in self.recent if not record.get("skipped")][-self.settings.spike_window :]
         for name, value in (("loss", loss), ("grad_norm", grad_norm)):
-            if len(logs := [_log(record[name]) for record in applied if record.get(name) is not None]) >= FEWEST_STEPS:
+            logs = [_log(record[name]) for record in applied if record.get(name) is not None]
+            if len(logs) >= FEWEST_STEPS:
                 level = statistics.median(logs)
                 spread = DEVIATIONS_TO_SIGMA * statistics.median(abs(log - level) for log in logs)
                 if _log(value) > level + sigmas * max(spread, LEAST_SPREAD[name]):
@@ -67,7 +69,8 @@ class Guard:
     def fatal_steps(self, record: Record) -> list[Record]:
         """Takes a step's record. If the run must end with it, gives the skipped steps that are the cause."""
         self.recent.append(record)
-        if (reason := skip_reason(record)) in (None, ASKED):
+        reason = skip_reason(record)
+        if reason in (None, ASKED):
             return []
         if reason == SPIKE:
             applied = max((earlier["step"] for earlier in self.recent if not earlier.get("skipped")), default=0)
@@ -88,8 +91,12 @@ def recovery_message(config: Config, run: RunFolder, faults: list[Record], local
     while new.exists():
         new = new.with_name(f"{new.name}-again")
     skipped = ",".join(map(str, sorted({*config.training.iterations_to_skip, *steps})))
-    words = ["primus-cli", "train", "--config", str(run.config_file), *[f"branch={run}@{before}"] * bool(before)]
-    words += [f"run_dir={new}", f"iterations_to_skip=[{skipped}]", *[f"--nproc={local_ranks}"] * (local_ranks > 1)]
+    words = ["primus-cli", "train", "--config", str(run.config_file)]
+    if before:
+        words.append(f"branch={run}@{before}")
+    words += [f"run_dir={new}", f"iterations_to_skip=[{skipped}]"]
+    if local_ranks > 1:
+        words.append(f"--nproc={local_ranks}")
     return (
         f"On steps {', '.join(map(str, steps))}, {causes}. None of them reached the weights. "
         f"`{shlex.join(['primus-cli', 'batch', f'{run}@{steps[0]}'])}` shows the first one's data. "

@@ -10,7 +10,7 @@ from primus_hybrid.config.keys import BRANCH
 from primus_hybrid.config.layers import Layers, without
 from primus_hybrid.config.loading import EXTENSION, SCALINGS
 from primus_hybrid.config.saved import trained_config
-from primus_hybrid.config.schema import ALIGN, Start, bare_name, decides_losses, is_path, on_change
+from primus_hybrid.config.schema import Start, bare_name, decides_losses, is_path, on_change
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
@@ -185,11 +185,11 @@ def check_changes(config: Config, start: Start) -> None:
 
 def unsuited_state(source: Config, config: Config) -> tuple[str, str] | None:
     """The setting then and its value now, if they make the optimizer's state useless."""
-    if (then := source.optimizer.optimizer) != (now := config.optimizer.optimizer):
-        return f"optimizer={then}", now
+    if source.optimizer.optimizer != config.optimizer.optimizer:
+        return f"optimizer={source.optimizer.optimizer}", config.optimizer.optimizer
     # The gradients of alignment have another scale than those of a loss at the head.
-    if ((then := source.training.objective) == ALIGN) != ((now := config.training.objective) == ALIGN):
-        return f"objective={then}", now
+    if source.training.needs.layerwise != config.training.needs.layerwise:
+        return f"objective={source.training.objective}", config.training.objective
     return None
 
 

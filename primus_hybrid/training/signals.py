@@ -64,8 +64,10 @@ def stopping_at_once(may_exit: bool = False) -> Iterator[None]:
     def exit_if_stuck(pipe: int) -> None:
         with open(pipe, "rb", buffering=0) as numbers:
             for (number,) in iter(lambda: numbers.read(1), b""):
-                time.sleep(STUCK_SECONDS * (number in STOP_SIGNALS))
-                if number in STOP_SIGNALS and _handlers and _handlers[-1].__code__ is stop.__code__:
+                if number not in STOP_SIGNALS:
+                    continue
+                time.sleep(STUCK_SECONDS)
+                if _handlers and _handlers[-1].__code__ is stop.__code__:
                     _say_stopped(signal.Signals(number).name)
                     os._exit(0)
 

@@ -159,7 +159,8 @@ class Stepper:
         # The host waits for the device here, because it decides whether to update.
         figures = torch.cat([summed, self.optimizer.grad_norm()[None], self._clip.largest()]).tolist()
         aux_loss, expert_load, norm, *logit = figures[len(self._names) :]
-        extras = self.objective.means(sums := self._by_name(figures[: len(self._names)]), self.config)
+        sums = self._by_name(figures[: len(self._names)])
+        extras = self.objective.means(sums, self.config)
         if logit:
             extras["max_attention_logit"] = logit[0]
         loss = extras.pop("loss")
@@ -214,5 +215,6 @@ class Stepper:
         finally:
             for chunk in self.optimizer.chunks:
                 chunk.train()
-        dist.all_reduce(summed := torch.from_numpy(sums).to(self.device))
+        summed = torch.from_numpy(sums).to(self.device)
+        dist.all_reduce(summed)
         return summed.cpu().numpy()

@@ -12,7 +12,6 @@ from primus_hybrid import log
 from primus_hybrid.config import Config, ModelConfig
 from primus_hybrid.config.changes import is_fixed
 from primus_hybrid.config.saved import trained_config
-from primus_hybrid.config.schema import DISTILL
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.topology import Topology
@@ -66,7 +65,7 @@ def _check_ids(config: Config, model: ModelConfig, ours: Tokenizer | None, their
             f"teacher={name} has other token ids than the student: {number} is {theirs.backend.id_to_token(number)!r} "
             f"there and {token!r} here. Give a teacher with the student's tokenizer."
         )
-    if size > own_size and config.training.objective == DISTILL:
+    if size > own_size and config.training.needs.teacher_logits:
         log.note(f"The teacher's softmax is taken over the student's {own_size:,} ids, not its own {size:,}.")
 
 
@@ -88,7 +87,8 @@ def _refuse_another(config: Config, fingerprint: str) -> None:
 
 def open_teacher(config: Config, tokenizer: Tokenizer | None, cpu_group: dist.ProcessGroup) -> Teacher | None:
     """All ranks call this together."""
-    if not (name := config.training.teacher):
+    name = config.training.teacher
+    if not name:
         return None
     run, step = RunFolder.parse(name)
     checkpoint, mistake = None if step is None else named_checkpoint(name, cpu_group), None

@@ -39,7 +39,8 @@ def open_teacher(name: str, request: UpcycleOptions) -> tuple[ModelSource, Token
     quiet_transformers()
     source = open_source(name, request.tokenizer, request.trust_remote_code)
     require_a_transformer(source.weights.model, name)
-    if (tokenizer := source.tokenizer) is None:
+    tokenizer = source.tokenizer
+    if tokenizer is None:
         raise UserError(f"{name} has no tokenizer, so it cannot read text. Name the model's own with --tokenizer.")
     if source.weights.model.pattern.mtp_depth:
         log.note("The teacher's multi-token prediction blocks are left out.")
@@ -98,7 +99,8 @@ def upcycle(
             "of unseen text. Give more text or fewer --samples."
         )
     mixed = WithRepeats(text, REPEAT_SHARE, request.seed, tokenizer.ordinary_ids, tokenizer.start)
-    if (device := join_ranks(Config(hardware=detected_hardware()))).type == "cpu":
+    device = join_ranks(Config(hardware=detected_hardware()))
+    if device.type == "cpu":
         tune_process()
 
     with drafting(out, "checkpoint", overwrite) as result:

@@ -137,7 +137,8 @@ class Recipe:
             raise UserError(f"{self.out} holds {taken[0]}, which this recipe did not write. Choose another --out.")
         record = RecipeRecord(arguments, before.sha256 if before else {})
         for name, digest in record.sha256.items():
-            if (path := self.out / name).is_file() and sha256_of(path) != digest:
+            path = self.out / name
+            if path.is_file() and sha256_of(path) != digest:
                 raise UserError(f"{path} has changed since we wrote it. Move it, or choose another --out.")
         check_destination(self.out / "hf", "hf", overwrite=True)
         record.write(self.out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.config.kinds import KINDS
-from primus_hybrid.config.schema import ALIGN, DISTILL
+from primus_hybrid.config.objectives import ALIGN, DISTILL
 from primus_hybrid.shapes import ModelShape
 
 RATE = 0.01

@@ -45,7 +45,7 @@ def trained(*words, prepare=lambda stepper: None):
     prepare(stepper)
 
     def state():
-        return {(it.name, kind): x.clone() for it, _, runs in optimizer.own_runs() for kind, x in runs.items()}
+        return {(it.name, kind): x.clone() for it, _, runs in optimizer.local_states() for kind, x in runs.items()}
 
     start = state()
     for step in (1, 2, 3):
@@ -55,9 +55,9 @@ def trained(*words, prepare=lambda stepper: None):
         assert result.grad_norm > 0.5
     for chunk in optimizer.chunks:
         chunk.start_param_sync(force_sync=True) if optimizer.distributed else None
-    for piece, first, runs in optimizer.own_runs():
-        in_model = piece.view(piece.param).flatten()[first : first + len(runs["weight"])]
-        assert torch.equal(in_model, runs["weight"].to(in_model.dtype)), piece.name
+    for part, first, runs in optimizer.local_states():
+        in_model = part.view(part.param).flatten()[first : first + len(runs["weight"])]
+        assert torch.equal(in_model, runs["weight"].to(in_model.dtype)), part.name
     return figures, {key: x - start[key] for key, x in state().items()}, model
 
 

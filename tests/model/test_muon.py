@@ -39,7 +39,7 @@ def stepper_of(*overrides):
 
 
 def masters(optimizer):
-    return {piece.name: runs["weight"].view(piece.region.shape).clone() for piece, _, runs in optimizer.own_runs()}
+    return {part.name: runs["weight"].view(part.region.shape).clone() for part, _, runs in optimizer.local_states()}
 
 
 def rows_of_each_matrix(name, rows, model):
@@ -176,7 +176,7 @@ def keys_around_a_clip_with_frozen_queries():
 
     words = ["hybrid_layer_pattern=+-", "q_lora_rank=null", "seq_length=32", "optimizer=muon", "qk_clip_interval=1"]
     model = build_model(load_config("quickstart", [*words, "qk_clip_threshold=1e-3"]))
-    next(piece for piece in model.param_slices if piece.name == "layers.0.q_proj").param.requires_grad_(False)
+    next(part for part in model.param_slices if part.name == "layers.0.q_proj").param.requires_grad_(False)
     before = model.whole_tensors()["layers.0.kv_b_proj"]
     result = Stepper(model, Optimizer(model), Packed()).train(1, 0.0)
     return before, model.whole_tensors()["layers.0.kv_b_proj"], result.extras["max_attention_logit"]

@@ -127,7 +127,8 @@ def add_tokenizer(writer: gguf.GGUFWriter, tokenizer: Tokenizer | None, vocab_si
     if beyond := " ".join(tokenizer.decode([token]) for token in _stops(tokenizer)[MOST_STOPS:]):
         log.note(f"A GGUF names {MOST_STOPS} stop tokens. Give llama.cpp these others yourself: {beyond}")
     for add, role in ((writer.add_pad_token_id, "pad"), (writer.add_unk_token_id, "unk")):
-        if (special := tokenizer.special_id(role)) is not None:
+        special = tokenizer.special_id(role)
+        if special is not None:
             add(special)
     if template := tokenizer.settings.get("chat_template"):
         writer.add_chat_template(template)

@@ -71,7 +71,8 @@ class StoredTensors:
             except (SafetensorError, RuntimeError, OSError, AttributeError) as error:
                 raise UserError(f"{path} is damaged or cut short ({error}). Copy it again.") from error
             for entry in entries:
-                if (earlier := self._entries.setdefault(plain_spelling(entry[0]), entry)) is not entry:
+                earlier = self._entries.setdefault(plain_spelling(entry[0]), entry)
+                if earlier is not entry:
                     raise UserError(f"{folder} holds one tensor twice, as {earlier[0]} and as {entry[0]}.")
         self.shapes = {name: entry[1] for name, entry in self._entries.items()}
 

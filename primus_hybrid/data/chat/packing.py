@@ -38,7 +38,8 @@ def best_fit(sizes: Iterable[int], capacity: int) -> Iterator[int]:
     having: dict[int, list[int]] = defaultdict(list)
     bins = 0
     for size in sizes:
-        if (at := bisect_left(rooms, size)) == len(rooms):
+        at = bisect_left(rooms, size)
+        if at == len(rooms):
             room, chosen, bins = capacity, bins, bins + 1
         else:
             room = rooms[at]
@@ -100,7 +101,8 @@ class Packing:
             tokens[own] = reader.tokens(first, count)
             check_ids(span.shard, first, tokens[own], tokenizer)
             kinds[own] = TEXT
-            if (stretches := reader.stretches(document)) is not None:
+            stretches = reader.stretches(document)
+            if stretches is not None:
                 kinds[own] = np.repeat(np.resize([UNSCORED, TEXT], len(stretches)), stretches)[:count]
                 for last in (filled + end - 1 for end in stretches.cumsum()[1::2] if end <= count):
                     if kinds[last] and tokenizer.is_added(int(tokens[last])):

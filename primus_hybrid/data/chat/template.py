@@ -24,7 +24,8 @@ _TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 
 
 def template_digest(tokenizer: Tokenizer) -> str | None:
-    return digest(template)[:16] if (template := tokenizer.settings.get("chat_template")) else None
+    template = tokenizer.settings.get("chat_template")
+    return digest(template)[:16] if template else None
 
 
 def tells_the_date(tokenizer: Tokenizer) -> bool:
@@ -38,7 +39,8 @@ def today() -> str:
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, day: str | None = None) -> None:
         """`day` is the date that the template takes for today's."""
-        if not (stated := tokenizer.settings.get("chat_template")):
+        stated = tokenizer.settings.get("chat_template")
+        if not stated:
             raise UserError(f"The tokenizer {tokenizer.name} has no chat template. {HOW_TO_GET_ONE}")
         if isinstance(stated, list):
             stated = {entry["name"]: entry["template"] for entry in stated}

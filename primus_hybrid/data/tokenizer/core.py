@@ -68,7 +68,8 @@ class Tokenizer:
 
     def special_id(self, role: str) -> int | None:
         """The id of the `bos`, `pad` or `unk` token."""
-        return self.backend.token_to_id(token) if (token := self.settings.get(f"{role}_token")) else None
+        token = self.settings.get(f"{role}_token")
+        return self.backend.token_to_id(token) if token else None
 
     @property
     def bos(self) -> int | None:

@@ -26,7 +26,8 @@ def holds_a_tokenizer(folder: Path) -> bool:
 
 def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path:
     """The tokenizer's folder or file on this machine."""
-    if (path := expanded(name)).exists():
+    path = expanded(name)
+    if path.exists():
         return path
     if not is_repo_id(name):
         raise UserError(f"The tokenizer folder {name} does not exist.")

@@ -78,7 +78,8 @@ def _add_tokens(backend: tokenizers.Tokenizer, settings: Settings, name: str) ->
         if entry["content"] not in known:
             flags = {flag: entry[flag] for flag in _FLAGS if flag in entry}
             backend.add_tokens([tokenizers.AddedToken(entry["content"], **flags)])
-        if (found := backend.token_to_id(entry["content"])) != index:
+        found = backend.token_to_id(entry["content"])
+        if found != index:
             raise UserError(
                 f"The files of the tokenizer {name} disagree: {entry['content']} is id {index} in "
                 f"tokenizer_config.json and {found} in the vocabulary. Copy both from one model."
@@ -98,7 +99,8 @@ def apply_settings(backend: tokenizers.Tokenizer, settings: Settings, name: str)
     backend.no_padding()
     backend.encode_special_tokens = bool(settings.get("split_special_tokens") or settings.get(SPLIT_IN_PLAIN_TEXT))
     start, bos = added_around(backend)[0], kept(settings).get("bos_token")
-    if (wanted := settings.get("add_bos_token")) in (True, False) and wanted != bool(start) and bos:
+    wanted = settings.get("add_bos_token")
+    if wanted in (True, False) and wanted != bool(start) and bos:
         set_start(backend, [backend.get_vocab()[bos]] if wanted else [])
         log.note(f"Documents {'begin' if wanted else 'do not begin'} with {bos}, as add_bos_token in {name} says.")
     step, space = backend.pre_tokenizer, settings.get("add_prefix_space")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from primus_hybrid.config import Config
+from primus_hybrid.config.objectives import NEXT_TOKEN
 from primus_hybrid.model.targets import targets
 
 if TYPE_CHECKING:
@@ -46,7 +47,12 @@ class Objective:
     @property
     def name(self) -> str:
         """Is saved with the run, which then resumes with no other objective."""
-        return "next_token" if type(self) is Objective else type(self).__name__
+        return NEXT_TOKEN if type(self) is Objective else type(self).__name__
+
+    @property
+    def loss_is_unscaled(self) -> bool:
+        """Whether the main head's cross-entropy enters the loss as it is. A subclass's `loss` may scale it."""
+        return type(self).loss is Objective.loss and "loss" not in vars(self)
 
     def targets(self, tokens: np.ndarray, starts: np.ndarray, config: Config) -> tuple[np.ndarray, np.ndarray]:
         """Labels and weights [heads, rows, length] for samples [rows, length + 1] and their documents' starts."""
@@ -68,12 +74,14 @@ class Objective:
     def sum_names(self, config: Config) -> list[str]:
         depths = range(1, config.model.pattern.mtp_depth + 1)
         mtp = [f"mtp_{kind}/{depth}" for depth in depths for kind in ("loss", "tokens")]
-        return ["loss", "tokens", *["z_loss"] * bool(config.training.z_loss_coeff), *mtp, *self.figures]
+        z_loss = ["z_loss"] if config.training.z_loss_coeff else []
+        return ["loss", "tokens", *z_loss, *mtp, *self.figures]
 
     def means(self, sums: dict[str, float], config: Config) -> dict[str, float]:
         """What is logged, from the sums over the global batch."""
         means = {name: _mean(sums[name], sums["tokens"]) for name in ("loss", "z_loss", *self.figures) if name in sums}
-        if depths := range(1, config.model.pattern.mtp_depth + 1):
+        depths = range(1, config.model.pattern.mtp_depth + 1)
+        if depths:
             losses = [sums[f"mtp_loss/{depth}"] / max(sums[f"mtp_tokens/{depth}"], 1) for depth in depths]
             means["mtp_loss"] = sum(losses) / len(losses) if sums["tokens"] else math.nan
         return means
@@ -89,7 +97,7 @@ class TaughtObjective(Objective, ABC):
 
 def final_loss(objective: Objective, head: "Head", batch: "MicroBatch") -> tuple["Tensor", dict[str, "Tensor"]]:
     """The objective's loss, for a caller that will differentiate its sum as it is."""
-    head.unscaled = getattr(objective.loss, "__func__", None) is Objective.loss
+    head.unscaled = objective.loss_is_unscaled
     return objective.loss(head, batch)
 
 

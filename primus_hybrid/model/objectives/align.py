@@ -8,7 +8,7 @@ from megatron.core.fp8_utils import get_fp8_context
 from torch import Tensor, nn
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import ALIGN
+from primus_hybrid.config.objectives import ALIGN
 from primus_hybrid.model.batch import MicroBatch
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.model.objectives import TaughtObjective
@@ -48,7 +48,8 @@ class Align(TaughtObjective):
         stream, errors = teacher.embedding(batch.tokens, batch.tokens), []
         for index, sublayer in enumerate(teacher.decoder.layers):
             with torch.no_grad():
-                after = stream + (wanted := sublayer.update(stream, documents))
+                wanted = sublayer.update(stream, documents)
+                after = stream + wanted
             if index in self.mixers:
                 with get_fp8_context(model.megatron, index):
                     update = students[index].update(stream, documents)

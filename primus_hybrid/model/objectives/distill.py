@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from primus_hybrid.config import Config
-from primus_hybrid.config.schema import DISTILL
+from primus_hybrid.config.objectives import DISTILL
 from primus_hybrid.kernels.divergence import Projection
 from primus_hybrid.model.batch import MicroBatch
 from primus_hybrid.model.head import Head

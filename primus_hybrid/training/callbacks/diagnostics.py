@@ -160,15 +160,16 @@ class Diagnostics(Callback):
         return [module for module in training.model.modules() if isinstance(module, Sublayer)]
 
     def after_backward(self, training: Training) -> None:
-        if not (sums := self._sums):
+        sums = self._sums
+        if not sums:
             return
         stepper, runs = training.stepper, defaultdict(list)
-        for piece, first, values in stepper.optimizer.own_runs():
-            owner, weight = next(_OWNER.finditer(piece.name))[0], values[WEIGHT]
-            if training.model.specs[piece.name].trained:
+        for part, first, values in stepper.optimizer.local_states():
+            owner, weight = next(_OWNER.finditer(part.name))[0], values[WEIGHT]
+            if training.model.specs[part.name].trained:
                 runs[f"weight_norm/{owner}"].append(_summable(weight))
-            if piece.param.requires_grad and piece.name not in stepper.optimizer.frozen:
-                gradient = piece.view(piece.param.main_grad).view(-1)  # type: ignore[attr-defined]
+            if part.param.requires_grad and part.name not in stepper.optimizer.frozen:
+                gradient = part.view(part.param.main_grad).view(-1)  # type: ignore[attr-defined]
                 runs[f"grad_norm/{owner}"].append(gradient[first : first + len(weight)])
         for name, tensors in runs.items():
             sums.add(name, squared_norm(tensors, stepper.device), 0)
@@ -177,7 +178,8 @@ class Diagnostics(Callback):
             sums.add(f"expert_load/{labels[router]}", load, 1)
 
     def after_update(self, training: Training, record: Record) -> None:
-        if not (sums := self._sums):
+        sums = self._sums
+        if not sums:
             return
         self._watching.close()
         self._sums, totals, counts = None, defaultdict[str, float](float), defaultdict[str, int](int)

@@ -34,7 +34,8 @@ class Validation(Callback):
 
         if not is_validated(training.config, training.step):
             return
-        if (sums := training.stepper.validate(self.sources, self.sizes.of_targets, may_go_on)) is not None:
+        sums = training.stepper.validate(self.sources, self.sizes.of_targets, may_go_on)
+        if sums is not None:
             endings = ["", *(f"/{samples.source.spec.name}" for samples, _ in self.sources)]
             for ending, (nats, tokens, size) in zip(endings, [sums.sum(0).tolist(), *sums.tolist()], strict=True):
                 record[f"val_loss{ending}"] = _ratio(nats, tokens)
