@@ -66,11 +66,9 @@ class DataConfig(Section):
     skip_bad_records: bool = key(
         False, RESUME, "Count and name the records that cannot be read, and go on.", decides_losses=False
     )
-    trust_shards: bool = key(
-        False, RESUME, "Train on shards whose tokens look damaged, or made for another model.", decides_losses=False
-    )
+    trust_shards: bool = key(False, LAUNCH, "Train on shards whose tokens look damaged, or made for another model.")
     train_on_held_out: bool = key(
-        False, RESUME, "Train on text that validation reads, or whose file is named as held out.", decides_losses=False
+        False, LAUNCH, "Train on text that validation reads, or whose file is named as held out."
     )
     data_cache_path: str | None = key(
         None, LAUNCH, "Where prepared text is kept. Default: the user's cache folder.", is_path=True

@@ -115,9 +115,10 @@ def prepare_config(layers: Layers, objective: Objective | None = None, may_downl
     _check_objective(config, objective)
     _check_synthetic_tokens(config)
     _check_kernel_shapes_file(config)
-    note_settings(config)
     config = with_expected_vocabulary(config)
-    return with_teacher(config) if may_download else with_teacher_if_here(config)
+    config = with_teacher(config) if may_download else with_teacher_if_here(config)
+    note_settings(config)
+    return config
 
 
 def prepare_run(layers: Layers, machine: ThisMachine | AssumedMachine, objective: Objective | None = None) -> Plan:

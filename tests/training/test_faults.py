@@ -405,12 +405,14 @@ def test_resuming_with_another_tokenizer_is_refused(tmp_path, job, whole):
     train(tmp_path / "new", *job, other, f"load={whole}").refused("is not the tokenizer")
 
 
-def test_a_resumed_run_keeps_its_global_batch(tmp_path):
-    config = tmp_path / "mine.yaml"
-    for batch in (4, 8):
-        config.write_text(f"defaults: [quickstart]\nglobal_batch_size: {batch}\nseq_length: 16\nexit_interval: 1\n")
-        result = cli("train", "--config", config, *SMALL, f"run_dir={tmp_path / 'run'}").ok
-    assert "keeps its global batch of 4" in result.out
+def test_a_resumed_run_keeps_its_global_batch_and_refuses_another_in_a_file(tmp_path):
+    def launch(line):
+        (tmp_path / "mine.yaml").write_text(f"defaults: [quickstart]\nseq_length: 16\nexit_interval: 1\n{line}")
+        return cli("train", "--config", tmp_path / "mine.yaml", *SMALL, f"run_dir={tmp_path / 'run'}")
+
+    launch("global_batch_size: 4").ok
+    launch("global_batch_size: 8").refused("global_batch_size was 4 and is 8", "branch=")
+    assert "keeps its global_batch_size of 4" in launch("").ok.out
     assert records(tmp_path / "run")[-1]["tokens"] == 2 * 4 * 16
 
 

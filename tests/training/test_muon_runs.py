@@ -78,7 +78,7 @@ def test_a_run_resumes_in_other_layouts(tmp_path, whole):
 
 
 def test_another_optimizer_takes_the_weights_alone_and_only_by_load(tmp_path, whole):
-    train(whole, *JOB, "train_iters=8").refused("optimizer was muon and is adam", f"load={whole}")
+    train(whole, *JOB, "optimizer=adam").refused("optimizer was muon and is adam", f"load={whole}")
     train(tmp_path / "a", f"branch={whole}@3", "optimizer=adam").refused("optimizer was muon and is adam", "load=")
     out = train(tmp_path / "b", f"load={whole}", "train_iters=3").ok.out
     assert "was trained with optimizer=muon" in out and "from the weights of" in out

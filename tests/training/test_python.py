@@ -218,6 +218,9 @@ class SumOfSteps(ph.Callback):
             file.write(f"{step} ")
 
 
+VALIDATED = ["split=90,10", "eval_interval=1", "eval_iters=1"]
+
+
 class KeepsValidations(ph.Callback):
     def __init__(self, stop_at):
         self.stop_at, self.seen = stop_at, []
@@ -236,7 +239,7 @@ class KeepsValidations(ph.Callback):
 
 
 def keep_validations(run, stop_at, *words):
-    ph.train(config(run, "eval_interval=1", "eval_iters=1", *words), callbacks=[KeepsValidations(stop_at)])
+    ph.train(config(run, *VALIDATED, *words), callbacks=[KeepsValidations(stop_at)])
 
 
 @pytest.mark.parametrize("cut", ["by the callback", "by exit_interval", "before the line is logged"])

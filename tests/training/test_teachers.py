@@ -163,7 +163,7 @@ def test_a_teacher_with_other_token_ids_is_refused(tmp_path, teacher, student):
 )
 def test_what_cannot_work_is_refused_before_a_rank_starts(tmp_path, teacher, words, message):
     words = [word.format(teacher=teacher) for word in ("teacher={teacher}", *words)]
-    cli(*training(tmp_path / "run", *STUDENT, *words), "--dry-run").refused(message)
+    cli(*training(tmp_path / "run", *STUDENT, *words, "mock_data=true"), "--dry-run").refused(message)
 
 
 def test_alignment_on_real_data_needs_trained_weights(tmp_path, teacher):
@@ -191,7 +191,7 @@ def test_the_plan_counts_the_teacher_and_the_frozen_tensors(teacher):
     def planned(*words):
         return json.loads(cli("plan", "--config", "quickstart", *STUDENT, *words, "--json").ok.out)
 
-    plain, aligning = planned(), planned("objective=align", f"teacher={teacher}")
+    plain, aligning = planned(), planned("objective=align", f"teacher={teacher}", "mock_data=true")
     assert "teacher" not in plain["memory"]
     assert aligning["memory"]["teacher"] == pytest.approx(4 * sum(map(torch.numel, weights(teacher).values())), rel=0.2)
     assert aligning["memory"]["optimizer"] == pytest.approx(8 * aligning["trained_parameters"], rel=0.01)

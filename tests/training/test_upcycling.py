@@ -65,7 +65,10 @@ def test_a_layer_that_does_nothing_is_the_first_to_go(tmp_path):
     assert "Pattern: *-G-*-" in out and out.count("keeps attention") == 2 and "does not copy" in out
     assert "Cache, values a token 192 128" in " ".join(out.split())
     cli(*words).refused("--overwrite")
-    cli(*words[:-1], source, "--overwrite").refused("holds the source")
+    cli(*words[:-1], source, "--overwrite").refused("is not an earlier result")
+    mean = tmp_path / "mean"
+    cli("average", source, tmp_path / "teacher", "--out", mean).ok
+    cli("upcycle", mean, *words[2:-1], mean, "--overwrite").refused("holds the source")
 
 
 def _as_the_recipe(words, then):
