@@ -2,6 +2,7 @@
 
 from primus_hybrid.config.keys import LAUNCH
 from primus_hybrid.config.layers import PRESET, SUPERSEDES, Layers, Values, without
+from primus_hybrid.config.loading import DECIDED_BY_LOAD
 from primus_hybrid.config.objectives import needs_of
 from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.schema import BARE_NAMES, Config, Start, on_change
@@ -24,10 +25,16 @@ def _names_another_experiment(layers: Layers, earlier: Config) -> bool:
 
 
 def _saved_values(layers: Layers) -> Values:
-    """A parent's config tells its branch how to launch, but not where to stop. The rest is the checkpoint's to say."""
+    """What a saved config among the files asks of a run that began from a checkpoint.
+
+    A parent's config tells its branch how to launch, but not where to stop. The rest is the checkpoint's to say.
+    Beside `load`, it does not undo what the first launch took from the loaded run.
+    """
     branch = layers.user.get("checkpoint.branch")
     if layers.saved_by and isinstance(branch, str) and RunFolder.parse(branch)[0].is_same(RunFolder(layers.saved_by)):
         return without(_of_the_launch(layers.saved), {"training.exit_interval"})
+    if layers.user.get("checkpoint.load"):
+        return without(layers.saved, DECIDED_BY_LOAD - layers.stated)
     return layers.saved
 
 

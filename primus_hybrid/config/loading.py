@@ -16,6 +16,8 @@ _YARN = {"model.rope_type", "model.rotary_scaling_factor"}
 SCALINGS = {"yarn": "YaRN", "llama3": "Llama 3's scaling"}
 EXTENSION = _YARN | {_ORIGINAL_LENGTH}
 """The settings by which a run extends the context of the model that it loads."""
+DECIDED_BY_LOAD = {_ORIGINAL_LENGTH, _STATED_LENGTH, _BIAS_RATE, _CONTEXT, _CLIP, _CLIP_THRESHOLD}
+"""The settings that follow from the loaded run, unless the user states them."""
 
 
 def context_length(config: Config, visited: tuple[Path, ...] = ()) -> int | None:

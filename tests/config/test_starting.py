@@ -152,6 +152,15 @@ def test_a_decay_that_a_file_ends_after_the_branch_is_refused():
         prepared("mine.yaml", "branch=a@100", "run_dir=b", "train_iters=110", "lr_wsd_decay_iters=10")
 
 
+@pytest.mark.parametrize("words", [["optimizer=muon"], ["rope_type=yarn", "rotary_scaling_factor=4"]])
+def test_a_saved_config_beside_load_resumes_with_what_the_run_took_from_the_loaded_one(words):
+    saved("a")
+    first = saved("b", "load=a", *words, source="a")
+    resumed = prepared("a", "run_dir=b", "load=a", *words)
+    assert (resumed.optimizer.clips_logits, resumed.checkpoint.loaded_context_length) == (False, 256)
+    assert resumed.values() == first.values()
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
