@@ -79,8 +79,9 @@ def _asks_for_a_decay(layers: Layers, given: Resolver, parent: Config) -> bool:
 
 def continued_values(layers: Layers, start: Start) -> Values:
     """The three layers as one. A default of ours that has changed since a run began applies to new runs only."""
-    values = _of_the_launch(layers.defaults) | inherited_values(layers, start) | asked_values(layers, start)
-    if start.kind == "branch" and "optimizer.lr_decay_iters" not in layers.user:
+    asked = asked_values(layers, start)
+    values = _of_the_launch(layers.defaults) | inherited_values(layers, start) | asked
+    if start.kind == "branch" and not asked.get("optimizer.lr_decay_iters"):
         # An annealing branch decays until its own last step, whatever its parent planned.
         given, parent = Resolver(values, start), start.config
         last_step = values.get("training.train_iters") and given["train_iters"]

@@ -6,6 +6,7 @@ from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import Changes, changes_between, described, is_fixed
 from primus_hybrid.config.finish import resolve_config
+from primus_hybrid.config.inheritance import asked_values
 from primus_hybrid.config.keys import BRANCH
 from primus_hybrid.config.layers import Layers, without
 from primus_hybrid.config.loading import EXTENSION, SCALINGS
@@ -102,6 +103,12 @@ def _check_skips(config: Config, start: Start, trained: Config) -> None:
             )
 
 
+def _states_end_of_decay(config: Config, start: Start) -> bool:
+    """Whether the user has given it to this branch, and not only to its parent."""
+    name, layers = "optimizer.lr_decay_iters", config.provenance.layers
+    return name in layers.stated and bool(asked_values(layers, start).get(name))
+
+
 def _check_annealing(config: Config, start: Start) -> None:
     """A branch's new decay must begin at its parent's learning rate, unless the user has set its end or its peak."""
     ours, parents = config.optimizer, start.config.optimizer
@@ -124,7 +131,7 @@ def _check_annealing(config: Config, start: Start) -> None:
             f"Give lr_decay_iters={config.training.train_iters}."
         )
     is_annealing = has_new_length or (has_new_last_step and "optimizer.lr_decay_iters" not in config.derived)
-    has_own_end = "optimizer.lr_decay_iters" in config.provenance.layers.user
+    has_own_end = _states_end_of_decay(config, start)
     if not is_annealing or has_own_end or ours.lr != parents.lr:
         return
     new_rate = scheduled_rate(config, start.step)

@@ -161,6 +161,14 @@ def test_a_saved_config_beside_load_resumes_with_what_the_run_took_from_the_load
     assert resumed.values() == first.values()
 
 
+@pytest.mark.parametrize(("end", "length"), [(105, 5), (120, 20), (110, 50)])
+def test_a_queued_branch_keeps_the_end_of_the_decay_that_was_stated(end, length):
+    saved("a", *STABLE)
+    words = ["branch=a@100", "run_dir=b", "train_iters=110", f"lr_wsd_decay_iters={length}", f"lr_decay_iters={end}"]
+    Path("job.yaml").write_text(config_yaml(prepared("quickstart", *words)))
+    assert prepared("job.yaml").optimizer.lr_decay_iters == end
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
