@@ -19,7 +19,7 @@ from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.config.resolve import Resolver, default_run_dir
 from primus_hybrid.config.saved import is_saved_config, saved_provenance
-from primus_hybrid.config.schema import Config, HardwareConfig, bare_name
+from primus_hybrid.config.schema import Config, HardwareConfig, bare_name, default_value
 from primus_hybrid.config.values import flatten, setting_name
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile
@@ -46,7 +46,10 @@ def _saved_config(document: Document, path: Path) -> Layers:
     if isinstance(model, dict) and model.get("hybrid_layer_pattern"):
         # First, because an unknown mixer is the cause of any unknown option.
         Pattern.parse(str(model["hybrid_layer_pattern"]))
-    layers = saved_provenance(document, str(path)).layers
+    provenance = saved_provenance(document, str(path))
+    # What it left to a rule stays so, even if the run that it resumes or branches from has a stated value.
+    left_open = {name: None for name in provenance.derived if default_value(name) is None}
+    layers = replace(provenance.layers, saved=provenance.layers.saved | left_open)
     literal = [name for name, value in layers.saved.items() if names_a_setting(value)]
     if literal:
         log.note(f"In a saved config, the ${{...}} of {bare_name(literal[0])} stays as it is written.")

@@ -169,6 +169,13 @@ def test_a_queued_branch_keeps_the_end_of_the_decay_that_was_stated(end, length)
     assert prepared("job.yaml").optimizer.lr_decay_iters == end
 
 
+def test_a_queued_resume_keeps_a_value_cleared():
+    saved("a", "train_tokens=2048000", "train_iters=150", "lr=0.01", "min_lr=0")
+    Path("job.yaml").write_text(config_yaml(prepared("quickstart", "run_dir=a", "train_iters=null", "min_lr=null")))
+    job = prepared("job.yaml")
+    assert (job.training.train_iters, job.optimizer.min_lr) == (1000, 0.001)
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
