@@ -1,5 +1,6 @@
 """What a launch may change about the run that it resumes or branches from. Nothing here imports torch."""
 
+import math
 import shlex
 
 from primus_hybrid import log
@@ -125,13 +126,14 @@ def _check_annealing(config: Config, start: Start) -> None:
         )
     has_new_last_step = config.training.train_iters != start.config.training.train_iters
     last_rate = scheduled_rate(config, start.step + steps_left)
-    if has_new_length and has_new_last_step and last_rate == ours.lr and last_rate != ours.min_lr:
+    has_own_end = _states_end_of_decay(config, start)
+    never_decays = math.isclose(last_rate, ours.lr) and ours.lr != ours.min_lr
+    if has_new_length and never_decays and (has_new_last_step or not has_own_end):
         raise UserError(
             f"The branch would end before its decay begins, because lr_decay_iters is {ours.lr_decay_iters}. "
             f"Give lr_decay_iters={config.training.train_iters}."
         )
     is_annealing = has_new_length or (has_new_last_step and "optimizer.lr_decay_iters" not in config.derived)
-    has_own_end = _states_end_of_decay(config, start)
     if not is_annealing or has_own_end or ours.lr != parents.lr:
         return
     new_rate = scheduled_rate(config, start.step)

@@ -176,6 +176,15 @@ def test_a_queued_resume_keeps_a_value_cleared():
     assert (job.training.train_iters, job.optimizer.min_lr) == (1000, 0.001)
 
 
+def test_a_cool_down_to_the_parents_last_step_is_refused_if_it_would_never_begin():
+    saved("a", "lr=0.01", "lr_decay_style=WSD", "train_tokens=2048000", "train_iters=110")
+    branch = ["quickstart", "branch=a@100", "run_dir=b", "train_iters=110", "lr_wsd_decay_iters=10"]
+    with pytest.raises(UserError, match="Give lr_decay_iters=110"):
+        prepared(*branch)
+    cooled = prepared(*branch, "lr_decay_iters=110")
+    assert [scheduled_rate(cooled, step) for step in (100, 105, 110)] == pytest.approx([0.01, 0.0055, 0.001])
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
