@@ -185,6 +185,11 @@ def check_changes(config: Config, start: Start) -> None:
     for_a_branch = {name: pair for name, pair in changes.items() if on_change(name) == BRANCH and not is_path(name)}
     if for_a_branch and start.kind == "resume":
         raise UserError(f"{start.run} holds another run: {described(for_a_branch)}.\n{_use_branch(start.run)}")
+    if start.kind == "branch" and config.checkpoint.no_load_optim and not start.config.checkpoint.no_load_optim:
+        raise UserError(
+            f"A branch keeps its parent's optimizer state. Leave out no_load_optim, or give "
+            f"{shlex.quote(f'load={start}')} in place of branch=."
+        )
     _check_skips(config, start, trained_config(start))
     if start.step >= (config.training.train_iters or 0):
         _check_finished(config, start, changes)

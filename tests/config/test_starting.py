@@ -185,6 +185,14 @@ def test_a_cool_down_to_the_parents_last_step_is_refused_if_it_would_never_begin
     assert [scheduled_rate(cooled, step) for step in (100, 105, 110)] == pytest.approx([0.01, 0.0055, 0.001])
 
 
+def test_a_branch_without_optimizer_state_is_refused_unless_the_parents_load_said_so():
+    saved("a")
+    with pytest.raises(UserError, match="give load=a@100 in place of branch="):
+        prepared("quickstart", "branch=a@100", "run_dir=c", "no_load_optim=true")
+    saved("b", "load=a", "no_load_optim=true")
+    assert prepared("quickstart", "branch=b@100", "run_dir=c").start.kind == "branch"
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
