@@ -32,6 +32,8 @@ def _note_kept_values(config: Config, start: Start) -> None:
         if name == "model.vocab_size" or (is_from_a_model and not is_own_model):
             continue
         otherwise = layers.values.get(name, default_value(name))
+        if (name, value, otherwise) == ("data.long_conversations", "cut", "auto"):
+            continue  # Both give the same samples.
         if value != otherwise and (decides_losses(name) or name == "training.train_iters"):
             log.note(f"The run keeps its {bare_name(name)} of {shown(value)}, not {shown(otherwise)}.")
 

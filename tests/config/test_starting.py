@@ -193,6 +193,11 @@ def test_a_branch_without_optimizer_state_is_refused_unless_the_parents_load_sai
     assert prepared("quickstart", "branch=b@100", "run_dir=c").start.kind == "branch"
 
 
+def test_a_kept_value_that_gives_the_same_samples_is_not_named():
+    saved("a", "long_conversations=cut")
+    assert "long_conversations" not in str(notes_of("quickstart", "run_dir=a"))
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
