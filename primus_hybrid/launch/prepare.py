@@ -137,4 +137,6 @@ def _note_what_a_launch_would_settle(config: Config) -> None:
     start = config.start
     if start and start.kind == "resume" and start.step >= (config.training.train_iters or 0):
         log.note(f"{start.run} has already done {start.step} steps. A larger train_iters goes on.")
+    if start and start.kind == "resume" and config.data.train_data_path != start.config.data.train_data_path:
+        log.note(f"{start.run} has another train_data_path. A launch is refused unless the content is the same.")
     note_assumed_vocabulary(config)

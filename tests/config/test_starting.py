@@ -198,6 +198,13 @@ def test_a_kept_value_that_gives_the_same_samples_is_not_named():
     assert "long_conversations" not in str(notes_of("quickstart", "run_dir=a"))
 
 
+def test_a_resume_on_other_data_is_named_before_a_launch_reads_it():
+    saved("a")
+    warning = "a has another train_data_path. A launch is refused unless the content is the same."
+    assert warning not in str(notes_of("quickstart", "run_dir=a"))
+    assert warning in str(cli("train", "--dry-run", "--config", "a", "train_data_path=other.jsonl"))
+
+
 @pytest.mark.parametrize("command", ["train", "train --dry-run", "plan", "validate", "tune", "slurm", "train -m"])
 def test_every_command_refuses_what_a_launch_would(command):
     saved("a/lr=0.001" if "-m" in command else "a")
