@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from primus_hybrid.config import Config
+from primus_hybrid.config import Config, catalog
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.layers import Values
 from primus_hybrid.errors import UserError
@@ -200,6 +200,15 @@ def layout_overrides(plan: Plan, instead_of: Config) -> str:
     return " ".join([*_layout_words(plan.config, instead_of), f"micro_batch_size={plan.micro_batch_size}"])
 
 
+def _laptop_job(config: Config) -> str:
+    """The options that train a tiny model, of this model's family if that has one."""
+    tiny_presets = (name for name in catalog.preset_names("model") if name.endswith("_tiny"))
+    for name in tiny_presets:
+        if (config.model.preset or "").startswith(name.removesuffix("tiny")):
+            return f"--config quickstart model={name}"
+    return "--config quickstart"
+
+
 def remedy(plan: Plan, gpu: bool) -> str:
     """What would make a run fit, the smallest change first."""
     config = plan.config
@@ -207,14 +216,15 @@ def remedy(plan: Plan, gpu: bool) -> str:
         return f"micro_batch_size={smaller[-1]} fits."
     if found := search_layouts(config, plan.ranks, plan.budget, gpu, count=1):
         return f"This fits: {layout_overrides(found[0], config)}."
-    if gpu:
-        for ranks in (plan.ranks * 2**doublings for doublings in range(1, 8)):
-            if found := search_layouts(config, ranks, plan.budget, gpu, count=1):
-                return f"It fits on {ranks} such GPUs with {layout_overrides(found[0], config)}."
-    return (
-        "Try a GPU (primus-cli plan with hardware=NAME --gpus N shows what fits), fewer layers in "
-        "hybrid_layer_pattern with a shorter seq_length, or a smaller model=NAME."
-    )
+    if not gpu:
+        return (
+            f"Try `primus-cli train {_laptop_job(config)}`, which is small enough for a laptop. "
+            "`primus-cli plan` with hardware=NAME --gpus N shows which GPUs this run fits."
+        )
+    for ranks in (plan.ranks * 2**doublings for doublings in range(1, 8)):
+        if found := search_layouts(config, ranks, plan.budget, gpu, count=1):
+            return f"It fits on {ranks} such GPUs with {layout_overrides(found[0], config)}."
+    return "Try a larger GPU, fewer layers in hybrid_layer_pattern, a shorter seq_length, or a smaller model=NAME."
 
 
 def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:

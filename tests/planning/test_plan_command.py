@@ -179,7 +179,8 @@ def test_the_multi_node_experiments_fit_their_nodes(name, gpus):
 
 
 def test_a_run_that_cannot_fit_stops_and_says_what_would(tmp_path):
-    cli("train", "--config", HYLO, "memory_budget_gib=24", cwd=tmp_path).refused("needs about", "--force", "Try")
+    too_large = cli("train", "--config", HYLO, "memory_budget_gib=24", cwd=tmp_path)
+    too_large.refused("needs about", "--force", "--config quickstart model=hylo_llama_kda_tiny")
     assert not list(tmp_path.iterdir())
     tight = ["train", "--config", "quickstart", "memory_budget_gib=0.09", "train_iters=1", f"run_dir={tmp_path}"]
     cli(*tight).refused("micro_batch_size=2 fits", "stated by memory_budget_gib")
