@@ -28,7 +28,7 @@ def pose_as(target: str) -> None:
     import triton
 
     gpu = GPUS[target]
-    triton_offline._skip_autotuning()
+    triton_offline.skip_autotuning()
     with without_unused_packages():
         triton_offline.pose_as(triton_offline.TARGETS[target])
     # The norms share their rows out among the processors, and leave a partial sum for each.

@@ -1,4 +1,4 @@
-"""Triton without a GPU: interpreting kernels on the CPU, or compiling them for a GPU that is not there.
+"""Triton without a GPU: interpreting kernels on the CPU, or posing as a GPU that is not there.
 
 Either mode takes over the process and must be chosen before Triton is imported.
 """
@@ -32,7 +32,7 @@ LAUNCHES_EVERY_CANDIDATE = False
 """For a tool that compiles them all."""
 
 
-def _skip_autotuning() -> None:
+def skip_autotuning() -> None:
     """Nothing can be timed, so each kernel takes the candidate of a run without tuning."""
     from triton.runtime.autotuner import Autotuner
 
@@ -72,19 +72,4 @@ def interpret() -> None:
     from primus_hybrid.compat import triton_interpreter
 
     triton_interpreter.repair()
-    _skip_autotuning()
-
-
-def compile_only(target: GpuTarget) -> list[Any]:
-    """Makes each launch compile its kernel for `target` and run nothing. The returned list collects the binaries."""
-    from triton.runtime.jit import JITFunction
-
-    binaries, launch = [], JITFunction.run
-
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        binaries.append(launch(kernel, *args, **{**kwargs, "warmup": True}))
-
-    JITFunction.run = run
-    _skip_autotuning()
-    pose_as(target)
-    return binaries
+    skip_autotuning()

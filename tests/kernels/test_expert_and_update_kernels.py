@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from compiled_kernels import compile_only
 from support import ROOT
 
 from primus_hybrid.compat import triton_offline
@@ -123,7 +124,7 @@ CASES = [awkward_products, a_neighbours_nan_stays_there, awkward_routes, offsets
 def compile_for(name):
     target = triton_offline.TARGETS[name]
     with mock.patch.dict(sys.modules, fla=mock.Mock()):
-        binaries = triton_offline.compile_only(target)
+        binaries = compile_only(target)
     from primus_hybrid.kernels.gpu import checks
 
     checks.adamw_errors(CPU)

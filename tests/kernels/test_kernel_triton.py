@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiled_kernels import compile_only
 from support import ROOT, records, train, training
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -106,7 +107,7 @@ def compare_models():
 def compile_everything(name):
     """Meta tensors have no values, so a kernel wrapper that read one back, as `.item()` does, would raise."""
     target = triton_offline.TARGETS[name]
-    binaries = triton_offline.compile_only(target)
+    binaries = compile_only(target)
     kernels = load_kernels("fla", max_triton_stages=2 if target.backend == "hip" else None)
     samples = KernelSamples(packed_documents(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64))
     narrow = torch.float8_e4m3fnuz if name == "gfx942" else torch.float8_e4m3fn
