@@ -13,7 +13,7 @@ from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.config.schema import CheckpointConfig, LoggingConfig
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.planning.layout import data_parallel_size, micro_batch_sizes
-from primus_hybrid.planning.machine import Budget, plans_for_engine, runs_on_gpu
+from primus_hybrid.planning.machine import Budget, plans_for_transformer_engine, runs_on_gpu
 from primus_hybrid.planning.plan import USABLE_SHARE, make_plan, with_training
 
 WARM_UP_STEPS = 2
@@ -38,7 +38,7 @@ def trial_batch(config: Config, ranks: int, size: int) -> int:
 def run_trial(config: Config, ranks: int, size: int, steps: int) -> Trial:
     words = [f"micro_batch_size={size}", f"global_batch_size={trial_batch(config, ranks, size)}", "--force"]
     # The config may have these two from a stored run, which the trial does not resume.
-    words += [f"transformer_impl={'transformer_engine' if plans_for_engine(config) else 'local'}"]
+    words += [f"transformer_impl={'transformer_engine' if plans_for_transformer_engine(config) else 'local'}"]
     words += [f"keep_scan_states={str(config.training.keep_scan_states).lower()}"]
     words += [f"train_iters={WARM_UP_STEPS + steps}", "exit_interval=null", "exit_duration_in_mins=null"]
     words += ["mock_data=true", "max_restarts=0", "iterations_to_skip=[]"]

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="try even if the planner says that the run cannot fit")
 
 
-def _layers(args: argparse.Namespace) -> list["Layers"]:
+def _config_layers(args: argparse.Namespace) -> list["Layers"]:
+    """The layers of config values of each run: one, or a sweep's."""
     from primus_hybrid.config.compose import read_layers
     from primus_hybrid.config.sweep import combinations
 
@@ -39,7 +40,7 @@ def _dry_run(args: argparse.Namespace) -> None:
     from primus_hybrid.launch.dry_run import dry_run
 
     with log.captured() as notes:
-        configs = [dry_run(layers, args.nproc) for layers in _layers(args)]
+        configs = [dry_run(layers, args.nproc) for layers in _config_layers(args)]
     notes.show()
     print("---\n".join(map(config_yaml, configs)), end="")
 
@@ -61,6 +62,7 @@ def _train(args: argparse.Namespace) -> None:
         return
     with notes_of_the_leader():
         layers = read_layers(args.config, args.overrides, args.config_dir)
+    # From here a signal may find the process waiting for another node, where Python cannot handle it.
     with stopping_at_once(may_exit=True):
         launch(layers, machine)
 

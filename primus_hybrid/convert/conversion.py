@@ -70,12 +70,21 @@ def convert(
         dtype = dtype or ("fp32" if to == "checkpoint" else opened.dtype)
         with drafting(out, to, overwrite) as result:
             kind = _write(opened, to, result, dtype, destination)
-            difference, line = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
-    has_tokenizer, named = opened.tokenizer is not None, str(source) if is_hub_name(source) else str(opened)
-    return Conversion(named, str(out), kind, dtype, has_tokenizer, difference, line, tuple(notes.texts))
+            difference, verification = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
+    return Conversion(
+        source=str(source) if is_hub_name(source) else str(opened),
+        out=str(out),
+        kind=kind,
+        dtype=dtype,
+        has_tokenizer=opened.tokenizer is not None,
+        max_logit_difference=difference,
+        verification=verification,
+        notes=tuple(notes.texts),
+    )
 
 
 def _write(source: ModelSource, to: str, result: Path, dtype: str, destination: Path) -> str:
+    """Writes into `result`, and returns the `kind` of the `Conversion`."""
     if to == "hf":
         return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, source.history)
     if to == "gguf":

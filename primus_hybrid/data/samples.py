@@ -30,13 +30,13 @@ class SampleOrigin:
 
 
 class Rows(NamedTuple):
-    """Each is [rows, seq_length + 1], or one such row."""
+    """A batch of samples. Each array is [rows, seq_length + 1], or [seq_length + 1] for one sample."""
 
     tokens: np.ndarray
     starts: np.ndarray
     """Whether a token is its document's first."""
     kinds: np.ndarray
-    """As `packing` lists them. A row of plain text is all `TEXT`, and one of conversations begins unscored."""
+    """Each token's kind, such as `TEXT`, `UNSCORED` or `PADDING` of `chat/packing.py`. Plain text is all `TEXT`."""
 
     @classmethod
     def of_text(cls, tokens: np.ndarray, starts: np.ndarray) -> "Rows":
@@ -44,13 +44,15 @@ class Rows(NamedTuple):
 
     @classmethod
     def read(cls, samples: "Samples", first: int, count: int) -> "Rows":
-        """Anything that has the method `read` will do for plain text."""
+        """`count` samples from index `first` on. For plain text, any object with the method `read` will do."""
         if not isinstance(samples, Samples):
             return cls.of_text(*samples.read(first, count))
-        return cls(*map(np.stack, zip(*(samples.row(int(first) + at) for at in range(count)), strict=True)))
+        rows = [samples.row(int(first) + offset) for offset in range(count)]
+        return cls(*map(np.stack, zip(*rows, strict=True)))
 
     @property
     def scored(self) -> np.ndarray:
+        """The loss mask."""
         return self.kinds > UNSCORED
 
     @property
@@ -64,7 +66,7 @@ class Rows(NamedTuple):
         return self.kinds[:, 1:] == TEXT
 
     def with_prompts(self) -> "Rows":
-        """In which a conversation's prompts count like its replies, and padding still does not."""
+        """A copy in which a conversation's prompts carry loss like its replies. Padding still does not."""
         before_a_reply = np.logical_or.accumulate(self.scored[:, ::-1], axis=1)[:, ::-1]
         before_a_reply[:, 0] = False
         return self._replace(kinds=np.where(before_a_reply & ~self.scored, TEXT, self.kinds))
@@ -98,11 +100,15 @@ class Samples(ABC):
         return Rows.of_text(*self.sample(index))
 
     def place(self, index: int) -> SampleOrigin:
+        """The source and the documents that the sample comes from."""
         return SampleOrigin("synthetic tokens", [])
 
 
 class PackedSamples(Samples):
-    """Windows of a ring of documents. Each pass cuts the ring at new places and visits the windows in a new order."""
+    """Windows over a source's documents, which lie end to end and wrap around.
+
+    Each pass (epoch) cuts the windows at a new offset and visits them in a new order.
+    """
 
     def __init__(self, source: OpenSource, stream: TokenStream, seq_length: int, seed: int, shuffle: bool) -> None:
         self.source, self.stream, self._seed, self._shuffle = source, stream, seed, shuffle
@@ -112,6 +118,7 @@ class PackedSamples(Samples):
         self.fingerprint = stream.fingerprint
 
     def _spans(self, index: int) -> Iterator[tuple[int, int]]:
+        """The sample's tokens as (position, count) in the stream. There are several if it wraps around."""
         pass_number, window = divmod(index, self.samples_per_pass)
         position = window * self.seq_length
         if self._shuffle:
@@ -125,7 +132,8 @@ class PackedSamples(Samples):
             position, missing = position + count, missing - count
 
     def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        tokens, starts = zip(*(part for span in self._spans(index) for part in self.stream.read(*span)), strict=True)
+        parts = [part for span in self._spans(index) for part in self.stream.read(*span)]
+        tokens, starts = zip(*parts, strict=True)
         return np.concatenate(tokens), np.concatenate(starts)
 
     def place(self, index: int) -> SampleOrigin:
@@ -170,7 +178,8 @@ class ConversationSamples(PackedSamples):
     def place(self, index: int) -> SampleOrigin:
         items = self._packing.items(self._packed(index))
         documents = [self.source.document(item.span, item.document + 1) for item in items]
-        return SampleOrigin(str(self.source.spec), documents, sum(item.tokens for item in items) <= self.seq_length)
+        is_padded = sum(item.tokens for item in items) <= self.seq_length
+        return SampleOrigin(str(self.source.spec), documents, is_padded)
 
     def epochs(self, samples: int) -> float:
         return samples / self.samples_per_pass
@@ -227,7 +236,10 @@ def packed(
     shuffle: bool = True,
     numbers: Sequence[int] = (),
 ) -> list[PackedSamples]:
-    """A source's number decides its order. It is its place in the blend, unless `numbers` gives another."""
+    """The samples of each source, from its stream number `share` (training or validation).
+
+    A source's number seeds its shuffle. That is its index in the blend, unless `numbers` gives another.
+    """
     samples = []
     for source, number in zip(sources, numbers or range(len(sources)), strict=True):
         kind = ConversationSamples if source.streams[share].has_conversations else PackedSamples

@@ -21,10 +21,10 @@ class Kernels(ABC):
     unfused: frozenset[str] = frozenset()
     """The fusions that the run has switched off."""
     fp8: torch.dtype | None = None
-    """The type of the run's FP8 products. Kernels that make their inputs may cast them on the way."""
+    """The type of the run's FP8 GEMMs. Kernels that make their inputs may cast them on the way."""
 
     def fuses(self, fusion: str) -> bool:
-        """Whether layers should call this fusion's operation rather than those that it stands for."""
+        """Whether layers should call this fusion's one kernel, in place of the separate operations."""
         return False
 
     @abstractmethod
@@ -120,7 +120,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def gate_then_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int) -> Tensor:
-        """`x * silu(gate)`, RMS-normalised within each of `groups` runs of channels. x, gate [..., C], weight [C]."""
+        """`x * silu(gate)`, RMS-normalised within each of `groups` slices of channels. x, gate [..., C], weight [C]."""
 
     def skip_gate_norm(
         self, y: Tensor, x: Tensor, d: Tensor, gate: Tensor, weight: Tensor, eps: float, groups: int
@@ -135,11 +135,14 @@ class Kernels(ABC):
 
     @abstractmethod
     def fp8_linear(self, x: Tensor, weight: Tensor, rows: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """x [N, in] times the first `rows` of weight [out, in] in FP8, both ways, and times its other rows plainly."""
+        """x [N, in] times weight [out, in], as the outputs of the first `rows` and those of the rest.
+
+        The first GEMM is in FP8, forward and backward. The second is in the inputs' own type.
+        """
 
     @abstractmethod
     def grouped_linear(self, x: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        """Each expert's product. x [N, in] sorted by expert, weight [E, out, in], counts [E] on the host (may be 0)."""
+        """A grouped GEMM. x [N, in] sorted by expert, weight [E, out, in], counts [E] on the host (may be 0)."""
 
     @abstractmethod
     def linear_cross_entropy(
@@ -165,5 +168,5 @@ class Kernels(ABC):
 
 
 METHODS = Kernels.__abstractmethods__ | {"kda", "skip_gate_norm"}
-"""All that may launch a kernel."""
+"""The methods that may launch a kernel."""
 SCANS = ("delta_rule", "kda", "state_space")

@@ -14,7 +14,11 @@ from primus_hybrid.shapes import AttentionShape, MLAShape
 
 
 class SoftmaxMixer(Layer):
-    """Where the context-parallel ranks cannot share out its heads, `to_heads` leaves a rank its own tokens."""
+    """What MLA and attention share.
+
+    With more context-parallel ranks than can divide its heads, the ranks split the queries too (`splits_queries`).
+    `to_heads` then leaves each rank its own tokens, and `QueryBlocks` does the exchange.
+    """
 
     window = 0
     scale: float
@@ -25,15 +29,15 @@ class SoftmaxMixer(Layer):
     def __init__(self, shape: MLAShape | AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.head_sets = shape.head_sets(self.tp_group.size(), self.cp_group.size())
-        self.by_blocks = self.head_sets < self.cp_group.size()
-        self.head_ranks = 1 if self.by_blocks else self.head_sets
+        self.splits_queries = self.head_sets < self.cp_group.size()
+        self.head_ranks = 1 if self.splits_queries else self.head_sets
 
     def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
-        return x.transpose(0, 1) if self.by_blocks else super().to_heads(x, documents, widths)
+        return x.transpose(0, 1) if self.splits_queries else super().to_heads(x, documents, widths)
 
     def rotated(self, x: Tensor, documents: Documents) -> Tensor:
         cp = self.cp_group
-        own = documents.positions_in_share(cp.rank(), cp.size()) if self.by_blocks else documents
+        own = documents.positions_in_share(cp.rank(), cp.size()) if self.splits_queries else documents
         return self.rope(x, own, documents.length)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
@@ -46,7 +50,7 @@ class SoftmaxMixer(Layer):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
         """From heads as `to_heads` gives them to [own tokens, 1, channels]."""
-        if self.by_blocks:
+        if self.splits_queries:
             blocks = QueryBlocks(self.cp_group, self.head_sets, q.shape[1])
             return blocks.attend(self._attend, q, k, v, documents, self.window)
         return self.to_tokens(self._attend(q, k, v, documents))
@@ -57,7 +61,10 @@ class SoftmaxMixer(Layer):
 
 
 def _rows(*parts: tuple[Tensor, int]) -> Tensor:
-    """The parts take turns. Each is its factors [turns, heads a turn], and the rows of a head."""
+    """One factor for each row of a matrix whose parts are interleaved by group.
+
+    Each part is its factors [groups, heads per group], and the number of rows of one head.
+    """
     return torch.cat([factors[..., None].expand(-1, -1, rows).flatten(1) for factors, rows in parts], 1).flatten()
 
 
@@ -98,9 +105,8 @@ class MLA(SoftmaxMixer):
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
         """All heads share the rotated key, so the rotated query takes the whole factor."""
-        if not all(
-            weight.requires_grad for weight in (self.q_b_proj if self.shape.q_rank else self.in_proj).parameters()
-        ):
+        query_proj = self.q_b_proj if self.shape.q_rank else self.in_proj
+        if not all(weight.requires_grad for weight in query_proj.parameters()):
             return {}  # The key alone could shrink to nothing, and the logit still stay above the threshold.
         shape, whole, root = self.shape, factors[:, None], factors[:, None].sqrt()
         return {

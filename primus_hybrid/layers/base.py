@@ -43,21 +43,20 @@ class LayerContext:
     """Whether the recurrent layers keep their tokens under context parallelism."""
 
     def linear_class(self, column: bool, local_shape: Sequence[int]) -> type:
-        # A matrix that FP8 products cannot take stays in bf16.
-        if self.transformer_engine is None or (self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)):
+        # A matrix that FP8 GEMMs cannot take stays in bf16.
+        provider = self.transformer_engine
+        is_misaligned = self.megatron.fp8 and any(size % FP8_ALIGNMENT for size in local_shape)
+        if provider is None or is_misaligned:
             return ColumnLinear if column else RowLinear
-        return (
-            self.transformer_engine.column_parallel_linear()
-            if column
-            else self.transformer_engine.row_parallel_linear()
-        )
+        return provider.column_parallel_linear() if column else provider.row_parallel_linear()
 
 
 class Layer(MegatronModule):
     """A sublayer without its pre-norm and residual connection.
 
     `forward` maps [tokens, 1, hidden] to the same shape. The micro-batch is flattened row after row, and a rank holds
-    one run of it under context and sequence parallelism. `documents` always describes the whole micro-batch.
+    one contiguous slice of it under context and sequence parallelism. `documents` always describes the whole
+    micro-batch.
     """
 
     def __init__(self, shape: LayerShape, context: LayerContext) -> None:
@@ -66,7 +65,7 @@ class Layer(MegatronModule):
         self.kernels = context.kernels
         self.tp_group, self.cp_group = context.groups.tp, context.groups.cp
         self.head_ranks = self.cp_group.size()
-        """Among how many context-parallel ranks the heads are shared out."""
+        """The number of context-parallel ranks that divide the heads between them."""
         self.specs = shape.tensors()
         self.parts: dict[Tensor, list[tuple[str, TensorSpec]]] = {}
         """The named tensors that lie one after another in each parameter."""
@@ -82,6 +81,7 @@ class Layer(MegatronModule):
         return [self.local_shape(self.specs[name])[0] for name in names]
 
     def adopt(self, tensor: Tensor, *names: str) -> None:
+        """Records that `tensor` holds these named tensors, for initial values, the optimizer and checkpoints."""
         self.parts[tensor] = [(name, self.specs[name]) for name in names]
 
     def parameter(self, *names: str) -> nn.Parameter:
@@ -104,6 +104,7 @@ class Layer(MegatronModule):
         return self._linear(True, names, columns, rows * self.tp_group.size(), config, gather_output=False)
 
     def row(self, name: str) -> nn.Module:
+        """The named matrix as a row-parallel linear."""
         rows, columns = self.specs[name].shape
         return self._linear(False, [name], columns, rows, self.config, input_is_parallel=True)
 
@@ -154,7 +155,10 @@ class Layer(MegatronModule):
         head_dim: int | None = None,
         copies: int = 1,
     ) -> tuple[Tensor, ...]:
-        """The three parts of a convolution, for this rank's heads. Only a fused one normalises and copies them."""
+        """The three parts of a convolution (q, k and v, or x, B and C), for this rank's heads.
+
+        `head_dim` and `copies` are those of `Kernels.conv_split`, and apply only under the `convolution` fusion.
+        """
         widths = [self.local_shape(spec)[0] for _, spec in self.parts[weight]]
         own = tuple(width // self.head_ranks for width in widths)
         x, weight = self.to_heads(x, documents, widths), self.for_own_heads(weight)
@@ -181,9 +185,9 @@ class Layer(MegatronModule):
         return (x * (squares / (x.shape[-1] * ranks) + eps).rsqrt() * weight).to(x.dtype)
 
     def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
-        """[own tokens, 1, channels] to [rows, length, own channels]: context parallelism trades tokens for heads.
+        """[own tokens, 1, channels] to [rows, length, own channels], by context parallelism's Ulysses all-to-all.
 
-        `widths` are those of the parts joined in x. Each part is shared out on its own.
+        `widths` are those of the parts joined in x. Each part is divided among the ranks on its own.
         """
         cp = self.head_ranks
         if cp > 1:

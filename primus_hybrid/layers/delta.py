@@ -27,15 +27,16 @@ class DeltaMixer(RecurrentMixer):
         self.o_proj = self.row("o_proj")
 
     def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
-        """The delta rule, under the decay that comes of that part of the projection."""
+        """The gated delta rule. `decay` is the input projection's raw output, which this turns into a log-decay."""
         raise NotImplementedError
 
     @property
-    def unit(self) -> bool:
+    def qk_normalised(self) -> bool:
         """Whether `convolve` has normalised q and k."""
         return self.kernels.fuses("convolution")
 
     def gate(self, projected: Tensor) -> Tensor:
+        """The output gate before its activation, from its part of the input projection."""
         return projected
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
@@ -80,9 +81,11 @@ class KDA(DeltaMixer):
         decay = self.to_heads(decay, documents).unflatten(-1, (-1, self.key_dim))
         a_log, dt_bias = self.for_own_heads(self.A_log), self.for_own_heads(self.dt_bias)
         if self.kernels.fuses("decay"):
-            return self.kernels.kda(q, k, v, decay, a_log, dt_bias, self.lower_bound, beta, documents, self.unit)
+            return self.kernels.kda(
+                q, k, v, decay, a_log, dt_bias, self.lower_bound, beta, documents, self.qk_normalised
+            )
         log_decay = self.kernels.log_decay(decay, a_log, dt_bias, self.lower_bound)
-        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.unit)
+        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.qk_normalised)
 
     def gate(self, projected: Tensor) -> Tensor:
         if self.g_b_proj is not None:
@@ -100,4 +103,4 @@ class GDN(DeltaMixer):
             log_decay = self.kernels.log_decay(decay[..., None], a_log, dt_bias, None).squeeze(-1)
         else:
             log_decay = -a_log.exp() * F.softplus(decay.float() + dt_bias)
-        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.unit)
+        return self.kernels.delta_rule(q, k, v, log_decay, beta, documents, self.qk_normalised)

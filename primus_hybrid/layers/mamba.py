@@ -33,25 +33,25 @@ class Mamba2(RecurrentMixer):
         return x
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        own, documents = self.for_own_heads, self.scanned(documents)
+        documents = self.scanned(documents)
         z, xbc, dt = self.project(self.in_proj, x, self.in_widths)
         x, b, c = self.convolve(xbc, self.conv, self.conv_bias, documents)
         if self.shape.groups == 1:
             b, c = self._whole_group(b), self._whole_group(c)
         groups = self.shape.groups // self.tp_group.size()
         # The norm can add the skip only if it sees the scan's own tokens, and whole groups.
-        norm_skips = self.kernels.fuses("mamba") and self.head_ranks == 1 and groups > 0
+        norm_adds_skip = self.kernels.fuses("mamba") and self.head_ranks == 1 and groups > 0
         y = self.kernels.state_space(
             x.unflatten(-1, (-1, self.shape.head_dim)),
-            F.softplus(self.to_heads(dt, documents).float() + own(self.dt_bias)),
-            -own(self.A_log).exp(),
+            F.softplus(self.to_heads(dt, documents).float() + self.for_own_heads(self.dt_bias)),
+            -self.for_own_heads(self.A_log).exp(),
             b.unflatten(-1, (-1, self.shape.state)),
             c.unflatten(-1, (-1, self.shape.state)),
-            None if norm_skips else own(self.D),
+            None if norm_adds_skip else self.for_own_heads(self.D),
             documents,
         )
         y, eps = self.to_tokens(y), self.config.layernorm_epsilon
-        if norm_skips:
+        if norm_adds_skip:
             y = self.kernels.skip_gate_norm(y, self.to_tokens(x), self.D, z, self.o_norm, eps, groups)
         elif groups:
             y = self.kernels.gate_then_norm(y, z, self.o_norm, eps, groups)

@@ -149,5 +149,5 @@ class RecurrentMixer(Layer):
             self.kernels = cast(Kernels, StatePassing(context.kernels, self.cp_group))
 
     def scanned(self, documents: Documents) -> Documents:
-        """Those of the tokens that this rank's kernels see."""
+        """The documents that this rank's kernels see: all, or its own slice if the ranks pass state."""
         return documents.share(self.cp_group.rank(), self.cp_group.size()) if self.context.passes_state else documents

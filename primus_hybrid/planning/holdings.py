@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from primus_hybrid.config import Config
 from primus_hybrid.planning.frozen import frozen_tensors
 from primus_hybrid.planning.layout import staged_pattern
-from primus_hybrid.planning.machine import plans_for_engine
+from primus_hybrid.planning.machine import plans_for_transformer_engine
 from primus_hybrid.planning.passes import Passes, layer_passes
 from primus_hybrid.shapes import LayerShape, ModelShape, TensorSpec, padded_vocab_size
 from primus_hybrid.shapes.optimizer import ADAMW, MUON, ROUND_VALUES, OptimizerShape
@@ -19,14 +19,15 @@ class Holdings:
         self.tp, self.pp = self.parallel.tensor_model_parallel_size, self.parallel.pipeline_model_parallel_size
         self.shape, self.frozen = ModelShape.from_model(config.model), frozen_tensors(config)
         self.itemsize = 4 if config.training.precision == "fp32" else 2
-        self.fp8, self.engine = config.training.precision == "fp8", plans_for_engine(config)
+        self.fp8 = config.training.precision == "fp8"
+        self.transformer_engine = plans_for_transformer_engine(config)
         self.table_rows = padded_vocab_size(self.shape.vocab_size, self.tp) // self.tp
         layers, passes = iter(self.shape.layers), iter(layer_passes(config))
         self.stages = [[next(layers) for _ in stage] for stage in staged_pattern(config).stages]
         self.stages[-1] += [layer for block in self.shape.mtp_blocks for layer in block]
         self.passes = [[next(passes) for _ in stage] for stage in self.stages]
         self._state = [self._state_bytes(device) for device in range(self.pp)]
-        self._update = [self._round_bytes(device) for device in range(self.pp)]
+        self._muon_update = [self._muon_update_bytes(device) for device in range(self.pp)]
 
     def _local_size(self, spec: TensorSpec) -> float:
         if spec.experts:
@@ -40,14 +41,19 @@ class Holdings:
     def _specs(self, device: int) -> list[TensorSpec]:
         """Of the layers' tensors that have a gradient."""
         layers = self._layers(device)
-        return [spec for layer, it in layers for name, spec in layer.specs.items() if name not in it.without_gradient]
+        return [
+            spec
+            for layer, passes in layers
+            for name, spec in layer.specs.items()
+            if name not in passes.without_gradient
+        ]
 
     def _under_muon(self, device: int) -> list[TensorSpec]:
         if self.config.optimizer.optimizer != MUON.name:
             return []
         return [spec for spec in self._specs(device) if OptimizerShape.of(self.config, spec) is MUON]
 
-    def _round_bytes(self, device: int) -> float:
+    def _muon_update_bytes(self, device: int) -> float:
         """What Muon needs during the update, when the activations are gone."""
         by_shape = Counter[tuple[int, ...]]()
         for spec in self._under_muon(device):
@@ -71,9 +77,9 @@ class Holdings:
         # The last stage keeps its own copy of the embedding when the head is tied to it or MTP looks tokens up.
         tables = {"embedding": first or (last and (shape.tied or bool(shape.mtp_blocks)))}
         tables["output"] = last and not shape.tied
-        joining = len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp if last else 0
+        mtp_projections = len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp if last else 0
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
-        dense += sum(table for name, held in tables.items() if held and name not in self.frozen) + joining
+        dense += sum(table for name, held in tables.items() if held and name not in self.frozen) + mtp_projections
         experts = sum(self._local_size(spec) for spec in specs if spec.experts)
         in_layers = sum(self._local_size(spec) for layer, _ in self._layers(device) for spec in layer.specs.values())
         updated = dense + experts
@@ -84,7 +90,8 @@ class Holdings:
         by_adam = min(updated, dense + experts - sum(map(self._local_size, self._under_muon(device))))
         state = by_adam * ADAMW.bytes_per_parameter(self.itemsize)
         state += (updated - by_adam) * MUON.bytes_per_parameter(self.itemsize)
-        weights = (in_layers + sum(tables.values()) * table + joining) * self.itemsize
-        if self.fp8 and self.engine:  # It keeps each of the layers' matrices twice more, by rows and by columns.
+        weights = (in_layers + sum(tables.values()) * table + mtp_projections) * self.itemsize
+        if self.fp8 and self.transformer_engine:
+            # It keeps each of the layers' matrices twice more, by rows and by columns.
             weights += 2 * in_layers
         return int(weights), int((dense + experts) * 4), int(state)

@@ -55,7 +55,7 @@ def uses_transformer_engine(config: Config) -> bool:
     return config.training.transformer_impl != "local" and installed and runs_on_gpu(config)
 
 
-def plans_for_engine(config: Config) -> bool:
+def plans_for_transformer_engine(config: Config) -> bool:
     """For a plan, which may be for another machine."""
     return config.training.transformer_impl == "transformer_engine" or uses_transformer_engine(config)
 

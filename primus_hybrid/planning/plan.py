@@ -23,7 +23,7 @@ from primus_hybrid.planning.speed import SpeedModel
 USABLE_SHARE = 0.9
 """Of the budget. The rest is left to the allocator, the runtime and communication buffers."""
 LARGEST_MICRO_BATCH = 1 << 16
-SHORTEST_FAR_SHARE = 4096
+MIN_CP_TOKENS_ACROSS_NODES = 4096
 """The search lets CP cross nodes only while a rank keeps so many tokens of each sample."""
 AUTO_TOKENS_ON_GPU = 1 << 17
 AUTO_TOKENS_ON_CPU = 1 << 12
@@ -53,6 +53,7 @@ class Plan:
 
     @property
     def hopeless(self) -> bool:
+        """Whether it exceeds the whole budget, and not only the share that `fits` allows."""
         return self.memory.total > self.budget.bytes
 
 
@@ -70,20 +71,33 @@ def _may_keep_scan_states(model: MemoryModel) -> bool:
     return any(layer.activations(keeping) != layer.activations(work) for layer in set(model.shape.all_layers))
 
 
+def _largest_in_memory(model: MemoryModel, usable: float) -> int:
+    """The largest micro-batch whose peak is at most `usable` bytes; 0 if there is none."""
+    bound = 1
+    while bound < LARGEST_MICRO_BATCH and model.peak(bound).total <= usable:
+        bound *= 4
+    return bisect.bisect_right(range(1, bound), usable, bound // 4, key=lambda size: model.peak(size).total)
+
+
+def _largest_in_32_bits(model: MemoryModel) -> int:
+    """The largest micro-batch whose tensors the GPU's kernels can index with 32-bit offsets."""
+    config = model.config
+    stacks = [model, model.teacher] if model.teacher else [model]
+    token_limits = [(2**31 - 1) / stack.shape.hidden for stack in stacks]
+    for stack in stacks:
+        token_limits += [layer.most_tokens(stack.tp, stack.passes_state) for layer in set(stack.shape.all_layers)]
+    return int(min(token_limits) * config.parallel.context_parallel_size / config.training.seq_length)
+
+
 def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: ObjectiveMemory | None = None) -> Plan:
+    """Checks the layout, chooses what is `auto` of the micro-batch and `keep_scan_states`, and estimates the cost."""
     check_run(config, ranks)
     training, model = config.training, MemoryModel(config, ranks, gpu, objective)
     speed = SpeedModel(config, ranks, gpu)
     usable = USABLE_SHARE * budget.bytes
-    bound = 1
-    while bound < LARGEST_MICRO_BATCH and model.peak(bound).total <= usable:
-        bound *= 4
-    largest = bisect.bisect_right(range(1, bound), usable, bound // 4, key=lambda size: model.peak(size).total)
+    largest = _largest_in_memory(model, usable)
     if gpu:
-        models = [it for it in (model, model.teacher) if it]
-        limits = (layer.most_tokens(it.tp, it.passes_state) for it in models for layer in set(it.shape.all_layers))
-        most = min((2**31 - 1) / max(it.shape.hidden for it in models), *limits)
-        largest = min(largest, int(most * config.parallel.context_parallel_size / training.seq_length))
+        largest = min(largest, _largest_in_32_bits(model))
     size = training.micro_batch_size
     if isinstance(size, str):
         tokens = (AUTO_TOKENS_ON_GPU if gpu else AUTO_TOKENS_ON_CPU) * config.parallel.context_parallel_size
@@ -92,14 +106,15 @@ def make_plan(config: Config, ranks: int, budget: Budget, gpu: bool, objective: 
         sizes = micro_batch_sizes(config, ranks)
         allowed = [size for size in sizes if size <= limit] or sizes[:1]
         size = min(reversed(allowed), key=speed.step_seconds)
-    memory, keeps = model.peak(size), training.keeps_scan_states
-    # The micro-batch is settled first, so the states take only memory that would otherwise lie idle.
+    memory, keep_scan_states = model.peak(size), training.keeps_scan_states
+    # The micro-batch is chosen first, so the states take only memory that would otherwise be unused.
     if _may_keep_scan_states(model):
         keeping = with_training(config, keep_scan_states=True)
-        fuller = MemoryModel(keeping, ranks, gpu, objective).peak(size)
-        if fuller.total <= usable:
-            memory, keeps, speed = fuller, True, SpeedModel(keeping, ranks, gpu)
-    return Plan(config, ranks, budget, size, largest, memory, speed.step_seconds(size), keeps)
+        memory_with_states = MemoryModel(keeping, ranks, gpu, objective).peak(size)
+        if memory_with_states.total <= usable:
+            memory, keep_scan_states = memory_with_states, True
+            speed = SpeedModel(keeping, ranks, gpu)
+    return Plan(config, ranks, budget, size, largest, memory, speed.step_seconds(size), keep_scan_states)
 
 
 def _layouts(config: Config, ranks: int) -> Iterator[Config]:
@@ -108,12 +123,10 @@ def _layouts(config: Config, ranks: int) -> Iterator[Config]:
     for tp, cp, pp, ep, recompute in itertools.product(
         in_node, divisors(ranks), divisors(ranks), divisors(ranks) if has_experts else [1], (None, "full")
     ):
-        far = tp * cp > GPUS_PER_NODE
-        if (
-            (far and config.training.seq_length < cp * SHORTEST_FAR_SHARE)
-            or ranks % (tp * cp * pp)
-            or ranks % (ep * pp)
-        ):
+        crosses_nodes = tp * cp > GPUS_PER_NODE
+        if crosses_nodes and config.training.seq_length < cp * MIN_CP_TOKENS_ACROSS_NODES:
+            continue
+        if ranks % (tp * cp * pp) or ranks % (ep * pp):
             continue
         parallel = dataclasses.replace(
             config.parallel,

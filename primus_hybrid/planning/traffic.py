@@ -5,7 +5,7 @@ The numbers here and in each shape's `traffic` are passes over a tensor. After a
 """
 
 from primus_hybrid.config import Config
-from primus_hybrid.planning.machine import plans_for_engine
+from primus_hybrid.planning.machine import plans_for_transformer_engine
 from primus_hybrid.shapes import LayerShape, ModelShape, MoEShape, Workload
 from primus_hybrid.shapes.base import Traffic
 
@@ -23,7 +23,7 @@ def fp8_weights(config: Config, layer: LayerShape) -> int:
     """How many of the weights that a token meets are multiplied in FP8."""
     if config.training.precision != "fp8":
         return 0
-    if isinstance(layer, MoEShape) and not plans_for_engine(config):
+    if isinstance(layer, MoEShape) and not plans_for_transformer_engine(config):
         return layer.shared.matrix_weights() if layer.shared else 0
     return layer.matrix_weights()
 
