@@ -1,162 +1,145 @@
-"""The rules by which a setting that is not given follows from others."""
+"""The one way from the layers of values and the earlier run to a whole, checked config."""
 
-import math
-import re
-from collections.abc import Callable
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from primus_hybrid.config import catalog, primus
+from primus_hybrid.config.checks import check
+from primus_hybrid.config.compose import read_layers, read_overrides
+from primus_hybrid.config.files import dump_yaml
+from primus_hybrid.config.inheritance import continued_values, inherited_values
 from primus_hybrid.config.interpolation import Reference
-from primus_hybrid.config.layers import Values
-from primus_hybrid.config.schema import BARE_NAMES, Start, bare_name, default_value
-from primus_hybrid.config.timeline import Timeline
-from primus_hybrid.data.blend import name_and_path, root_of
+from primus_hybrid.config.keys import LAUNCH, Section
+from primus_hybrid.config.layers import Layers, Values
+from primus_hybrid.config.loading import loaded_values
+from primus_hybrid.config.overrides import split_overrides
+from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.saved import config_yaml, nested
+from primus_hybrid.config.schema import (
+    BARE_NAMES,
+    SECTIONS,
+    SETTINGS,
+    Config,
+    Provenance,
+    Start,
+    default_value,
+    on_change,
+)
+from primus_hybrid.config.start import find_start
+from primus_hybrid.config.values import flatten, setting_name, setting_value
 from primus_hybrid.errors import UserError
 
-SYNTHETIC_STEPS = 50
-BYTE_VOCABULARY = 257
+PROGRAM = "the program's config"
+_RUN_DIR = "checkpoint.run_dir"
+_DECIDED_ONCE = {"model.vocab_size", "training.transformer_impl"}
+"""A rule gives these their first value, which a saved config then keeps."""
 
 
-class Resolver:
-    """Works each setting out when it is first asked for, by its bare or dotted name."""
-
-    def __init__(self, given: Values, start: Start | None = None) -> None:
-        self.given = given
-        self.start = start
-        self.earlier = start.config if start and start.kind != "load" else None
-        """The config of the run that this one resumes or branches from."""
-        self.branch_step = start.step if start and start.kind == "branch" else None
-        self.derived: set[str] = set()
-        self._done: Values = {}
-        self._open: list[str] = []
-
-    def __getitem__(self, name: str) -> Any:
-        name = BARE_NAMES.get(name, name)
-        if name in self._open:
-            circle = " -> ".join(bare_name(other) for other in (*self._open[self._open.index(name) :], name))
-            raise UserError(f"These settings follow from each other in a circle: {circle}. Give one of them a value.")
-        if name not in self._done:
-            self._open.append(name)
-            self._done[name] = self._work_out(name)
-            self._open.pop()
-        return self._done[name]
-
-    def _work_out(self, name: str) -> Any:
-        value, bare = self.given.get(name, default_value(name)), bare_name(name)
-        if isinstance(value, Reference):
-            value = value.resolve(name, self.__getitem__)
-        if bare in _CORRECTIONS:
-            ruled = _CORRECTIONS[bare](self, value)
-        else:
-            ruled = _WHEN_EMPTY[bare](self) if value is None and bare in _WHEN_EMPTY else value
-        if ruled != value or (bare == "overlap_grad_reduce" and name not in self.given):
-            self.derived.add(name)
-        return ruled
-
-    def steps(self, tokens: int) -> int:
-        timeline = Timeline.of(self["earlier_batches"], self["global_batch_size"])
-        return timeline.step_of(math.ceil(tokens / self["seq_length"]))
-
-    def whole_schedule(self) -> int | None:
-        return self.steps(self["train_tokens"]) if self["train_tokens"] else None
+def _frozen(values: Values, provenance: Provenance) -> Config:
+    config = Config.of(values)
+    config.provenance = replace(provenance, resolved=copy.deepcopy(config.values()))
+    for section in SECTIONS:
+        getattr(config, section).lock()
+    return config
 
 
-def _train_iters(run: Resolver) -> int:
-    whole = run.whole_schedule()
-    if run["mock_data"]:
-        return min(whole or SYNTHETIC_STEPS, SYNTHETIC_STEPS)
-    if whole is None:
-        raise UserError("The run has no length. Give train_tokens or train_iters.")
-    return whole
+def _run_dir(layers: Layers, given: Values, start: Start | None) -> str:
+    """The folder decides what is inherited, so its name cannot depend on that."""
+    folder, written = Resolver(layers.values)["run_dir"], layers.values.get(_RUN_DIR)
+    is_from_another_run = start and (given.get("checkpoint.branch") or given.get("checkpoint.load"))
+    if isinstance(written, Reference) and is_from_another_run and Resolver(given)["run_dir"] != folder:
+        raise UserError(
+            f"run_dir={written.written} names a value that comes from the earlier run. State that value too."
+        )
+    return folder
 
 
-def _lr_decay_iters(run: Resolver) -> int:
-    """A run keeps the end of its decay. A branch moves it by another budget of tokens, or another batch."""
-    planned = run.whole_schedule() or run["train_iters"]
-    earlier = run.earlier
-    if not (earlier and earlier.optimizer.lr_decay_iters):
-        return planned
-    budget = (run["train_tokens"], run["global_batch_size"])
-    is_new_budget = budget != (earlier.training.train_tokens, earlier.training.global_batch_size)
-    if run.branch_step and run["train_tokens"] and is_new_budget:
-        return planned
-    return earlier.optimizer.lr_decay_iters
+def resolve_config(layers: Layers, start: Start | None) -> Config:
+    """A frozen config, with every value inherited or derived that the layers leave open."""
+    stated = layers.stated
+    if not start:
+        given = layers.values
+    elif start.kind == "load":
+        given = loaded_values(layers, start.run, start.config)
+    else:
+        given = continued_values(layers, start)
+        stated |= start.config.stated & set(inherited_values(layers, start))
+    resolver = Resolver(given | {_RUN_DIR: _run_dir(layers, given, start)}, start)
+    values = {name: resolver[name] for name in SETTINGS}
+    config = _frozen(values, Provenance(layers, {}, stated, frozenset(resolver.derived - _DECIDED_ONCE), start))
+    check(config)
+    return config
 
 
-def _earlier_batches(run: Resolver, _: list[int]) -> list[int]:
-    if not run.earlier:
-        return []
-    if run.branch_step:
-        return run.earlier.timeline.flat_until(run.branch_step, run["global_batch_size"])
-    return run.earlier.training.earlier_batches
+def with_values(config: Config, found: Values) -> Config:
+    """A frozen copy with what the tokenizer, the planner or the ranks have decided. Nothing is derived again.
+
+    A choice for this launch, such as the micro-batch, counts as derived, so that the next launch makes its own.
+    """
+    chosen = {name for name, value in found.items() if on_change(name) == LAUNCH and value != config[name]}
+    return _frozen(config.values() | found, replace(config.provenance, derived=config.derived | chosen))
 
 
-def _overlap_grad_reduce(run: Resolver, value: bool) -> bool:
-    if "parallel.overlap_grad_reduce" in run.given or run["safe_to_overlap"]:
-        return value
-    # Asking for the overlapped gather is asking for the overlapped reduction, which it needs.
-    return run["overlap_param_gather"] or not run["use_distributed_optimizer"]
+def layers_of(config: Config) -> Layers:
+    """Those that the config was made from, and on top whatever a program has set since."""
+    for name in vars(config).keys() & BARE_NAMES.keys():
+        if not isinstance(getattr(config, name), Section):
+            raise UserError(f"{PROGRAM}: set config.{BARE_NAMES[name]}, not config.{name}.")
+    assigned = {}
+    for section_name in SECTIONS:
+        section = getattr(config, section_name)
+        for setting, value in vars(section).items():
+            name = setting_name(f"{section_name}.{setting}", PROGRAM)
+            if setting in section.assigned() or value != config.provenance.resolved.get(name, default_value(name)):
+                assigned[name] = setting_value(name, value, PROGRAM)
+    return config.provenance.layers.then(Layers(user=assigned))
 
 
-def _sequence_parallel(run: Resolver, value: bool) -> bool:
-    return run["tensor_model_parallel_size"] > 1 and (value or "E" in run["hybrid_layer_pattern"])
+def finish(config: Config, *, resume: bool = True) -> Config:
+    """The config worked out afresh, with what a program has set. With `resume`, as the run in `run_dir` has it."""
+    layers = layers_of(config)
+    return resolve_config(layers, find_start(layers, resume))
 
 
-def _vocab_size(run: Resolver, value: int) -> int:
-    """Trained weights have their vocabulary. With real data, a new run takes its tokenizer's."""
-    if run.start and (run["load"] or not run["mock_data"]):
-        return run.start.config.model.vocab_size
-    reads_bytes = not run["mock_data"] and run["tokenizer_model"] == "bytes"
-    return BYTE_VOCABULARY if reads_bytes else value
+def editable(config: Config) -> Config:
+    """A copy on which each setting that is set counts as the user's."""
+    return copy.deepcopy(config)
 
 
-def _transformer_impl(run: Resolver, value: str) -> str:
-    """Version 0.1.0 saved `auto` itself and not its outcome. Only such a run still has `auto` afterwards."""
-    if value != "auto":
-        return value
-    return run.earlier.training.transformer_impl if run.earlier else "local"
+def config_of(layers: Layers) -> Config:
+    return editable(resolve_config(layers, find_start(layers, may_resume=False)))
 
 
-def _keep_scan_states(run: Resolver, value: bool | str) -> bool | str:
-    """A run that went without them stays so. One that kept them asks the planner again, as its layout may be new."""
-    if "training.keep_scan_states" in run.given or not run.earlier:
-        return value
-    saved = run.earlier
-    return False if saved.training.keep_scan_states is False and saved.hardware.profile == run["profile"] else value
+def load_config(source: str | Path, overrides: Sequence[str] = (), config_dir: str | Path | None = None) -> Config:
+    """Composes and checks a config. `source` is a shipped experiment's name, one of our files, or one of Primus's.
+
+    `config_dir` holds the user's own experiments, and presets under `model/` and `hardware/`.
+    """
+    return config_of(read_layers(source, overrides, config_dir))
 
 
-def _eval_samples(run: Resolver) -> int:
-    return run["eval_iters"] * Timeline.of(run["earlier_batches"], run["global_batch_size"]).batch_of(1)
+def load_with_values(source: str | Path, overrides: Sequence[str], values: Values) -> Config:
+    """`load_config` with further settings by name, which are taken as they are: no `${...}` in a path is replaced."""
+    literal = flatten(values, PROGRAM)
+    for written, _ in split_overrides(overrides):
+        if BARE_NAMES.get(written, written) in literal:
+            raise UserError(f"This program decides {written}. Leave that override out.")
+    return config_of(read_layers(source, overrides, values=literal))
 
 
-_WHEN_EMPTY: dict[str, Callable[[Resolver], Any]] = {
-    "mock_data": lambda run: not run["train_data_path"],
-    "train_iters": _train_iters,
-    "eval_samples": _eval_samples,
-    "min_lr": lambda run: float(f"{run['lr'] / 10:.12g}"),
-    "lr_warmup_iters": lambda run: run.steps(run["lr_warmup_tokens"]),
-    "lr_decay_iters": _lr_decay_iters,
-    "profile_step_end": lambda run: run["profile_step_start"],
-}
-_CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
-    "vocab_size": _vocab_size,
-    "loaded_context_length": lambda run, value: value if run["load"] else None,
-    "earlier_batches": _earlier_batches,
-    "sequence_parallel": _sequence_parallel,
-    "transformer_impl": _transformer_impl,
-    "keep_scan_states": _keep_scan_states,
-    "overlap_grad_reduce": _overlap_grad_reduce,
-}
-
-
-def default_run_dir(experiment: Path, run: Resolver, model: str | None) -> str:
-    """Named so that another model, optimizer or corpus starts its own run instead of colliding with an earlier one."""
-    parts = [experiment.stem, model, run["optimizer"] if run["optimizer"] != "adam" else None]
-    if run["mock_data"] or not (paths := run["train_data_path"]):
-        parts.append("synthetic")
-    elif not paths[-1].startswith("builtin:"):
-        name, path = name_and_path(paths[-1])
-        parts.append(name or root_of(path).name.split(".")[0])
-    if source := run["branch"] or run["load"]:
-        parts.append(f"from-{Path(source).name}")
-    return "runs/" + re.sub(r"[^\w.-]+", "_", "-".join(filter(None, parts)))
+def overlay_yaml(source: str, overrides: Sequence[str], extra: Values, config_dir: Path | None = None) -> str:
+    """A file that says what `source` with these overrides says, and then `extra`."""
+    path, is_bare_name = catalog.find_experiment(source, config_dir=config_dir)
+    if config_dir or primus.is_experiment(path):
+        return config_yaml(config_of(read_layers(source, overrides, config_dir, extra)))
+    command_line = read_overrides(list(split_overrides(overrides)))
+    base = path.stem if is_bare_name else str(path.resolve())
+    defaults = [base, *({group: name} for group, name in command_line.presets.items()), "_self_"]
+    written = {
+        name: value.written if isinstance(value, Reference) else value
+        for name, value in command_line.user.items()
+        if name != "model.preset"
+    }
+    return dump_yaml({"defaults": defaults, **nested(written | extra)})

@@ -11,7 +11,7 @@ import torch
 
 from primus_hybrid.compat import triton_offline
 from primus_hybrid.kernels import Documents, load_kernels
-from primus_hybrid.kernels.check import check_call, expectation, output_and_gradients, relative_error, tolerance_for
+from primus_hybrid.kernels.check import expectation, output_and_gradients, relative_error, tolerance_for
 from primus_hybrid.kernels.fp8 import EmulatedFp8
 from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, KernelSamples, packed_documents
 
@@ -63,8 +63,14 @@ def sample(operation, documents, dtype=torch.float32, sizes=SIZES, seed=0):
 
 
 def assert_matches(kernels, call, dtype=torch.float32):
-    check = check_call(call.method, call, kernels, tolerance_for(CPU, dtype))
-    assert check.ok, check
+    d_out, expected = expectation(call)
+    for index, (actual, wanted) in enumerate(zip(output_and_gradients(call, kernels, d_out), expected, strict=True)):
+        tolerance = tolerance_for(CPU, dtype)
+        if (kernels.name, call.method, index) == ("fla", "state_space", 3):
+            # Mamba2's `a` sums the decay's gradient, which FLA gets from differences that nearly cancel. Its error
+            # lies between 5e-6 and 2e-4, by the seed and the processor.
+            tolerance = max(tolerance, 1e-3)
+        assert relative_error(actual, wanted) <= tolerance, (call.method, index)
 
 
 def assert_matches_or_vanishes(kernels, call):
