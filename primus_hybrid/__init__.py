@@ -5,7 +5,7 @@ from typing import Any
 
 _HOMES = {
     "load_config": "config",
-    "load_with_values": "config.finish",
+    "load_with_values": "config.resolve",
     "Config": "config",
     "ModelConfig": "config",
     "build_model": "model.loading",

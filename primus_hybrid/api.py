@@ -9,9 +9,9 @@ from primus_hybrid import log
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import read_layers
-from primus_hybrid.config.finish import layers_of
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
-from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.resolve import layers_of
 from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
 from primus_hybrid.evaluation.recall import Recall

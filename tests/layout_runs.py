@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from fake_samples import FakeSamples
 from nccl_ordering import worst_nccl_ordering
 from support import on_ranks
 
@@ -36,7 +37,7 @@ COMMON = ["seq_length=64", "micro_batch_size=4", "eod_mask_loss=true", "clip_gra
 COMMON += ["adam_eps=1e-6"]
 
 
-class PackedSamples:
+class PackedSamples(FakeSamples):
     """Ragged documents, so that the ranks count unequal numbers of tokens. Two samples begin 37, 51 and 40 long."""
 
     samples_per_pass = 7

@@ -14,7 +14,7 @@ import pytest
 from support import ROOT, Result
 
 from primus_hybrid import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.plan import make_plan
 from primus_hybrid.planning.vocabulary import with_expected_vocabulary

@@ -21,7 +21,7 @@ import pytest
 from support import ROOT, cli, losses, records
 
 from primus_hybrid.config import config_yaml, load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data.tokenizer import load_tokenizer
 
 FORMAT_2_RUNS = {

@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.bench.tune import Trial, trial_batch, tune
     from primus_hybrid.config import Config, catalog
     from primus_hybrid.config.compose import read_layers
-    from primus_hybrid.config.finish import editable, overlay_yaml
+    from primus_hybrid.config.resolve import editable, overlay_yaml
     from primus_hybrid.errors import UserError
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.launch.prepare import ThisMachine, prepare_run

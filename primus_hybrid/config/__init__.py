@@ -1,7 +1,7 @@
 """Configs: the schema, presets, overrides and Primus's file format. Nothing here imports torch."""
 
-from primus_hybrid.config.finish import load_config
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.resolve import load_config
 from primus_hybrid.config.saved import config_yaml, read_run_config
 from primus_hybrid.config.schema import Config
 

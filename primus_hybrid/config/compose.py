@@ -12,12 +12,12 @@ from typing import Any
 
 from primus_hybrid import log
 from primus_hybrid.config import catalog, primus
+from primus_hybrid.config.derived import Resolver, default_run_dir
 from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, substitute
 from primus_hybrid.config.interpolation import names_a_setting, value_or_reference
 from primus_hybrid.config.layers import PRESET, PRESET_KEYS, Layers, Values, chosen_preset, without
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
-from primus_hybrid.config.resolve import Resolver, default_run_dir
 from primus_hybrid.config.saved import is_saved_config, saved_provenance
 from primus_hybrid.config.schema import Config, HardwareConfig, bare_name, default_value
 from primus_hybrid.config.values import flatten, setting_name

@@ -1,10 +1,10 @@
 """What a resume or a branch takes over from the earlier run."""
 
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.keys import LAUNCH
 from primus_hybrid.config.layers import PRESET, SUPERSEDES, Layers, Values, without
 from primus_hybrid.config.loading import DECIDED_BY_LOAD
 from primus_hybrid.config.objectives import needs_of
-from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.schema import BARE_NAMES, Config, Start, on_change
 from primus_hybrid.run import RunFolder
 

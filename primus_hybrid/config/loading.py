@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import PRESET, Layers, Values, without
-from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.saved import read_run_config
 from primus_hybrid.config.schema import Config
 from primus_hybrid.errors import UserError

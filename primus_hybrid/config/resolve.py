@@ -8,6 +8,7 @@ from pathlib import Path
 from primus_hybrid.config import catalog, primus
 from primus_hybrid.config.checks import check
 from primus_hybrid.config.compose import read_layers, read_overrides
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.files import dump_yaml
 from primus_hybrid.config.inheritance import continued_values, inherited_values
 from primus_hybrid.config.interpolation import Reference
@@ -15,7 +16,6 @@ from primus_hybrid.config.keys import LAUNCH, Section
 from primus_hybrid.config.layers import Layers, Values
 from primus_hybrid.config.loading import loaded_values
 from primus_hybrid.config.overrides import split_overrides
-from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.saved import config_yaml, nested
 from primus_hybrid.config.schema import (
     BARE_NAMES,

@@ -216,7 +216,7 @@ class TrainingConfig(Section):
 @dataclass
 class OptimizerConfig(Section):
     lr: float = key(2e-4, RESUME, "Peak learning rate.", least=0)
-    min_lr: float | None = key(None, RESUME, "Rate after the decay. Default: a tenth of `lr`.", least=0)
+    min_lr: float | None = key(None, RESUME, "Final learning rate. Default: a tenth of `lr`.", least=0)
     lr_warmup_tokens: int = key(0, RESUME, "Length of the linear warm-up in tokens.", least=0)
     lr_warmup_iters: int | None = key(None, RESUME, "The same in steps; wins over the tokens.", least=0)
     lr_decay_iters: int | None = key(
@@ -283,7 +283,7 @@ class ParallelConfig(Section):
     linear_cp_mode: str = key(
         "auto",
         LAUNCH,
-        "Under CP, recurrent layers trade tokens for heads (`headwise`) or pass their state on (`chunkwise`). "
+        "Under CP, recurrent layers use a Ulysses-style all-to-all (`headwise`) or pass their state on (`chunkwise`). "
         "`auto` is the planner's choice.",
         choices=("auto", "headwise", "chunkwise"),
     )
@@ -362,7 +362,7 @@ class CheckpointConfig(Section):
 @dataclass
 class LoggingConfig(Section):
     log_interval: int = key(10, LAUNCH, "Steps between lines when the output is not a terminal.", least=1)
-    diagnostics_interval: int = key(100, LAUNCH, "Steps between the figures of each layer. 0 is none.", least=0)
+    diagnostics_interval: int = key(100, LAUNCH, "Steps between per-layer metrics. 0 is none.", least=0)
     tensorboard: bool = key(True, LAUNCH, "Write TensorBoard events into the run folder.")
     wandb_project: str | None = key(None, LAUNCH, "Log to this Weights & Biases project.")
     wandb_exp_name: str | None = key(None, LAUNCH, "The run's name there. Default: the run folder's.")

@@ -4,8 +4,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import Layers
-from primus_hybrid.config.resolve import Resolver
 from primus_hybrid.config.saved import read_run_config
 from primus_hybrid.config.schema import Config, Start
 from primus_hybrid.errors import UserError

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.config.compose import COMMAND_LINE, read_layers
-from primus_hybrid.config.finish import resolve_config
+from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.overrides import split_overrides, unquoted
-from primus_hybrid.config.resolve import Resolver
+from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
 from primus_hybrid.config.start import find_start
 from primus_hybrid.config.values import setting_value

@@ -42,14 +42,6 @@ class Rows(NamedTuple):
     def of_text(cls, tokens: np.ndarray, starts: np.ndarray) -> "Rows":
         return cls(tokens, starts, np.full(tokens.shape, TEXT, np.int8))
 
-    @classmethod
-    def read(cls, samples: "Samples", first: int, count: int) -> "Rows":
-        """`count` samples from index `first` on. For plain text, any object with the method `read` will do."""
-        if not isinstance(samples, Samples):
-            return cls.of_text(*samples.read(first, count))
-        rows = [samples.row(int(first) + offset) for offset in range(count)]
-        return cls(*map(np.stack, zip(*rows, strict=True)))
-
     @property
     def scored(self) -> np.ndarray:
         """The loss mask."""
@@ -98,6 +90,11 @@ class Samples(ABC):
     def row(self, index: int) -> Rows:
         """The sample with the kinds of its tokens."""
         return Rows.of_text(*self.sample(index))
+
+    def rows(self, first: int, count: int) -> Rows:
+        """`count` samples from index `first` on, with the kinds of their tokens."""
+        rows = [self.row(int(first) + offset) for offset in range(count)]
+        return Rows(*map(np.stack, zip(*rows, strict=True)))
 
     def place(self, index: int) -> SampleOrigin:
         """The source and the documents that the sample comes from."""

@@ -67,7 +67,7 @@ def score_samples(
     rows = scorer.capacity // length
     sums, counts = np.zeros(length), np.zeros(length)
     for first in tqdm(range(0, count, rows), unit="batch", disable=None, leave=False):
-        read = Rows.read(samples, first, min(rows, count - first)).part(np.s_[:, : scored + 1])
+        read = samples.rows(first, min(rows, count - first)).part(np.s_[:, : scored + 1])
         losses, weights = scorer.token_losses(read)
         size += (sizes.of_targets(read.tokens, read.starts) * weights * read.targets_are_text).sum()
         index = np.arange(scored)

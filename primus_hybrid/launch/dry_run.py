@@ -2,8 +2,8 @@
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.finish import with_values
 from primus_hybrid.config.layers import Layers
+from primus_hybrid.config.resolve import with_values
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.launch.prepare import AssumedMachine, likely_ranks, prepare_run
 from primus_hybrid.launch.submission import missing_data
@@ -20,7 +20,7 @@ def dry_run(layers: Layers, nproc: int | None) -> Config:
     missing = missing_data(config)
     if missing:
         log.note(f"A launch here would be refused: there is no data at {missing}.")
-    if plan.hopeless:
+    if plan.exceeds_budget:
         needed = f"{plan.memory.total / GIB:.3g} GiB"
         log.note(f"A launch on {machine} would be refused: a device needs about {needed}, and has {plan.budget}.")
     return with_values(config, plan.choices)

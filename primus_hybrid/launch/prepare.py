@@ -12,10 +12,10 @@ from pathlib import Path
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.finish import resolve_config
+from primus_hybrid.config.derived import SYNTHETIC_STEPS
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.objectives import OBJECTIVES
-from primus_hybrid.config.resolve import SYNTHETIC_STEPS
+from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.start import find_start
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.notes import note_settings

@@ -98,8 +98,8 @@ def run_here(job: Job, report_hang: Callable[[str], None], on_training: Callable
         if dist.group.WORLD is not None:
             # The caller has joined the ranks, but the run still forms a gloo group of its own.
             set_interfaces(dist.group.WORLD.get_group_store(), dist.get_rank(), dist.get_world_size())
-        with notes_of_the_leader(), claim(config.run) if _leads() else contextlib.nullcontext() as mark:
-            run_rank(_up_to_date(job), mark, report_hang, on_training)
+        with notes_of_the_leader(), claim(config.run) if _leads() else contextlib.nullcontext() as claim_file:
+            run_rank(_up_to_date(job), claim_file, report_hang, on_training)
     except (OSError, RuntimeError, MemoryError) as error:
         if explained := _explained(error, config):
             raise explained from None

@@ -4,7 +4,7 @@ import dataclasses
 
 from primus_hybrid import log
 from primus_hybrid.config import Config, ModelConfig, read_run_config
-from primus_hybrid.config.finish import with_values
+from primus_hybrid.config.resolve import with_values
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.machine import apply_environment
 from primus_hybrid.planning.teacher import ASSUMED

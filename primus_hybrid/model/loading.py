@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import detected_hardware
-from primus_hybrid.config.finish import editable, finish, with_values
+from primus_hybrid.config.resolve import editable, finish, with_values
 from primus_hybrid.config.schema import HardwareConfig, ParallelConfig
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import apply_environment, check_back_ends, runs_on_gpu

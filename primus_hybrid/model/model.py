@@ -48,10 +48,15 @@ class ParallelModel:
         self.config, self.runtime = config, runtime
         self.shape = ModelShape.from_model(config.model)
         self.specs = self.shape.tensors()
-        self.megatron = transformer_config(config, engine=runtime.engine is not None)
+        self.megatron = transformer_config(config, transformer_engine=runtime.transformer_engine is not None)
         groups, count = runtime.groups, virtual_stages(config)
         context = LayerContext(
-            config.model, self.megatron, groups, runtime.kernels, runtime.engine, passes_state=passes_state(config)
+            config.model,
+            self.megatron,
+            groups,
+            runtime.kernels,
+            runtime.transformer_engine,
+            passes_state=passes_state(config),
         )
         spec = stack_spec(context, self.shape)
         with device or runtime.device, passing_for_cuda(runtime.device):

@@ -33,7 +33,7 @@ class Runtime:
     device: torch.device
     kernels: Kernels
     groups: ProcessGroupCollection
-    engine: Any
+    transformer_engine: Any
     """Megatron-Core's provider of Transformer Engine modules, or None."""
 
 
@@ -107,19 +107,19 @@ def start_runtime(config: Config) -> Runtime:
     allow_mtp_without_transformer_engine()
     # Nothing in the model is random, but Megatron's recompute and MTP insist on seeded generators.
     model_parallel_cuda_manual_seed(config.training.seed)
-    engine = None
+    transformer_engine = None
     if uses_transformer_engine(config):
         from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
-        engine = TESpecProvider()
-    route_with_transformer_engine(engine is not None)
+        transformer_engine = TESpecProvider()
+    route_with_transformer_engine(transformer_engine is not None)
     if interprets_kernels(config):
         triton_offline.interpret()
-    kernels = kernels_for(config, device, engine)
-    return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), engine)
+    kernels = kernels_for(config, device, transformer_engine)
+    return Runtime(device, kernels, ProcessGroupCollection.use_mpu_process_groups(), transformer_engine)
 
 
-def kernels_for(config: Config, device: torch.device, engine: Any) -> Kernels:
+def kernels_for(config: Config, device: torch.device, transformer_engine: Any) -> Kernels:
     hardware = config.hardware
     return load_kernels(
         kernel_backend(config),
@@ -127,5 +127,5 @@ def kernels_for(config: Config, device: torch.device, engine: Any) -> Kernels:
         hopper_workaround=hardware.hopper_workaround,
         unfused=config.training.unfused,
         keep_scan_states=config.training.keeps_scan_states,
-        fp8=fp8_format(device) if config.training.precision == "fp8" and engine is None else None,
+        fp8=fp8_format(device) if config.training.precision == "fp8" and transformer_engine is None else None,
     )

@@ -39,7 +39,7 @@ def _moe_settings(model: ModelConfig) -> dict[str, Any]:
     }
 
 
-def transformer_config(config: Config, engine: bool) -> TransformerConfig:
+def transformer_config(config: Config, transformer_engine: bool) -> TransformerConfig:
     model, parallel, training = config.model, config.parallel, config.training
     pattern, chunks = model.pattern, virtual_stages(config)
     dtype = torch.float32 if training.precision == "fp32" else torch.bfloat16
@@ -50,7 +50,7 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
     # Our sublayers' own recompute leaves out the frozen ones that come before any that is trained.
     if all(recomputed_layers(config)) and not config.optimizer.freeze:
         settings |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    if training.precision == "fp8" and engine:
+    if training.precision == "fp8" and transformer_engine:
         # Scales from the current tensor leave no state to checkpoint.
         settings |= {"fp8": "hybrid", "fp8_recipe": "tensorwise"}
     result = TransformerConfig(
@@ -62,7 +62,7 @@ def transformer_config(config: Config, engine: bool) -> TransformerConfig:
         num_query_groups=attention.groups,
         kv_channels=attention.head_dim,
         is_hybrid_model=True,
-        transformer_impl="transformer_engine" if engine else "local",
+        transformer_impl="transformer_engine" if transformer_engine else "local",
         normalization="RMSNorm",
         layernorm_epsilon=model.layernorm_epsilon,
         gated_linear_unit=True,

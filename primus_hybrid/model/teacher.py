@@ -26,7 +26,7 @@ class Teacher:
     def setting(self, config: Config, runtime: Runtime) -> tuple[Config, Runtime]:
         """The student's layout and groups, with kernels that never round to FP8."""
         own = teacher_config(config)
-        return own, dataclasses.replace(runtime, kernels=kernels_for(own, runtime.device, runtime.engine))
+        return own, dataclasses.replace(runtime, kernels=kernels_for(own, runtime.device, runtime.transformer_engine))
 
     def build(self, config: Config, runtime: Runtime) -> ParallelModel:
         """Frozen, and in the layout of the student, whose config and runtime these are."""

@@ -52,7 +52,7 @@ class Plan:
         return self.micro_batch_size <= self.max_micro_batch_size
 
     @property
-    def hopeless(self) -> bool:
+    def exceeds_budget(self) -> bool:
         """Whether it exceeds the whole budget, and not only the share that `fits` allows."""
         return self.memory.total > self.budget.bytes
 
@@ -241,7 +241,7 @@ def remedy(plan: Plan, gpu: bool) -> str:
 
 
 def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
-    if plan.hopeless:
+    if plan.exceeds_budget:
         memory = plan.memory
         state = memory.weights + memory.gradients + memory.optimizer
         teacher = f", and {memory.teacher / GIB:.3g} for the teacher" if memory.teacher else ""

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.finish import with_values
-from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.config.derived import BYTE_VOCABULARY
+from primus_hybrid.config.resolve import with_values
 from primus_hybrid.config.schema import default_value
 from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import list_files

@@ -40,10 +40,10 @@ def claim(run: RunFolder) -> Iterator[str]:
 
     Gives the name of a file in it that only this job has written, by which other nodes can know the folder.
     """
-    mark = f".job-{uuid.uuid4().hex}"
+    claim_file = f".job-{uuid.uuid4().hex}"
     try:
         run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
-        probe = run.checkpoints_folder / mark
+        probe = run.checkpoints_folder / claim_file
         probe.write_bytes(b"\0")
         probe.unlink()
         lock = (run.path / ".lock").open("a")
@@ -53,11 +53,11 @@ def claim(run: RunFolder) -> Iterator[str]:
         _lock(lock, run)
         for left_by_a_kill in run.path.glob(".job-" + "?" * 32):
             left_by_a_kill.unlink()
-        (run.path / mark).touch()
+        (run.path / claim_file).touch()
         try:
-            yield mark
+            yield claim_file
         finally:
-            (run.path / mark).unlink(missing_ok=True)
+            (run.path / claim_file).unlink(missing_ok=True)
 
 
 class HeldFolder(contextlib.AbstractContextManager["HeldFolder"]):

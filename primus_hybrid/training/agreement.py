@@ -73,9 +73,11 @@ def _comes_into_sight(run: RunFolder, name: str) -> bool:
     return True
 
 
-def require_one_folder(run: RunFolder, mark: str | None, has_checkpoints: bool, cpu_group: dist.ProcessGroup) -> None:
-    """`mark` is the file that the leading rank has just put there. A run with no checkpoints needs only that rank's."""
-    said = from_all_ranks((mark, has_checkpoints), cpu_group)
+def require_one_folder(
+    run: RunFolder, claim_file: str | None, has_checkpoints: bool, cpu_group: dist.ProcessGroup
+) -> None:
+    """Every rank must see the file that the leading one has just put there, unless the run has no checkpoints."""
+    said = from_all_ranks((claim_file, has_checkpoints), cpu_group)
     unseen = any(needed for _, needed in said) and not _comes_into_sight(run, said[0][0])
     mistake = UserError(
         f"run_dir {run} is not the folder that the first node writes to. Every node saves a part of each checkpoint, "

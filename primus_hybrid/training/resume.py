@@ -6,11 +6,11 @@ import shlex
 from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import Changes, changes_between, described, is_fixed
-from primus_hybrid.config.finish import resolve_config
 from primus_hybrid.config.inheritance import asked_values
 from primus_hybrid.config.keys import BRANCH
 from primus_hybrid.config.layers import Layers, without
 from primus_hybrid.config.loading import EXTENSION, SCALINGS
+from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.saved import trained_config
 from primus_hybrid.config.schema import Start, bare_name, decides_losses, is_path, on_change
 from primus_hybrid.errors import UserError

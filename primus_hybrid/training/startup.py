@@ -14,7 +14,7 @@ from primus_hybrid import log
 from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import changes_between, described
-from primus_hybrid.config.finish import with_values
+from primus_hybrid.config.resolve import with_values
 from primus_hybrid.config.saved import trained_config
 from primus_hybrid.config.schema import Start
 from primus_hybrid.errors import UserError
@@ -47,7 +47,7 @@ from primus_hybrid.training.teacher import open_teacher
 from primus_hybrid.training.trainer import Trainer
 
 
-def _join_ranks(job: Job, mark: str | None) -> tuple[Corpus, dist.ProcessGroup]:
+def _join_ranks(job: Job, claim_file: str | None) -> tuple[Corpus, dist.ProcessGroup]:
     """Opens the data, joins the other ranks, and makes sure that all were given the same run."""
     config, mistake = job.config, None
     # Before the ranks meet, because preparing text may take longer than they would wait for each other.
@@ -61,7 +61,9 @@ def _join_ranks(job: Job, mark: str | None) -> tuple[Corpus, dist.ProcessGroup]:
     cpu_group = dist.new_group(backend="gloo", timeout=timeout)
     agreement.raise_together(mistake, cpu_group)
     saved_steps = list(config.start.saved_steps) if config.start else []
-    agreement.require_one_folder(config.run, mark, config.checkpoint.save_checkpoints or bool(saved_steps), cpu_group)
+    agreement.require_one_folder(
+        config.run, claim_file, config.checkpoint.save_checkpoints or bool(saved_steps), cpu_group
+    )
     facts = agreement.shared_settings(config) | corpus.contents
     facts |= {"callbacks": [type(callback).__name__ for callback in job.callbacks], "the saved steps": saved_steps}
     agreement.require_the_same(facts, cpu_group, "Give every node the same command and the same files.")
@@ -118,8 +120,8 @@ def _restore_progress(
 def _already_done(config: Config, start: Start) -> str:
     unsaved = changes_between(start.config, config)
     changes = {name: unsaved[name] for name in resume.changes_since(start, config) if name in unsaved}
-    idle = f" So this changes nothing: {described(changes)}." if changes else ""
-    return f"{start.run} has already done {start.step} steps. A larger train_iters goes on.{idle}"
+    unused = f" So this changes nothing: {described(changes)}." if changes else ""
+    return f"{start.run} has already done {start.step} steps. A larger train_iters goes on.{unused}"
 
 
 def _takes_optimizer_state(config: Config) -> bool:
@@ -164,12 +166,17 @@ def _origins(config: Config, checkpoint: Checkpoint | None) -> list[str]:
     return checkpoint.history if config.start.kind == "load" else checkpoint.origins
 
 
-def run_rank(job: Job, mark: str | None, report_hang: Callable[[str], None], on_training: Callable[[], None]) -> None:
-    """`mark` is what the leading rank's claim of the folder gave. `on_training` is called once a signal would save."""
-    console = Console(speaks=mark is not None)
+def run_rank(
+    job: Job, claim_file: str | None, report_hang: Callable[[str], None], on_training: Callable[[], None]
+) -> None:
+    """Only the leading rank has a `claim_file`, which it has put in the run's folder.
+
+    `on_training` is called once a stop signal would save.
+    """
+    console = Console(speaks=claim_file is not None)
     if not runs_on_gpu(job.config):
         tune_process()
-    corpus, cpu_group = _join_ranks(job, mark)
+    corpus, cpu_group = _join_ranks(job, claim_file)
     checkpoint = open_checkpoint_of(job.config, cpu_group)
     plan = _final_plan(job, corpus, checkpoint, cpu_group)
     config = plan.config

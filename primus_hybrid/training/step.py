@@ -53,7 +53,7 @@ class Stepper:
     def read_ahead(self, step: int) -> Future[Rows]:
         if step not in self._ahead:
             first = self.config.timeline.samples(step - 1) + self.groups.dp.rank() * self.own_rows
-            self._ahead = {step: self._reader.submit(Rows.read, self.samples, first, self.own_rows)}
+            self._ahead = {step: self._reader.submit(self.samples.rows, first, self.own_rows)}
         return self._ahead[step]
 
     def _micro_batch(self, rows: Rows, rows_that_count: int | None = None) -> MicroBatch:
@@ -201,7 +201,7 @@ class Stepper:
             for start in range(dp.rank() * own, len(work), own * dp.size()):
                 share, fault = work[start : start + own], None
                 try:
-                    rows = [(Rows.read(sources[at][0], first, size), counting) for at, first, counting in share]
+                    rows = [(sources[at][0].rows(first, size), counting) for at, first, counting in share]
                 except UserError as error:
                     fault = error
                 if not may_go_on(fault):

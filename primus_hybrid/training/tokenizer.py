@@ -6,7 +6,7 @@ from pathlib import Path
 
 from primus_hybrid import log
 from primus_hybrid.config import Config, read_run_config
-from primus_hybrid.config.resolve import BYTE_VOCABULARY
+from primus_hybrid.config.derived import BYTE_VOCABULARY
 from primus_hybrid.data import format_1
 from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.doubts import Doubt

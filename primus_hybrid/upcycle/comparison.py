@@ -10,7 +10,6 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.compose import detected_hardware
 from primus_hybrid.convert.source import open_source
 from primus_hybrid.convert.weights import Weights
-from primus_hybrid.data.samples import Rows
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.evaluation.recall import MARGIN, TAIL, TASKS, Recall
 from primus_hybrid.evaluation.scorer import Scorer
@@ -48,7 +47,7 @@ def compare(teacher: str, hybrid: str, text: Text, lengths: Sequence[int]) -> li
         if (samples.num_tokens or 0) <= length:
             log.note(f"The text is too short for a loss at {length:,} tokens.")
             continue
-        rows = Rows.read(samples, 0, min(max(SAMPLES * shortest // length, 1), samples.samples_per_pass))
+        rows = samples.rows(0, min(max(SAMPLES * shortest // length, 1), samples.samples_per_pass))
         probes = Probes.of(rows, REPEATS if length == shortest else 0, tokenizer, seed=1)
         old, new = judged([end_of(weights, probes, device) for weights in models], probes)
         lines += [Line(f"Loss at {length:,} tokens", old.loss, new.loss), Line("  KL from the teacher", None, new.kl)]

@@ -18,7 +18,7 @@ from primus_hybrid.convert.rewrites import trunk_only
 from primus_hybrid.convert.source import ModelSource, open_source
 from primus_hybrid.convert.targets import gguf_obstacles
 from primus_hybrid.data.repeats import WithRepeats
-from primus_hybrid.data.samples import Rows, Samples
+from primus_hybrid.data.samples import Samples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.kernels.host import tune_process
@@ -75,7 +75,7 @@ def _checked_design(source: ModelSource, request: UpcycleOptions) -> tuple[Desig
 def _probes(text: Samples, rows: tuple[int, int], tokenizer: Tokenizer, request: UpcycleOptions) -> Probes:
     """Of the samples after those that calibrate."""
     of_text, repeats = (count * max(request.samples // UpcycleOptions.samples, 1) for count in rows)
-    return Probes.of(Rows.read(text, request.samples, of_text), repeats, tokenizer, request.seed)
+    return Probes.of(text.rows(request.samples, of_text), repeats, tokenizer, request.seed)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from primus_hybrid import log
 from primus_hybrid.api import export, open_run, train
 from primus_hybrid.config import Config, load_config
 from primus_hybrid.config.catalog import QUICKSTART
-from primus_hybrid.config.finish import load_with_values
+from primus_hybrid.config.resolve import load_with_values
 from primus_hybrid.config.schema import dotted
 from primus_hybrid.convert.destination import check_destination
 from primus_hybrid.convert.source import ModelSource

@@ -6,7 +6,7 @@ import pytest
 from support import notes_of
 
 from primus_hybrid.config import Config, config_yaml, load_config
-from primus_hybrid.config.finish import finish, layers_of
+from primus_hybrid.config.resolve import finish, layers_of
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.recording import RecordingKernels
 from primus_hybrid.kernels.reference import ReferenceKernels

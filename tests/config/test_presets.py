@@ -7,7 +7,7 @@ from support import FAMILIES, PUBLIC_FAMILIES, cli, on_ranks
 
 from primus_hybrid import UserError, build_model, load_config
 from primus_hybrid.config import catalog, config_yaml
-from primus_hybrid.config.finish import config_of
+from primus_hybrid.config.resolve import config_of
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.machine import profile_budget

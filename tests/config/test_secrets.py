@@ -6,7 +6,7 @@ import pytest
 from support import cli
 
 from primus_hybrid.config import config_yaml, load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.config.saved import shareable
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.machine import apply_environment, environment_of

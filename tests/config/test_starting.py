@@ -12,7 +12,7 @@ from support import cli, notes_of
 from primus_hybrid import UserError, load_config
 from primus_hybrid.config import config_yaml
 from primus_hybrid.config.compose import read_layers
-from primus_hybrid.config.finish import layers_of
+from primus_hybrid.config.resolve import layers_of
 from primus_hybrid.config.schema import BARE_NAMES
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.launch.prepare import prepare_config

@@ -10,8 +10,8 @@ from support import cli, notes_of
 
 from primus_hybrid import Config, UserError, load_config
 from primus_hybrid.config import config_yaml, read_run_config
-from primus_hybrid.config.finish import config_of, finish
 from primus_hybrid.config.kinds import KINDS
+from primus_hybrid.config.resolve import config_of, finish
 from primus_hybrid.config.sweep import combinations
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.shapes import ModelShape

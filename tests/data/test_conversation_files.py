@@ -8,7 +8,7 @@ import pytest
 from support import warnings_of
 
 from primus_hybrid.config import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data import corpus
 from primus_hybrid.data.indexed import IndexedReader
 from primus_hybrid.data.prepare import prepare

@@ -10,7 +10,7 @@ from support import cli, train, warnings_of
 from tokenizer_cases import LINES, chat_tokenizer, write_jsonl
 
 from primus_hybrid.config import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data.indexed import IndexedReader
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.sources import Sources

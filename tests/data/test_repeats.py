@@ -6,7 +6,7 @@ from support import losses, train
 from tokenizer_cases import write_jsonl
 
 from primus_hybrid.config import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data.repeats import repeat_sample
 from primus_hybrid.training.corpus import open_corpus
 from primus_hybrid.training.step_samples import step_samples

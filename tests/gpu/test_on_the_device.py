@@ -54,7 +54,9 @@ def test_a_layer_gives_the_gradients_of_fp32_on_the_reference(gpu, layer, packed
     words += ["rope_type=rope"]
     ours = build_model(load_config("quickstart", [*words, "precision=bf16"]))
     exact = load_config("quickstart", [*words, "precision=fp32"])
-    reference = type(ours)(exact, dataclasses.replace(ours.runtime, kernels=load_kernels("reference"), engine=None))
+    reference = type(ours)(
+        exact, dataclasses.replace(ours.runtime, kernels=load_kernels("reference"), transformer_engine=None)
+    )
     reference.fill(reference.initial_values)
     tokens = torch.randint(257, (2, 150), generator=torch.Generator().manual_seed(0)).to(gpu)
     starts = packed_documents(2, 150, torch.device("cpu")).starts if packed else None

@@ -4,6 +4,7 @@ from functools import cache, partial
 
 import numpy as np
 import pytest
+from fake_samples import FakeSamples
 from interpreted_ranks import passed_cases, run_cases
 
 from primus_hybrid import load_config
@@ -40,7 +41,7 @@ def test_fused_layers_get_the_same_gradients_in_every_layout():
     assert passed_cases(__file__) == [*LAYOUTS, "options", "fp8"]
 
 
-class Packed:
+class Packed(FakeSamples):
     def read(self, first, count):
         rows = [np.random.default_rng(index) for index in range(first, first + count)]
         return np.stack([it.integers(40, size=17) for it in rows]), np.stack([it.random(17) < 0.2 for it in rows])

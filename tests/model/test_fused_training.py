@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from fake_samples import FakeSamples
 from interpreted_ranks import passed_cases, run_cases
 
 from primus_hybrid import RunError, load_config
@@ -24,7 +25,7 @@ def test_the_fusions_change_no_result_and_the_check_finds_their_faults():
     assert passed_cases(__file__) == [case.__name__ for case in CASES]
 
 
-class Random:
+class Random(FakeSamples):
     def read(self, first, count):
         return np.random.default_rng(first).integers(40, size=(count, 9)), np.zeros((count, 9), bool)
 

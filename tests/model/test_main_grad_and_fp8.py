@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from fake_samples import FakeSamples
 from support import cli, losses, on_ranks, train
 
 from primus_hybrid import Objective, build_model, load_config
@@ -14,7 +15,7 @@ EVERY_LAYER = ["model=ling_tiny", "hybrid_layer_pattern=KGM+*-E/+-", "hardware=c
 EVERY_LAYER += ["global_batch_size=4", "micro_batch_size=2", "untie_embeddings_and_output_weights=false"]
 
 
-class Random:
+class Random(FakeSamples):
     def read(self, first, count):
         return np.random.default_rng(first).integers(257, size=(count, 17)), np.zeros((count, 17), bool)
 

@@ -7,6 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from fake_samples import FakeSamples
 from support import on_ranks
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,7 +25,7 @@ WITH_ADAMW = (
 RATE, DECAY = 0.01, 0.1
 
 
-class Packed:
+class Packed(FakeSamples):
     def read(self, first, count):
         random = np.random.default_rng(first)
         return random.integers(257, size=(count, 33)), random.random((count, 33)) < 0.1

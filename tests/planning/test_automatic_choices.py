@@ -9,7 +9,7 @@ from support import ROOT, cli
 from primus_hybrid import UserError, load_config
 from primus_hybrid.config import config_yaml
 from primus_hybrid.config.compose import read_layers
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.launch.dry_run import dry_run
 from primus_hybrid.planning import machine

@@ -12,7 +12,7 @@ from primus_hybrid import load_config
 from primus_hybrid.bench import counted_models
 from primus_hybrid.bench import tune as tuning
 from primus_hybrid.cli import main
-from primus_hybrid.config.finish import editable
+from primus_hybrid.config.resolve import editable
 from primus_hybrid.planning.forecast import estimated, forecast
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.measured import Measurement, remember

@@ -13,7 +13,7 @@ from support import cli, losses, on_ranks, records, train
 from tokenizer_cases import SMOLLM2, write_jsonl
 
 from primus_hybrid import evaluate, export, generate, load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data.samples import Rows
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.targets import masked, targets

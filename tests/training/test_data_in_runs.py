@@ -13,7 +13,7 @@ from tokenizer_cases import LINES, chat_tokenizer, write_jsonl
 
 from primus_hybrid import log
 from primus_hybrid.config import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.data import files, overlap, position
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.tokenizer import load_tokenizer

@@ -5,7 +5,7 @@ from safetensors import safe_open
 from support import losses, notes_of, records, train
 
 from primus_hybrid import load_config
-from primus_hybrid.config.finish import finish
+from primus_hybrid.config.resolve import finish
 from primus_hybrid.errors import UserError
 
 JOB = ["model=ling_tiny", "hybrid_layer_pattern=KE+-", "train_iters=6", "save_interval=3", "adam_eps=1e-6"]

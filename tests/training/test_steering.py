@@ -246,7 +246,7 @@ def count_calls(log):
             file.write(f"{name} ")
 
     plant("primus_hybrid.run.folder.RunFolder.saved_steps", lambda *args: True, lambda *args: count("list"))
-    plant("primus_hybrid.config.finish.check", lambda *args: True, lambda *args: count("resolve"))
+    plant("primus_hybrid.config.resolve.check", lambda *args: True, lambda *args: count("resolve"))
 
 
 def test_a_branch_resolves_its_config_once_and_lists_checkpoints_three_times(parent, tmp_path):

@@ -18,7 +18,9 @@ def with_slow_reads_saves_and_validation():
     def is_read_ahead_on_the_second_rank(*_):
         return os.environ["RANK"] == "1" and threading.current_thread() is not threading.main_thread()
 
-    plant("primus_hybrid.data.samples.Rows.read", is_read_ahead_on_the_second_rank, lambda *_: time.sleep(READ_SECONDS))
+    plant(
+        "primus_hybrid.data.samples.Samples.rows", is_read_ahead_on_the_second_rank, lambda *_: time.sleep(READ_SECONDS)
+    )
     real_clock, jumps = time.perf_counter, []
     time.perf_counter = lambda: real_clock() + sum(jumps)
     for place in ("saving.Saver.save", "step.Stepper.validate"):

@@ -46,7 +46,7 @@ def stock(tmp_path_factory):
 
 def first_documents(run):
     """The inputs and labels of each document in the first step, and the number of all."""
-    from primus_hybrid.config.finish import finish
+    from primus_hybrid.config.resolve import finish
     from primus_hybrid.training.corpus import open_corpus
 
     tokens, starts = open_corpus(finish(open_run(run).config)).train.read(0, 4)
