@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.bench.tune import Trial, trial_batch, tune
     from primus_hybrid.config import Config, catalog
     from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.config.layers import Layers
     from primus_hybrid.config.resolve import editable, overlay_yaml
     from primus_hybrid.errors import UserError
     from primus_hybrid.hardware.devices import GIB
@@ -34,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     with log.on_stdout():
         layers = read_layers(args.config, args.overrides, args.config_dir)
         # The trials find out what fits.
+        layers = layers.then(Layers(user={"training.micro_batch_size": "auto"}))
         config = editable(prepare_run(layers, ThisMachine(args.nproc, force=True)).config)
     source = catalog.find_experiment(args.config, config_dir=args.config_dir)[0]
     out = args.out or Path(f"{source.stem}-tuned.yaml")

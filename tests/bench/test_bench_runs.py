@@ -50,6 +50,7 @@ def record(path, documents, sizes, operations):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_tiny_gpu_check(tmp_path):
     no_gpu = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     refused = subprocess.run([sys.executable, GPU_CHECK], env=no_gpu, capture_output=True, text=True)

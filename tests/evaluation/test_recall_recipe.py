@@ -19,6 +19,7 @@ def after_the_recipe(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_recall_tells_a_hybrid_from_a_recurrent_model_of_its_size(tmp_path):
     [(hybrid, recurrent, sizes)] = on_ranks(1, after_the_recipe, tmp_path)
     assert sizes == [83_852, 85_528]

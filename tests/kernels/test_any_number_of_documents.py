@@ -12,6 +12,7 @@ META = torch.device("meta")
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.extended
 def test_the_checks_layouts_launch_every_binary(target):
     done = subprocess.run([sys.executable, __file__, target], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]

@@ -47,11 +47,13 @@ def test_every_kernel_conforms_in_the_interpreter():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm90", "gfx942"])
+@pytest.mark.extended
 def test_each_vendors_bf16_path_conforms_in_the_interpreter(target):
     run_conformance("each_vendor", TEST_TRITON_TARGET=target)
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_hopper_workaround_conforms_in_the_interpreter():
     run_conformance("hopper_workaround", TEST_TRITON_TARGET="sm90", TEST_BROADCAST_DECAY="1")
 

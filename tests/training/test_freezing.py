@@ -78,7 +78,7 @@ def test_each_tensor_moves_by_its_own_factor(tmp_path):
 def test_a_tensor_that_thaws_starts_its_moments_afresh_and_resumes_exactly(tmp_path, start):
     first, whole, cut = (tmp_path / name for name in ("first", "whole", "cut"))
     train(first, f"load={start}", "train_iters=3", "freeze=[gdn.k_proj,mlp.*]").ok
-    train(first, f"load={start}", "train_iters=4").refused("freeze was", "branch=")
+    train(first, f"load={start}", "train_iters=4", "freeze=[]").refused("freeze was", "branch=")
     words = [f"load={first}", "train_iters=3", "lr=0.01", "lr_warmup_iters=1", "weight_decay=0", "adam_eps=1e-20"]
     train(whole, *words).ok
     train(cut, *words, "exit_interval=1").ok
