@@ -14,8 +14,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
-import psutil
-
+from primus_hybrid.launch.children import child_command
 from primus_hybrid.run import RunFolder
 
 
@@ -29,15 +28,6 @@ class Refused(Failure):
 
 class Simulated(Failure):
     """A measurement that ran to its end on the stand-in driver, where no value and no time means anything."""
-
-
-def _kill_with_children(process: subprocess.Popen) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-    process.kill()
-    process.wait()
 
 
 def _cause(output: str) -> str:
@@ -92,16 +82,15 @@ class Children:
         if seconds <= 0:
             raise Failure("no time was left to start")
         log = self.logs / self.log_name if self.log_name else None
-        with self._output_file() as output:
+        with self._output_file() as output, contextlib.ExitStack() as running:
             environment = {**os.environ, "PYTHONUNBUFFERED": "1", **self.environment}
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment)
+            process = running.enter_context(child_command(command, stdout=output, stderr=output, env=environment))
             try:
                 status = process.wait(seconds)
             except subprocess.TimeoutExpired:
                 status = None
             finally:
-                if process.poll() is None:
-                    _kill_with_children(process)
+                running.close()
                 output.seek(0)
                 text = output.read()
                 if log:

@@ -20,6 +20,7 @@ from typing import Any, cast
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.hardware.network import GLOO, Choice, choose_interfaces, refuse_unknown_interface, set_interfaces
 from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.launch.children import child_function
 
 ELEMENTS = 1 << 20
 ADVICE = {
@@ -165,16 +166,13 @@ def check_nodes(topology: Topology, gpu: bool, seconds: int, even_alone: bool) -
     report = NetworkReport(socket.gethostname(), topology.node, topology.nodes, ranks, choose_interfaces())
     if ranks == 1:
         return report
-    master, context = _meeting_place(topology), multiprocessing.get_context("spawn" if gpu else "fork")
+    master = _meeting_place(topology)
     report.problem = "The ranks did not get as far as meeting. Try a longer --timeout."
     latest: dict[Any, NetworkReport | UserError] = {}
     with contextlib.ExitStack() as cleanup:
         for place in _places(topology):
-            ours, theirs = context.Pipe(duplex=False)
-            child = context.Process(target=_rank_main, args=(report, place, master, gpu, seconds, theirs))  # type: ignore[attr-defined]
-            child.start()
-            cleanup.callback(child.join, 5)
-            cleanup.callback(child.kill)
+            ours, theirs = multiprocessing.Pipe(duplex=False)
+            cleanup.enter_context(child_function(_rank_main, report, place, master, gpu, seconds, theirs, spawn=gpu))
             theirs.close()
             latest[ours] = report
         running: list[Connection] = list(latest)

@@ -16,10 +16,11 @@ from pathlib import Path
 
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.launch.children import tie_to_parent
 from primus_hybrid.launch.rank import LostContact, run_here
 from primus_hybrid.planning.machine import runs_on_gpu
 from primus_hybrid.training.job import Job
-from primus_hybrid.training.signals import STOP_SIGNALS, Stopped, die_with_parent, on_stop_signal
+from primus_hybrid.training.signals import STOP_SIGNALS, Stopped, on_stop_signal
 
 FINAL = "final"
 """A file of this name tells restarted ranks that there is no point in going on."""
@@ -28,8 +29,7 @@ FINAL = "final"
 def _rank_main(job: Job, mailbox: Path) -> None:
     """Leaves its process id, and any error, in `mailbox`."""
     # A killed launcher must not leave ranks behind that go on writing to the run folder.
-    die_with_parent()
-    signal.set_wakeup_fd(-1)
+    tie_to_parent()
     # Until it trains, a rank has nothing to save.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)

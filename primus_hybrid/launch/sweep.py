@@ -11,18 +11,16 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.sweep import Combination
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.launch.children import child_function
 from primus_hybrid.launch.prepare import AssumedMachine, ThisMachine, prepare_run
 from primus_hybrid.launch.start import launch
 from primus_hybrid.planning.machine import requested_topology
-from primus_hybrid.training.signals import die_with_parent, on_stop_signal, stopping_at_once
+from primus_hybrid.training.signals import on_stop_signal, stopping_at_once
 
 RECENT_STEPS = 20
 
 
 def _child(layers: Layers, machine: ThisMachine) -> None:
-    # A killed sweep must not leave its run behind.
-    die_with_parent()
-    signal.set_wakeup_fd(-1)
     try:
         with stopping_at_once(may_exit=True):
             launch(layers, machine)
@@ -79,9 +77,8 @@ def run_sweep(runs: list[Combination], machine: ThisMachine) -> None:
         for number, run in enumerate(runs, start=1):
             if not stops:
                 print(f"\nRun {number} of {len(runs)}: {run.name}", flush=True)
-                child = multiprocessing.get_context("fork").Process(target=_child, args=(run.layers, machine))
-                child.start()
-                child.join()
+                with child_function(_child, run.layers, machine) as child:
+                    child.join()
                 codes[run.name] = child.exitcode
     print(f"\n{_table([_row(name, config, codes.get(name)) for name, config in configs.items()])}")
     folder = configs[runs[0].name].run.path.parent

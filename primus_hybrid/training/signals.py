@@ -1,7 +1,6 @@
 """Stopping a run on request, and stopping one that hangs."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import sys
@@ -12,13 +11,8 @@ from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STUCK_SECONDS = 2
-PR_SET_PDEATHSIG = 1
 _handlers: list[Callable[[signal.Signals], None]] = []
 """The innermost last."""
-
-
-def die_with_parent() -> None:
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 @contextlib.contextmanager
