@@ -1,4 +1,4 @@
-"""How format 1, which version 0.1.0 wrote, read data. Its runs and its prepared data go on by these rules.
+"""How format 1, of the first builds of 0.1.0, read data. Its runs and its prepared data go on by these rules.
 
 It chose a folder's files by simpler rules, and parted a long text without asking the tokenizer. A tokenizer was rebuilt
 by its class in transformers, and never had a start token.
