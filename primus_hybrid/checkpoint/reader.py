@@ -154,5 +154,5 @@ def open_checkpoint(reference: str | Path) -> Checkpoint:
         checkpoint = Checkpoint(run, step)
         checkpoint.manifest.verify(checkpoint.folder)
     except DamagedCheckpoint as damage:
-        raise DamagedCheckpoint(f"{damage} {run.way_past(step)}") from None
+        raise DamagedCheckpoint(f"{damage} {run.recovery_advice(step)}") from None
     return checkpoint

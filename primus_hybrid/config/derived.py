@@ -23,7 +23,7 @@ class Resolver:
     def __init__(self, given: Values, start: Start | None = None) -> None:
         self.given = given
         self.start = start
-        self.earlier = start.config if start and start.kind != "load" else None
+        self.earlier = start.config if start and start.continues else None
         """The config of the run that this one resumes or branches from."""
         self.branch_step = start.step if start and start.kind == "branch" else None
         self.derived: set[str] = set()

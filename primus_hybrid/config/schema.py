@@ -463,6 +463,11 @@ class Start:
     saved_steps: tuple[int, ...] = ()
     """All that a resumed run has."""
 
+    @property
+    def continues(self) -> bool:
+        """A resume or a branch goes on with the earlier run's steps. A load takes only its weights."""
+        return self.kind != "load"
+
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
 

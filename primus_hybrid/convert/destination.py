@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run.files import flush, flush_all, sha256_of
 from primus_hybrid.scratch import scratch_beside
+from primus_hybrid.units import some
 
 MARKER = ".primus-hybrid.json"
 """In a folder that we wrote, it lists the files that we put there, with their checksums."""
@@ -39,8 +40,7 @@ def _edited_files(folder: Path, names: list[str]) -> list[str]:
 
 def _refuse_the_users_files(out: Path, names: list[str], what: str) -> None:
     if names:
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-        raise UserError(f"{out} {what}: {', '.join(names[:5])}{more}. Move them, or choose another --out.")
+        raise UserError(f"{out} {what}: {some(names, 5)}. Move them, or choose another --out.")
 
 
 def check_destination(out: Path, kind: str, overwrite: bool) -> None:

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import socket
-import sys
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -33,15 +32,6 @@ def cache_folder(stated: str | Path | None) -> Path:
 
 def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
-
-
-def file_digest(path: Path, size: int = sys.maxsize) -> str:
-    """Of the file's first `size` bytes."""
-    content = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(min(2**20, size - file.tell())):
-            content.update(block)
-    return content.hexdigest()
 
 
 def stamp(path: str | Path) -> Stamp:

@@ -15,13 +15,13 @@ from primus_hybrid.data.corpus import FileRange
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, refuse_unless_meant
 from primus_hybrid.data.files import Entry, Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
-from primus_hybrid.data.memo import cached, digest, file_digest, stamp
+from primus_hybrid.data.memo import cached, digest, stamp
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.splits import named_beside_training
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading, write_shard
 from primus_hybrid.errors import UserError
-from primus_hybrid.run.files import write_atomically
+from primus_hybrid.run.files import sha256_of, write_atomically
 from primus_hybrid.units import some
 
 _KEEP_OR_OVERWRITE = "Choose another --out, or add --overwrite."
@@ -62,7 +62,7 @@ def _earlier_output(prefix: Path, inputs: list[str], reading: Reading) -> tuple[
 
 def _contents(files: Sequence[Path], folder: Path) -> list[tuple[str, int, str]]:
     """The name, size and digest of each."""
-    return [(os.path.relpath(path, folder), path.stat().st_size, file_digest(path)[:16]) for path in files]
+    return [(os.path.relpath(path, folder), path.stat().st_size, sha256_of(path)[:16]) for path in files]
 
 
 def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str, int, str]]) -> None:
@@ -70,7 +70,7 @@ def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str,
     names, digests = {name for name, _, _ in contents}, {content for _, _, content in contents}
     for name, size, content in earlier.get("contents", []):
         path = Path(os.path.normpath(prefix.parent / name))
-        if content not in digests and not (name in names and file_digest(path, size)[:16] == content):
+        if content not in digests and not (name in names and sha256_of(path, size)[:16] == content):
             raise UserError(
                 f"{prefix}.bin holds the text of {path}, which is gone or has changed, so it may be the only copy. "
                 f"{_KEEP_OR_OVERWRITE}"
@@ -121,7 +121,7 @@ def prepared_prefix(name: str, entries: Sequence[Entry], reading: Reading, cache
         files = [_pydoc_corpus(cache) if str(path) == PYDOC else path for path, _ in entries]
         reading = replace(reading, text_field="text") if str(entries[0].path) == PYDOC else reading
         questions = [(str(path), [stamp(path)], "sha256") for path in files]
-        digests = cached(cache, questions, lambda at: file_digest(files[at]))
+        digests = cached(cache, questions, lambda at: sha256_of(files[at]))
         contents, facts = [(kind, own) for (_, kind), own in zip(entries, digests, strict=True)], reading.facts
         key = [facts["format_version"], contents, facts["tokenizer_fingerprint"], reading.text_field]
         plain = cache / digest([*key, "skipping", RECORDS_VERSION] if reading.skip_bad_records else key)

@@ -78,13 +78,13 @@ def generate(
     run: str | Path,
     prompt: str,
     *,
-    max_new_tokens: int = 200,
-    temperature: float = 0.8,
-    top_p: float = 0.95,
-    seed: int = 0,
-    stream: bool = False,
-    chat: bool = False,
-    system: str | None = None,
+    max_new_tokens: int,
+    temperature: float,
+    top_p: float,
+    seed: int,
+    stream: bool,
+    chat: bool,
+    system: str | None,
 ) -> dict:
     """Continues or answers the prompt, until a stop token. A temperature of 0 takes the likeliest token."""
     if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:

@@ -55,7 +55,7 @@ def _note_loaded_model(config: Config, start: Start) -> None:
 def _note_schedule(config: Config) -> None:
     training, start = config.training, config.start
     warmup, end = config.optimizer.lr_warmup_iters or 0, config.optimizer.lr_decay_iters or 0
-    if start and start.kind != "load":
+    if start and start.continues:
         before = start.config
         length = (training.train_iters, training.train_tokens)
         has_new_length = length != (before.training.train_iters, before.training.train_tokens)

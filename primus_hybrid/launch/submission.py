@@ -12,7 +12,7 @@ from primus_hybrid.data.blend import leads_to_data, parse_blend
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.prepare import AssumedMachine, prepare_run
 from primus_hybrid.planning.machine import environment_of, exports_of, profile_budget
-from primus_hybrid.planning.plan import make_plan, refuse_if_hopeless
+from primus_hybrid.planning.plan import make_plan, refuse_if_over_budget
 
 LARGEST_GPU = "mi355x"
 ONLY_THERE = "If only the nodes have it, add --force."
@@ -60,7 +60,7 @@ def _refuse_what_cannot_fit(config: Config, ranks: int) -> None:
         config.hardware = Config.of(shipped_preset("hardware", LARGEST_GPU) | budget).hardware
     gpu = config.hardware.profile != "cpu"
     if (gpu and config.hardware.memory_gib) or hardware.memory_budget_gib:
-        refuse_if_hopeless(make_plan(config, ranks, profile_budget(config), gpu), gpu)
+        refuse_if_over_budget(make_plan(config, ranks, profile_budget(config), gpu), gpu)
 
 
 def prepare_for_a_queue(layers: Layers, ranks: int, force: bool) -> Config:

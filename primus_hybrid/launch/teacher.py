@@ -15,7 +15,7 @@ def _with_step(config: Config, name: str) -> str:
     """A run goes on with the step that it began with, although its teacher may have saved later ones since."""
     run, step = RunFolder.parse(name)
     start = config.start
-    before = start.config.training.teacher if start and start.kind != "load" else None
+    before = start.config.training.teacher if start and start.continues else None
     if step is None and before:
         other, pinned = RunFolder.parse(before)
         name = f"{run}@{pinned}" if other.is_same(run) and pinned is not None else name

@@ -240,7 +240,7 @@ def remedy(plan: Plan, gpu: bool) -> str:
     return "Try a larger GPU, fewer layers in hybrid_layer_pattern, a shorter seq_length, or a smaller model=NAME."
 
 
-def refuse_if_hopeless(plan: Plan, gpu: bool) -> None:
+def refuse_if_over_budget(plan: Plan, gpu: bool) -> None:
     if plan.exceeds_budget:
         memory = plan.memory
         state = memory.weights + memory.gradients + memory.optimizer
@@ -257,5 +257,5 @@ def plan_for_this_machine(config: Config, topology: Topology, objective: Objecti
     gpu = runs_on_gpu(config)
     plan = make_plan(config, topology.ranks, machine_budget(config, topology.local_ranks), gpu, objective)
     if not force:
-        refuse_if_hopeless(plan, gpu)
+        refuse_if_over_budget(plan, gpu)
     return plan

@@ -53,7 +53,7 @@ def _sidecars(config: Config) -> Iterator[tuple[Path, dict]]:
 
 
 def _takes_a_new_tokenizer(config: Config) -> bool:
-    goes_on = config.start and config.start.kind != "load"
+    goes_on = config.start and config.start.continues
     return not (config.data.mock_data or goes_on or tokenizer_holder(config))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from pathlib import Path
 
 UNFINISHED = ".partial"
@@ -22,9 +23,13 @@ def flush_all(path: Path) -> None:
         flush(part)
 
 
-def sha256_of(path: Path) -> str:
+def sha256_of(path: Path, size: int = sys.maxsize) -> str:
+    """Of the file's first `size` bytes."""
+    content = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while block := file.read(min(2**20, size - file.tell())):
+            content.update(block)
+    return content.hexdigest()
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -51,10 +51,12 @@ class RunFolder:
         run, (step, *_) = cls.locate(reference)
         newest = max([step, *_numbered(run.checkpoints_folder, f"{re.escape(DAMAGED)}_*")])
         if newest > step and cls.parse(reference)[1] is None:
-            raise UserError(f"The newest checkpoint of {run}, of step {newest}, is damaged. {run.way_past(newest)}")
+            raise UserError(
+                f"The newest checkpoint of {run}, of step {newest}, is damaged. {run.recovery_advice(newest)}"
+            )
         return run, step
 
-    def way_past(self, damaged_step: int) -> str:
+    def recovery_advice(self, damaged_step: int) -> str:
         """The remedy for a command that was given a damaged checkpoint."""
         earlier = [step for step in self.saved_steps() if step < damaged_step]
         if not earlier:

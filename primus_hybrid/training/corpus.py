@@ -131,7 +131,7 @@ def _format_1_state(run: RunFolder, manifest: Manifest) -> DataState:
 def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
     """Of the run that this one goes on with. All steps of a run say the same about its data."""
     start = config.start
-    return (start.run, start.manifest) if start and start.kind != "load" and start.step and start.manifest else None
+    return (start.run, start.manifest) if start and start.continues and start.step and start.manifest else None
 
 
 def _format_1_paths(config: Config) -> tuple[list[str | None], list[str]]:

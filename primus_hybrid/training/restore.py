@@ -53,7 +53,7 @@ def _verified(run: RunFolder, step: int, cpu_group: dist.ProcessGroup) -> Checkp
 def _named_step(run: RunFolder, step: int, cpu_group: dist.ProcessGroup) -> Checkpoint:
     found = _verified(run, step, cpu_group)
     if not isinstance(found, Checkpoint):
-        raise UserError(f"{found} {run.way_past(step)}")
+        raise UserError(f"{found} {run.recovery_advice(step)}")
     return found
 
 

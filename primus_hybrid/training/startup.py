@@ -134,7 +134,7 @@ def _takes_optimizer_state(config: Config) -> bool:
 
 def _note_changes(config: Config, corpus: Corpus) -> None:
     start = config.start
-    if not (start and start.manifest) or start.kind == "load":
+    if not (start and start.continues and start.manifest):
         return
     note_corrections(start.manifest.revision, config, corpus.has_conversations)
     pair = resume.unsuited_state(trained_config(start), config)

@@ -71,7 +71,7 @@ def _check_ids(config: Config, model: ModelConfig, ours: Tokenizer | None, their
 
 def _refuse_another(config: Config, fingerprint: str) -> None:
     start = config.start
-    if not (start and start.manifest) or start.kind == "load":
+    if not (start and start.continues and start.manifest):
         return
     before, name = trained_config(start).training.teacher, config.training.teacher
     is_asked_for = start.kind == "branch" and before != name

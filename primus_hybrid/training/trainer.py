@@ -108,7 +108,7 @@ class Trainer:
     def _load_callback_states(self) -> list[Callback]:
         """Gives the callbacks that have got a state."""
         start = self.config.start
-        if not (start and start.manifest) or start.kind == "load":
+        if not (start and start.continues and start.manifest):
             return []
         callbacks = by_name(self.job.callbacks)
         for name, state in start.manifest.callbacks.items():

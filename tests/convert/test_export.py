@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto import tokenization_auto
 
-from primus_hybrid import load_model
+from primus_hybrid import generate, load_model
 from primus_hybrid.config import load_config
 from primus_hybrid.config.catalog import preset_names
 from primus_hybrid.config.kinds import KINDS
@@ -24,7 +24,6 @@ from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.evaluation.generate import generate
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from primus_hybrid.data.chat.anchors import END_THINK, THINK, reasoning_of, split_thought
 from primus_hybrid.data.chat.calls import PROBE_QUESTION
 from primus_hybrid.data.chat.documents import Renderer, write_documents
-from primus_hybrid.data.chat.messages import Message
+from primus_hybrid.data.chat.messages import Message, without
 from primus_hybrid.data.chat.records import Conversation
 from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.formats import BadRecord
@@ -34,7 +34,7 @@ class _Thinking(NamedTuple):
 
 
 def _with_think_block(reply: Message) -> Message:
-    rest = {key: value for key, value in reply.items() if key != "reasoning_content"}
+    rest = without("reasoning_content", reply)
     return rest | {"content": f"{THINK}\n{reasoning_of(reply)}\n{END_THINK}\n\n{reply['content']}"}
 
 
@@ -79,7 +79,7 @@ def _with_reasoning(reply: Message, thinking: _Thinking) -> Message:
     if thinking.reads_field:
         return reply
     # Some records give the same reasoning in both ways.
-    without_field = {key: value for key, value in reply.items() if key != "reasoning_content"}
+    without_field = without("reasoning_content", reply)
     return without_field if reasoning_of(without_field) == reasoning_of(reply) else _with_think_block(reply)
 
 

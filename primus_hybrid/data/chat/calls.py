@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from primus_hybrid.data.chat.anchors import ANCHOR
-from primus_hybrid.data.chat.messages import Message, first_of, non_empty, parse_json_text
+from primus_hybrid.data.chat.messages import Message, first_of, non_empty, parse_json_text, without
 from primus_hybrid.data.formats import BadRecord
 
 Render = Callable[[list[Message], dict[str, Any]], str]
@@ -82,7 +82,7 @@ class CallShape(NamedTuple):
         if not self.notation:
             return reply | {"content": reply["content"] or self.no_content, "tool_calls": calls}
         written = _NOTATIONS[self.notation]([function_of(call) for call in calls])
-        rest = {key: value for key, value in reply.items() if key != "tool_calls"}
+        rest = without("tool_calls", reply)
         return rest | {"content": "\n".join(filter(None, [reply["content"], written]))}
 
     def probe(self, count: int = 1, argument: str = ANCHOR) -> Message:

@@ -51,6 +51,10 @@ def first_of(names: tuple[str, ...], fields: Collection[str]) -> str | None:
     return next((name for name in names if name in fields), None)
 
 
+def without(name: str, fields: dict) -> dict:
+    return {key: value for key, value in fields.items() if key != name}
+
+
 def non_empty(fields: dict) -> dict:
     """Without what a table writes for a missing value."""
     return {name: value for name, value in fields.items() if value not in (None, "", [])}

@@ -12,7 +12,7 @@ import tokenizers
 from primus_hybrid.data.chat.adapting import adapted
 from primus_hybrid.data.chat.anchors import AnchoredMessages, split_thought
 from primus_hybrid.data.chat.documents import Document, Renderer, TooLong, write_documents
-from primus_hybrid.data.chat.messages import Message
+from primus_hybrid.data.chat.messages import Message, without
 from primus_hybrid.data.chat.records import Conversation
 from primus_hybrid.data.chat.spans import Span
 from primus_hybrid.data.chat.template import ChatTemplate
@@ -35,10 +35,6 @@ class Rendered(NamedTuple):
     """The fields that make no difference to the text."""
 
 
-def _without(name: str, fields: dict) -> dict:
-    return {key: value for key, value in fields.items() if key != name}
-
-
 def _unused_fields(conversation: Conversation, render: Renderer) -> set[str]:
     """The fields without which the template writes the same text, and the same prompt for the last reply."""
     messages, variables, last = conversation.messages, conversation.variables, conversation.replies[-1]
@@ -55,8 +51,8 @@ def _unused_fields(conversation: Conversation, render: Renderer) -> set[str]:
         except BadRecord:
             return False
 
-    unused = {key for key in keys if is_same([_without(key, message) for message in messages], variables)}
-    return unused | {name for name in variables if is_same(messages, _without(name, variables))}
+    unused = {key for key in keys if is_same([without(key, message) for message in messages], variables)}
+    return unused | {name for name in variables if is_same(messages, without(name, variables))}
 
 
 def _loses_context(conversation: Conversation, documents: list[Document]) -> bool:
