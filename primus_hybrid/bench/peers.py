@@ -13,7 +13,7 @@ from primus_hybrid.bench.device import activation_type, open_device, open_kernel
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, ModelConfig
 from primus_hybrid.convert.hf.configs import hf_config, model_class
-from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
+from primus_hybrid.convert.targets import exact_classes
 from primus_hybrid.data.samples import SyntheticSamples
 from primus_hybrid.shapes import ModelShape
 
@@ -36,8 +36,8 @@ def transformers_model(model: ModelConfig) -> nn.Module | None:
     if "K" in model.pattern.symbols and model.kda_two_stage_gates:
         # The class with low-rank gates has no RoPE. Leaving it out only saves the peer work.
         model = dataclasses.replace(model, rope_type="none")
-    kind = hf_model_type(model)
-    return None if kind == REMOTE_CODE else model_class(kind)(hf_config(model, kind))
+    kinds = exact_classes(model)
+    return model_class(kinds[0])(hf_config(model, kinds[0])) if kinds else None
 
 
 def fla_model(model: ModelConfig) -> nn.Module | None:

@@ -125,3 +125,11 @@ class KdaScan:
         if heads > key_heads:
             dq, dk = (x.unflatten(2, (key_heads, -1)).sum(3) for x in (dq, dk))
         return dq, dk, dv, d_g, d_beta
+
+
+def kda_from(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+    """The outputs and the final state of whole rows that begin with `state`, by the kernels that suit every GPU."""
+    scale, g = q.shape[-1] ** -0.5, chunk_local_cumsum(log_decay, CHUNK, scale=RCP_LN2)
+    w, u, _, kg, Aqk, _ = chunk_kda_fwd_intra(q=q, k=k, v=v, gk=g, beta=beta, scale=scale, safe_gate=False)
+    h, v_new, final = chunk_gated_delta_rule_fwd_h(k=kg, w=w, u=u, gk=g, initial_state=state, output_final_state=True)
+    return chunk_gla_fwd_o_gk(q=q, v=v_new, g=g, A=Aqk, h=h, scale=scale), final

@@ -10,7 +10,7 @@ from torch import Tensor
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.documents import Documents
 from primus_hybrid.kernels.full_size import NOT_BY_TOKEN, FullSize
-from primus_hybrid.kernels.interface import SCANS, Kernels
+from primus_hybrid.kernels.interface import SCANS, SCANS_FROM_STATES, Kernels
 from primus_hybrid.kernels.layouts import layouts_of
 from primus_hybrid.kernels.reference import ReferenceKernels
 from primus_hybrid.kernels.samples import (
@@ -177,6 +177,29 @@ def _check_late_queries(use: Use, kernels: Kernels, device: torch.device) -> Ker
     return check_call(f"{use}, with earlier keys", call, kernels, tolerance_for(device, use.input.dtype))
 
 
+@torch.no_grad()
+def check_in_pieces(name: str, call: Call, kernels: Kernels, tolerance: float) -> KernelCheck:
+    """A scan of whole rows as decoding makes it, from one state to the next. One piece is a single token."""
+    exact, reference, length = call.to(torch.float32), ReferenceKernels(), call.arguments[0].shape[1]
+    right_output, (_, right_state) = exact.run(reference), exact.run_in_pieces(reference, [length])
+
+    def errors() -> dict[str, float]:
+        output, state = call.run_in_pieces(kernels, [length // 2, 1, length - length // 2 - 1])
+        return {"output": relative_error(output, right_output), "final state": relative_error(state, right_state)}
+
+    return check_errors(name, tolerance, errors)
+
+
+def _check_scan_from_state(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
+    """Every pass has other rows and lengths, so only the heads are the use's."""
+    given, is_delta = dict(use.arguments), use.method == "delta_rule_from"
+    keys, values = (given["k"], given["v"]) if is_delta else (given["b"], given["x"])
+    sizes = HeadSizes(values.shape[2], keys.shape[2], keys.shape[3], values.shape[3])
+    samples = KernelSamples(Documents.whole_rows(ROWS, LENGTH, device), values.dtype, sizes)
+    call = samples.delta_rule(len(given["log_decay"].shape) == 4) if is_delta else samples.state_space()
+    return check_in_pieces(str(use), call, kernels, tolerance_for(device, values.dtype))
+
+
 def _errors_at_full_size(full: FullSize, kernels: Kernels) -> Callable[[], dict[str, float]]:
     """The reference runs now, and the kernel when the result is called."""
     d_sample, right = _expectation_of_repeats(full)
@@ -207,6 +230,8 @@ def check_use(use: Use, kernels: Kernels, device: torch.device) -> KernelCheck:
     """Checks the very kernels that this use launches, forward and backward."""
     if use.method == "attention" and use.input.shape[1] < dict(use.arguments)["k"].shape[1]:
         return _check_late_queries(use, kernels, device)
+    if use.method in SCANS_FROM_STATES:
+        return _check_scan_from_state(use, kernels, device)
 
     def check(documents: Documents | None) -> KernelCheck:
         full = FullSize(use, documents, device)

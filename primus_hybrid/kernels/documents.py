@@ -56,6 +56,11 @@ class Documents:
     def longest(self) -> int:
         return int(self.host_offsets.diff().max())
 
+    @property
+    def position_limit(self) -> int:
+        """Every position is below it."""
+        return self.length
+
     @cached_property
     def host_positions(self) -> Tensor:
         """[rows, length] int64: each token's position inside its document."""

@@ -92,6 +92,22 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def delta_rule_from(
+        self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, unit: bool = False
+    ) -> Tensor:
+        """`delta_rule` for whole rows that go on from `state`, which it overwrites with their final state.
+
+        The state is [B, H, K, V], contiguous and in fp32. There is no gradient. A token whose beta and log-decay are 0
+        leaves the state as it is.
+        """
+
+    @abstractmethod
+    def state_space_from(
+        self, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None
+    ) -> Tensor:
+        """`state_space` in the manner of `delta_rule_from`. A token whose dt is 0 leaves the state as it is."""
+
+    @abstractmethod
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         """Causal softmax attention. q [B, S, H, K], k [B, S, groups, K], v [B, S, groups, V]; returns [B, S, H, V].
 
@@ -170,3 +186,4 @@ class Kernels(ABC):
 METHODS = Kernels.__abstractmethods__ | {"kda", "skip_gate_norm"}
 """The methods that may launch a kernel."""
 SCANS = ("delta_rule", "kda", "state_space")
+SCANS_FROM_STATES = ("delta_rule_from", "state_space_from")

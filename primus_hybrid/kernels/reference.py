@@ -42,6 +42,40 @@ def _gather_shares(share: Tensor, group: ProcessGroup) -> Tensor:
     return torch.cat(shares, dim=-1)
 
 
+def _delta_rule(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, unit: bool
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the final state. `decay` is [B, S, H, K or 1]."""
+    q, k = (share_heads(widen(x) if unit else _l2_normalise(widen(x)), v.shape[2]) for x in (q, k))
+    q = q * k.shape[-1] ** -0.5
+    outputs = []
+    tokens = (x.unbind(1) for x in (q, k, widen(v), decay, widen(beta)))
+    for q_t, k_t, v_t, decay_t, beta_t in zip(*tokens, strict=True):
+        state = decay_t[..., None] * state
+        correction = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
+        state = state + k_t[..., None] * correction[..., None, :]
+        outputs.append((q_t[..., None] * state).sum(-2))
+    return torch.stack(outputs, dim=1).to(v.dtype), state
+
+
+def _state_space(
+    state: Tensor, x: Tensor, dt: Tensor, decay: Tensor, b: Tensor, c: Tensor, d: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """The outputs and the final state, which is [B, H, V, state] here."""
+    b, c = (share_heads(widen(it), x.shape[2]) for it in (b, c))
+    outputs = []
+    tokens = (t.unbind(1) for t in (widen(x) * dt[..., None], b, c, decay))
+    for x_t, b_t, c_t, decay_t in zip(*tokens, strict=True):
+        state = decay_t[..., None, None] * state + x_t[..., None] * b_t[..., None, :]
+        outputs.append((state * c_t[..., None, :]).sum(-1))
+    y = torch.stack(outputs, dim=1)
+    return (y if d is None else y + d[:, None] * widen(x)).to(x.dtype), state
+
+
+def _by_channel(log_decay: Tensor) -> Tensor:
+    return log_decay if log_decay.dim() == 4 else log_decay[..., None]
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
 
@@ -79,35 +113,33 @@ class ReferenceKernels(Kernels):
         self, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, unit: bool = False
     ) -> Tensor:
         rows, _, heads, value_dim = v.shape
-        key_dim = k.shape[-1]
-        q, k = (share_heads(widen(x) if unit else _l2_normalise(widen(x)), heads) for x in (q, k))
-        q = q * key_dim**-0.5
-        decay = log_decay.exp() if log_decay.dim() == 4 else log_decay.exp()[..., None]
-        decay = decay * (documents.positions > 0)[..., None, None]
-        state = q.new_zeros(rows, heads, key_dim, value_dim)
-        outputs = []
-        tokens = (x.unbind(1) for x in (q, k, widen(v), decay, widen(beta)))
-        for q_t, k_t, v_t, decay_t, beta_t in zip(*tokens, strict=True):
-            state = decay_t[..., None] * state
-            correction = beta_t[..., None] * (v_t - (k_t[..., None] * state).sum(-2))
-            state = state + k_t[..., None] * correction[..., None, :]
-            outputs.append((q_t[..., None] * state).sum(-2))
-        return torch.stack(outputs, dim=1).to(v.dtype)
+        decay = _by_channel(log_decay).exp() * (documents.positions > 0)[..., None, None]
+        state = widen(q.new_zeros(rows, heads, k.shape[-1], value_dim))
+        return _delta_rule(state, q, k, v, decay, beta, unit)[0]
 
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
         rows, _, heads, value_dim = x.shape
-        b, c = share_heads(widen(b), heads), share_heads(widen(c), heads)
         decay = (dt * a).exp() * (documents.positions > 0)[..., None]
-        state = b.new_zeros(rows, heads, value_dim, b.shape[-1])
-        outputs = []
-        tokens = (t.unbind(1) for t in (widen(x) * dt[..., None], b, c, decay))
-        for x_t, b_t, c_t, decay_t in zip(*tokens, strict=True):
-            state = decay_t[..., None, None] * state + x_t[..., None] * b_t[..., None, :]
-            outputs.append((state * c_t[..., None, :]).sum(-1))
-        y = torch.stack(outputs, dim=1)
-        return (y if d is None else y + d[:, None] * widen(x)).to(x.dtype)
+        state = widen(b.new_zeros(rows, heads, value_dim, b.shape[-1]))
+        return _state_space(state, x, dt, decay, b, c, d)[0]
+
+    @torch.no_grad()
+    def delta_rule_from(
+        self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, unit: bool = False
+    ) -> Tensor:
+        out, final = _delta_rule(state, q, k, v, _by_channel(log_decay).exp(), beta, unit)
+        state.copy_(final)
+        return out
+
+    @torch.no_grad()
+    def state_space_from(
+        self, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None
+    ) -> Tensor:
+        y, final = _state_space(state.mT, x, dt, (dt * a).exp(), b, c, d)
+        state.copy_(final.mT)
+        return y
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         (rows, queries, heads, _), keys = q.shape, k.shape[1]

@@ -52,6 +52,14 @@ class Call:
             return with_cast_error(result)
         return result[0] if self.method == "linear_cross_entropy" else torch.cat([*map(with_cast_error, result)], -1)
 
+    def run_in_pieces(self, kernels: Kernels, lengths: list[int]) -> tuple[Tensor, Tensor]:
+        """For a scan of whole rows: its outputs and final state, when each piece goes on from the one before."""
+        *inputs, _ = self.arguments
+        keys, values = (inputs[1], inputs[2]) if self.method == "delta_rule" else (inputs[3], inputs[0])
+        state = values.new_zeros(len(values), values.shape[2], keys.shape[3], values.shape[3], dtype=torch.float32)
+        pieces = zip(*(x.split(lengths, 1) if x.dim() > 1 else [x] * len(lengths) for x in inputs), strict=True)
+        return torch.cat([getattr(kernels, f"{self.method}_from")(state, *piece) for piece in pieces], 1), state
+
     def to(self, dtype: torch.dtype) -> "Call":
         """The same values in another floating-point type."""
 

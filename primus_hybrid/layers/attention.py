@@ -1,10 +1,12 @@
 """The two softmax mixers: multi-head latent attention, and grouped-query attention."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from primus_hybrid.compat.megatron import await_weights
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.logits import largest_logits
 from primus_hybrid.layers.base import Layer, LayerContext
@@ -29,8 +31,11 @@ class SoftmaxMixer(Layer):
     def __init__(self, shape: MLAShape | AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.head_sets = shape.head_sets(self.tp_group.size(), self.cp_group.size())
-        self.splits_queries = self.head_sets < self.cp_group.size()
         self.head_ranks = 1 if self.splits_queries else self.head_sets
+
+    @property
+    def splits_queries(self) -> bool:
+        return self.head_sets < self.cp_group.size() and not self.is_decoding
 
     def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
         return x.transpose(0, 1) if self.splits_queries else super().to_heads(x, documents, widths)
@@ -38,7 +43,7 @@ class SoftmaxMixer(Layer):
     def rotated(self, x: Tensor, documents: Documents) -> Tensor:
         cp = self.cp_group
         own = documents.positions_in_share(cp.rank(), cp.size()) if self.splits_queries else documents
-        return self.rope(x, own, documents.length)
+        return self.rope(x, own, documents.position_limit)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, documents: Documents) -> Tensor:
         # Of the two passes under recompute, one has gradients.
@@ -69,6 +74,8 @@ def _rows(*parts: tuple[Tensor, int]) -> Tensor:
 
 
 class MLA(SoftmaxMixer):
+    cacheable = True
+
     def __init__(self, shape: MLAShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
@@ -90,18 +97,36 @@ class MLA(SoftmaxMixer):
         if shape.q_rank:
             q = self.q_b_proj(self.kernels.rms_norm(self.whole_latent(q), self.q_a_norm, eps))[0]
         latent, shared_key = self.whole_latent(kv).split([shape.kv_rank, shape.rope_dim], -1)
-        kv = self.kv_b_proj(self.kernels.rms_norm(latent, self.kv_a_norm, eps))[0]
+        kv = self.kernels.rms_norm(latent, self.kv_a_norm, eps)
+        if not self.is_decoding:
+            kv = self.kv_b_proj(kv)[0]
         # Every context-parallel rank needs the one shared key at all positions, so each is sent a copy.
         shared_key = self.shared_by_heads(shared_key).repeat(1, 1, self.head_ranks)
         shared_key = self.rotated(self.to_heads(shared_key, documents)[:, :, None], documents)
 
         q = self.rotated(self.to_heads(q, documents).unflatten(-1, (-1, shape.key_dim)), documents)
-        k, v = self.to_heads(kv, documents).unflatten(-1, (q.shape[2], -1)).split([shape.nope_dim, shape.value_dim], -1)
-        k = torch.cat([k, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
-        out = self.attend(q, k, v, documents)
+        attend = self._attend_to_latent if self.is_decoding else self._attend_to_heads
+        out = attend(q, self.to_heads(kv, documents), shared_key, documents)
         if gate:
             out = (out.unflatten(-1, (-1, shape.value_dim)) * gate[0].sigmoid()[..., None]).flatten(-2)
         return self.o_proj(out)[0]
+
+    def _attend_to_heads(self, q: Tensor, kv: Tensor, shared_key: Tensor, documents: Documents) -> Tensor:
+        k, v = kv.unflatten(-1, (q.shape[2], -1)).split([self.shape.nope_dim, self.shape.value_dim], -1)
+        k = torch.cat([k, shared_key.expand(-1, -1, q.shape[2], -1)], -1)
+        return self.attend(q, k, v, documents)
+
+    def _attend_to_latent(self, q: Tensor, latent: Tensor, shared_key: Tensor, documents: Documents) -> Tensor:
+        """Weight absorption: `kv_b_proj` acts on the queries and the outputs, so the cache holds only the latent."""
+        shape = self.shape
+        await_weights(self.kv_b_proj)
+        by_head = cast(Tensor, self.kv_b_proj.weight).unflatten(0, (q.shape[2], -1))
+        to_key, to_value = by_head.split([shape.nope_dim, shape.value_dim], 1)
+        plain, rotated = q.split([shape.nope_dim, shape.rope_dim], -1)
+        q = torch.cat([torch.einsum("bshk,hkr->bshr", plain, to_key), rotated], -1)
+        key = torch.cat([latent[:, :, None], shared_key], -1)
+        mixed = self.kernels.attention(q, key, key, self.scale, documents)[..., : shape.kv_rank]
+        return self.to_tokens(torch.einsum("bshr,hvr->bshv", mixed, to_value))
 
     def row_factors(self, factors: Tensor) -> dict[str, Tensor]:
         """All heads share the rotated key, so the rotated query takes the whole factor."""
@@ -116,6 +141,8 @@ class MLA(SoftmaxMixer):
 
 
 class GroupedQueryAttention(SoftmaxMixer):
+    cacheable = True
+
     def __init__(self, shape: AttentionShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape, self.window = shape, shape.window

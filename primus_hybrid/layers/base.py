@@ -1,11 +1,12 @@
 """What all layers are built from. A layer names tensors of its shape; their sharding and checkpoint keys follow."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -23,6 +24,7 @@ from torch import Tensor, nn
 
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels.cached import CachedKernels
 from primus_hybrid.kernels.shared_gradient import reshaped, split_projection
 from primus_hybrid.layers.linear import ColumnLinear, Fp8ColumnLinear, Fp8RowLinear, RowLinear
 from primus_hybrid.shapes import LayerShape, TensorSpec
@@ -59,6 +61,14 @@ class Layer(MegatronModule):
     micro-batch.
     """
 
+    cacheable = False
+    """A class that sets it promises to mix tokens only through `self.kernels`, and to read positions only from
+    `documents.positions`. No subclass inherits the promise."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.cacheable = vars(cls).get("cacheable", False)
+
     def __init__(self, shape: LayerShape, context: LayerContext) -> None:
         super().__init__(context.megatron)
         self.context = context
@@ -72,6 +82,20 @@ class Layer(MegatronModule):
 
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
         raise NotImplementedError
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Within it, `forward` takes a `Continuation`, and each context-parallel rank has whole rows of its own."""
+        before = self.kernels, self.head_ranks
+        self.kernels, self.head_ranks = cast(Kernels, CachedKernels(self.context.kernels)), 1
+        try:
+            yield
+        finally:
+            self.kernels, self.head_ranks = before
+
+    @property
+    def is_decoding(self) -> bool:
+        return isinstance(self.kernels, CachedKernels)
 
     def local_shape(self, spec: TensorSpec) -> tuple[int, ...]:
         return tuple(n // self.tp_group.size() if axis == spec.split else n for axis, n in enumerate(spec.shape))

@@ -66,6 +66,7 @@ class DeltaMixer(RecurrentMixer):
 
 
 class KDA(DeltaMixer):
+    cacheable = True
     gate_activation = "sigmoid"
 
     def __init__(self, shape: KDAShape, context: LayerContext) -> None:
@@ -94,6 +95,7 @@ class KDA(DeltaMixer):
 
 
 class GDN(DeltaMixer):
+    cacheable = True
     gate_activation = "silu"
 
     def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:

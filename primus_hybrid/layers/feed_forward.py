@@ -22,6 +22,8 @@ def _activate(x: Tensor, shape: MLPShape, kernels: Kernels) -> Tensor:
 
 
 class MLP(Layer):
+    cacheable = True
+
     def __init__(self, shape: MLPShape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
@@ -123,6 +125,8 @@ class GatedExpert(nn.Module):
 
 
 class MoE(Layer):
+    cacheable = True
+
     def __init__(self, shape: MoEShape, context: LayerContext) -> None:
         super().__init__(shape, context)
 

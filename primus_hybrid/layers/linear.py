@@ -85,9 +85,16 @@ def _summed(x: Tensor, group: ProcessGroup, shared_out: bool) -> Tensor:
     return add_up(x, group=group)
 
 
+def _is_plain(group: ProcessGroup) -> bool:
+    """Whether a linear is one product and no more. For the few tokens of decoding, all else would take longer."""
+    return not torch.is_grad_enabled() and group.size() == 1
+
+
 class ColumnLinear(tp.ColumnParallelLinear):
     def forward(self, x: Tensor, *args: Any, pad_rows: bool = False, **kwargs: Any) -> tuple[Tensor, None]:
         padded = pad_rows and len(self.weight) % ROW_ALIGNMENT != 0
+        if _is_plain(self.tp_group) and not (padded or args or kwargs):
+            return F.linear(x, self.weight), None
         if main_grad_of(self.weight) is None and not padded:
             return super().forward(x, *args, **kwargs)
         group = self.tp_group if self.tp_group.size() > 1 else None
@@ -96,6 +103,8 @@ class ColumnLinear(tp.ColumnParallelLinear):
 
 class RowLinear(tp.RowParallelLinear):
     def forward(self, x: Tensor) -> tuple[Tensor, None]:
+        if _is_plain(self.tp_group):
+            return F.linear(x, self.weight), None
         if main_grad_of(self.weight) is None:
             return super().forward(x)
         partial = _Linear.apply(x, self.weight, None, False, False)  # No exchange of x, and no padding.

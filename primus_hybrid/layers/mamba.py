@@ -11,6 +11,8 @@ from primus_hybrid.shapes import Mamba2Shape
 
 
 class Mamba2(RecurrentMixer):
+    cacheable = True
+
     def __init__(self, shape: Mamba2Shape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape

@@ -42,6 +42,7 @@ def frequencies(model: ModelConfig, dim: int) -> tuple[float, ...]:
 
 
 @lru_cache(maxsize=8)
+@torch.inference_mode(False)  # Training may use the same table later.
 def _table(frequencies: tuple[float, ...], amplitude: float, length: int, device: torch.device) -> Tensor:
     """[length, 2, pairs]: cosines and sines. Angles are made in fp64, so that far positions stay exact."""
     angles = torch.arange(length, dtype=torch.float64)[:, None] * torch.tensor(frequencies, dtype=torch.float64)

@@ -150,4 +150,6 @@ class RecurrentMixer(Layer):
 
     def scanned(self, documents: Documents) -> Documents:
         """The documents that this rank's kernels see: all, or its own slice if the ranks pass state."""
-        return documents.share(self.cp_group.rank(), self.cp_group.size()) if self.context.passes_state else documents
+        if self.context.passes_state and not self.is_decoding:
+            return documents.share(self.cp_group.rank(), self.cp_group.size())
+        return documents

@@ -2,20 +2,24 @@
 
 import dataclasses
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch import nn
 
 from primus_hybrid.compat.aiter_attention import has_aiter
 from primus_hybrid.config import Config
 from primus_hybrid.errors import RunError
 from primus_hybrid.kernels import Kernels
+from primus_hybrid.kernels.cache import Cache
 from primus_hybrid.kernels.check import KernelCheck, check_errors, check_use, tolerance_for
+from primus_hybrid.kernels.interface import SCANS_FROM_STATES
 from primus_hybrid.kernels.layouts import packed_rows
 from primus_hybrid.kernels.uses import Use, UseRecorder
+from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.batch import MicroBatch, micro_batch
 from primus_hybrid.model.head import Head
 from primus_hybrid.model.model import ParallelModel
@@ -57,13 +61,9 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, pack
     tokens = np.random.default_rng(0).integers(model.shape.vocab_size, size=size)
     evaluates = config.training.eval_recall or bool(config.training.eval_tasks)  # That always packs its requests.
     meets_packed_rows = config.data.reset_at_documents or evaluates or packs
-    for packed in (True, False) if meets_packed_rows else (False,):
-        starts = np.zeros(size, bool)
-        if packed:
-            starts[:, :-1] = packed_rows(size[0], size[1] - 1, device).starts.numpy()
-        scored = np.ones(size, bool)
-        scored[:, 0] = not packed  # Such a row's documents are isolated under any setting.
-        batch = micro_batch(tokens, starts, config, runtime, scored=scored)
+
+    def stages(batch: MicroBatch) -> Iterator[nn.Module]:
+        """Those after the first are given a random residual stream."""
         own_tokens = batch.tokens.numel() // (groups.tp.size() if config.parallel.sequence_parallel else 1)
         for chunk in model.chunks:
             if not chunk.pre_process:
@@ -71,11 +71,29 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, pack
                     own_tokens, 1, model.shape.hidden, dtype=model.megatron.params_dtype, device=device
                 )
                 chunk.set_input_tensor(stream.normal_(generator=generator))
+            yield chunk
+
+    for packed in (True, False) if meets_packed_rows else (False,):
+        starts = np.zeros(size, bool)
+        if packed:
+            starts[:, :-1] = packed_rows(size[0], size[1] - 1, device).starts.numpy()
+        scored = np.ones(size, bool)
+        scored[:, 0] = not packed  # Such a row's documents are isolated under any setting.
+        batch = micro_batch(tokens, starts, config, runtime, scored=scored)
+        for chunk in stages(batch):
             if loss:
                 model.run_stage(chunk, batch, lambda head: loss(head, batch))  # noqa: B023
             else:
                 model.losses(chunk, batch)
-    return recorder.uses
+    uses = recorder.uses
+    if config.training.eval_tasks and not model.uncacheable_layers:
+        length = batch.tokens.numel()
+        batch.packed = PackedDocuments.of(Cache(1, length, length, device).extend([length], length))
+        with model.decoding():
+            for chunk in stages(batch):
+                model.run_stage(chunk, batch, lambda head: None, mtp=False)
+        uses += [use for use in recorder.uses if use.method in SCANS_FROM_STATES]
+    return uses
 
 
 def check_fusions(config: Config, runtime: Runtime, uses: list[Use]) -> list[KernelCheck]:

@@ -1,5 +1,6 @@
 """The model as one rank holds it."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -18,6 +19,7 @@ from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import Router, await_weights, drop_unused_head, recompute_after_frozen_embedding
 from primus_hybrid.config import Config
+from primus_hybrid.config.kinds import kind_of
 from primus_hybrid.layers.base import LayerContext
 from primus_hybrid.layers.linear import Embedding
 from primus_hybrid.layers.sublayer import Sublayer
@@ -108,6 +110,21 @@ class ParallelModel:
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+
+    @property
+    def uncacheable_layers(self) -> list[str]:
+        """The names of their classes, on whichever pipeline stage they are."""
+        classes = {kind_of(shape).layer_class for shape in self.shape.layers}
+        return sorted(it.__name__ for it in classes if not it.cacheable)
+
+    @contextlib.contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Within it, every micro-batch goes on from a cache."""
+        with contextlib.ExitStack() as stack:
+            for module in self.modules():
+                if isinstance(module, Sublayer):
+                    stack.enter_context(module.layer.decoding())
+            yield
 
     def freeze(self, names: frozenset[str]) -> None:
         """A parameter that also holds other tensors keeps its gradient, and the optimizer passes over these."""

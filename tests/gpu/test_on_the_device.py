@@ -9,8 +9,8 @@ import torch
 from support import losses
 
 from primus_hybrid import UserError, build_model, load_config
-from primus_hybrid.kernels import load_kernels
-from primus_hybrid.kernels.check import check_call, check_kernels, relative_error, tolerance_for
+from primus_hybrid.kernels import Documents, load_kernels
+from primus_hybrid.kernels.check import check_call, check_in_pieces, check_kernels, relative_error, tolerance_for
 from primus_hybrid.kernels.fp8 import fp8_format
 from primus_hybrid.kernels.samples import OPERATIONS, HeadSizes, KernelSamples, packed_documents
 
@@ -25,6 +25,16 @@ def test_a_kernel_agrees_with_the_reference(gpu, operation, micro_batch):
     if raised := [check for check in checks if "Error" in check.detail]:
         raise RuntimeError(raised)
     assert checks and [check for check in checks if not check.ok] == []
+
+
+@pytest.mark.parametrize("operation", ["kda", "gdn", "state_space"])
+def test_a_scan_goes_on_from_its_final_state(gpu, operation):
+    kernels = load_kernels("fla", max_triton_stages=load_config("quickstart").hardware.max_triton_stages)
+    call = OPERATIONS[operation](KernelSamples(Documents.whole_rows(2, 300, gpu), torch.bfloat16, HeadSizes()))
+    check = check_in_pieces(operation, call, kernels, tolerance_for(gpu, torch.bfloat16))
+    if "Error" in check.detail:
+        raise RuntimeError(check)
+    assert check.ok, check
 
 
 def test_fp8_products_and_casts_agree_with_the_emulation(gpu):

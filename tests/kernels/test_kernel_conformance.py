@@ -11,7 +11,13 @@ import torch
 
 from primus_hybrid.compat import triton_offline
 from primus_hybrid.kernels import Documents, load_kernels
-from primus_hybrid.kernels.check import expectation, output_and_gradients, relative_error, tolerance_for
+from primus_hybrid.kernels.check import (
+    check_in_pieces,
+    expectation,
+    output_and_gradients,
+    relative_error,
+    tolerance_for,
+)
 from primus_hybrid.kernels.fp8 import EmulatedFp8
 from primus_hybrid.kernels.samples import OPERATIONS, Call, HeadSizes, KernelSamples, packed_documents
 
@@ -95,6 +101,15 @@ def test_packed_bf16(kernels, operation):
     call = sample(operation, packed_documents(2, 70, CPU, (3, 67, 70)), torch.bfloat16)
     assert_matches(kernels, call, torch.bfloat16)
     assert call.run(kernels).dtype == call.run(load_kernels("reference")).dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.each_vendor)], ids=str)
+@pytest.mark.parametrize("operation", [*SCANS[:2], pytest.param("state_space", marks=pytest.mark.hopper_workaround)])
+def test_a_scan_goes_on_from_its_final_state(kernels, operation, dtype):
+    length = 134 if dtype == torch.float32 else 20
+    call = sample(operation, Documents.whole_rows(2 if length < 64 or kernels.name != "fla" else 1, length, CPU), dtype)
+    check = check_in_pieces(operation, call, kernels, tolerance_for(CPU, dtype))
+    assert check.ok, check
 
 
 @pytest.mark.parametrize(("operation", "length"), list(length_cases()))

@@ -70,7 +70,7 @@ def test_every_kernel_compiles_and_never_reads_the_device(target, tmp_path):
 
 
 @pytest.mark.slow
-def test_whole_models_get_the_same_gradients_in_the_interpreter():
+def test_whole_models_get_the_same_gradients_and_decode_alike_in_the_interpreter():
     assert run_python(__file__, "models", TRITON_INTERPRET="1").split() == ["ling_tiny", "gdn_tiny", "mamba_tiny"]
 
 
@@ -90,6 +90,9 @@ def test_training_on_the_interpreted_kernels_logs_the_chunked_kernels_losses(tmp
 def compare_models():
     """The layers hand the kernels strided views and broadcast gradients that no sample has."""
     triton_offline.interpret()
+    sys.path.append(str(ROOT / "tests/evaluation"))
+    from test_decoder import Prompt, decoded
+
     tokens = torch.randint(257, (2, 12), generator=torch.Generator().manual_seed(0))
     starts = packed_documents(2, 12, CPU, (5, 19)).starts
     for preset, pattern in {"ling_tiny": "K-+E", "gdn_tiny": "G-", "mamba_tiny": "M"}.items():
@@ -103,6 +106,8 @@ def compare_models():
             model.logits(tokens, starts).log_softmax(-1)[..., 0].sum().backward()
             gradients.append([weight.grad for weight in model.parameters()])
         assert max(relative_error(*pair) for pair in zip(*gradients, strict=True)) < 1e-4
+        (_, found), (_, expected) = (decoded(model, [Prompt([5, 6, 7], 3), Prompt([8], 1)]) for model in (theirs, ours))
+        assert max(relative_error(torch.tensor(found[key]), torch.tensor(it)) for key, it in expected.items()) < 1e-4
         print(preset)
 
 
@@ -118,6 +123,9 @@ def compile_everything(name):
         for call in (it for it in calls if it.method != "attention"):  # That is no Triton kernel.
             out = call.run(kernels)
             torch.autograd.grad(out, call.leaves(), torch.empty_like(out))
+    rows = KernelSamples(Documents.whole_rows(2, 256, META), torch.bfloat16, HeadSizes(4, 2, 64, 64))
+    for scan in ("kda", "gdn", "state_space"):
+        OPERATIONS[scan](rows).run_in_pieces(kernels, [255, 1])
     from primus_hybrid.kernels.gpu.embedding import add_rows
 
     add_rows(torch.empty(9, 64, device=META), torch.empty(5, device=META).long(), out.new_empty(5, 64))

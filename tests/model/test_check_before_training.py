@@ -77,6 +77,20 @@ def test_a_fault_that_only_this_models_call_meets_stops_the_run(words, method, w
     assert named in on_ranks(1, complaint, words, method, when)[0]
 
 
+def complaint_of_a_lost_state(words):
+    from primus_hybrid.kernels.chunked import ChunkedKernels
+
+    right = ChunkedKernels.state_space_from
+    ChunkedKernels.state_space_from = lambda self, state, *inputs: right(self, state.clone(), *inputs)
+    return complaint(words)
+
+
+def test_a_run_with_tasks_checks_the_scans_that_decode():
+    words = ["hybrid_layer_pattern=KM+G", "eval_tasks=[any]", "pipeline_model_parallel_size=2"]
+    first, second = on_ranks(2, complaint_of_a_lost_state, words)
+    assert "state_space_from" in first and "delta_rule" not in first and second is None
+
+
 def test_a_run_that_does_not_pack_is_not_stopped_by_the_packed_kernels():
     words = ["hybrid_layer_pattern=K", "reset_at_documents=false"]
     assert on_ranks(1, complaint, words, "delta_rule", "args[5].packed") == [None]

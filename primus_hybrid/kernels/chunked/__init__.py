@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.kernels.attention import attention
-from primus_hybrid.kernels.chunked import recurrences
+from primus_hybrid.kernels.chunked import recurrences, steps
 from primus_hybrid.kernels.chunked.convolution import CausalConv
 from primus_hybrid.kernels.chunked.experts import ChunkedGroupedLinear
 from primus_hybrid.kernels.chunked.pointwise import ChunkedRMSNorm, ChunkedSwiGLU
@@ -36,6 +36,22 @@ class ChunkedKernels(ReferenceKernels):
     ) -> Tensor:
         skip = torch.zeros_like(a) if d is None else d
         return recurrences.state_space(x, dt, a, b, c, skip, documents, self.chunk)
+
+    @torch.no_grad()
+    def delta_rule_from(
+        self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, unit: bool = False
+    ) -> Tensor:
+        if v.shape[1] == 1:
+            return steps.delta_rule(state, q, k, v, log_decay, beta, unit)
+        return recurrences.delta_rule(q, k, v, log_decay, beta, state, self.chunk, unit)
+
+    @torch.no_grad()
+    def state_space_from(
+        self, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None
+    ) -> Tensor:
+        if x.shape[1] == 1:
+            return steps.state_space(state, x, dt, a, b, c, d)
+        return recurrences.state_space(x, dt, a, b, c, torch.zeros_like(a) if d is None else d, state, self.chunk)
 
     def attention(self, q: Tensor, k: Tensor, v: Tensor, scale: float, documents: Documents, window: int = 0) -> Tensor:
         return attention(q, k, v, scale, documents, self.unfused, window)

@@ -1,7 +1,8 @@
 """The delta rule and Mamba2's scan as matrix products over chunks of tokens.
 
 Tensors are laid out [N, B, G, R, C, D]: N chunks of C tokens, B rows, and G groups of R heads that share q and k.
-A document's first token has a decay of exactly 0, which is all that isolates documents.
+A document's first token has a decay of exactly 0, which is all that isolates documents. Given a state in place of
+the documents, the rows go on from it, as `Kernels.delta_rule_from` has it.
 """
 
 import math
@@ -32,15 +33,17 @@ def _to_chunks(x: Tensor, groups: int, chunk: int) -> Tensor:
     return by_chunk(_padded(widen(x), chunk), groups, chunk)
 
 
-def _continues(documents: Documents, chunk: int) -> Tensor:
+def _continues(start: Documents | Tensor, v: Tensor, chunk: int) -> Tensor:
     """[N, B, 1, 1, C, 1]: false at a document's first token."""
-    return ~by_chunk(_padded((documents.positions == 0)[..., None, None], chunk), 1, chunk).contiguous()
+    begins = start.positions == 0 if isinstance(start, Documents) else v.new_zeros(v.shape[:2], dtype=torch.bool)
+    return ~by_chunk(_padded(begins[..., None, None], chunk), 1, chunk).contiguous()
 
 
-def _scan(*operands: Tensor, v: Tensor, chunk: int) -> Tensor:
+def _scan(*operands: Tensor, v: Tensor, start: Documents | Tensor, chunk: int) -> Tensor:
     if not torch.is_grad_enabled():  # A Function cannot see this for itself.
         operands, v = tuple(x.detach() for x in operands), v.detach()
-    out = Scan.apply(*operands, _padded(widen(v), chunk)).to(v.dtype)
+    state = None if isinstance(start, Documents) else start
+    out = Scan.apply(state, *operands, _padded(widen(v), chunk)).to(v.dtype)
     return out[:, : v.shape[1]] if out.shape[1] > v.shape[1] else out
 
 
@@ -76,21 +79,21 @@ def _scan_with_head_decay(
     log_decay: Tensor,
     step: Tensor,
     v: Tensor,
-    documents: Documents,
+    start: Documents | Tensor,
     skip: Tensor | None = None,
 ) -> Tensor:
     """`step` [N, B, G, R, C, 1] scales what each token writes, and `skip` is added to the scores."""
     chunk, reads = readers.shape[3:5]
-    between, from_start, to_end = _head_decays(log_decay, _continues(documents, chunk))
+    between, from_start, to_end = _head_decays(log_decay, _continues(start, v, chunk))
     products = (readers.flatten(3, 4) @ writers.mT).unflatten(3, (1, chunk, reads))
     weights = (between * step.mT)[..., None, :]
     scores = products * weights if skip is None else torch.addcmul(skip, products, weights)
     total = from_start[:, :, :, None, :, -1]
-    return _scan(readers, writers, scores, from_start, to_end * step, total, v=v, chunk=chunk)
+    return _scan(readers, writers, scores, from_start, to_end * step, total, v=v, start=start, chunk=chunk)
 
 
 def delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, documents: Documents, chunk: int, unit: bool
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, start: Documents | Tensor, chunk: int, unit: bool
 ) -> Tensor:
     """The scan solves for each token's error. What a token writes is beta times that, so beta scales the scores."""
     groups, scale = k.shape[2], k.shape[3] ** -0.5
@@ -99,20 +102,20 @@ def delta_rule(
     beta = _to_chunks(beta[..., None], groups, chunk).contiguous()
     if log_decay.dim() == 3:
         q, k, log_decay = q.squeeze(3), k.squeeze(3), _to_chunks(log_decay[..., None], groups, chunk).contiguous()
-        return _scan_with_head_decay(torch.stack([q, k], dim=-2), k, log_decay, beta, v, documents)
-    operands = ChannelDecay.apply(q, k, _to_chunks(log_decay, groups, chunk), _continues(documents, chunk))
+        return _scan_with_head_decay(torch.stack([q, k], dim=-2), k, log_decay, beta, v, start)
+    operands = ChannelDecay.apply(q, k, _to_chunks(log_decay, groups, chunk), _continues(start, v, chunk))
     # Each head has decayed q and k in its own way, and so is a group of its own.
     readers, writers, scores, total, beta = (x.flatten(2, 3) for x in (*operands, beta))
     scores, beta = (scores * beta.mT[..., None, :]).unsqueeze(3), beta.unsqueeze(3)
-    return _scan(readers, writers, scores, torch.ones_like(beta), beta, total[..., None], v=v, chunk=chunk)
+    return _scan(readers, writers, scores, torch.ones_like(beta), beta, total[..., None], v=v, start=start, chunk=chunk)
 
 
 def state_space(
-    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, documents: Documents, chunk: int
+    x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor, start: Documents | Tensor, chunk: int
 ) -> Tensor:
     """The step size and the skip connection go into the scores, so x takes no pass for either."""
     groups = b.shape[2]
     b, c, dt = (_to_chunks(tensor, groups, chunk).contiguous() for tensor in (b, c, dt[..., None]))
     skip = d.view(groups, -1, 1, 1, 1) * torch.eye(chunk, dtype=d.dtype, device=d.device)[:, None]
     log_decay = dt * a.view(groups, -1, 1, 1)
-    return _scan_with_head_decay(c.squeeze(3).unsqueeze(-2), b.squeeze(3), log_decay, dt, x, documents, skip)
+    return _scan_with_head_decay(c.squeeze(3).unsqueeze(-2), b.squeeze(3), log_decay, dt, x, start, skip)

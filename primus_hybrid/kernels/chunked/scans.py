@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+_FROM_START = 4
+"""The place of `from_start` among the arguments of `Scan`."""
+
 
 def by_chunk(x: Tensor, groups: int, chunk: int) -> Tensor:
     """[B, S, H, D] as the view [N, B, G, R, C, D]."""
@@ -62,10 +65,12 @@ class Scan(torch.autograd.Function):
     - `scores` [N, B, G, R, C, I, C]. Only the strict lower triangle of `k_scores` is read
     - `from_start` and `to_end` [N, B, G, R, C, 1], and `total` [N, B, G, K or 1, R, 1]
     - `v` and the result [B, S, H, V]
+    - `carried` [B, H, K, V] is the first state, and is overwritten with the last. Without it the first is 0, and only
+      then is there a gradient
     """
 
     @staticmethod
-    def forward(ctx: Any, *operands: Tensor) -> Tensor:
+    def forward(ctx: Any, carried: Tensor | None, *operands: Tensor) -> Tensor:
         readers, writers, scores, from_start, to_end, total, v = operands
         buffers, keeps = _Buffers(scores, v), any(ctx.needs_input_grad)
         chunks, rows, groups, heads, chunk, reads, _ = scores.shape
@@ -75,8 +80,12 @@ class Scan(torch.autograd.Function):
             k_scores = scores[..., 1, :].flatten(1, 3)
             inverse = torch.linalg.solve_triangular(k_scores, identity, upper=False, unitriangular=True)
         states = v.new_empty(chunks if keeps else 1, rows, groups, readers.shape[-1], heads, v.shape[-1])
-        states[0] = 0
-        reads_kept = buffers.by_group(reads, leading=(chunks if ctx.needs_input_grad[3] else 1,))
+        if carried is None:
+            states[0] = 0
+        else:
+            carried = carried.unflatten(1, (groups, heads)).transpose(2, 3)
+            states[0] = carried
+        reads_kept = buffers.by_group(reads, leading=(chunks if ctx.needs_input_grad[_FROM_START] else 1,))
         u_kept = buffers.by_head(leading=(chunks if keeps else 1,))
         states, read_matrices, read, u_matrices, u = (
             _for_each_chunk(buffer, chunks) for buffer in (states, *reads_kept, *u_kept)
@@ -98,10 +107,13 @@ class Scan(torch.autograd.Function):
                 torch.bmm(inverse[n], work_matrices, out=u_matrices[n])
             torch.bmm(q_scores[n], u_matrices[n], out=work_matrices)
             torch.addcmul(work, q_read[n], from_start[n], out=out_by_chunk[n])
-            if n + 1 < chunks:
+            if n + 1 < chunks or carried is not None:
+                following = min(n + 1, chunks - 1)
                 torch.mul(u[n], to_end[n], out=written)
-                torch.mul(states[n], total[n], out=states[n + 1])
-                state_matrices[n + 1].baddbmm_(writer_matrices[n], written_matrices)
+                torch.mul(states[n], total[n], out=states[following])
+                state_matrices[following].baddbmm_(writer_matrices[n], written_matrices)
+        if carried is not None:
+            carried.copy_(states[-1])
         ctx.save_for_backward(*operands[:6], inverse, states, read, u)
         return out
 
@@ -114,7 +126,7 @@ class Scan(torch.autograd.Function):
         d_readers, d_writers, d_scores, d_to_end, d_total, d_v = (
             x.new_empty(x.shape) for x in (readers, writers, scores, to_end, total, d_out)
         )
-        d_from_start = d_out.new_empty(*scores.shape[:-1]) if ctx.needs_input_grad[3] else None
+        d_from_start = d_out.new_empty(*scores.shape[:-1]) if ctx.needs_input_grad[_FROM_START] else None
         d_state = d_out.new_zeros(states.shape[1:])
         state_work = torch.empty_like(d_state)
         # Of what the state and the chunk's earlier tokens give a reader: the output, and what is taken from v.
@@ -161,4 +173,4 @@ class Scan(torch.autograd.Function):
         if inverse is not None:
             d_scores[..., 1, :].mul_(d_out.new_ones(chunk, chunk).tril_(-1))
         d_from_start = None if d_from_start is None else d_from_start.sum(-1, keepdim=True)
-        return d_readers, d_writers, d_scores, d_from_start, d_to_end, d_total, d_v
+        return None, d_readers, d_writers, d_scores, d_from_start, d_to_end, d_total, d_v

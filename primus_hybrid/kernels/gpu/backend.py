@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from primus_hybrid.compat import fla_quirks
-from primus_hybrid.compat.fla_kda import SAFE_GATE_BOUND, KdaScan
+from primus_hybrid.compat.fla_kda import SAFE_GATE_BOUND, KdaScan, kda_from
 from primus_hybrid.compat.fla_quirks import CHUNK
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.chunked import ChunkedKernels
@@ -139,6 +139,20 @@ class FlaKernels(ChunkedKernels):
     def state_space(
         self, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None, documents: Documents
     ) -> Tensor:
+        return self._state_space(x, dt, a, b, c, d, documents)[0]
+
+    def _state_space(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        a: Tensor,
+        b: Tensor,
+        c: Tensor,
+        d: Tensor | None,
+        documents: Documents,
+        **states: Tensor | bool,
+    ) -> tuple[Tensor, Tensor]:
+        """The outputs, and the final state if FLA's arguments in `states` ask for it."""
         _require_small_scan(x, b.shape[-1])
         values = x = x.contiguous()
         if self.fuses("mamba"):
@@ -150,8 +164,35 @@ class FlaKernels(ChunkedKernels):
         if self.broadcast_decay:
             log_decay, scan = log_decay[..., None].expand_as(keys), chunk_gla
         inputs = _end_to_end(documents, queries, keys, values, log_decay)
-        y = scan(*inputs, scale=1.0, **_boundaries(documents))[0].view(x.shape)
-        return y if d is None else ScaleHeads.apply(x, d.expand_as(dt), y)
+        y, final = scan(*inputs, scale=1.0, **states, **_boundaries(documents))
+        y = y.view(x.shape)
+        return y if d is None else ScaleHeads.apply(x, d.expand_as(dt), y), final
+
+    @torch.no_grad()
+    def delta_rule_from(
+        self, state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, unit: bool = False
+    ) -> Tensor:
+        if v.shape[1] == 1:
+            return super().delta_rule_from(state, q, k, v, log_decay, beta, unit)
+        _require_small_scan(v, k.shape[-1])
+        inputs = *_unit_length(q, k, unit), v, log_decay.clamp(min=STRONGEST_DECAY), beta
+        if log_decay.dim() == 4:
+            out, final = kda_from(state, *(x.contiguous() for x in inputs))
+        else:
+            out, final = chunk_gated_delta_rule(*inputs, initial_state=state, output_final_state=True)
+        state.copy_(final)
+        return out
+
+    @torch.no_grad()
+    def state_space_from(
+        self, state: Tensor, x: Tensor, dt: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor | None
+    ) -> Tensor:
+        if x.shape[1] == 1:
+            return super().state_space_from(state, x, dt, a, b, c, d)
+        rows = Documents.whole_rows(x.shape[0], x.shape[1], x.device)
+        y, final = self._state_space(x, dt, a, b, c, d, rows, initial_state=state, output_final_state=True)
+        state.copy_(final)
+        return y
 
     def rotate(self, x: Tensor, table: Tensor, adjacent: bool, documents: Documents) -> Tensor:
         if not self.fuses("rope"):
