@@ -11,6 +11,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--to", required=True, choices=("hf", "gguf", "checkpoint"))
     parser.add_argument("--out", required=True, metavar="PATH", help="a folder, or for gguf a file")
     parser.add_argument(
+        "--native",
+        action="store_true",
+        help="for hf: the model at its trained size, with the shipped modeling file; the vLLM plugin serves it",
+    )
+    parser.add_argument(
         "--dtype",
         type=str.lower,
         choices=("fp32", "bf16", "q8_0", "mxfp4"),
@@ -30,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
         args.source,
         args.out,
         to=args.to,
+        native=args.native,
         dtype=args.dtype,
         tokenizer=args.tokenizer,
         verify=not args.no_verify,

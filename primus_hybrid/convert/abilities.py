@@ -160,10 +160,6 @@ def _best_two(model: ModelConfig) -> list[str]:
     return [f"Groups must be ranked by their best two experts: set moe_router_topk={2 * model.moe_router_group_topk}."]
 
 
-def _rotates(model: ModelConfig) -> bool:
-    return bool(set(model.pattern.trunk) & {"+", "*"}) and model.rope_type != "none"
-
-
 def _is_olmo(model: ModelConfig) -> bool:
     """A layer of zeros would move the place of a norm, so the blocks must be whole already."""
     epsilon = model.linear_layernorm_epsilon or model.layernorm_epsilon
@@ -177,7 +173,7 @@ _KDA = (
 )
 _NEMOTRON = (
     _best_two,
-    _needs(lambda m: not _rotates(m), "Nemotron-H's attention has no positions: set rope_type=none."),
+    _needs(lambda m: not m.rotates, "Nemotron-H's attention has no positions: set rope_type=none."),
     _needs(
         lambda m: "E" not in m.pattern.trunk or bool(m.moe_shared_expert_intermediate_size),
         "Nemotron-H has a shared expert: give moe_shared_expert_intermediate_size.",
@@ -227,13 +223,13 @@ HF_TARGETS = (
 """In the order of preference."""
 
 _YARN = _needs(
-    lambda m: not _rotates(m) or m.rope_type != "yarn" or (m.beta_fast, m.beta_slow) == (32, 1),
+    lambda m: not m.rotates or m.rope_type != "yarn" or (m.beta_fast, m.beta_slow) == (32, 1),
     "llama.cpp's YaRN needs beta_fast=32 beta_slow=1.",
 )
 _ROPE = (
     _YARN,
     _needs(
-        lambda m: not _rotates(m) or m.rope_type != "llama3",
+        lambda m: not m.rotates or m.rope_type != "llama3",
         "llama.cpp has Llama 3's RoPE scaling only in llama: set rope_type=yarn.",
     ),
 )

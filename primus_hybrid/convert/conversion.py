@@ -11,6 +11,7 @@ from primus_hybrid.config import Config
 from primus_hybrid.convert.destination import check_destination, drafting
 from primus_hybrid.convert.gguf import export as gguf_export
 from primus_hybrid.convert.hf import export as hf_export
+from primus_hybrid.convert.hf.card import about_serving, serve_commands
 from primus_hybrid.convert.hf.configs import quiet_transformers
 from primus_hybrid.convert.source import ModelSource, open_source
 from primus_hybrid.convert.targets import REMOTE_CODE
@@ -34,13 +35,20 @@ class Conversion:
     max_logit_difference: float | None
     verification: str
     notes: tuple[str, ...] = ()
+    serve: tuple[str, ...] = ()
+    """The commands that serve a transformers folder."""
+    about_serving: tuple[str, ...] = ()
 
     def print_notes(self) -> None:
         with log.on_stdout():
             for note in self.notes:
                 log.note(note)
         if self.kind == REMOTE_CODE:
-            print("transformers has no class for this mix of layers: load it with trust_remote_code=True.")
+            print("The folder brings its own modeling file: load it with trust_remote_code=True.")
+        for sentence in self.about_serving:
+            print(sentence)
+        if self.serve:
+            print("Serve it with:", *self.serve, sep="\n  ")
 
 
 def convert(
@@ -48,6 +56,7 @@ def convert(
     to: str,
     out: str | Path,
     *,
+    native: bool = False,
     dtype: str | None = None,
     tokenizer: str | None = None,
     verify: bool = True,
@@ -60,6 +69,8 @@ def convert(
         raise UserError(f"There is no format {to!r}. The formats are {', '.join(DTYPES)}.")
     if dtype not in (None, *DTYPES[to]):
         raise UserError(f"--to {to} has no --dtype {dtype}. It has {', '.join(DTYPES[to])}.")
+    if native and to != "hf":
+        raise UserError(f"--native is a form of --to hf. Leave it out with --to {to}.")
     check_destination(out, to, overwrite)
     quiet_transformers()
     with log.captured() as notes:
@@ -69,8 +80,9 @@ def convert(
             raise UserError(f"--out {out} holds the source. Choose another place.")
         dtype = dtype or ("fp32" if to == "checkpoint" else opened.dtype)
         with drafting(out, to, overwrite) as result:
-            kind = _write(opened, to, result, dtype, destination)
+            kind = _write(opened, to, result, dtype, destination, native)
             difference, verification = compare_logits(opened, to, result, dtype) if verify else (None, "Not verified.")
+    form = hf_export.form_of(opened.weights.model, opened.tokenizer, native) if to == "hf" else None
     return Conversion(
         source=str(source) if is_hub_name(source) else str(opened),
         out=str(out),
@@ -80,13 +92,17 @@ def convert(
         max_logit_difference=difference,
         verification=verification,
         notes=tuple(notes.texts),
+        serve=tuple(serve_commands(form, str(out), opened.tokenizer)) if form else (),
+        about_serving=tuple(about_serving(form)) if form else (),
     )
 
 
-def _write(source: ModelSource, to: str, result: Path, dtype: str, destination: Path) -> str:
+def _write(source: ModelSource, to: str, result: Path, dtype: str, destination: Path, native: bool) -> str:
     """Writes into `result`, and returns the `kind` of the `Conversion`."""
     if to == "hf":
-        return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, source.history)
+        length = source.trained_length
+        history = [*source.history, f"Its last training samples had {length:,} tokens."] if length else source.history
+        return hf_export.write_hf(source.weights, source.tokenizer, result, dtype, history, native=native)
     if to == "gguf":
         return gguf_export.write_gguf(source.weights, source.tokenizer, result, dtype, source.history)
     write_checkpoint(source, result, destination)

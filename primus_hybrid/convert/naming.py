@@ -1,20 +1,24 @@
 """Name tables: how each tensor of a foreign file is made from ours, in a form that can be read backwards."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import FEED_FORWARD
 from primus_hybrid.convert.weights import Read, Weights
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.shapes.attention import AttentionShape
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Rule:
     """A last step that has no inverse here. GGUF, which is never imported, alone uses it."""
 
     def make(self, weights: Weights) -> Tensor:
+        import torch
+
         if not self.ours:
             zeros = weights.zeros(self.shape or ())
             return self.finish(zeros) if self.finish else zeros
@@ -96,6 +102,8 @@ class Naming:
 
     def read_backwards(self, model: ModelConfig, read_theirs: Read) -> Weights:
         """Our tensors, each put together from the foreign ones that hold a part of it."""
+        import torch
+
         shapes = {name: spec.shape for name, spec in ModelShape.from_model(model).tensors().items()}
         holders = defaultdict(list)
         # Experts are read in turn, and may all lie in one foreign tensor.
@@ -129,8 +137,8 @@ def prefixed(prefix: str, table: Table) -> dict[str, str | Rule]:
 
 def interleaved_rows(groups: int, *sizes: int) -> list[int]:
     """From tensors of these sizes, joined by rows, to an order with each group's share of every tensor together."""
-    parts = torch.arange(sum(sizes)).split(list(sizes))
-    return torch.cat([part.view(groups, -1) for part in parts], 1).flatten().tolist()
+    parts = np.split(np.arange(sum(sizes)), np.cumsum(sizes[:-1]))
+    return np.hstack([part.reshape(groups, -1) for part in parts]).flatten().tolist()
 
 
 def gated_attention_rules(layer: AttentionShape) -> dict[str, Rule]:
@@ -144,6 +152,6 @@ def gated_attention_rules(layer: AttentionShape) -> dict[str, Rule]:
 
 def attention_rows(heads: int, groups: int, head_dim: int) -> dict[str, list[int]]:
     """The rows of q, k and v in Megatron's fused projection, which holds them group by group."""
-    rows = torch.arange((heads + 2 * groups) * head_dim).view(groups, -1, head_dim)
-    parts = rows.split([heads // groups, 1, 1], dim=1)
+    rows = np.arange((heads + 2 * groups) * head_dim).reshape(groups, -1, head_dim)
+    parts = np.split(rows, [-2, -1], axis=1)
     return {name: part.flatten().tolist() for name, part in zip("qkv", parts, strict=True)}

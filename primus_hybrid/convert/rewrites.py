@@ -1,10 +1,10 @@
 """Rewrites of a model that keep its logits and remove a feature that a target lacks."""
 
-import math
-from typing import Any
+from __future__ import annotations
 
-import torch.nn.functional as F
-from torch import Tensor
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.convert.abilities import (
     BY_LAYER,
@@ -17,6 +17,9 @@ from primus_hybrid.convert.abilities import (
 )
 from primus_hybrid.convert.rope import yarn_magnitude
 from primus_hybrid.convert.weights import Read, Weights
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TRANSFORMERS_LATENT_EPSILON = 1e-6
 _KEY_TENSORS = ("q_proj", "k_proj", "q_conv", "k_conv")
@@ -65,7 +68,8 @@ def in_even_blocks(weights: Weights, **attention: Any) -> Weights:
 
 
 def as_qwen_hybrid(weights: Weights) -> Weights:
-    return in_even_blocks(weights, qk_layernorm=True, attention_output_gate=True)
+    heads = weights.model.linear_num_key_heads  # Any tensor parallelism that splits GDN then splits attention too.
+    return in_even_blocks(weights, num_attention_heads=heads, qk_layernorm=True, attention_output_gate=True)
 
 
 def with_inert_attention(weights: Weights, symbol: str, feed_forward: str = "-", **options: Any) -> Weights:
@@ -80,7 +84,7 @@ def with_inert_attention(weights: Weights, symbol: str, feed_forward: str = "-",
     inert: list[Slot] = [(own, None) for own in symbol + feed_forward]
     slots: list[Slot] = [(own, index) for index, own in enumerate(pattern.trunk)]
     # llama.cpp wants dense blocks before those with experts.
-    slots = inert + slots if "E" in pattern.trunk else slots + inert
+    slots = inert + slots if "E" in pattern.trunk and feed_forward != "E" else slots + inert
     return weights.rearranged(slots, **({} if symbol in pattern.mtp else small | options))
 
 
@@ -96,9 +100,14 @@ def with_repeated_keys(weights: Weights) -> Weights:
     return weights.edited(edit, linear_num_key_heads=value_heads)
 
 
-def _pad_heads(tensor: Tensor, axis: int, old: int, new: int) -> Tensor:
-    heads = tensor.movedim(axis, -1).unflatten(-1, (-1, old))
-    return F.pad(heads, (0, new - old)).flatten(-2).movedim(-1, axis)
+def pad_heads(tensor: Tensor, axis: int, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    """Each head along `axis` has parts of the `old` sizes. Zeros at their ends bring them to the `new` ones."""
+    heads = tensor.movedim(axis, -1).unflatten(-1, (-1, sum(old)))
+    padded = heads.new_zeros(*heads.shape[:-1], sum(new))
+    for index, part in enumerate(heads.split(list(old), -1)):
+        start = sum(new[:index])
+        padded[..., start : start + old[index]] = part
+    return padded.flatten(-2).movedim(-1, axis)
 
 
 def with_equal_head_dims(weights: Weights) -> Weights:
@@ -117,11 +126,11 @@ def with_equal_head_dims(weights: Weights) -> Weights:
         tensor = read(name)
         if symbol in ("K", "G"):
             if name in _KEY_TENSORS or (symbol == "K" and name in ("f_proj", "f_b_proj", "dt_bias")):
-                tensor = _pad_heads(tensor, 0, key, size)
+                tensor = pad_heads(tensor, 0, [key], [size])
             if name in ("v_proj", "v_conv", "g_proj", "g_b_proj", "g_bias", "o_norm", "f_a_proj", "g_a_proj"):
-                tensor = _pad_heads(tensor, 0, value, size)
+                tensor = pad_heads(tensor, 0, [value], [size])
             if name in ("o_proj", "f_b_proj", "g_b_proj"):
-                tensor = _pad_heads(tensor, 1, value, size)
+                tensor = pad_heads(tensor, 1, [value], [size])
             if name == "o_norm" and value < key:
                 tensor = tensor * shrink
         return tensor

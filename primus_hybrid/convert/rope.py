@@ -8,7 +8,19 @@ from primus_hybrid.errors import UserError
 
 # Positions divided by this turn no channel at all, which is how a class that always applies RoPE runs without it.
 NO_ROPE_FACTOR = 1e30
+_NO_ROPE = {
+    "rope_type": "llama3",
+    "factor": NO_ROPE_FACTOR,
+    "original_max_position_embeddings": 1,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+"""Llama 3's scaling divides every channel whose wavelength is over that one position.
+
+Linear scaling would do the same, but servers multiply the context by its factor.
+"""
 _LLAMA3 = ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor")
+_TOP_LEVEL = ("rope_theta", "partial_rotary_factor")
 _YARN = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 ROPE_KEYS = ("rope_type", "type", "rope_theta", "factor", "attention_factor", "truncate", *_LLAMA3, *_YARN)
 """The keys of `rope_parameters` that are read, besides `partial_rotary_factor`."""
@@ -21,7 +33,7 @@ def yarn_magnitude(factor: float, mscale: float) -> float:
 def rope_parameters(model: ModelConfig) -> dict[str, Any]:
     rope: dict[str, Any] = {"rope_type": "default", "rope_theta": float(model.rotary_base)}
     if model.rope_type == "none":
-        return rope | {"rope_type": "linear", "factor": NO_ROPE_FACTOR}
+        return rope | _NO_ROPE
     if model.rope_type == "rope":
         return rope
     factor = float(model.rotary_scaling_factor)
@@ -36,6 +48,13 @@ def rope_parameters(model: ModelConfig) -> dict[str, Any]:
     }
 
 
+def older_rope_fields(parameters: dict[str, Any]) -> dict[str, Any]:
+    """The top-level keys that transformers 4 and some of SGLang's configs read in place of `rope_parameters`."""
+    fields = {name: parameters[name] for name in _TOP_LEVEL if parameters.get(name) is not None}
+    scaling = {name: value for name, value in parameters.items() if name not in _TOP_LEVEL}
+    return fields if scaling["rope_type"] == "default" else fields | {"rope_scaling": scaling}
+
+
 def rope_settings(config: Any, partial: bool = False) -> dict[str, Any]:
     """`partial` says whether the class can rotate a part of a head. The others rotate all of it under plain RoPE."""
     rope = config.rope_parameters
@@ -45,7 +64,7 @@ def rope_settings(config: Any, partial: bool = False) -> dict[str, Any]:
         return settings
     if share != 1 and not partial:
         raise UserError(f"config.json has partial_rotary_factor={share} with {kind}, which transformers cannot run.")
-    if kind == "linear" and rope["factor"] >= NO_ROPE_FACTOR:
+    if kind in ("linear", "llama3") and rope["factor"] >= NO_ROPE_FACTOR:
         return settings | {"rope_type": "none"}
     if kind == "llama3":
         scaling = {"rope_type": kind, "rotary_scaling_factor": rope["factor"]}

@@ -9,6 +9,7 @@ import huggingface_hub
 from primus_hybrid import log
 from primus_hybrid.checkpoint import open_checkpoint
 from primus_hybrid.checkpoint.reader import quoted_name
+from primus_hybrid.config.loading import exported_length
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.hf.reader import read_hf, read_hf_config
 from primus_hybrid.convert.hf.stored import WEIGHT_FILES, shards_of
@@ -75,6 +76,8 @@ class ModelSource:
     """The precision that it was trained in, as far as that is known."""
     history: list[str]
     """Sentences on where the weights came from."""
+    trained_length: int = 0
+    """The `seq_length` of the run, or 0 for imported weights."""
 
     def __str__(self) -> str:
         return str(self.folder) if self.step is None else f"{self.folder}@{self.step}"
@@ -127,10 +130,9 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
         checkpoint = open_checkpoint(name)
         folder, step, tokenizer_folder = checkpoint.run.path, checkpoint.step, checkpoint.run.tokenizer_folder
         weights, history = Weights(checkpoint.config.model, checkpoint.read), checkpoint.history
-        dtype = "fp32" if checkpoint.config.training.precision == "fp32" else "bf16"
+        dtype = checkpoint.config.training.weights_dtype
         length = checkpoint.config.training.seq_length if checkpoint.config.training.train_iters else 0
-    if length > weights.model.max_position_embeddings:
-        weights = weights.with_settings(max_position_embeddings=length)
+        weights = weights.with_settings(max_position_embeddings=exported_length(checkpoint.config))
     if tokenizer_name is None and holds_a_tokenizer(tokenizer_folder):
         tokenizer_name = str(tokenizer_folder)
     tokenizer = None
@@ -148,4 +150,4 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "
             f"{weights.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return ModelSource(folder, step, weights, tokenizer, dtype, history)
+    return ModelSource(folder, step, weights, tokenizer, dtype, history, length)

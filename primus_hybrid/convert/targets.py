@@ -17,18 +17,12 @@ def hf_obstacle(model: ModelConfig) -> str | None:
     """The shipped modeling file has every built-in layer, but none that `register_mixer` added."""
     if added := sorted(set(model.pattern.trunk) - SHIPPED_SYMBOLS):
         return f"transformers has no layer for {added[0]}: take it out of hybrid_layer_pattern."
-    if "K" in model.pattern.trunk and model.linear_allow_neg_eigval:
-        return "transformers has no KDA whose beta goes up to 2: set linear_allow_neg_eigval=false."
     return None
 
 
-def hf_model_type(model: ModelConfig) -> str:
-    """A class built into transformers that is exact for this model, or else our own modeling file.
-
-    An import has its class as its preset, and returns to that class where several are exact.
-    """
-    exact = [target.name for target in HF_TARGETS if target.has_mixers(model) and not target.obstacles(model)]
-    return model.preset if model.preset in exact else next(iter(exact), REMOTE_CODE)
+def exact_classes(model: ModelConfig) -> list[str]:
+    """The model types built into transformers that compute this model, in the order of preference."""
+    return [target.name for target in HF_TARGETS if target.has_mixers(model) and not target.obstacles(model)]
 
 
 def _nearest_gguf(model: ModelConfig) -> Target | None:

@@ -1,20 +1,25 @@
-"""A model whose tensors are read one at a time, under the names of `ModelShape.tensors`."""
+"""A model whose tensors are read one at a time, under the names of `ModelShape.tensors`.
+
+Torch loads with the first tensor, so `validate` can work out an export's sizes without it.
+"""
+
+from __future__ import annotations
 
 import dataclasses
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import BY_LAYER, Slot
 from primus_hybrid.shapes import ModelShape
 
-Read = Callable[[str], Tensor]
-Edit = Callable[[str, str, Read], Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Read = Callable[[str], "Tensor"]
+Edit = Callable[[str, str, Read], "Tensor"]
 """From a layer's symbol, a tensor's name in that layer and a reader of the layer's old tensors, to the new tensor."""
 
 _IN_LAYER = re.compile(r"((mtp\.\d+\.)?layers\.(\d+)\.)(.+)")
@@ -26,15 +31,21 @@ class Weights:
     read: Read
 
     @classmethod
-    def shapes_only(cls, model: ModelConfig) -> "Weights":
+    def shapes_only(cls, model: ModelConfig) -> Weights:
         """Tensors on the meta device, to plan a file before anything is read."""
         specs = ModelShape.from_model(model).tensors()
-        return cls(model, lambda name: torch.empty(specs[name].shape, device="meta"))
 
-    def with_settings(self, **settings: Any) -> "Weights":
+        def read(name: str) -> Tensor:
+            import torch
+
+            return torch.empty(specs[name].shape, device="meta")
+
+        return cls(model, read)
+
+    def with_settings(self, **settings: Any) -> Weights:
         return Weights(dataclasses.replace(self.model, **settings), self.read)
 
-    def edited(self, edit: Edit, **settings: Any) -> "Weights":
+    def edited(self, edit: Edit, **settings: Any) -> Weights:
         """Every tensor passes through `edit` when it is read. Those outside the layers have the symbol ''."""
         pattern = self.model.pattern
 
@@ -48,7 +59,7 @@ class Weights:
 
         return Weights(dataclasses.replace(self.model, **settings), read)
 
-    def rearranged(self, slots: list[Slot], **settings: Any) -> "Weights":
+    def rearranged(self, slots: list[Slot], **settings: Any) -> Weights:
         """A trunk of the given sublayers. One of zeros adds nothing to the residual stream."""
         pattern = dataclasses.replace(self.model.pattern, stages=("".join(symbol for symbol, _ in slots),))
         trunk, moved = self.model.pattern.trunk, dict[str, Any]()

@@ -9,7 +9,8 @@ from primus_hybrid.config.checks import check_model
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import FEED_FORWARD, windows
-from primus_hybrid.convert.targets import REMOTE_CODE, gguf_obstacles, hf_model_type
+from primus_hybrid.convert.hf.forms import choose_form
+from primus_hybrid.convert.targets import REMOTE_CODE, gguf_obstacles
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes import AttentionShape, DeltaShape, Mamba2Shape, MLAShape, ModelShape
 
@@ -118,7 +119,7 @@ class Design:
         model = dataclasses.replace(self, stock=True).student(kept)
         # Their remedies name settings, which are the teacher's here and cannot change.
         obstacles = [sentence.split(": ")[0].rstrip(".") + "." for sentence in gguf_obstacles(model)]
-        if not obstacles and hf_model_type(model) == REMOTE_CODE:
+        if not obstacles and choose_form(model).model_type == REMOTE_CODE:
             return ["transformers has no class for it."]
         return obstacles
 

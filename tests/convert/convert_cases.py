@@ -13,13 +13,13 @@ from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.shapes import ModelShape
 
 FAMILIES = {
-    "kda_tiny": "kimi_linear",
+    "kda_tiny": "bailing_hybrid",
     "gdn_tiny": "qwen3_5_text",
     "mamba_tiny": "mamba2",
     "hylo_llama_kda_tiny": "bailing_hybrid",
     "hylo_llama_gdn_tiny": "primus_hybrid",
     "hylo_llama_mamba_tiny": "primus_hybrid",
-    "kimi_linear_tiny": "kimi_linear",
+    "kimi_linear_tiny": "bailing_hybrid",
     "ling_tiny": "bailing_hybrid",
     "llama_tiny": "llama",
 }

@@ -23,10 +23,10 @@ def examine(folder: Path, text: str) -> dict:
         return sorted(tensor.double().abs().sum().item() for tensor in tensors.values())
 
     loaded = revert_weight_conversion(model, model.state_dict())
-    if model.config.tie_word_embeddings:
-        del loaded["lm_head.weight"]
     mtp = f"model.layers.{model.config.num_hidden_layers}." if model.config.model_type == "bailing_hybrid" else "none"
     stored = {name: tensor for name, tensor in load_file(folder / "model.safetensors").items() if mtp not in name}
+    if model.config.tie_word_embeddings and "lm_head.weight" not in stored:
+        del loaded["lm_head.weight"]
     return {
         "model_type": model.config.model_type,
         "token_ids": ids.tolist(),

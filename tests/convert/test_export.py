@@ -15,12 +15,12 @@ from primus_hybrid.config import load_config
 from primus_hybrid.config.catalog import preset_names
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.convert.conversion import convert
-from primus_hybrid.convert.hf import export as hf_export
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.configs import hf_config, model_class
-from primus_hybrid.convert.hf.export import fit, hf_model, hf_tensors, write_hf
+from primus_hybrid.convert.hf.export import hf_model, hf_tensors, write_hf
+from primus_hybrid.convert.hf.forms import Form, choose_form
 from primus_hybrid.convert.hf.names import plain_spelling
-from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type
+from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
@@ -37,9 +37,10 @@ FULL_SIZE = [name for name in preset_names("model") if not name.endswith("_tiny"
 @pytest.mark.parametrize("preset", slow_but(FULL_SIZE, *set(FULL_SIZE) - {"qwen3_next_80B"}))
 def test_full_size_presets_have_the_names_and_shapes_of_their_class(preset):
     weights = Weights.shapes_only(load_config("quickstart", [f"model={preset}", "mock_data=true"]).model)
-    model_type = hf_model_type(weights.model)
+    form = choose_form(weights.model)
+    model_type = form.model_type
     assert (model_type == REMOTE_CODE) == preset.startswith(("hylo_llama_gdn", "hylo_llama_mamba"))
-    config = hf_config(fit(weights, model_type).model, model_type)
+    config = hf_config(form.model, model_type)
     with torch.device("meta"):
         model = model_class(model_type)(config)
     theirs = revert_weight_conversion(model, model.state_dict())
@@ -71,12 +72,12 @@ def test_a_bf16_export_keeps_decays_and_biases_in_fp32(tmp_path, preset):
 
 
 def test_shards_stay_under_their_limit_and_load(tmp_path):
-    weights = random_weights(tiny_config("kda_tiny"))
+    weights = random_weights(tiny_config("gdn_tiny"))
     write_hf(weights, None, tmp_path / "hf", "fp32", shard_bytes=10**6)
     index = json.loads((tmp_path / "hf/model.safetensors.index.json").read_text())
     sizes = [sum(t.nbytes for t in load_file(file).values()) for file in (tmp_path / "hf").glob("*.safetensors")]
     assert len(sizes) > 3 and max(sizes) <= 10**6 and sum(sizes) == index["metadata"]["total_size"]
-    loaded = model_class("kimi_linear").from_pretrained(tmp_path / "hf")
+    loaded = model_class("qwen3_5_text").from_pretrained(tmp_path / "hf")
     assert torch.allclose(loaded(random_ids()).logits, hf_model(weights)(random_ids()).logits, atol=1e-5)
 
 
@@ -91,10 +92,10 @@ def test_the_shipped_modeling_file_ignores_left_padding():
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_a_mismatch_is_a_failure_and_leaves_nothing(tmp_path, run, monkeypatch, dtype):
-    def fit_with_a_wrong_sign(weights, target):
-        return fit(weights, target).edited(lambda _, name, read: -read(name) if name == "A_log" else read(name))
+    def fit_with_a_wrong_sign(form, weights, fit=Form.fit):
+        return fit(form, weights).edited(lambda _, name, read: -read(name) if name == "A_log" else read(name))
 
-    monkeypatch.setattr(hf_export, "fit", fit_with_a_wrong_sign)
+    monkeypatch.setattr(Form, "fit", fit_with_a_wrong_sign)
     with pytest.raises(RunError, match="does not match"):
         convert(run, "hf", tmp_path / "hf", dtype=dtype)
     assert [path.name for path in tmp_path.iterdir()] == ["run"]

@@ -42,6 +42,8 @@ THEIR_CONFIGS = {
 }
 
 
+IMPORTED = {"preset": "bailing_hybrid"}
+"""It keeps the sizes of its MLA, where any other model is padded for servers."""
 WITH_ZEROS = [
     ("qwen3_next_tiny", {"hybrid_layer_pattern": "GGE"}),
     ("granite_hybrid_tiny", {"hybrid_layer_pattern": "MEM"}),
@@ -70,7 +72,7 @@ def test_a_transformers_model_keeps_its_logits(tmp_path, model_type):
 
 @pytest.mark.parametrize(
     "preset, settings",
-    [*((preset, {}) for preset in FAMILIES), ("llama_tiny", {"rope_type": "none"}), ("ling_tiny", YARN)]
+    [*((preset, {}) for preset in FAMILIES), ("llama_tiny", {"rope_type": "none"}), ("ling_tiny", YARN | IMPORTED)]
     + [pytest.param(preset, {}, marks=pytest.mark.slow) for preset in PUBLIC]
     + [pytest.param(preset, settings, marks=pytest.mark.slow) for preset, settings in WITH_ZEROS],
 )
@@ -84,7 +86,8 @@ def test_an_export_comes_back_as_the_same_model(tmp_path, preset, settings):
     before, after = (load_model(tmp_path / name, cpu=True).logits(random_ids()) for name in ("run", "back"))
     assert (before - after).abs().max() < 1e-4
     for name, tensor in random_tensors(config).items():
-        if name.startswith("mtp."):
+        is_padded = name.startswith("mtp.0.layers.0.") and "preset" not in settings
+        if name.startswith("mtp.") and not is_padded:
             assert torch.equal(back.read(name), tensor)
 
 

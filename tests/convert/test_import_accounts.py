@@ -180,20 +180,20 @@ def test_a_class_that_we_lack_is_refused_before_its_weights_come(hub):
     assert [path.name for path in cache.iterdir()] == ["config.json"]
 
 
-def exported_config(tmp_path, preset, pattern=None):
-    convert(random_run(tmp_path / "run", tiny_config(preset, pattern)), "hf", tmp_path / "hf", verify=False)
+def exported_config(tmp_path, preset, pattern=None, **settings):
+    convert(random_run(tmp_path / "run", tiny_config(preset, pattern, **settings)), "hf", tmp_path / "hf", verify=False)
     return json.loads((tmp_path / "hf/config.json").read_text())
 
 
 def test_kimis_layers_can_be_found_by_linear_attn_config_alone(tmp_path):
-    exported_config(tmp_path, "kimi_linear_tiny", "K-+EKE")
+    assert exported_config(tmp_path, "kimi_linear_tiny", "K-+EKE", layernorm_epsilon=1e-5)["linear_attn_config"]
     model = read_hf(tmp_path / "hf").model
     edit_config(tmp_path / "hf", "layer_types", "linear_head_dim", "linear_num_heads", "linear_conv_kernel_dim")
     assert read_hf(tmp_path / "hf").model == model
 
 
 @pytest.mark.parametrize(
-    "pattern, name", [("K-+EKE+E", "BailingMoeV3ForCausalLM"), ("K-+EKEKE", "BailingHybridForCausalLM")]
+    "pattern, name", [("K-+EKE+E", "BailingMoeV3ForCausalLM"), ("K-+EKEK-", "BailingHybridForCausalLM")]
 )
 def test_ling_has_its_released_name_only_where_the_released_keys_describe_it(tmp_path, pattern, name):
     assert exported_config(tmp_path, "ling_tiny", pattern)["architectures"] == [name]

@@ -9,11 +9,11 @@ from convert_cases import LLAMA3, YARN, our_model, random_ids, random_weights, s
 from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.models.mamba2 import modeling_mamba2
 
-from primus_hybrid.convert.hf.configs import hf_config
 from primus_hybrid.convert.hf.export import hf_model, write_hf
+from primus_hybrid.convert.hf.forms import choose_form
 from primus_hybrid.convert.hf.modeling_primus_hybrid import PrimusHybridForCausalLM
 from primus_hybrid.convert.hf.reader import read_hf
-from primus_hybrid.errors import UserError
+from primus_hybrid.convert.targets import reachable_targets
 
 SMALL = {"hidden_size": 32, "ffn_hidden_size": 48, "kv_channels": 16, "num_query_groups": 2}
 SMALL |= {"mamba_head_dim": 8, "moe_ffn_hidden_size": 16, "num_experts": 4}
@@ -42,10 +42,19 @@ CASES = {
         | {"mamba_num_heads": 6, "mamba_num_groups": 2, **LLAMA3},
     ),
     "windows": ("G*-*+*K", {"attention_windows": [5, 0, 12], "linear_layernorm_epsilon": 1e-2}),
-    "padded KDA heads": (
+    "narrow KDA values": (
         "K*-ME",
         {"linear_value_head_dim": 8, "layernorm_epsilon": 0.1, "linear_layernorm_epsilon": 1e-2}
         | {"post_norm_attention_blocks": True, "qk_layernorm": True},
+    ),
+    "grouped KDA keys": (
+        "K-KM",
+        {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "kda_gate_bias": True, "linear_allow_neg_eigval": True},
+    ),
+    "full KDA gates": (
+        "KG+K",
+        {"kda_two_stage_gates": False, "kda_safe_gate": True, "kda_lower_bound": -2.0, "kda_gate_bias": True}
+        | {"linear_conv_kernel_dim": 3, "mla_output_gate": True, "mla_layernorm_epsilon": 0.1},
     ),
     "one window": ("*GM*", {"attention_windows": [7]}),
 }
@@ -57,7 +66,7 @@ def case(name):
     return config, random_weights(config)
 
 
-@pytest.mark.parametrize("name", slow_but(CASES, "post-norm"))
+@pytest.mark.parametrize("name", slow_but(CASES, "post-norm", "grouped KDA keys"))
 @torch.no_grad()
 def test_each_option_gives_the_engines_logits_with_and_without_a_cache(name):
     config, weights = case(name)
@@ -90,12 +99,21 @@ def test_a_padded_batch_generates_through_windows_what_the_engine_predicts(atten
         torch.testing.assert_close(torch.stack(output.logits, 1)[row], expected, atol=1e-4, rtol=0)
 
 
-def test_kda_with_a_doubled_beta_is_refused():
-    config = tiny_config("kda_tiny", "KM", linear_allow_neg_eigval=True)
-    with pytest.raises(UserError, match="linear_allow_neg_eigval=false"):
-        hf_model(random_weights(config))
-    with pytest.raises(ValueError, match="linear_allow_neg_eigval"):
-        PrimusHybridForCausalLM(hf_config(config.model, "primus_hybrid"))
+@pytest.mark.parametrize("preset", ["kda_tiny", "hylo_llama_kda_tiny", "kimi_linear_tiny", "ling_tiny"])
+def test_kda_with_a_doubled_beta_goes_to_no_stock_class_and_no_gguf(preset):
+    model = tiny_config(preset, linear_allow_neg_eigval=True).model
+    obstacles = reachable_targets(model)
+    assert choose_form(model).model_type == "primus_hybrid" and obstacles["hf"] is None
+    assert "linear_allow_neg_eigval=false" in obstacles["gguf"]
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_kda_takes_back_the_tokens_that_assisted_generation_rejects():
+    model, ids = hf_model(case("grouped KDA keys")[1]), random_ids(1, 6).repeat(1, 3)
+    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+    plain, assisted = model.generate(ids, **options), model.generate(ids, prompt_lookup_num_tokens=3, **options)
+    torch.testing.assert_close(torch.stack(assisted.logits), torch.stack(plain.logits), atol=1e-4, rtol=0)
 
 
 @pytest.fixture(scope="module")

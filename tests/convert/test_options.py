@@ -12,7 +12,8 @@ from primus_hybrid.convert.abilities import PLAIN
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.gguf.export import write_gguf
 from primus_hybrid.convert.hf.export import hf_model
-from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, reachable_targets
+from primus_hybrid.convert.hf.forms import choose_form
+from primus_hybrid.convert.targets import REMOTE_CODE, reachable_targets
 from primus_hybrid.errors import UserError
 
 SMALL = {"hidden_size": 64, "ffn_hidden_size": 32, "kv_channels": 16, "num_attention_heads": 4, "num_query_groups": 2}
@@ -75,10 +76,8 @@ def test_each_option_is_honoured_or_refused(tmp_path, preset, pattern):
         config.model = model
         weights, obstacles = random_weights(config), reachable_targets(config.model)
         expected = our_model(config, weights).logits(ids)
-        if obstacles["hf"]:
-            assert "K" in pattern and "linear_allow_neg_eigval" in change
-        else:
-            assert (hf_model(weights)(ids).logits - expected).abs().max() < 1e-4, change
+        assert not obstacles["hf"]
+        assert (hf_model(weights)(ids).logits - expected).abs().max() < 1e-4, change
         if not obstacles["gguf"] and llama_logits.is_installed() and not torch.equal(expected, base):
             write_gguf(weights, None, tmp_path / "model.gguf", "fp32")
             found = llama_logits.run_llama_cpp(tmp_path / "model.gguf", ids[0].tolist())[0]
@@ -87,7 +86,7 @@ def test_each_option_is_honoured_or_refused(tmp_path, preset, pattern):
 
 @pytest.mark.parametrize("preset", PUBLIC)
 def test_a_tiny_preset_goes_to_its_class(preset):
-    assert hf_model_type(tiny_config(preset).model) == PUBLIC[preset]
+    assert choose_form(tiny_config(preset).model).model_type == PUBLIC[preset]
 
 
 @pytest.mark.slow

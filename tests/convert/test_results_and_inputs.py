@@ -14,7 +14,8 @@ from primus_hybrid.checkpoint import open_checkpoint, write_imported_run
 from primus_hybrid.config import ModelConfig
 from primus_hybrid.convert import destination
 from primus_hybrid.convert.average import average
-from primus_hybrid.convert.hf.export import model_card
+from primus_hybrid.convert.hf.card import model_card
+from primus_hybrid.convert.hf.forms import choose_form
 from primus_hybrid.convert.hf.reader import read_hf
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.errors import RunError, UserError
@@ -101,7 +102,7 @@ def test_bench_replaces_only_its_own_results(tmp_path):
 
 def test_a_presets_name_is_no_markup_in_the_card():
     model = ModelConfig(preset="a\n<b>[c](d)", hybrid_layer_pattern="*-")
-    assert "\n# a__b__c__d_\n" in model_card(model, model, "llama", None, [])
+    assert "\n# a__b__c__d_\n" in model_card(choose_form(model), None, [])
 
 
 @pytest.mark.parametrize(

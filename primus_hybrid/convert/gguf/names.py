@@ -2,22 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
+import numpy as np
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.naming import Naming, Rule, Table, attention_rows, gated_attention_rules, interleaved_rows
-from primus_hybrid.layers.rope import frequencies
 from primus_hybrid.shapes import GDNShape, KDAShape, Mamba2Shape
 from primus_hybrid.shapes.attention import AttentionShape, MLAShape
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _weights(**names: str | Rule) -> dict[str, str | Rule]:
     return {f"{theirs}.weight": ours for theirs, ours in names.items()}
 
 
-def _negative_exp(tensor: torch.Tensor) -> torch.Tensor:
+def _exp(tensor: "Tensor") -> "Tensor":
+    return tensor.exp()
+
+
+def _negative_exp(tensor: "Tensor") -> "Tensor":
     return -tensor.exp()
 
 
@@ -32,7 +38,7 @@ def _kda(layer: KDAShape) -> Table:
         **{f"ssm_conv1d_{name}.weight": Rule([f"{name}_conv"], shape=conv) for name in "qkv"},
         "ssm_dt.bias": "dt_bias",
         # Under the bounded decay the rate sits inside a sigmoid and keeps its sign.
-        "ssm_a": Rule(["A_log"], shape=(-1, 1), finish=torch.exp if layer.lower_bound else _negative_exp),
+        "ssm_a": Rule(["A_log"], shape=(-1, 1), finish=_exp if layer.lower_bound else _negative_exp),
     }
 
 
@@ -57,8 +63,8 @@ def _gdn(layer: GDNShape) -> Table:
     """llama.cpp orders value heads by (repeat, key head), where we have (key head, repeat)."""
 
     def order(width: int) -> list[int]:
-        rows = torch.arange(layer.value_heads * width).view(layer.key_heads, -1, width)
-        return rows.transpose(0, 1).flatten().tolist()
+        rows = np.arange(layer.value_heads * width).reshape(layer.key_heads, -1, width)
+        return rows.swapaxes(0, 1).flatten().tolist()
 
     heads, values = order(1), order(layer.value_dim)
     qkv = [*range(2 * layer.keys), *(2 * layer.keys + row for row in values)]
@@ -119,7 +125,7 @@ def _attention(layer: AttentionShape, adjacent_pairs: bool = False) -> Table:
     rows = attention_rows(layer.num_heads, layer.groups, layer.head_dim)
     if adjacent_pairs:
         for name in "qk":
-            rows[name] = torch.tensor(rows[name]).view(-1, 2, layer.head_dim // 2).mT.flatten().tolist()
+            rows[name] = np.reshape(rows[name], (-1, 2, layer.head_dim // 2)).swapaxes(1, 2).flatten().tolist()
     fused = {"weight": "qkv_proj", "bias": "qkv_bias"}
     return _AROUND_ATTENTION | {
         f"attn_{name}.{kind}": Rule([ours], rows[name]) for name in "qkv" for kind, ours in fused.items()
@@ -134,6 +140,8 @@ def rope_divisors(model: ModelConfig) -> dict[str, Rule]:
     """Llama 3's scaling, as what each frequency is divided by."""
     if model.rope_type != "llama3":
         return {}
+    from primus_hybrid.layers.rope import frequencies  # It loads torch.
+
     channels = AttentionShape.from_model(model).head_dim
     plain = dataclasses.replace(model, rope_type="rope")
     divisors = [a / b for a, b in zip(frequencies(plain, channels), frequencies(model, channels), strict=True)]

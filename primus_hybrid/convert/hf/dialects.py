@@ -55,6 +55,8 @@ def in_one_spelling(value: Any) -> Any:
         return [in_one_spelling(item) for item in value]
     if isinstance(value, int | float) and value > _AS_GOOD_AS_INFINITE:
         return math.inf
+    if isinstance(value, int | float) and abs(value) > 2**53:  # torch takes no such integer.
+        return float(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

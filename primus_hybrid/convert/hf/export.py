@@ -1,4 +1,4 @@
-"""Writes a folder that transformers loads, with its model card."""
+"""Writes a folder that transformers loads."""
 
 import json
 import shutil
@@ -8,110 +8,58 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 from tqdm import tqdm
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from primus_hybrid import log
-from primus_hybrid.checkpoint.reader import without_markup
-from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.gguf.vocabulary import split_name
-from primus_hybrid.convert.hf.architectures import ARCHITECTURES
+from primus_hybrid.convert.hf.card import model_card
 from primus_hybrid.convert.hf.configs import hf_config, model_class
+from primus_hybrid.convert.hf.forms import Form, choose_form
 from primus_hybrid.convert.naming import Rule
-from primus_hybrid.convert.targets import REMOTE_CODE, hf_model_type, hf_obstacle
+from primus_hybrid.convert.targets import REMOTE_CODE, hf_obstacle
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.shapes import ModelShape
-
-
-def _about_text(tokenizer: Tokenizer | None) -> list[str]:
-    if not tokenizer:
-        return ["The folder holds no tokenizer."]
-    start = "The tokenizer begins each text with its start token" if tokenizer.start else "A text has no start token"
-    notes = [f"{start}, and the end-of-sequence token separates documents."]
-    if tokenizer.appended:
-        notes.append("The tokenizer also ends each text that it is given, so take that token off a prompt.")
-    if tokenizer.settings.get("chat_template"):
-        notes.append("The tokenizer has a chat template, which suits the model only if it was tuned with it.")
-    return notes
-
-
-def model_card(
-    model: ModelConfig, fitted: ModelConfig, model_type: str, tokenizer: Tokenizer | None, history: Sequence[str]
-) -> str:
-    trunk = model.pattern.trunk
-    layers = ", ".join(f"{trunk.count(symbol)} {kind.name}" for symbol, kind in KINDS.items() if symbol in trunk)
-    trained, stored = (ModelShape.from_model(version).parameters() for version in (model, fitted))
-    remote = ", trust_remote_code=True" if model_type == REMOTE_CODE else ""
-    prompt = f"[:, :-{len(tokenizer.appended)}]" if tokenizer and tokenizer.appended else ""
-    notes = _about_text(tokenizer)
-    if stored != trained:
-        notes.append(f"The files hold {stored:,} parameters: the same logits, in the form that this class needs.")
-    if model.pattern.mtp:
-        kept = "stored, though transformers does not run them" if fitted.pattern.mtp else "left out"
-        notes.append(f"The multi-token prediction weights are {kept}.")
-    if model_type == "mamba2":
-        notes.append("If your program imports `fla`, load with `transformers.Mamba2ForCausalLM`: FLA takes the name.")
-    return f"""---
-library_name: transformers
-pipeline_tag: text-generation
----
-
-# {without_markup(model.preset)}
-
-{" ".join([f"A language model of {trained:,} parameters ({layers} layers).", *history])}
-Its model type is `{model_type}`, and it needs transformers 5.27 or later.
-
-```python
-from transformers import AutoModelForCausalLM, AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained(path{remote})
-model = AutoModelForCausalLM.from_pretrained(path{remote})
-prompt = tokenizer("The", return_tensors="pt").input_ids{prompt}
-print(tokenizer.decode(model.generate(prompt, max_new_tokens=40)[0]))
-```
-
-{" ".join(notes)}
-"""
-
 
 SHARD_BYTES = 2 * 10**9
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
-def _changes_words(model_type: str, tokenizer: Tokenizer | None) -> bool:
+def _changes_words(form: Form, tokenizer: Tokenizer | None) -> bool:
     """Whether `AutoTokenizer` would split text otherwise for this class than the tokenizer does."""
-    imposed = ARCHITECTURES[model_type].imposed_split
+    imposed = form.record.imposed_split
     return bool(tokenizer and imposed and split_name(tokenizer) != imposed)
 
 
-def _model_type(model: ModelConfig, tokenizer: Tokenizer | None = None) -> str:
+def form_of(model: ModelConfig, tokenizer: Tokenizer | None = None, native: bool = False) -> Form:
     """A class that would change the tokenizer's words is taken only by a model that was imported from it."""
     if obstacle := hf_obstacle(model):
         raise UserError(obstacle)
-    model_type = hf_model_type(model)
-    changes_words = tokenizer and tokenizer.fingerprint != BYTES and _changes_words(model_type, tokenizer)
-    return REMOTE_CODE if changes_words and model.preset != model_type else model_type
+    form = choose_form(model, native)
+    changes_words = tokenizer and tokenizer.fingerprint != BYTES and _changes_words(form, tokenizer)
+    return choose_form(model, native=True) if changes_words and model.preset != form.model_type else form
 
 
-def fit(weights: Weights, model_type: str) -> Weights:
-    """The same function as a model that this class can hold."""
-    return ARCHITECTURES[model_type].fit(weights)
+def _config(form: Form, generation: dict) -> PreTrainedConfig:
+    config = hf_config(form.model, form.model_type, generation.get("eos_token_id"), generation.get("bos_token_id"))
+    # Where the head is stored only for servers that never tie it, transformers keeps it tied.
+    config.tie_word_embeddings = form.record.ties and not form.trained.untie_embeddings_and_output_weights
+    return config
 
 
-def hf_tensors(weights: Weights) -> dict[str, torch.Tensor]:
+def hf_tensors(weights: Weights, native: bool = False) -> dict[str, torch.Tensor]:
     """Every tensor of the export at once, in fp32."""
-    model_type = _model_type(weights.model)
-    fitted = fit(weights, model_type)
-    return {name: rule.make(fitted) for name, rule in ARCHITECTURES[model_type].namings[0].rules(fitted.model).items()}
+    form = form_of(weights.model, native=native)
+    fitted = form.fit(weights)
+    return {name: rule.make(fitted) for name, rule in form.record.namings[0].rules(form.model).items()}
 
 
-def hf_model(weights: Weights, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def hf_model(weights: Weights, dtype: torch.dtype = torch.float32, native: bool = False) -> PreTrainedModel:
     """The model that an export would load as, with no file in between."""
-    model_type = _model_type(weights.model)
-    config = hf_config(fit(weights, model_type).model, model_type)
-    return model_class(model_type).from_pretrained(None, config=config, state_dict=hf_tensors(weights), dtype=dtype)
+    form, tensors = form_of(weights.model, native=native), hf_tensors(weights, native)
+    config = _config(form, {})
+    return model_class(form.model_type).from_pretrained(None, config=config, state_dict=tensors, dtype=dtype)
 
 
 def write_hf(
@@ -121,18 +69,20 @@ def write_hf(
     dtype: str,
     history: Sequence[str] = (),
     shard_bytes: int = SHARD_BYTES,
+    native: bool = False,
 ) -> str:
     """Holds one shard in memory at a time. Returns the model type."""
-    model_type = _model_type(weights.model, tokenizer)
-    if _changes_words(model_type, tokenizer):
+    form = form_of(weights.model, tokenizer, native)
+    model_type = form.model_type
+    if _changes_words(form, tokenizer):
         advice = (
             f"For {model_type}, AutoTokenizer normalises and splits text as Qwen does, and this tokenizer does not. "
             "Load it with PreTrainedTokenizerFast."
         )
         log.note(advice)
         history = [*history, advice]
-    fitted = fit(weights, model_type)
-    rules = ARCHITECTURES[model_type].namings[0].rules(fitted.model)
+    fitted = form.fit(weights)
+    rules = form.record.namings[0].rules(fitted.model)
     folder.mkdir()
 
     def make(rule: Rule, source: Weights) -> torch.Tensor:
@@ -154,18 +104,22 @@ def write_hf(
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
     generation = tokenizer.generation_settings if tokenizer else {}
-    config = hf_config(fitted.model, model_type, generation.get("eos_token_id"), generation.get("bos_token_id"))
+    config = _config(form, generation)
     config.dtype = DTYPES[dtype]
     config.save_pretrained(folder)
-    if further := ARCHITECTURES[model_type].for_other_readers(fitted.model):
-        fields = json.loads((folder / "config.json").read_text()) | further
-        (folder / "config.json").write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
+    fields = json.loads((folder / "config.json").read_text())
+    for name, value in form.further_fields().items():
+        if value is None:
+            del fields[name]
+        else:
+            fields[name] = value
+    (folder / "config.json").write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
     if tokenizer:
         tokenizer.save(folder)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     if model_type == REMOTE_CODE:
         shutil.copyfile(Path(__file__).with_name("modeling_primus_hybrid.py"), folder / "modeling_primus_hybrid.py")
-    (folder / "README.md").write_text(model_card(weights.model, fitted.model, model_type, tokenizer, history), "utf-8")
+    (folder / "README.md").write_text(model_card(form, tokenizer, history), "utf-8")
     # safetensors makes its files readable by their owner only.
     for file in shards:
         shutil.copymode(folder / "README.md", folder / file)

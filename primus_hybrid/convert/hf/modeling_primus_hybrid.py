@@ -1,4 +1,4 @@
-"""A hybrid language model that stacks transformers' own layers in any order. It needs only torch and transformers.
+"""A hybrid language model that stacks its layers in any order. It needs only torch and transformers.
 
 `hybrid_layer_pattern` has one symbol for each residual sublayer: K Kimi Delta Attention, G Gated DeltaNet,
 M Mamba2, + latent attention, * grouped-query attention, - MLP, E mixture of experts.
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel, masking_utils
+from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -22,6 +23,10 @@ from transformers.models.mamba2 import modeling_mamba2 as mamba2
 from transformers.models.olmo_hybrid import modeling_olmo_hybrid as olmo
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 from transformers.utils import can_return_tuple
+from transformers.utils.versions import require_version
+
+# Earlier layers take their cache under another name, and would pass over it in silence.
+require_version("transformers>=5.27")
 
 _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("embedding_multiplier", "residual_multiplier", "logits_scaling", "rotary_percent"), 1.0),
@@ -69,7 +74,6 @@ class PrimusHybridConfig(PreTrainedConfig):
 def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
     """The config that the borrowed class of this mixer expects."""
     s = _settings(config)
-    linear_epsilon = s.linear_layernorm_epsilon or s.layernorm_epsilon
     common: dict[str, Any] = {"hidden_size": s.hidden_size, "num_hidden_layers": config.num_hidden_layers}
     attention: dict[str, Any] = common | {
         "num_attention_heads": s.num_attention_heads,
@@ -77,20 +81,10 @@ def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
         "rope_parameters": dict(config.derived["rope_parameters"]),
         "attn_implementation": config._attn_implementation,
     }
-    if symbol == "K":
-        return ling.BailingHybridConfig(
-            **common,
-            rms_norm_eps=linear_epsilon,
-            num_attention_heads=s.linear_num_value_heads,
-            head_dim=s.linear_value_head_dim,
-            short_conv_kernel_size=s.linear_conv_kernel_dim,
-            kda_safe_gate=s.kda_safe_gate,
-            kda_lower_bound=s.kda_lower_bound,
-        )
     if symbol == "G":
         names = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
         sizes = {f"linear_{name}": config.settings[f"linear_{name}"] for name in names}
-        return qwen.Qwen3_5TextConfig(**common, **sizes, rms_norm_eps=linear_epsilon)
+        return qwen.Qwen3_5TextConfig(**common, **sizes, rms_norm_eps=s.linear_layernorm_epsilon or s.layernorm_epsilon)
     if symbol == "M":
         heads = s.mamba_num_heads or s.mamba_expand * s.hidden_size // s.mamba_head_dim
         inner = mamba2.Mamba2Config(
@@ -126,6 +120,93 @@ class RMSNorm(llama.LlamaRMSNorm):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return super().forward(hidden_states).to(hidden_states.dtype)
+
+
+class ForgetGate(nn.Module):
+    """KDA's log-decay, in fp32: [batch, tokens, value heads, key channels]."""
+
+    def __init__(self, s: SimpleNamespace) -> None:
+        super().__init__()
+        heads, rank = s.linear_num_value_heads, s.linear_value_head_dim
+        width = heads * s.linear_key_head_dim
+        self.low_rank, self.lower_bound = s.kda_two_stage_gates, s.kda_lower_bound if s.kda_safe_gate else None
+        if self.low_rank:
+            self.f_a_proj = nn.Linear(s.hidden_size, rank, bias=False)
+            self.f_b_proj = nn.Linear(rank, width, bias=False)
+        else:
+            self.f_proj = nn.Linear(s.hidden_size, width, bias=False)
+        self.A_log, self.dt_bias = nn.Parameter(torch.zeros(heads)), nn.Parameter(torch.zeros(width))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        projected = self.f_b_proj(self.f_a_proj(hidden)) if self.low_rank else self.f_proj(hidden)
+        step = (projected.float() + self.dt_bias).unflatten(-1, (len(self.A_log), -1))
+        rate = self.A_log.float().exp()[:, None]
+        if self.lower_bound is None:
+            return -rate * nn.functional.softplus(step)
+        return self.lower_bound * torch.sigmoid(rate * step)
+
+
+class KimiDeltaAttention(nn.Module):
+    """KDA of any shape. Its convolution and scans are transformers', which take FLA's kernels on a GPU."""
+
+    def __init__(self, config: PrimusHybridConfig, layer_idx: int) -> None:
+        super().__init__()
+        s = _settings(config)
+        self.layer_idx, self.low_rank = layer_idx, s.kda_two_stage_gates
+        self.heads, self.key_heads = s.linear_num_value_heads, s.linear_num_key_heads
+        self.largest_beta = 2 if s.linear_allow_neg_eigval else 1
+        keys, values = self.key_heads * s.linear_key_head_dim, self.heads * s.linear_value_head_dim
+        self.widths = [keys, keys, values]
+        self.q_proj, self.k_proj, self.v_proj = (nn.Linear(s.hidden_size, width, bias=False) for width in self.widths)
+        channels = sum(self.widths)
+        self.conv1d = nn.Conv1d(
+            channels, channels, s.linear_conv_kernel_dim, groups=channels, bias=False, dtype=torch.float32
+        )
+        self.forget_gate = ForgetGate(s)
+        self.b_proj = nn.Linear(s.hidden_size, self.heads, bias=False)
+        if self.low_rank:
+            self.g_a_proj = nn.Linear(s.hidden_size, s.linear_value_head_dim, bias=False)
+            self.g_b_proj = nn.Linear(s.linear_value_head_dim, values, bias=s.kda_gate_bias)
+        else:
+            self.g_proj = nn.Linear(s.hidden_size, values, bias=s.kda_gate_bias)
+        epsilon = s.linear_layernorm_epsilon or s.layernorm_epsilon
+        self.o_norm = ling.BailingHybridRMSNormGated(s.linear_value_head_dim, epsilon)
+        self.o_proj = nn.Linear(values, s.hidden_size, bias=False)
+
+    def _scan(self, inputs: list[Tensor], state: Tensor | None, cache: Cache | None) -> Tensor:
+        """`inputs` are q, k, v, the log-decay and beta."""
+        tokens = inputs[0].shape[1]
+        # Assisted generation may take back the last tokens, so the cache then wants the state after each.
+        singles = 0 if cache is None else min(cache.get_recurrent_states_to_keep(self.layer_idx), tokens)
+        lengths = [length for length in (tokens - singles, *[1] * singles) if length]
+        outputs: list[Tensor] = []
+        states: Any = []
+        for length, *part in zip(lengths, *(x.split(lengths, 1) for x in inputs), strict=True):
+            q, k, v, decay, beta = part
+            is_step = length == 1 and state is not None
+            scan = ling.recurrent_kimi_delta_attention if is_step else ling.chunk_kimi_delta_attention
+            options = {"output_final_state": cache is not None, "use_qk_l2norm_in_kernel": True}
+            output, state = scan(q, k, v, g=decay, beta=beta, initial_state=state, **options)
+            outputs.append(output)
+            states.append(state)
+        if cache is not None:
+            cache.update_recurrent_state(states, self.layer_idx)
+        return torch.cat(outputs, 1)
+
+    @force_accelerate_hooks("conv1d")
+    def forward(self, hidden: Tensor, cache: Cache | None, attention_mask: Tensor | None) -> Tensor:
+        hidden = ling.apply_mask_to_padding_states(hidden, attention_mask)
+        # Read first: once the convolution has written to a new cache, that counts as holding a state.
+        state = None if cache is None else cache.get_recurrent_state(self.layer_idx, state_idx=0)
+        qkv = torch.cat([self.q_proj(hidden), self.k_proj(hidden), self.v_proj(hidden)], -1)
+        qkv = ling.causal_conv1d_forward(self.conv1d, qkv.mT, cache, self.layer_idx, activation="silu").mT
+        q, k, v = qkv.split(self.widths, -1)
+        q, k = (x.unflatten(-1, (self.key_heads, -1)) for x in (q, k))
+        q, k = (x.repeat_interleave(self.heads // self.key_heads, 2) for x in (q, k))
+        beta = self.largest_beta * self.b_proj(hidden).float().sigmoid()
+        output = self._scan([q, k, v.unflatten(-1, (self.heads, -1)), self.forget_gate(hidden), beta], state, cache)
+        gate = self.g_b_proj(self.g_a_proj(hidden)) if self.low_rank else self.g_proj(hidden)
+        return self.o_proj(self.o_norm(output, gate.view_as(output)).flatten(2))
 
 
 class DoubledBetaDeltaNet(qwen.Qwen3_5GatedDeltaNet):
@@ -258,6 +339,67 @@ class Experts(nn.Module):
         return output.view_as(hidden)
 
 
+class PackedDocuments:
+    """The documents of a padding-free batch, as rows of their own, so that no mixer carries one into the next.
+
+    Documents of about the same length share a batch. What fills a row comes after its end, where a causal mixer does
+    not look, and is less than half of it.
+    """
+
+    def __init__(self, tokens: Tensor, starts: Tensor) -> None:
+        """`tokens` are places in the flattened batch, and `starts` says which of them begin a document."""
+        firsts = starts.nonzero()[:, 0]
+        lengths = firsts.diff(append=firsts.new_tensor([len(tokens)]))
+        buckets = lengths.float().log2().ceil()
+        self.rows: list[Tensor] = []
+        is_token = []
+        for bucket in buckets.unique():
+            first, length = (x[buckets == bucket, None] for x in (firsts, lengths))
+            offsets = torch.arange(int(length.max()), device=tokens.device)
+            self.rows.append(tokens[first + torch.minimum(offsets, length - 1)])
+            is_token.append((offsets < length).flatten())
+        self.kept = torch.cat(is_token).nonzero()[:, 0]
+        self.places = torch.cat([rows.flatten() for rows in self.rows])[self.kept]
+
+    @classmethod
+    def find(
+        cls, hidden: Tensor, mask: Any, position_ids: Tensor | None, seq_idx: Tensor | None, cu_seq_lens: Tensor | None
+    ) -> "PackedDocuments | None":
+        """None if no row holds more than one document."""
+        batch, length = hidden.shape[:2]
+        if length == 1 or (position_ids is None and seq_idx is None and cu_seq_lens is None):
+            return None
+        tokens = torch.arange(batch * length, device=hidden.device)
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            tokens = tokens[mask[:, -length:].flatten().to(tokens.device, torch.bool)]
+
+        def steps(values: Tensor) -> Tensor:
+            return values.to(tokens.device).expand(batch, length).flatten()[tokens].diff()
+
+        new_row = (tokens // length).diff() != 0
+        new_document = new_row.clone()
+        if position_ids is not None:
+            # Positions may or may not count the padding between two tokens.
+            new_document |= (steps(position_ids) < 1) | (steps(position_ids) > tokens.diff())
+        if seq_idx is not None:
+            new_document |= steps(seq_idx) != 0
+        if cu_seq_lens is not None:
+            counts = torch.arange(len(tokens), device=tokens.device)[1:]
+            new_document |= torch.isin(counts, cu_seq_lens.to(counts))
+        if torch.equal(new_document, new_row):
+            return None
+        return cls(tokens, nn.functional.pad(new_document, (1, 0), value=True))
+
+    def split(self, x: Tensor) -> list[Tensor]:
+        return [x.flatten(0, 1)[rows.to(x.device)] for rows in self.rows]
+
+    def join(self, parts: list[Tensor], shape: torch.Size) -> Tensor:
+        """Padding gets zeros."""
+        tokens = torch.cat([part.flatten(0, 1) for part in parts])
+        kept, places = self.kept.to(tokens.device), self.places.to(tokens.device)
+        return tokens.new_zeros(shape).flatten(0, 1).index_copy(0, places, tokens[kept]).view(shape)
+
+
 class Sublayer(GradientCheckpointingLayer):
     def __init__(self, config: PrimusHybridConfig, index: int) -> None:
         super().__init__()
@@ -271,25 +413,29 @@ class Sublayer(GradientCheckpointingLayer):
         if self.symbol in "-E":
             self.module = _mlp(s, s.hidden_size, s.ffn_hidden_size) if self.symbol == "-" else Experts(config, index)
             return
-        if self.symbol == "K" and s.linear_allow_neg_eigval:
-            raise ValueError("transformers has no KDA with linear_allow_neg_eigval.")
         mixer = {
-            "K": ling.BailingHybridDeltaAttention,
+            "K": KimiDeltaAttention,
             "G": DoubledBetaDeltaNet if s.linear_allow_neg_eigval else qwen.Qwen3_5GatedDeltaNet,
             "M": mamba2.Mamba2Mixer,
             "+": ling.BailingHybridAttention if s.mla_output_gate else deepseek.DeepseekV3Attention,
             "*": Attention,
         }[self.symbol]
-        self.module = mixer(config if self.symbol == "*" else _layer_config(config, self.symbol), self.cache_index)
-        if self.symbol == "K" and s.kda_gate_bias:
-            self.module.g_proj = nn.Linear(s.hidden_size, s.linear_num_value_heads * s.linear_value_head_dim)
+        self.module = mixer(config if self.symbol in "K*" else _layer_config(config, self.symbol), self.cache_index)
 
-    def forward(self, hidden: Tensor, **inputs: Any) -> Tensor:
+    def _branch(self, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
+        output = self.module(hidden, **inputs)
+        return output[0] if self.symbol in "+*" else output
+
+    def forward(self, hidden: Tensor, documents: PackedDocuments | None = None, **inputs: Any) -> Tensor:
+        """With `documents`, `inputs["batches"]` has the mixer's inputs for each of their batches."""
         if self.symbol == "M":
             # Its fused training kernel reads the weight of `out_proj`, and would pass over an adapter there.
             self.module.training = self.training and type(self.module.out_proj) is nn.Linear
-        output = self.module(hidden if self.post_norm else self.norm(hidden), **inputs)
-        output = output[0] if self.symbol in "+*" else output
+        x = hidden if self.post_norm else self.norm(hidden)
+        if documents is None:
+            output = self._branch(x, inputs)
+        else:
+            output = documents.join(list(map(self._branch, documents.split(x), inputs["batches"])), x.shape)
         return hidden + (self.norm(output) if self.post_norm else output) * self.multiplier
 
 
@@ -333,9 +479,23 @@ class PrimusHybridModel(PrimusHybridPreTrainedModel):
         if layer.window:
             create, config = masking_utils.create_sliding_window_causal_mask, copy.copy(config)
             config.sliding_window = layer.window
-        mask = create(config=config, **masks, position_ids=position_ids, layer_idx=layer.cache_index)
+        mask = create(config=config, **masks, layer_idx=layer.cache_index)
         rotation = self.rotary[layer.symbol](hidden, position_ids)
         return {"cache": cache, "attention_mask": mask, "position_embeddings": rotation}
+
+    def _packed_inputs(
+        self, layer: Sublayer, hidden: Tensor, position_ids: Tensor | None, documents: PackedDocuments
+    ) -> dict[str, Any]:
+        if layer.symbol in "-E":
+            return {}
+        batches = []
+        for rows in documents.rows:
+            positions = None if position_ids is None else position_ids.expand(hidden.shape[:2]).flatten()[rows]
+            # Masks and rotations take only the shape, the type and the device from this.
+            embeds = hidden.new_empty(*rows.shape, 0)
+            masks = {"inputs_embeds": embeds, "attention_mask": None, "cache": None}
+            batches.append(self._layer_inputs(layer, positions, masks))
+        return {"documents": documents, "batches": batches}
 
     @can_return_tuple
     def forward(
@@ -349,15 +509,28 @@ class PrimusHybridModel(PrimusHybridPreTrainedModel):
         output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """The hidden states are the embedding, the stream before each later mixer, and the final norm's output."""
+        """The hidden states are the embedding, the stream before each later mixer, and the final norm's output.
+
+        A row may hold several documents, which do not see each other and leave no cache. `seq_idx` or `cu_seq_lens_q`
+        mark them, or, as elsewhere in transformers, any jump in `position_ids`.
+        """
         hidden = (self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds) * self.multiplier
         cache = kwargs.pop("past_key_values", cache)
-        if cache is None and (not self.training if use_cache is None else use_cache):
-            cache = DynamicCache(config=self.config)
-        masks = {"inputs_embeds": hidden, "attention_mask": attention_mask, "cache": cache}
+        if isinstance(attention_mask, dict):
+            raise ValueError("This model takes no static cache, and no attention_mask for each type of layer.")
+        boundaries = position_ids, kwargs.get("seq_idx"), kwargs.get("cu_seq_lens_q")
+        documents = PackedDocuments.find(hidden, attention_mask, *boundaries)
         # Layers of one kind share their inputs, which are made before any of them moves the cache on.
         kinds = {(layer.symbol, layer.window): layer for layer in self.layers}
-        inputs = {kind: self._layer_inputs(layer, position_ids, masks) for kind, layer in kinds.items()}
+        if documents is None:
+            if cache is None and (not self.training if use_cache is None else use_cache):
+                cache = DynamicCache(config=self.config)
+            masks = {"inputs_embeds": hidden, "attention_mask": attention_mask, "cache": cache}
+            inputs = {kind: self._layer_inputs(layer, position_ids, masks) for kind, layer in kinds.items()}
+        elif cache is None and (attention_mask is None or attention_mask.ndim == 2):
+            inputs = {kind: self._packed_inputs(kinds[kind], hidden, position_ids, documents) for kind in kinds}
+        else:
+            raise ValueError("A row with several documents takes no cache, and only an attention_mask of padding.")
         wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states = [hidden]
         for layer in self.layers:

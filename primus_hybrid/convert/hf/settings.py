@@ -7,6 +7,7 @@ from primus_hybrid.config.checks import check_model
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.convert.abilities import ranks_groups_by_best_two
+from primus_hybrid.convert.engines import SGLANG_REFUSAL_KEY, TRANSFORMERS_4_REFUSAL_KEY
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.architectures.record import Fields
 from primus_hybrid.convert.hf.dialects import NO_LIMIT, require
@@ -25,6 +26,7 @@ _FIXED: dict[str, tuple] = {
 _ABOUT_THE_FILE = (
     *("model_type", "architectures", "transformers_version", "dtype", "torch_dtype", "use_cache"),
     *("bos_token_id", "eos_token_id", "output_router_logits"),
+    *(SGLANG_REFUSAL_KEY, TRANSFORMERS_4_REFUSAL_KEY),
 )
 _OLDER_SPELLINGS = {"rope_parameters": ("rope_theta", "rope_scaling")}
 
@@ -63,6 +65,8 @@ def model_settings(config: Any, stated: Fields, tensor_names: Collection[str]) -
             "num_experts_per_tok / topk_group. Only models where that is two can be imported."
         )
     used = watched.asked | {*record.spellings, *_ABOUT_THE_FILE}
+    # A key that our export of this model would have too says nothing new.
+    used |= {name for name, value in record.for_other_readers(model).items() if stated.get(name) == value}
     used |= {older for name in watched.asked for older in _OLDER_SPELLINGS.get(name, ())}
     used |= {name for pair in getattr(config, "attribute_map", {}).items() if used & set(pair) for name in pair}
     unused = [name for name, value in stated.items() if name not in used and value is not None]

@@ -1,9 +1,18 @@
 """Granite 4: Mamba2 and attention, a shared MLP with or without experts beside it, and four multipliers."""
 
+import math
 from collections.abc import Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.engines import (
+    ONE_MAMBA_GROUP,
+    SERVERS,
+    SGLANG_REFUSES,
+    TRANSFORMERS_4_REFUSES,
+    Limit,
+    head_size_limits,
+)
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     BLOCKS,
@@ -17,8 +26,10 @@ from primus_hybrid.convert.hf.architectures.record import (
     same,
 )
 from primus_hybrid.convert.naming import Naming, Rule, Table
+from primus_hybrid.convert.padding import with_a_shared_expert
 from primus_hybrid.convert.rewrites import in_even_blocks
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
+from primus_hybrid.convert.weights import Weights
 from primus_hybrid.shapes.attention import AttentionShape
 from primus_hybrid.shapes.feed_forward import MoEShape
 
@@ -109,6 +120,24 @@ def _write(model: ModelConfig) -> Fields:
     }
 
 
+def _rewrite(weights: Weights) -> Weights:
+    """Attention of zeros has heads that together are as wide as the stream, as other engines assume."""
+    hidden = weights.model.hidden_size
+    size = math.gcd(hidden, 64)
+    return in_even_blocks(weights, num_attention_heads=hidden // size, kv_channels=size, rope_type="none")
+
+
+def _older_layer_types(model: ModelConfig) -> Fields:
+    """transformers 4 and SGLang know only these names, and transformers 5 translates them."""
+    return {"layer_types": ["mamba" if symbol == "M" else "attention" for symbol in model.pattern.trunk[0::2]]}
+
+
+_SHARED_EXPERT = Limit(
+    SERVERS,
+    lambda model: "E" not in model.pattern.trunk or bool(model.moe_shared_expert_intermediate_size),
+    "a shared expert: moe_shared_expert_intermediate_size",
+    is_silent=False,
+)
 RECORDS = (
     Architecture(
         "granitemoehybrid",
@@ -117,7 +146,11 @@ RECORDS = (
         _FIELDS,
         _read,
         _write,
-        in_even_blocks,
+        _rewrite,
+        for_other_readers=_older_layer_types,
+        pad=with_a_shared_expert,
+        limits=(*head_size_limits(*SERVERS), _SHARED_EXPERT, ONE_MAMBA_GROUP),
+        refusals={**SGLANG_REFUSES, **TRANSFORMERS_4_REFUSES},
         spellings=("mamba_n_heads",),
     ),
 )

@@ -5,7 +5,9 @@ from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import swiglu_limits
+from primus_hybrid.convert.engines import SGLANG_REFUSES, VLLM, attention_interval
 from primus_hybrid.convert.hf import names
+from primus_hybrid.convert.hf.architectures.kda_limits import KIMI_LIMITS, LING_LIMITS
 from primus_hybrid.convert.hf.architectures.record import (
     DENSE_BLOCKS,
     Architecture,
@@ -16,6 +18,7 @@ from primus_hybrid.convert.hf.architectures.record import (
     translated_layers,
 )
 from primus_hybrid.convert.naming import Naming, Rule, Table
+from primus_hybrid.convert.padding import in_equal_groups, with_one_head_count, with_served_mla_sizes
 from primus_hybrid.convert.rewrites import as_kimi, as_ling, with_latent_epsilon, with_lings_mtp_only
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
 from primus_hybrid.shapes import DeltaShape
@@ -132,6 +135,7 @@ def _as_kimis_release(model: ModelConfig) -> Fields:
     numbered = list(enumerate(model.pattern.trunk[0::2], 1))
     return {
         "mla_use_nope": True,
+        "max_position_embeddings": model.max_position_embeddings,
         "linear_attn_config": {
             "kda_layers": [number for number, symbol in numbered if symbol == "K"],
             "full_attn_layers": [number for number, symbol in numbered if symbol == "+"],
@@ -143,27 +147,28 @@ def _as_kimis_release(model: ModelConfig) -> Fields:
 
 
 def _as_lings_release(model: ModelConfig) -> Fields:
-    """Servers know Ling by the name of its released class, which has one head count and a regular stack.
-
-    Any other model keeps the name of transformers' class, so that no server mistakes it.
-    """
-    mixers, feed_forwards = model.pattern.trunk[0::2], model.pattern.trunk[1::2]
-    group = mixers.index("+") + 1
-    is_regular = mixers == mixers[:group] * (len(mixers) // group) and "E-" not in feed_forwards
-    if not (is_regular and model.kda_safe_gate and model.linear_num_value_heads == model.num_attention_heads):
-        return {}
     respelt = ("max_position_embeddings", "num_experts_per_tok", "n_group")
     return {name: getattr(model, _FIELDS[name]) for name in respelt} | {
         "architectures": ["BailingMoeV3ForCausalLM"],
-        "layer_group_size": group,
+        "layer_group_size": attention_interval(model) or 1,
         "head_dim": model.linear_value_head_dim,
-        "moe_shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size or 0,
+        # vLLM multiplies this by the number of shared experts.
+        "moe_shared_expert_intermediate_size": model.moe_ffn_hidden_size,
         "norm_topk_prob": True,
         "score_function": "sigmoid",
+        "router_dtype": "fp32",
         "moe_router_enable_expert_bias": True,
         "no_kda_lora": True,
+        "use_bias": False,
+        "use_mla_nope": model.rope_type == "none",
         "gated_attention_proj_granularity_type": "head_wise",
     }
+
+
+def _kda_head_dim(model: ModelConfig) -> Fields:
+    """vLLM takes it from `head_dim`, which transformers' config overwrites with the number of rotated channels."""
+    size = model.linear_value_head_dim
+    return {} if size == model.qk_pos_emb_head_dim else {"head_dim": size}
 
 
 _SPELLINGS = ("first_k_dense_replace", "head_dim", "qk_head_dim", "num_key_value_heads")
@@ -177,6 +182,9 @@ RECORDS = (
         _write_kimi,
         lambda weights: with_latent_epsilon(as_kimi(weights)),
         for_other_readers=_as_kimis_release,
+        pad=with_served_mla_sizes,
+        limits=KIMI_LIMITS,
+        refusals=SGLANG_REFUSES,
         fixed={"mla_use_nope": (True,)},
         spellings=(*_SPELLINGS, "linear_attn_config"),
         ties=False,
@@ -191,6 +199,11 @@ RECORDS = (
         lambda weights: with_latent_epsilon(as_ling(weights)),
         with_lings_mtp_only,
         _as_lings_release,
+        pad=lambda weights: with_served_mla_sizes(in_equal_groups(with_one_head_count(weights))),
+        limits=LING_LIMITS,
+        # vLLM knows Ling only by the name of its released class, and transformers' class has another.
+        refusals={**SGLANG_REFUSES, VLLM: lambda _: {"architectures": ["BailingHybridForCausalLM"]}},
+        vllm_overrides=_kda_head_dim,
         spellings=(*_SPELLINGS, "layer_group_size", "short_conv_kernel_size", "num_nextn_predict_layers"),
         ties=False,
     ),

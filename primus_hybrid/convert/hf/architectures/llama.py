@@ -48,6 +48,11 @@ def _write_qwen(model: ModelConfig) -> Fields:
     }
 
 
+def _through_transformers(model: ModelConfig) -> Fields:
+    """The servers' own classes for Qwen drop windows. Under this name they run transformers' code, which has them."""
+    return {"architectures": ["TransformersForCausalLM"]} if any(windows(model)) else {}
+
+
 def _qwen(model_type: str, prefix: str, option: str, **others: Any) -> Architecture:
     def read(config: Any, stored: Collection[str]) -> Fields:
         sizes = translated_layers(config, {"full_attention": 0, "sliding_attention": config.sliding_window or None})
@@ -57,7 +62,16 @@ def _qwen(model_type: str, prefix: str, option: str, **others: Any) -> Architect
 
     classes, spellings = (f"{prefix}Config", f"{prefix}ForCausalLM"), ("use_sliding_window", "max_window_layers")
     return Architecture(
-        model_type, classes, (_NAMING,), DENSE_BLOCKS, read, _write_qwen, in_blocks, spellings=spellings, **others
+        model_type,
+        classes,
+        (_NAMING,),
+        DENSE_BLOCKS,
+        read,
+        _write_qwen,
+        in_blocks,
+        for_other_readers=_through_transformers,
+        spellings=spellings,
+        **others,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.engines import SGLANG_REFUSES
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     SCAN_CHUNK,
@@ -93,6 +94,8 @@ RECORDS = (
         _read,
         _write,
         lambda weights: with_inert_attention(untied(weights), "*", ""),
+        for_other_readers=lambda model: {"hybrid_override_pattern": model.pattern.trunk},
+        refusals=SGLANG_REFUSES,
         fixed={"mlp_hidden_act": ("relu2",), "mamba_hidden_act": ("silu", "swish")},
         spellings=("hybrid_override_pattern", "mamba_n_groups", "mamba_d_conv", "mamba_dt_limit"),
         ties=False,

@@ -1,13 +1,13 @@
 """OLMo Hybrid: Gated DeltaNet blocks with the norm first, and attention blocks with it last."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-import torch
-
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.convert.abilities import OLMO_LINEAR_EPSILON
+from primus_hybrid.convert.engines import SGLANG, VLLM, Limit, head_size_limits
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     DENSE_BLOCKS,
@@ -33,10 +33,11 @@ def _with_one_convolution(layer: DeltaShape) -> Table:
 def _with_convolution_in_thirds(layer: DeltaShape) -> Table:
     """`save_pretrained` cuts the convolution evenly, and not where the queries and the keys end."""
     whole = names.conv(layer.conv_width, "q_conv", "k_conv", "v_conv")
-    thirds = torch.arange(2 * layer.keys + layer.value_heads * layer.value_dim).chunk(3)
+    rows = range(2 * layer.keys + layer.value_heads * layer.value_dim)
+    third = math.ceil(len(rows) / 3)
     return names.delta(layer) | {
-        f"{name}_conv1d.weight": dataclasses.replace(whole, index=rows.tolist())
-        for name, rows in zip("qkv", thirds, strict=True)
+        f"{name}_conv1d.weight": dataclasses.replace(whole, index=rows[at * third : (at + 1) * third])
+        for at, name in enumerate("qkv")
     }
 
 
@@ -45,8 +46,8 @@ def _naming(gdn: Callable[[DeltaShape], Table]) -> Naming:
         names.top(),
         names.LAYERS,
         {
-            "G": lambda layer: names.sublayer("linear_attn.", gdn(layer), "attention_layer_norm"),
-            "G-": lambda _: names.sublayer("mlp.", names.MLP, "feedforward_layer_norm"),
+            "G": lambda layer: names.sublayer("linear_attn.", gdn(layer)),
+            "G-": lambda _: names.feed_forward("mlp.", names.MLP),
             "*": lambda layer: names.sublayer("self_attn.", names.attention(layer), "post_attention_layernorm"),
             "*-": lambda _: names.sublayer("mlp.", names.MLP, "post_feedforward_layernorm"),
         },
@@ -69,6 +70,9 @@ def _write(model: ModelConfig) -> Fields:
     return block_fields(model) | head_fields(model) | {"rope_parameters": rope}
 
 
+_NO_CLASS_IN_SGLANG = Limit(
+    (SGLANG,), lambda _: False, "Qwen3.5's blocks: post_norm_attention_blocks=false", is_silent=False
+)
 RECORDS = (
     Architecture(
         "olmo_hybrid",
@@ -77,5 +81,7 @@ RECORDS = (
         DENSE_BLOCKS | GDN | same("linear_allow_neg_eigval"),
         _read,
         _write,
+        limits=(*head_size_limits(VLLM), _NO_CLASS_IN_SGLANG),
+        refusals={SGLANG: lambda _: {}},
     ),
 )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.engines import SGLANG, SGLANG_REFUSES, Limit, attention_interval
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import (
     BLOCKS,
@@ -17,7 +18,7 @@ from primus_hybrid.convert.hf.architectures.record import (
     head_settings,
 )
 from primus_hybrid.convert.naming import Naming, Rule, Table, gated_attention_rules, interleaved_rows
-from primus_hybrid.convert.rewrites import as_qwen_hybrid
+from primus_hybrid.convert.rewrites import as_qwen_hybrid, untied
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
 from primus_hybrid.shapes import DeltaShape
 from primus_hybrid.shapes.attention import AttentionShape
@@ -99,7 +100,29 @@ def _write_next(model: ModelConfig) -> Fields:
     return _write(model) | {"mlp_only_layers": dense, "norm_topk_prob": not model.moe_router_pre_softmax}
 
 
-_SPELLINGS = ("full_attention_interval", "partial_rotary_factor")
+def _interval(model: ModelConfig) -> Fields:
+    """SGLang reads this, and not `layer_types`."""
+    interval = attention_interval(model)
+    return {"full_attention_interval": interval} if interval else {}
+
+
+def _next_for_other_readers(model: ModelConfig) -> Fields:
+    """SGLang's config fails on a scaling in `rope_parameters`. Every reader takes the older keys."""
+    return _interval(model) | ({} if model.rope_type == "rope" else {"rope_parameters": None})
+
+
+_REGULAR = Limit(
+    (SGLANG,),
+    lambda model: bool(attention_interval(model)),
+    "attention at the end of equal groups in hybrid_layer_pattern, as in G-G-G-*-",
+)
+_ONLY_EXPERTS = Limit(
+    (SGLANG,), lambda model: "-" not in model.pattern.trunk, "an E after every mixer in hybrid_layer_pattern"
+)
+_COMMON: Fields = {
+    "refusals": SGLANG_REFUSES,
+    "spellings": ("full_attention_interval", "partial_rotary_factor"),
+}
 RECORDS = (
     Architecture(
         "qwen3_5_text",
@@ -109,7 +132,9 @@ RECORDS = (
         lambda config, _: _read(config, "-" * config.num_hidden_layers),
         _write,
         as_qwen_hybrid,
-        spellings=_SPELLINGS,
+        for_other_readers=_interval,
+        limits=(_REGULAR,),
+        **_COMMON,
     ),
     Architecture(
         "qwen3_5_moe_text",
@@ -119,8 +144,10 @@ RECORDS = (
         lambda config, _: _read(config, "E" * config.num_hidden_layers),
         _write,
         as_qwen_hybrid,
-        spellings=_SPELLINGS,
+        for_other_readers=_interval,
+        limits=(_REGULAR,),
         imposed_split="qwen35",
+        **_COMMON,
     ),
     Architecture(
         "qwen3_next",
@@ -129,8 +156,10 @@ RECORDS = (
         DENSE_BLOCKS | GDN,
         _read_next,
         _write_next,
-        as_qwen_hybrid,
+        lambda weights: as_qwen_hybrid(untied(weights)),  # Neither server's class ties.
+        for_other_readers=_next_for_other_readers,
+        limits=(_REGULAR, _ONLY_EXPERTS),
         fixed={"norm_topk_prob": ()},
-        spellings=_SPELLINGS,
+        **_COMMON,
     ),
 )

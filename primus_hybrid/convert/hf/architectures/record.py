@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.convert.engines import Limit, Refusals
 from primus_hybrid.convert.naming import Naming
 from primus_hybrid.convert.rewrites import trunk_only
+from primus_hybrid.convert.rope import older_rope_fields
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes.attention import AttentionShape
@@ -34,18 +36,29 @@ class Architecture:
     select: Callable[[Weights], Weights] = trunk_only
     """To the part of the model that the class keeps."""
     for_other_readers: Callable[[ModelConfig], Fields] = lambda model: {}
-    """What config.json also states, or spells otherwise, for the programs that read it without transformers."""
+    """What config.json also states, or spells otherwise, for other engines. None takes a key out."""
+    pad: Callable[[Weights], Weights] = lambda weights: weights
+    """From a fitted model to a larger one that more servers load."""
+    limits: tuple[Limit, ...] = ()
+    refusals: Refusals = dataclasses.field(default_factory=dict)
+    vllm_overrides: Callable[[ModelConfig], Fields] = lambda model: {}
+    """What vLLM must be given as `--hf-overrides`."""
     fixed: Mapping[str, tuple] = dataclasses.field(default_factory=dict)
     """Their options that we lack, with the values that make no difference. An empty tuple admits any."""
     spellings: tuple[str, ...] = ()
     """Keys of config.json from which their config derives the fields that we read."""
     ties: bool = True
-    """Whether it obeys `tie_word_embeddings`."""
+    """Whether transformers obeys `tie_word_embeddings`. `rewrite` adds a copy of the head for servers that do not."""
     imposed_split: str | None = None
     """How `AutoTokenizer` splits text for this type, if it does so whatever the tokenizer's files say."""
 
     def fit(self, weights: Weights) -> Weights:
         return self.rewrite(self.select(weights))
+
+    def further_fields(self, model: ModelConfig) -> Fields:
+        """All that config.json states beside what transformers writes."""
+        rope = self.write(model).get("rope_parameters")
+        return (older_rope_fields(rope) if rope else {}) | self.for_other_readers(model)
 
 
 def same(*names: str) -> dict[str, str]:

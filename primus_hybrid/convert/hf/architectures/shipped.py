@@ -10,22 +10,23 @@ from primus_hybrid.convert.abilities import swiglu_limits
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import Architecture, Fields, same
 from primus_hybrid.convert.naming import Naming, Table, prefixed
-from primus_hybrid.convert.rope import rope_parameters
+from primus_hybrid.convert.rope import NO_ROPE_FACTOR, rope_parameters
 from primus_hybrid.convert.targets import REMOTE_CODE
-from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import UserError
-from primus_hybrid.shapes import DeltaShape
+from primus_hybrid.shapes import KDAShape
 
 _FIELDS = same("vocab_size", "hidden_size", "max_position_embeddings")
 _MOE = names.LING_MOE | names.modules("shared_gate", "latent_down_proj", "latent_up_proj")
 
 
-def _ling_kda_in_memory(layer: DeltaShape) -> Table:
+def _kda(layer: KDAShape) -> Table:
+    decay = names.modules("f_proj", "f_a_proj", "f_b_proj") | {"A_log": "A_log", "dt_bias": "dt_bias"}
     return {
         **names.DELTA_MATRICES,
-        "g_proj.bias": "g_bias",
+        **names.modules("g_a_proj", "g_b_proj"),
+        "g_b_proj.bias" if layer.low_rank else "g_proj.bias": "g_bias",
         "conv1d.weight": names.conv(layer.conv_width, "q_conv", "k_conv", "v_conv"),
-        **prefixed("forget_gate.", {"f_proj.weight": "f_proj", "A_log": "A_log", "dt_bias": "dt_bias"}),
+        **prefixed("forget_gate.", decay),
     }
 
 
@@ -33,7 +34,7 @@ _NAMING = Naming(
     names.top(),
     names.LAYERS,
     {
-        "K": lambda layer: names.sublayer("module.", _ling_kda_in_memory(layer), "norm"),
+        "K": lambda layer: names.sublayer("module.", _kda(layer), "norm"),
         "G": lambda layer: names.sublayer("module.", names.qwen_gdn(layer), "norm"),
         "M": lambda layer: names.sublayer("module.", names.mamba2(layer), "norm"),
         "+": lambda _: names.sublayer("module.", names.MLA, "norm"),
@@ -45,15 +46,12 @@ _NAMING = Naming(
 )
 
 
-def _rewrite(weights: Weights) -> Weights:
-    if "K" in weights.model.pattern.trunk:
-        weights = rewrites.with_equal_head_dims(rewrites.with_repeated_keys(weights))
-    return rewrites.with_latent_epsilon(rewrites.with_full_rank_gates(weights))
-
-
 def _derived(model: ModelConfig) -> Fields:
     routed, shared = swiglu_limits(model, model.pattern.trunk)
-    return {"rope_parameters": rope_parameters(model), "swiglu_limits": routed, "shared_swiglu_limits": shared}
+    rope = rope_parameters(model)
+    if model.rope_type == "none":  # An import compares this with the folder's, so its spelling is part of the format.
+        rope = {"rope_type": "linear", "rope_theta": rope["rope_theta"], "factor": NO_ROPE_FACTOR}
+    return {"rope_parameters": rope, "swiglu_limits": routed, "shared_swiglu_limits": shared}
 
 
 def _read(config: Any, _: Collection[str]) -> Fields:
@@ -83,7 +81,7 @@ RECORDS = (
         _FIELDS,
         _read,
         _write,
-        _rewrite,
+        rewrites.with_latent_epsilon,
         spellings=("auto_map", "layer_types", "num_hidden_layers", "sliding_window"),
     ),
 )
