@@ -1,7 +1,9 @@
 """The Python interface. Importing it is light; torch and Megatron-Core load with the first model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +17,11 @@ from primus_hybrid.config.resolve import layers_of
 from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
 from primus_hybrid.evaluation.recall import Recall
+from primus_hybrid.evaluation.requests import Sampling
 from primus_hybrid.evaluation.tasks import Tasks, require_lm_eval
 from primus_hybrid.evaluation.trained import open_trained
 from primus_hybrid.hardware.devices import visible_gpus
+from primus_hybrid.launch.apart import call_apart, is_one_of_several_ranks
 from primus_hybrid.launch.prepare import ThisMachine
 from primus_hybrid.launch.start import launch
 from primus_hybrid.model.objectives import Objective
@@ -104,6 +108,7 @@ def evaluate(
     recall: bool = False,
     tasks: str | Sequence[str] = (),
     num_fewshot: int | None = None,
+    apply_chat_template: bool = False,
     seed: int | None = None,
 ) -> dict[str, Any]:
     """What `primus-cli eval --json` prints: the loss on a corpus or on one text, recall, and the scores of tasks."""
@@ -119,6 +124,7 @@ def evaluate(
         (trust_shards and data is None, "--trust-shards needs --data"),
         (seed is not None and not recall, "--seed needs --recall"),
         (num_fewshot is not None and (num_fewshot < 0 or not tasks), "--num-fewshot is 0 or more, and needs --tasks"),
+        (apply_chat_template and not tasks, "--apply-chat-template needs --tasks"),
     ):
         if is_unused:
             raise UserError(f"{words}.")
@@ -134,19 +140,24 @@ def evaluate(
     samples = None
     if data is not None:
         samples = open_for_scoring(str(data), tokenizer, trained.config, length, text_field, trust_shards)
-    suites: dict[str, Recall | Tasks] = {}
+    recall_suite = task_suite = None
     if recall:
-        suites["recall"] = Recall(tokenizer, length, max_samples or TrainingConfig.eval_recall_samples, seed or 0)
+        recall_suite = Recall(tokenizer, length, max_samples or TrainingConfig.eval_recall_samples, seed or 0)
     if tasks:
         names = [tasks] if isinstance(tasks, str) else [*map(str, tasks)]
-        suites["tasks"] = Tasks(names, tokenizer, length, max_samples, num_fewshot)
+        task_suite = Tasks(names, tokenizer, length, max_samples, num_fewshot, apply_chat_template)
     model = trained.load(precision or ("bf16" if text is None and visible_gpus() else "fp32"))
+    from primus_hybrid.evaluation.decoder import Decoder
     from primus_hybrid.evaluation.scorer import Scorer
 
     scorer = Scorer.for_length(model, length)
     result = {} if text is None else score_text(scorer, tokenizer, text)
     result |= {} if samples is None else score_samples(scorer, tokenizer, samples, max_samples, by_position)
-    return result | {name: suite.measure(scorer) for name, suite in suites.items()}
+    if recall_suite:
+        result["recall"] = recall_suite.measure(scorer)
+    if task_suite:
+        result["tasks"] = task_suite.measure(scorer, Decoder(scorer, tokenizer))
+    return result
 
 
 def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, precision: str | None = None) -> "HybridLM":
@@ -154,17 +165,20 @@ def lm_eval_model(run: str | Path | Run, *, seq_length: int | None = None, preci
     require_lm_eval()
     trained = open_trained(str(run))
     model = trained.load(precision or ("bf16" if visible_gpus() else "fp32"))
+    from primus_hybrid.evaluation.decoder import Decoder
     from primus_hybrid.evaluation.harness import HybridLM
     from primus_hybrid.evaluation.scorer import Scorer
 
     length = seq_length or trained.config.training.seq_length
-    return HybridLM(Scorer.for_length(model, length), trained.tokenizer, length, log.note)
+    scorer = Scorer.for_length(model, length)
+    return HybridLM(scorer, Decoder(scorer, trained.tokenizer), trained.tokenizer, length, log.note)
 
 
 def generate(
     run: str | Path | Run,
-    prompt: str,
+    prompt: str | None = None,
     *,
+    prompts: str | Path | Sequence[str | dict | list] | None = None,
     max_new_tokens: int = 200,
     temperature: float = 0.8,
     top_p: float = 0.95,
@@ -172,15 +186,31 @@ def generate(
     stream: bool = False,
     chat: bool = False,
     system: str | None = None,
-) -> dict[str, Any]:
+    tools: str | Path | Sequence[dict] | None = None,
+) -> Any:
     """What `primus-cli generate --json` prints: the `prompt`, and the new `text` and `token_ids`.
 
     With `chat`, the prompt is a user's message, after the `system` message if there is one, and the text is the reply.
+    `prompts` gives a list of such results. It and `tools` are each a file, or a list of what a file's lines hold.
     """
-    from primus_hybrid.evaluation.generate import generate as sample
+    if (prompt is None) == (prompts is None):
+        raise UserError("Give generate() either prompt or prompts.")
+    if not isinstance(prompt, str | None):
+        raise UserError("generate() takes one text as prompt. Give several, or a conversation, as prompts=[...].")
+    if max_new_tokens < 1 or not 0 <= temperature < math.inf or not 0 < top_p <= 1:
+        raise UserError("--max-new-tokens must be 1 or more, --temperature 0 or more, and --top-p in (0, 1].")
+    if is_one_of_several_ranks():
+        options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p}
+        options |= {"seed": seed, "stream": stream, "chat": chat, "system": system, "tools": tools}
+        return call_apart(partial(generate, str(run), prompt, prompts=prompts, **options))
+    from primus_hybrid.evaluation.generate import answer
+    from primus_hybrid.evaluation.prompts import PromptWriter, read_tools
 
-    options: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed, "stream": stream}
-    return sample(str(run), prompt, max_new_tokens=max_new_tokens, chat=chat, system=system, **options)
+    trained = open_trained(str(run))
+    writer = PromptWriter(trained.tokenizer, chat, system, [] if tools is None else read_tools(tools))
+    questions = [writer.from_text(prompt or "")] if prompts is None else writer.from_records(prompts)
+    results = answer(trained, questions, max_new_tokens, Sampling(temperature, top_p=top_p), seed, stream)
+    return results[0] if prompts is None else results
 
 
 def export(
@@ -188,6 +218,7 @@ def export(
     out: str | Path,
     *,
     to: str = "hf",
+    native: bool = False,
     dtype: str | None = None,
     tokenizer: str | None = None,
     verify: bool = True,
@@ -203,6 +234,7 @@ def export(
         str(run),
         to,
         out,
+        native=native,
         dtype=dtype,
         tokenizer=tokenizer,
         verify=verify,

@@ -19,7 +19,7 @@ from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
-    *("train", "prepare", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
+    *("train", "prepare", "tokenizer", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
     *("presets", "validate", "plan", "tune", "slurm", "doctor", "bench"),
 )
 

@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="draws the samples of --recall (default: 0)")
     parser.add_argument("--tasks", nargs="+", default=(), metavar="TASK", help="lm-eval's tasks, or YAML files")
     parser.add_argument("--num-fewshot", type=int, metavar="N", help="examples in a task's prompts (default: its own)")
+    parser.add_argument("--apply-chat-template", action="store_true", help="write the tasks' prompts as conversations")
     parser.add_argument(
         "--seq-length", type=positive, help="tokens per sample; may exceed training's (default: the run's)"
     )
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
     if args.data is None and args.text is None and not args.recall and not args.tasks:
         raise UserError("Say what to measure, with --data, --text, --recall or --tasks.")
     options = ("data", "text", "seq_length", "max_samples", "by_position", "text_field", "trust_shards", "precision")
-    names = (*options, "recall", "tasks", "num_fewshot", "seed")
+    names = (*options, "recall", "tasks", "num_fewshot", "apply_chat_template", "seed")
     result = evaluate(args.run, **{name: getattr(args, name) for name in names})
     if args.json:
         print(json.dumps(result))

@@ -1,121 +1,68 @@
-"""Sampling from a run. It goes through the model that an export would give, whose layers keep a cache."""
+"""Sampling from a run, and printing the text as it comes."""
 
 import sys
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any
 
-import torch
-import transformers
+from tqdm import tqdm
 
-from primus_hybrid.convert.hf.configs import quiet_transformers
-from primus_hybrid.convert.hf.export import hf_model
-from primus_hybrid.convert.source import open_source
-from primus_hybrid.data.chat.replies import render_prompt
-from primus_hybrid.data.chat.template import ChatTemplate
-from primus_hybrid.data.formats import BadRecord
-from primus_hybrid.data.tokenizer import Tokenizer
-from primus_hybrid.errors import UserError
+from primus_hybrid.evaluation.prompts import Question
+from primus_hybrid.evaluation.requests import Prompt, Sampling, prompt_seeds
+from primus_hybrid.evaluation.trained import Trained
+from primus_hybrid.hardware.devices import visible_gpus
 
 
-@dataclass(frozen=True)
-class _Prompt:
-    tokenizer: Tokenizer
-    ids: list[int]
-    stops: list[int]
-    stop_text: str = ""
-    """Ends a reply under a chat template that has no token for that."""
+class _Printer:
+    """Prints the texts in the order of the questions, each as soon as those before it are whole."""
 
-    def text(self, new: list[int]) -> str:
-        """Decoded with the prompt, because a decoder may take a space away from the beginning of a text."""
-        whole = self.tokenizer.decode(self.ids + [token for token in new if token not in self.stops])
-        return whole[len(self.tokenizer.decode(self.ids)) :]
+    def __init__(self, questions: Sequence[Question]) -> None:
+        self._questions = questions
+        self._progress: dict[int, tuple[list[int], bool]] = {}
+        self._current, self._printed = 0, 0
 
-    def answer(self, new: list[int]) -> str:
-        return self.text(new).partition(self.stop_text)[0] if self.stop_text else self.text(new)
+    def __call__(self, index: int, new: list[int], has_ended: bool) -> None:
+        self._progress[index] = new, has_ended
+        while self._current in self._progress:
+            question = self._questions[self._current]
+            new, has_ended = self._progress.pop(self._current)
+            answer = question.answer(new)
+            if not has_ended:
+                # A character waits for its last byte, and so does whatever may become a stop text.
+                answer = answer.rstrip("\ufffd")
+                self._print(question.echo + answer[: max(len(answer) - len(question.stop_text), 0)])
+                return
+            is_last = self._current == len(self._questions) - 1
+            self._print(question.echo + answer + ("\n" if is_last else "\n\n"))
+            self._current, self._printed = self._current + 1, 0
 
-    def has_stop_text(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.tensor([self.stop_text in self.text(ids[0, len(self.ids) :].tolist())], device=ids.device)
-
-
-def _chat_request(tokenizer: Tokenizer, prompt: str, system: str | None) -> _Prompt:
-    template = ChatTemplate(tokenizer)
-    messages = [{"role": "user", "content": prompt}]
-    if system is not None:
-        messages.insert(0, {"role": "system", "content": system})
-    try:
-        ids = template.encode(render_prompt(messages, template))
-    except BadRecord as cause:
-        raise UserError(f"Cannot make the prompt: {cause}.") from None
-    return _Prompt(tokenizer, ids, template.stops, template.turn.stop_text)
-
-
-class _Printer(transformers.generation.BaseStreamer):
-    """Prints text as it comes, and holds back a character until its last byte has come, and what may be a stop."""
-
-    def __init__(self, request: _Prompt, shows_prompt: bool) -> None:
-        self._request, self._new, self._printed = request, list[int](), 0
-        tokenizer = request.tokenizer
-        shown = [token for token in request.ids if token not in (tokenizer.eod, *tokenizer.start)]
-        self._prompt = tokenizer.decode(shown) if shows_prompt else ""
-
-    def put(self, value: torch.Tensor) -> None:
-        # The prompt comes first, as a batch.
-        self._new += value.tolist() if value.ndim == 1 else []
-        text = self._request.answer(self._new).rstrip("\ufffd")
-        self._print(text[: max(len(text) - len(self._request.stop_text), 0)])
-
-    def end(self) -> None:
-        self._print(self._request.answer(self._new) + "\n")
-
-    def _print(self, answer: str) -> None:
-        text = self._prompt + answer
+    def _print(self, text: str) -> None:
         sys.stdout.write(text[self._printed :])
         sys.stdout.flush()
         self._printed = max(self._printed, len(text))
 
 
-def generate(
-    run: str | Path,
-    prompt: str,
-    *,
-    max_new_tokens: int,
-    temperature: float,
-    top_p: float,
-    seed: int,
-    stream: bool,
-    chat: bool,
-    system: str | None,
-) -> dict:
-    """Continues or answers the prompt, until a stop token. A temperature of 0 takes the likeliest token."""
-    if max_new_tokens < 1 or not temperature >= 0 or not 0 < top_p <= 1:
-        raise UserError("--max-new-tokens must be 1 or more, --temperature 0 or more, and --top-p in (0, 1].")
-    if system is not None and not chat:
-        raise UserError("--system needs --chat.")
-    quiet_transformers()
-    source = open_source(run)
-    tokenizer = source.tokenizer
-    if tokenizer is None:
-        raise UserError(f"{run} has no tokenizer, so it cannot read a prompt. Train it with train_data_path=...")
-    if chat:
-        request = _chat_request(tokenizer, prompt, system)
-    else:
-        request = _Prompt(tokenizer, tokenizer.encode_prompt(prompt) or [tokenizer.eod], tokenizer.stops)
-    on_gpu = torch.cuda.is_available()
-    model = hf_model(source.weights, torch.bfloat16 if on_gpu and source.dtype == "bf16" else torch.float32)
-    ids = torch.tensor([request.ids], device="cuda" if on_gpu else "cpu")
-    sampling = {"do_sample": True, "temperature": float(temperature), "top_p": top_p, "top_k": 0} if temperature else {}
-    torch.manual_seed(seed)
-    output = model.to(ids.device).generate(
-        ids,
-        attention_mask=torch.ones_like(ids),
-        max_new_tokens=max_new_tokens,
-        eos_token_id=request.stops,
-        stopping_criteria=[request.has_stop_text] if request.stop_text else None,
-        pad_token_id=tokenizer.eod,
-        suppress_tokens=list(range(tokenizer.vocab_size, source.weights.model.vocab_size)) or None,
-        streamer=_Printer(request, shows_prompt=not chat) if stream else None,
-        use_cache=True,
-        **sampling,
-    )
-    new = output[0, ids.shape[1] :].tolist()
-    return {"prompt": prompt, "text": request.answer(new), "token_ids": new}
+def answer(
+    trained: Trained, questions: Sequence[Question], most: int, sampling: Sampling, seed: int, stream: bool
+) -> list[dict[str, Any]]:
+    """Continues or answers each, until a stop or for `most` tokens."""
+    model = trained.load(trained.dtype if visible_gpus() else "fp32")
+    from primus_hybrid.evaluation.decoder import Decoder
+    from primus_hybrid.evaluation.scorer import Scorer
+
+    prompts = [
+        Prompt(question.ids, most, question.stops, [question.stop_text] if question.stop_text else [], sampling, own)
+        for question, own in zip(questions, prompt_seeds(seed, (it.ids for it in questions)), strict=True)
+    ]
+    longest = max(len(question.ids) for question in questions) + most
+    # With a cache, a text need not fit into one pass.
+    scorer = Scorer.for_length(model, longest if model.uncacheable_layers else 1)
+    with tqdm(total=len(prompts), unit="prompt", leave=False, disable=(stream or len(prompts) == 1) or None) as bar:
+
+        def count(index: int, new: list[int], has_ended: bool) -> None:
+            bar.update(int(has_ended))
+
+        found = Decoder(scorer, trained.tokenizer, _Printer(questions) if stream else count)(prompts)
+    return [
+        {"prompt": question.given, "text": question.answer(new), "token_ids": new}
+        for question, new in zip(questions, found, strict=True)
+    ]

@@ -1,5 +1,6 @@
 """Answers requests with the model as the ranks hold it, through Megatron-Core's pipeline schedules."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
@@ -27,6 +28,8 @@ BATCHES_PER_STAGE = 4
 
 Packed = list[tuple[Request, int]]
 """The requests of one micro-batch, each with the place of its first answer."""
+UseLogits = Callable[[Tensor, Tensor, Tensor], None]
+"""Takes some tokens' fp32 logits [N, vocabulary], their next tokens [N], and the places of their answers [N]."""
 
 
 class NotFinite(RunError):
@@ -54,7 +57,7 @@ class Scorer:
         chunks: Sequence[nn.Module] = (),
         between_batches: Callable[[], None] = lambda: None,
     ) -> None:
-        """A micro-batch holds up to `tokens` tokens. `chunks` are the model's, if something has wrapped them."""
+        """A micro-batch holds up to `tokens` tokens. `chunks` are the model's, as training has wrapped them."""
         self.model, self.capacity, self.between_batches = model, tokens, between_batches
         self.chunks, self.groups = list(chunks or model.chunks), model.runtime.groups
         self.config = copy.deepcopy(model.config)
@@ -74,35 +77,54 @@ class Scorer:
         _, losses = model.losses(model.chunks[0], batch, mtp=False)
         return losses.view(count, -1).double().cpu().numpy(), batch.weights[0].view(count, -1).cpu().numpy()
 
-    @torch.no_grad()
-    def __call__(self, requests: Sequence[Request]) -> list[Answer]:
-        ends = np.cumsum([0, *(request.scored for request in requests)])
-        found = torch.zeros(2, int(ends[-1]), dtype=torch.float64, device=self.model.runtime.device)
-        batches, dp, stages = self._pack(requests, ends), self.groups.dp, self.groups.pp.size()
-        at_a_time, modes = BATCHES_PER_STAGE * stages * dp.size(), [chunk.training for chunk in self.chunks]
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within it, a pass leaves nothing behind that training would read, such as the experts' load."""
+        modes = [chunk.training for chunk in self.chunks]
         try:
             for chunk in self.chunks:
                 chunk.eval()
-            for first in range(0, len(batches), at_a_time):
-                self.between_batches()
-                some = batches[first : first + at_a_time]
-                some += [[]] * (-len(some) % (stages * dp.size()))
-                # Ranks that share experts need the same number of micro-batches, and pipeline stages one length.
-                length = max(sum(len(request.tokens) - 1 for request, _ in batch) for batch in some)
-                unit = ALIGNMENT * self.groups.tp.size() * self.groups.cp.size()
-                self._run(some[dp.rank() :: dp.size()], min(length + -length % unit, self.capacity), found)
+            with torch.no_grad():
+                yield
         finally:
             for chunk, mode in zip(self.chunks, modes, strict=True):
                 chunk.train(mode)
-        if self.groups.tp.rank():
-            found.zero_()
+
+    def __call__(self, requests: Sequence[Request]) -> list[Answer]:
+        ends = np.cumsum([0, *(request.scored for request in requests)])
+        found = torch.zeros(2, int(ends[-1]), dtype=torch.float64, device=self.model.runtime.device)
+
+        def answer(logits: Tensor, labels: Tensor, places: Tensor) -> None:
+            logprobs = logits.log_softmax(-1)
+            found[0, places] = logprobs.gather(1, labels[:, None])[:, 0].double()
+            found[1, places] = logprobs.argmax(-1).double()
+
+        with self.evaluating():
+            self.run_requests(requests, answer)
         dist.all_reduce(found)
         logprobs, likeliest = found.cpu().numpy()
         if np.isnan(logprobs).any():
             raise NotFinite("The model's logits are not finite, so it cannot be scored.")
         return [Answer(logprobs[a:b], likeliest[a:b].astype(int)) for a, b in pairwise(ends)]
 
-    def _pack(self, requests: Sequence[Request], places: np.ndarray) -> list[Packed]:
+    def run_requests(self, requests: Sequence[Request], use: UseLogits, packs: bool = True) -> None:
+        """One rank uses the logits of each scored token. The places count those tokens in the order of the requests.
+
+        Without `packs`, each request has a micro-batch to itself.
+        """
+        places = np.cumsum([0, *(request.scored for request in requests)])
+        batches, dp, stages = self._pack(requests, places, packs), self.groups.dp, self.groups.pp.size()
+        at_a_time = BATCHES_PER_STAGE * stages * dp.size()
+        for first in range(0, len(batches), at_a_time):
+            some = batches[first : first + at_a_time]
+            some += [[]] * (-len(some) % (stages * dp.size()))
+            # Ranks that share experts need the same number of micro-batches, and pipeline stages one length.
+            length = max(sum(len(request.tokens) - 1 for request, _ in batch) for batch in some)
+            unit = ALIGNMENT * self.groups.tp.size() * self.groups.cp.size()
+            length = min(length + -length % unit, self.capacity)
+            self.run_batches([self._micro_batch(packed, length) for packed in some[dp.rank() :: dp.size()]], use)
+
+    def _pack(self, requests: Sequence[Request], places: np.ndarray, packs: bool) -> list[Packed]:
         batches: list[Packed] = []
         room = 0
         for request, place in sorted(zip(requests, places, strict=False), key=lambda pair: -len(pair[0].tokens)):
@@ -111,7 +133,7 @@ class Scorer:
             size = len(request.tokens) - 1
             if not request.scored <= size <= self.capacity:
                 raise ValueError(f"Cannot score {request.scored} of {size + 1} tokens, {self.capacity} at a time.")
-            if size > room:
+            if size > room or not packs:
                 batches.append([])
                 room = self.capacity
             batches[-1].append((request, int(place)))
@@ -130,30 +152,33 @@ class Scorer:
         weights = (labels >= 0).astype(np.float32)
         return micro_batch(tokens, starts, self.config, self.model.runtime, make_targets=lambda *_: (labels, weights))
 
-    def _run(self, batches: list[Packed], length: int, found: Tensor) -> None:
-        def answer(whole: Head, batch: MicroBatch) -> None:
+    def run_batches(self, batches: list[MicroBatch], use: UseLogits) -> None:
+        """This rank's micro-batches, of one length on all ranks, and with labels as `_micro_batch` makes them."""
+        device = self.model.runtime.device
+
+        def finish(whole: Head, batch: MicroBatch) -> None:
             head, (labels, places) = _SomeTokens(whole), batch.labels
-            asked, size = (places >= 0).nonzero()[:, 0], slice_tokens(self.config.model.vocab_size, found.is_cpu)
+            asked, size = (places >= 0).nonzero()[:, 0], slice_tokens(self.config.model.vocab_size, places.is_cpu)
             for first in range(0, len(asked), size):
                 head.chosen = chosen = asked[first : first + size]
-                logprobs = head.logits().float().log_softmax(-1)
-                found[0, places[chosen]] = logprobs.gather(1, labels[chosen, None])[:, 0].double()
-                found[1, places[chosen]] = logprobs.argmax(-1).double()
+                logits = head.logits()
+                if self.groups.tp.rank() == 0:
+                    use(logits.float(), labels[chosen], places[chosen])
 
         def forward(source: Iterator[MicroBatch], chunk: nn.Module) -> tuple[Any, Any]:
             batch = next(source)
-            stream = self.model.run_stage(chunk, batch, lambda head: answer(head, batch), mtp=False)
+            stream = self.model.run_stage(chunk, batch, lambda head: finish(head, batch), mtp=False)
             if stream is not None:
                 return stream, None
-            return found.new_zeros(()), lambda nothing: (nothing, nothing.int(), {})
+            return torch.zeros((), device=device), lambda nothing: (nothing, nothing.int(), {})
 
-        ready = [self._micro_batch(packed, length) for packed in batches]
+        self.between_batches()
         get_forward_backward_func()(
             forward_step_func=forward,
-            data_iterator=[iter(ready) for _ in self.chunks],
+            data_iterator=[iter(batches) for _ in self.chunks],
             model=self.chunks,
-            num_microbatches=len(ready),
-            seq_length=length,
+            num_microbatches=len(batches),
+            seq_length=batches[0].tokens.numel() * self.groups.cp.size(),
             micro_batch_size=1,
             forward_only=True,
         )

@@ -15,10 +15,10 @@ from primus_hybrid import log
 from primus_hybrid.config.keys import close_match
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
-from primus_hybrid.evaluation.requests import Answer, Request, Score
+from primus_hybrid.evaluation.requests import Answer, Complete, Prompt, Request, Score
 
 SEED, OTHER_SEED = 0, 1234
-"""lm-eval's own seeds: of `random`, and of numpy and the few-shot examples."""
+"""lm-eval's own seeds: of `random`, and of numpy, the few-shot examples and sampling."""
 
 Scores = dict[str, dict[str, float]]
 """By task or group, and by metric."""
@@ -69,10 +69,11 @@ class Tasks:
     """Loads the tasks' data and runs them once without a model, so that whatever is wrong with them shows at once."""
 
     def __init__(
-        self, names: Sequence[str], tokenizer: Tokenizer, length: int, most: int | None, shots: int | None
+        self, names: Sequence[str], tokenizer: Tokenizer, length: int, most: int | None, shots: int | None, chat: bool
     ) -> None:
+        """With `chat`, the prompts go through the chat template, and each example is a turn of its own."""
         require_lm_eval()
-        self.tokenizer, self.length, self.most = tokenizer, length, most
+        self.tokenizer, self.length, self.most, self.chat = tokenizer, length, most, chat
         parts = (part for name in names for part in ([name] if Path(name).is_file() else name.split(",")))
         names = list(dict.fromkeys(filter(None, map(str.strip, parts))))
         if not names:
@@ -84,7 +85,7 @@ class Tasks:
             for name, task in self._loaded["tasks"].items():
                 self._set_shots(name, task, shots)
             with log.each_once():
-                self._run(self._blank, log.note)
+                self._run(self._blank, self._silent, log.note)
         except UserError:
             raise
         except Exception as error:
@@ -101,19 +102,25 @@ class Tasks:
     def _blank(self, requests: Sequence[Request]) -> list[Answer]:
         return [Answer(np.zeros(one.scored), np.full(one.scored, self.tokenizer.eod)) for one in requests]
 
-    def _run(self, score: Score, note: Callable[[str], None] = lambda _: None) -> dict[str, dict[str, Any]]:
+    def _silent(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        return [[self.tokenizer.eod] for _ in prompts]
+
+    def _run(
+        self, score: Score, complete: Complete, note: Callable[[str], None] = lambda _: None
+    ) -> dict[str, dict[str, Any]]:
         from lm_eval.evaluator import evaluate
 
         from primus_hybrid.evaluation.harness import HybridLM
 
-        model = HybridLM(score, self.tokenizer, self.length, note)
+        model = HybridLM(score, complete, self.tokenizer, self.length, note, OTHER_SEED)
+        options = {"apply_chat_template": self.chat, "fewshot_as_multiturn": self.chat}
         with _apart(self._state):
             for task in self._loaded["tasks"].values():
                 task.set_fewshot_seed(seed=OTHER_SEED)
-            results = evaluate(model, self._loaded, limit=self.most, bootstrap_iters=0, log_samples=False)
+            results = evaluate(model, self._loaded, limit=self.most, bootstrap_iters=0, log_samples=False, **options)
         return results["results"]
 
-    def measure(self, score: Score) -> Scores:
+    def measure(self, score: Score, complete: Complete) -> Scores:
         """A metric has lm-eval's name, with that of its filter after a comma where it has one."""
         return {
             task: {
@@ -121,5 +128,5 @@ class Tasks:
                 for name, value in figures.items()
                 if "," in name and "_stderr," not in name and isinstance(value, int | float | np.number)
             }
-            for task, figures in self._run(score).items()
+            for task, figures in self._run(score, complete).items()
         }

@@ -1,7 +1,8 @@
-"""What `eval` scores: a run's checkpoint, or a transformers folder."""
+"""What `eval` scores and `generate` samples: a run's checkpoint, or a transformers folder."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from primus_hybrid.compat.quiet import import_megatron
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 class Trained:
     config: Config
     tokenizer: Tokenizer
+    dtype: str
+    """fp32 or bf16: the precision that it was trained in, as far as that is known."""
     load: Callable[[str], "ParallelModel"]
     """Gives the whole model in this process, in the named precision."""
 
@@ -32,7 +35,9 @@ def open_trained(name: str) -> Trained:
     if (expanded(name) / "config.json").is_file() or is_hub_name(name):
         return _exported(name)
     folder, _ = RunFolder.parse(name)
-    return Trained(read_run_config(folder), run_tokenizer(folder), lambda kind: load_model(name, precision=kind))
+    config = read_run_config(folder)
+    dtype = config.training.weights_dtype
+    return Trained(config, run_tokenizer(folder), dtype, lambda kind: load_model(name, precision=kind))
 
 
 def _exported(name: str) -> Trained:
@@ -46,4 +51,4 @@ def _exported(name: str) -> Trained:
         raise UserError(f"{name} has no tokenizer, so it cannot read text. Put the model's own in that folder.")
     config = Config(model=source.weights.model, hardware=detected_hardware())
     config.training.seq_length = min(config.training.seq_length, config.model.max_position_embeddings)
-    return Trained(config, source.tokenizer, lambda kind: model_with_tensors(config, source.weights.read, kind))
+    return Trained(config, source.tokenizer, source.dtype, partial(model_with_tensors, config, source.weights.read))

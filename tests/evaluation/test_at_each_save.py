@@ -39,10 +39,12 @@ def with_tasks_of(folder):
 @needs_lm_eval
 @pytest.mark.slow
 def test_a_task_that_would_fail_at_the_first_save_fails_before_step_1(tmp_path):
-    write_task(tmp_path, "writing", generation_kwargs={"do_sample": True, "temperature": 1, "max_gen_toks": 4})
+    write_task(tmp_path, "writing", generation_kwargs={"num_beams": 2, "max_gen_toks": 4})
     run, known = tmp_path / "run", partial(with_tasks_of, tmp_path)
     train(run, *SMALL, "eval_tasks=writing,writign", "--nproc=2", prepare=known).refused("'writign'", "writing?")
-    train(run, *SMALL, "eval_tasks=writing", prepare=known).refused("eval_tasks", "writing", "do_sample")
+    train(run, *SMALL, "eval_tasks=writing", prepare=known).refused("eval_tasks", "writing", "num_beams=2")
+    chat = "eval_apply_chat_template=true"
+    train(run, *SMALL, "eval_tasks=writing", chat, prepare=known).refused("eval_tasks", "no chat template")
     assert not (run / "metrics.jsonl").exists()
 
 
@@ -63,17 +65,28 @@ LAYOUTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_save_gets_one_processs_scores_and_training_is_unchanged(tmp_path, layout):
-    tasks = [write_task(tmp_path, kind) for kind in ("last_word", "whole", "writing") if layout != "EP, MTP"]
+    # Its score is a checksum of the sampled texts.
+    (tmp_path / "checksum.py").write_text(
+        "import zlib\nscore = lambda _, texts: {'sum': zlib.crc32(texts[0].encode())}"
+    )
+    sampled = {"generation_kwargs": {"until": ["e"], "max_gen_toks": 6, "temperature": 0.7}}
+    sampled |= {"metric_list": [{"metric": "sum", "aggregation": "mean", "higher_is_better": True}]}
+    tasks = [write_task(tmp_path, kind) for kind in ("last_word", "whole") if layout != "EP, MTP"]
+    with open(writing := write_task(tmp_path, "writing", **sampled), "a") as file:
+        file.write("process_results: !function checksum.score\n")
+    tasks.append(writing)
     run, plain = tmp_path / "run", tmp_path / "plain"
     said = train(run, *SMALL, *LAYOUTS[layout], *RECALL, f"eval_tasks=[{','.join(tasks)}]").ok.out
     train(plain, *SMALL, *LAYOUTS[layout]).ok
     assert losses(run) == losses(plain)
+    ours, theirs = (sorted(it.glob("checkpoints/*3/*.safetensors")) for it in (run, plain))
+    assert ours and [file.read_bytes() for file in ours] == [file.read_bytes() for file in theirs]
     assert [bool(evaluated(record)) for record in records(run)] == [False, True, True]
     assert "step 2/3  recall/copy  16: " in said
-    options = ["--recall", "--max-samples", "16", "--json", *(["--tasks", *tasks] if tasks else [])]
+    options = ["--recall", "--max-samples", "16", "--json", "--tasks", *tasks]
     alone = json.loads(cli("eval", f"{run}@2", *options).ok.out)
     expected = {f"recall/{row['task']}/{row['distance']}": row["accuracy"] for row in alone["recall"]}
-    for task, figures in alone.get("tasks", {}).items():
+    for task, figures in alone["tasks"].items():
         expected |= {f"task/{task}/{name}": value for name, value in figures.items()}
     assert any(row["accuracy"] for row in alone["recall"])
     assert evaluated(records(run)[1]) == pytest.approx(expected, rel=1e-4)

@@ -25,7 +25,7 @@ def test_a_choice_that_merges_with_its_question_is_encoded_alone_and_an_empty_on
     def likelihood(choice):
         return model.loglikelihood([Instance("loglikelihood", {}, (":", choice), 0)])
 
-    model = HybridLM(score, Tokenizer("merging", backend, "<end>"), 16, print)
+    model = HybridLM(score, None, Tokenizer("merging", backend, "<end>"), 16, print)
     assert (likelihood("C"), asked) == ([(-2.0, False)], [[1, 2]])
     with pytest.raises(UserError, match="has no token"):
         likelihood("")

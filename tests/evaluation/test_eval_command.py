@@ -35,6 +35,7 @@ def test_recall_is_printed_and_mistakes_are_named(run):
     cli("eval", run).refused("--recall")
     cli("eval", run, "--recall", "--seq-length", "40").refused("at least 48")
     cli("eval", run, "--text", "ab", "--seed", "1").refused("--seed needs --recall")
+    cli("eval", run, "--recall", "--apply-chat-template").refused("--apply-chat-template needs --tasks")
     assert "--max-samples does not apply" in cli("eval", run, "--text", "ab", "--max-samples", "1").ok.err
     cli("eval", run, "--tasks", "piqa", prepare=without_lm_eval).refused("pip install lm-eval")
 
@@ -61,32 +62,44 @@ def test_an_empty_key_of_a_task_is_named(run, tmp_path, key):
     cli("eval", run, "--tasks", write_task(tmp_path, "choice", **{key: None})).refused(key)
 
 
-def both_back_ends(folder, tasks, start):
+def both_back_ends(folder, tasks, start, chat):
     """With random weights, since a briefly trained model writes little but spaces."""
     sys.path.append(str(ROOT / "tests/convert"))
     import lm_eval
+    from chat_cases import TEMPLATES
     from convert_cases import random_run, tiny_config
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
+    from primus_hybrid.data.chat.template import ChatTemplate
     from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
     from primus_hybrid.data.tokenizer.core import set_start
 
-    config = tiny_config("hylo_llama_gdn_tiny", "G-+-", hidden_size=32, ffn_hidden_size=64, vocab_size=257 + start)
+    config = tiny_config(
+        "hylo_llama_gdn_tiny", "G-+-", hidden_size=32, ffn_hidden_size=64, vocab_size=259 if chat else 257 + start
+    )
     run, backend = random_run(folder / "run", config), load_tokenizer("bytes").backend
     if start:
         backend = type(backend).from_str(backend.to_str())
         backend.add_special_tokens(["<s>"])
         set_start(backend, [257])
         Tokenizer("started", backend, "<|endoftext|>").save(run / "tokenizer")
+    if chat:
+        # It reads a special token in a plain text as letters, as a run on bytes does.
+        backend = type(backend).from_str(backend.to_str())
+        backend.add_special_tokens(["<|start|>", "<|turn|>"])
+        backend.encode_special_tokens = True
+        plain = Tokenizer("chatting", backend, "<|endoftext|>", {"chat_template": TEMPLATES["chatml"]})
+        ChatTemplate(plain).stopping_tokenizer().save(run / "tokenizer")
     primus_hybrid.export(run, folder / "hf", verify=False)
     theirs = HFLM(str(folder / "hf"), trust_remote_code=True, max_length=48, device="cpu", dtype="float32")
-    options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0}
+    options = {"task_manager": TaskManager(include_defaults=False), "bootstrap_iters": 0, "apply_chat_template": chat}
     models = primus_hybrid.lm_eval_model(run, seq_length=48), theirs
     found = [lm_eval.simple_evaluate(model, tasks=tasks, **options)["samples"] for model in models]
     scores = lm_eval.simple_evaluate(theirs, tasks=tasks, num_fewshot=1, **options)["results"]
     answers = [{task: [row["resps"] for row in rows] for task, rows in samples.items()} for samples in found]
-    return *answers, primus_hybrid.evaluate(run, tasks=tasks, seq_length=48, num_fewshot=1)["tasks"], scores
+    ours = primus_hybrid.evaluate(run, tasks=tasks, seq_length=48, num_fewshot=1, apply_chat_template=chat)
+    return *answers, ours["tasks"], scores
 
 
 def flat(value):
@@ -95,12 +108,16 @@ def flat(value):
 
 @needs_lm_eval
 @pytest.mark.slow
-@pytest.mark.parametrize("start", [False, True], ids=["plain", "start token"])
-def test_tasks_score_as_lm_evals_own_back_end_does_on_the_export(tmp_path, start):
+@pytest.mark.parametrize("tokenizer", ["plain", "start token", "chat template"])
+def test_tasks_score_as_lm_evals_own_back_end_does_on_the_export(tmp_path, tokenizer):
     # That back end cannot generate from an empty prompt.
     changes = {"writing": {"doc_to_text": "{{question}}:"}}
+    if chat := tokenizer == "chat template":
+        changes["last_word"] = {"gen_prefix": "It is"}
     tasks = [write_task(tmp_path, kind, **changes.get(kind, {})) for kind in KINDS]
-    [(ours, theirs, our_scores, their_scores)] = on_ranks(1, both_back_ends, tmp_path, tasks, start)
+    [(ours, theirs, our_scores, their_scores)] = on_ranks(
+        1, both_back_ends, tmp_path, tasks, tokenizer == "start token", chat
+    )
     assert len(set(flat(theirs["writing"]))) > 3
     for kind in KINDS:
         answers = flat(theirs[kind])

@@ -1,7 +1,9 @@
 """Recall and lm-eval's tasks, at each save."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 
@@ -9,8 +11,8 @@ from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
+from primus_hybrid.evaluation.decoder import Decoder
 from primus_hybrid.evaluation.recall import Recall
-from primus_hybrid.evaluation.requests import Answer, Request, Score
 from primus_hybrid.evaluation.scorer import NotFinite, Scorer
 from primus_hybrid.evaluation.tasks import Scores, Tasks
 from primus_hybrid.run import Record
@@ -31,7 +33,7 @@ def evaluated_prefixes(config: Config) -> list[str]:
     return [prefix for prefix, is_asked in asked.items() if is_asked]
 
 
-def _from_leader(value: Sequence[Request] | None, cpu_group: dist.ProcessGroup) -> Sequence[Request] | None:
+def _from_leader(value: Any, cpu_group: dist.ProcessGroup) -> Any:
     box = [value]
     dist.broadcast_object_list(box, group=cpu_group, group_src=0)
     return box[0]
@@ -49,12 +51,12 @@ class Evaluation(Callback):
         if tokenizer is None:
             raise UserError(f"A run on synthetic tokens has no tokenizer for {keys}. Give train_data_path=...")
         self.recall = Recall(tokenizer, length, settings.eval_recall_samples) if settings.eval_recall else None
+        self.tokenizer = tokenizer
         self.tasks, mistake = None, None
         if settings.eval_tasks and cpu_group.rank() == 0:
             try:
-                self.tasks = Tasks(
-                    settings.eval_tasks, tokenizer, length, settings.eval_task_samples, settings.eval_num_fewshot
-                )
+                options = settings.eval_task_samples, settings.eval_num_fewshot, settings.eval_apply_chat_template
+                self.tasks = Tasks(settings.eval_tasks, tokenizer, length, *options)
             except UserError as error:
                 mistake = UserError(f"eval_tasks: {error}")
         raise_together(mistake, cpu_group)
@@ -79,15 +81,18 @@ class Evaluation(Callback):
         except NotFinite as error:
             log.warn(f"step {training.step}: {error}")
 
-    def _run_tasks(self, score: Score, cpu_group: dist.ProcessGroup) -> Scores:
-        def together(requests: Sequence[Request]) -> list[Answer]:
-            _from_leader(requests, cpu_group)
-            return score(requests)
+    def _run_tasks(self, scorer: Scorer, cpu_group: dist.ProcessGroup) -> Scores:
+        services: dict[str, Callable[[Any], Any]] = {"score": scorer, "complete": Decoder(scorer, self.tokenizer)}
+
+        def together(name: str, requests: Sequence[Any]) -> Any:
+            _from_leader((name, requests), cpu_group)
+            return services[name](requests)
 
         if self.tasks:
-            scores = self.tasks.measure(together)
+            scores = self.tasks.measure(partial(together, "score"), partial(together, "complete"))
             _from_leader(None, cpu_group)
             return scores
-        while (requests := _from_leader(None, cpu_group)) is not None:
-            score(requests)
+        while (order := _from_leader(None, cpu_group)) is not None:
+            name, requests = order
+            services[name](requests)
         return {}
