@@ -20,8 +20,9 @@ BYTE_VOCABULARY = 257
 class Resolver:
     """Works each setting out when it is first asked for, by its bare or dotted name."""
 
-    def __init__(self, given: Values, start: Start | None = None) -> None:
+    def __init__(self, given: Values, start: Start | None = None, stated: frozenset[str] = frozenset()) -> None:
         self.given = given
+        self.stated = stated
         self.start = start
         self.earlier = start.config if start and start.continues else None
         """The config of the run that this one resumes or branches from."""
@@ -103,11 +104,12 @@ def _sequence_parallel(run: Resolver, value: bool) -> bool:
 
 
 def _vocab_size(run: Resolver, value: int) -> int:
-    """Trained weights have their vocabulary. With real data, a new run takes its tokenizer's."""
+    """Trained weights have their rows, and a new run has its tokenizer's. The user may ask a new run for more."""
+    asked = value if "model.vocab_size" in run.stated and not run.earlier else 0
     if run.start and (run["load"] or not run["mock_data"]):
-        return run.start.config.model.vocab_size
+        return max(asked, run.start.config.model.vocab_size)
     reads_bytes = not run["mock_data"] and run["tokenizer_model"] == "bytes"
-    return BYTE_VOCABULARY if reads_bytes else value
+    return max(asked, BYTE_VOCABULARY) if reads_bytes else value
 
 
 def _transformer_impl(run: Resolver, value: str) -> str:

@@ -35,6 +35,26 @@ def context_length(config: Config, visited: tuple[Path, ...] = ()) -> int | None
     return max(config.training.seq_length, earlier or 0)
 
 
+def exported_length(config: Config) -> int:
+    """The context that an export states. RoPE fails beyond the trained one, so a preset's length gives way to that."""
+    model, length = config.model, config.model.max_position_embeddings
+    if not config.training.train_iters:
+        return length
+    if model.rotates and _STATED_LENGTH not in config.stated:
+        trained = context_length(config) or length
+        if model.rope_type in SCALINGS:
+            extended = min(trained, model.original_max_position_embeddings) * model.rotary_scaling_factor
+            length = min(length, int(extended))
+        else:
+            length = trained
+    return max(length, config.training.seq_length)
+
+
+def stated_through_load(values: Values, source: Config) -> frozenset[str]:
+    """A context that the user gave to the loaded run is still theirs."""
+    return source.stated & {_STATED_LENGTH} if values.get(_STATED_LENGTH) == source[_STATED_LENGTH] else frozenset()
+
+
 def _longer_context(layers: Layers, given: Resolver, source: Config) -> Values:
     """A scaling of RoPE extends the context that the weights already handle."""
     model, scaling, factor = source.model, given["rope_type"], given["rotary_scaling_factor"]

@@ -20,7 +20,12 @@ class ModelConfig(Section):
     hidden_size: int = key(1024, FIXED, "Width of the residual stream.", least=1)
     ffn_hidden_size: int = key(4096, FIXED, "Width of a dense MLP.", least=1)
     squared_relu: bool = key(False, FIXED, "MLPs and experts have two matrices and a squared ReLU in place of SwiGLU.")
-    vocab_size: int = key(128256, FIXED, "Unpadded vocabulary. With real data the tokenizer's replaces it.", least=2)
+    vocab_size: int = key(
+        128256,
+        FIXED,
+        "Rows of the embedding. With real data it is the tokenizer's size. A larger value keeps spare rows.",
+        least=2,
+    )
     untie_embeddings_and_output_weights: bool = key(False, FIXED, "Give the output head its own matrix.")
     layernorm_epsilon: float = key(1e-6, FIXED, "Epsilon of every RMSNorm but MLA's latent ones.", above=0)
     layernorm_zero_centered_gamma: bool = key(
@@ -44,7 +49,12 @@ class ModelConfig(Section):
     )
     init_method_std: float = key(0.02, FIXED, "Standard deviation of the initial matrices.", above=0)
     max_position_embeddings: int = key(
-        131072, RESUME, "Context length written into exports.", least=1, decides_losses=False
+        131072,
+        RESUME,
+        "Context length written into exports. Unless it is given, a model with RoPE states the longest that it was "
+        "trained on, or what its scaling extends that to.",
+        least=1,
+        decides_losses=False,
     )
 
     linear_num_key_heads: int = key(8, FIXED, "KDA and GDN query and key heads.", least=1)
@@ -149,6 +159,11 @@ class ModelConfig(Section):
         """Mamba2's inner width."""
         heads = self.mamba_num_heads
         return heads * self.mamba_head_dim if heads else self.mamba_expand * self.hidden_size
+
+    @property
+    def rotates(self) -> bool:
+        """Whether any layer of the trunk applies RoPE."""
+        return bool(set(self.pattern.trunk) & {"+", "*"}) and self.rope_type != "none"
 
     @property
     def pattern(self) -> Pattern:

@@ -14,7 +14,7 @@ from primus_hybrid.config.inheritance import continued_values, inherited_values
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.keys import LAUNCH, Section
 from primus_hybrid.config.layers import Layers, Values
-from primus_hybrid.config.loading import loaded_values
+from primus_hybrid.config.loading import loaded_values, stated_through_load
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.saved import config_yaml, nested
 from primus_hybrid.config.schema import (
@@ -63,10 +63,11 @@ def resolve_config(layers: Layers, start: Start | None) -> Config:
         given = layers.values
     elif start.kind == "load":
         given = loaded_values(layers, start.run, start.config)
+        stated |= stated_through_load(given, start.config)
     else:
         given = continued_values(layers, start)
         stated |= start.config.stated & set(inherited_values(layers, start))
-    resolver = Resolver(given | {_RUN_DIR: _run_dir(layers, given, start)}, start)
+    resolver = Resolver(given | {_RUN_DIR: _run_dir(layers, given, start)}, start, stated)
     values = {name: resolver[name] for name in SETTINGS}
     config = _frozen(values, Provenance(layers, {}, stated, frozenset(resolver.derived - _DECIDED_ONCE), start))
     check(config)

@@ -162,6 +162,7 @@ class TrainingConfig(Section):
     eval_num_fewshot: int | None = key(
         None, LAUNCH, "Examples in each of their prompts. Default: the task's own.", least=0
     )
+    eval_apply_chat_template: bool = key(False, LAUNCH, "Write their prompts with the tokenizer's chat template.")
     exit_interval: int | None = key(None, LAUNCH, "Save and stop at the next multiple of this step count.", least=1)
     exit_duration_in_mins: float | None = key(None, LAUNCH, "Save and stop after this much wall time.", above=0)
     max_skipped_steps: int = key(
@@ -202,6 +203,11 @@ class TrainingConfig(Section):
         decides_losses=False,
         is_reported=False,
     )
+
+    @property
+    def weights_dtype(self) -> str:
+        """An FP8 run keeps its weights in bf16."""
+        return "fp32" if self.precision == "fp32" else "bf16"
 
     @property
     def needs(self) -> Needs:

@@ -26,6 +26,12 @@ def tokenizer_holder(config: Config) -> RunFolder | None:
     return start.run if start and start.run.tokenizer_folder.is_dir() else None
 
 
+def embedding_rows(config: Config, tokenizer_size: int) -> int:
+    """One for each id, and the spare rows that trained weights have or that the user asks for."""
+    keeps_rows = config.checkpoint.load or tokenizer_holder(config) or VOCABULARY in config.stated
+    return max(tokenizer_size, config.model.vocab_size if keeps_rows else 0)
+
+
 def tokenizer_name(config: Config, sidecars: Iterable[tuple[Path, dict]]) -> str:
     """For a run that keeps no earlier one's. The user's choice beats the data's record, and that beats our default."""
     given, name = config.provenance.layers.values, config.data.tokenizer_model
@@ -72,10 +78,11 @@ def with_expected_vocabulary(config: Config) -> Config:
     name = tokenizer_name(config, sidecars)
     size = config.model.vocab_size
     if name == "bytes" and not config.start:
-        size = BYTE_VOCABULARY
+        size = embedding_rows(config, BYTE_VOCABULARY)
     elif not config.start:
         recorded = sidecars[0][1].get("vocab_size") if sidecars else None
-        size = recorded or config.provenance.layers.values.get(VOCABULARY, default_value(VOCABULARY))
+        assumed = config.provenance.layers.values.get(VOCABULARY, default_value(VOCABULARY))
+        size = embedding_rows(config, recorded or assumed)
     return with_values(config, {KEY: name, VOCABULARY: size})
 
 
@@ -85,6 +92,6 @@ def note_assumed_vocabulary(config: Config) -> None:
         return
     if not any(sidecar.get("vocab_size") for _, sidecar in _first_sidecar(config)):
         log.note(
-            f"This assumes a vocabulary of {config.model.vocab_size}. The run takes that of {name}; "
-            "vocab_size=N assumes another."
+            f"This assumes a vocabulary of {config.model.vocab_size}. The run takes that of {name}, "
+            "or vocab_size=N if that is larger."
         )

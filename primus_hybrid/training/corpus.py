@@ -24,9 +24,10 @@ from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
+from primus_hybrid.planning.vocabulary import tokenizer_holder
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest
-from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids
+from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids, vocabulary_for
 from primus_hybrid.units import some
 
 VALIDATION_SEED = 0
@@ -254,6 +255,8 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
     data, training, vocab_size = config.data, config.training, config.model.vocab_size
     if data.mock_data:
         tokenizer, name = choose_tokenizer(config, [], is_format_1=False)
+        if tokenizer and tokenizer_holder(config):
+            vocab_size = vocabulary_for(config, tokenizer, name)
         return Corpus(tokenizer, name, SyntheticSamples(vocab_size, training.seq_length, training.seed), vocab_size)
     last, old_valid_paths = _format_1_paths(config)
     train, valid = _find(config, last if old_paths is None else old_paths, old_valid_paths)
@@ -261,14 +264,8 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
     is_format_1 = any(source.is_format_1 for source in train.sources)
     tokenizer, name = choose_tokenizer(config, [shard for it in found for shard in it.prepared], is_format_1)
     assert tokenizer is not None
-    if not config.checkpoint.load:
-        vocab_size = tokenizer.vocab_size
-    elif tokenizer.vocab_size > vocab_size:
-        raise UserError(
-            f"{name} has {tokenizer.vocab_size} tokens, but the model of {config.checkpoint.load} has "
-            f"{config.model.vocab_size}. Give the tokenizer_model that belongs to it."
-        )
-    else:
+    vocab_size = vocabulary_for(config, tokenizer, name)
+    if config.checkpoint.load:
         train.doubts += too_few_ids(config, tokenizer, name)
     kept_day = _first_day(config)
     day = kept_day or today()

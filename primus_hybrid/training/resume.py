@@ -1,5 +1,6 @@
 """What a launch may change about the run that it resumes or branches from. Nothing here imports torch."""
 
+import dataclasses
 import math
 import shlex
 
@@ -223,7 +224,8 @@ def _mismatch(config: Config, source: Config, unused: list[str]) -> str:
 def _check_loaded(config: Config, start: Start) -> None:
     """Refuses a model that is not the loaded one."""
     source = trained_config(start)
-    ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, source.model))
+    grown = dataclasses.replace(source.model, vocab_size=config.model.vocab_size)
+    ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, grown))
     for name, spec in ours.items():
         if name not in theirs or theirs[name].shape != spec.shape:
             found = f"has the shape {theirs[name].shape}" if name in theirs else "is missing"

@@ -44,6 +44,7 @@ from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
 from primus_hybrid.training.teacher import open_teacher
+from primus_hybrid.training.tokenizer import with_new_rows
 from primus_hybrid.training.trainer import Trainer
 
 
@@ -185,6 +186,8 @@ def run_rank(
         console.say(_already_done(config, config.start))
         return
 
+    if checkpoint and config.start and config.start.kind == "load":
+        checkpoint = with_new_rows(config, checkpoint, corpus.tokenizer)
     teacher = open_teacher(config, corpus.tokenizer, cpu_group)
     evaluation = [Evaluation(config, corpus.tokenizer, cpu_group)] if evaluated_prefixes(config) else []
     with_optimizer_state = _takes_optimizer_state(config)

@@ -27,7 +27,7 @@ STAGES = ["--samples", 16, "--align-tokens", 1280, "--distill-length", 128, "--d
 @pytest.fixture(scope="module")
 def teacher(tmp_path_factory):
     run = tmp_path_factory.mktemp("upcycling") / "teacher"
-    batch = ["seq_length=64", "global_batch_size=8", "micro_batch_size=8"]
+    batch = ["seq_length=64", "global_batch_size=8", "micro_batch_size=8", "max_position_embeddings=512"]
     train(run, *TEACHER, *batch, "optimizer=muon", "lr=1e-2", "lr_warmup_iters=20", "train_iters=200").ok
     return run
 

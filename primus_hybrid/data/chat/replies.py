@@ -107,15 +107,15 @@ def _check_turns_end(template: ChatTemplate) -> None:
         )
 
 
-def render_prompt(messages: list[Message], template: ChatTemplate) -> str:
+def render_prompt(messages: list[Message], template: ChatTemplate, variables: dict[str, Any] | None = None) -> str:
     """The text up to where the assistant is to begin."""
-    _check_spelt_tokens(Conversation(messages), template)
+    _check_spelt_tokens(Conversation(messages, variables or {}), template)
     anchored = AnchoredMessages(messages)
-    text = template.render(anchored.messages, prompt=True)
+    text = template.render(anchored.messages, variables, prompt=True)
     for at, parts in enumerate(anchored.parts):
         if any(part.anchor not in text for part in parts):
             raise BadRecord(f"the chat template leaves out message {at + 1}, of the role {messages[at]['role']}")
-    return template.render(messages, prompt=True)
+    return template.render(messages, variables, prompt=True)
 
 
 def render(conversation: Conversation, template: ChatTemplate) -> list[Rendered]:

@@ -109,11 +109,24 @@ class Tokenizer:
         changed.settings, changed.generation = self.settings | settings, generation or self.generation
         return changed
 
+    def with_tokens(self, tokens: Sequence[str], special: bool = True) -> "Tokenizer":
+        """Each token that it lacks gets the next id."""
+        backend = self._copied_backend()
+        known = {token.content for token in backend.get_added_tokens_decoder().values()}
+        new = [token for token in tokens if token not in known]
+        backend.add_tokens([tokenizers.AddedToken(token, special=special, normalized=False) for token in new])
+        return Tokenizer(self.name, backend, self.eod_token, self.settings, self.generation)
+
+    def _copied_backend(self) -> tokenizers.Tokenizer:
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.encode_special_tokens = self.backend.encode_special_tokens
+        return backend
+
     def chat_backend(self) -> tokenizers.Tokenizer:
         """The pipeline for a filled-in chat template, whose special tokens are never plain text."""
         if not self.backend.encode_special_tokens:
             return self.backend
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend = self._copied_backend()
         backend.encode_special_tokens = False
         return backend
 
@@ -124,8 +137,7 @@ class Tokenizer:
     def without_start(self) -> "Tokenizer":
         if not self.start:
             return self
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.encode_special_tokens = self.backend.encode_special_tokens
+        backend = self._copied_backend()
         set_start(backend, [])
         return Tokenizer(self.name, backend, self.eod_token, self.settings, self.generation)
 
@@ -234,3 +246,14 @@ def difference(now: Tokenizer, then: Tokenizer) -> str:
     if now.start != then.start:
         return f"begin each document with {now.decode(now.start)}" if now.start else "add no start token"
     return "" if now.fingerprint == then.fingerprint else "give some texts other ids"
+
+
+def only_adds_tokens(now: Tokenizer, then: Tokenizer) -> bool:
+    """Whether `now` has further tokens, and keeps each earlier one's id and each earlier rule for cutting text."""
+    merges, earlier_merges = (it.definition["model"].get("merges", []) for it in (now, then))
+    return (
+        then.backend.get_vocab().items() < now.backend.get_vocab().items()
+        and all(now.definition[step] == then.definition[step] for step in ("normalizer", "pre_tokenizer"))
+        and now.definition["model"]["type"] == then.definition["model"]["type"]
+        and merges[: len(earlier_merges)] == earlier_merges
+    )
