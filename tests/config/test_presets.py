@@ -102,6 +102,8 @@ def test_a_name_says_what_the_model_is(name):
     if hybrid := re.fullmatch(r"hylo_llama_(kda|gdn|mamba)_\w+", name):
         assert mixers == {recurrent[hybrid[1]], "+"}
         assert model.pattern.trunk.count("+") * 8 == len(model.pattern.trunk)
+    elif name.startswith("kda_hybrid"):
+        assert mixers == {"K", "+"}
     else:
         family = name.partition("_")[0]
         public = {"qwen3": "G*", "olmo": "G*", "nemotron": "M*", "granite": "M*", "hybrid": "M*"}

@@ -1,0 +1,4 @@
+# For throughput on 8 x MI355X. The batch is the planner's.
+defaults: [../kda_hybrid_7B_BF16-pretrain, hardware: mi355x, _self_]
+training: {micro_batch_size: 4, global_batch_size: 32}
+annotation: {source: estimated, gpus: 8, peak_gib: 227.9}

@@ -1,0 +1,18 @@
+# kda_hybrid_1B on 10B tokens. Add train_data_path=...; without it, 50 steps on synthetic tokens.
+defaults:
+  - model: kda_hybrid_1B
+  - _self_
+data:
+  tokenizer_model: meta-llama/Llama-3.2-1B
+  eod_mask_loss: true
+training:
+  seq_length: 8192
+  global_batch_size: 32
+  train_tokens: 10B
+  precision: bf16
+optimizer:
+  lr: 2.0e-4
+  lr_warmup_tokens: 52_428_800
+  weight_decay: 0.1
+checkpoint:
+  keep_last: 3

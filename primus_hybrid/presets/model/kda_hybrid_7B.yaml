@@ -1,0 +1,8 @@
+# KDA, with MLA at the end of each four blocks.
+defaults: [base/kda_hybrid@_here_, _self_]
+hybrid_layer_pattern: "K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-K-K-K-+-"
+hidden_size: 4096
+ffn_hidden_size: 8192
+num_attention_heads: 32
+linear_num_key_heads: 32
+linear_num_value_heads: 32
