@@ -17,7 +17,7 @@ ALLOWED_SKIPS = (
     "needs a Python with ensurepip",
 )
 """A skip fails unless its reason holds one of these, which name what a machine may lack."""
-INSTALLABLE_SKIPS = ("uv sync --group", "needs uv")
+INSTALLABLE_SKIPS = ("uv sync --group", "needs uv", "run .ci/engines")
 """These are allowed too, but not under `--fully-installed`."""
 
 

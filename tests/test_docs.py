@@ -162,6 +162,9 @@ def test_the_tutorial_ends_in_a_model_that_answers(tmp_path):
     assert len(base) == 60 and base[0] == pytest.approx(5.5, abs=0.2) and base[-1] < 3
     # `generate --chat` and transformers' pipeline. `batch` prints the reply within brackets.
     assert len([text for text in printed if "Yes, it is a keyword." in text and "[[" not in text]) == 2
+    assert float(re.search(r"DPO loss: (\S+)", "".join(printed))[1]) < 0.68
+    [served] = [line for line in statements(TUTORIAL, "bash") if line.startswith("vllm serve")]
+    assert served in "".join(printed)
 
 
 def run_python(code, folder):
