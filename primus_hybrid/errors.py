@@ -1,4 +1,10 @@
-"""The errors that the command line shows without a traceback."""
+"""The errors that the command line shows without a traceback, and its exit statuses."""
+
+import os
+
+JOB_ID = "PRIMUS_JOB_ID"
+"""Set where a scheduler starts the command again after a failure. It is the same in each of a job's turns."""
+FAILED, MISTAKE, FAILED_FOR_GOOD, TERMINATED = 1, 2, 3, 143
 
 
 class UserError(Exception):
@@ -6,4 +12,15 @@ class UserError(Exception):
 
 
 class RunError(Exception):
-    """A run that cannot go on, such as a full disk or a diverged loss. Exit status 1."""
+    """A run that cannot go on without a person, such as after a full disk or a diverged loss. Exit status 1."""
+
+
+class TransientError(RunError):
+    """A failure that another attempt may get past, such as a dead rank or a bucket that does not answer."""
+
+
+def status_of(error: UserError | RunError) -> int:
+    """Only a scheduler needs to tell the two kinds of failure apart."""
+    if isinstance(error, UserError):
+        return MISTAKE
+    return FAILED_FOR_GOOD if os.environ.get(JOB_ID) and not isinstance(error, TransientError) else FAILED

@@ -8,6 +8,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 for _name in ("NNODES", "NODE_RANK", "GPUS_PER_NODE", "RANK", "WORLD_SIZE"):
     os.environ.pop(_name, None)
 pytest.register_assert_rewrite("support", "simulated_runs")
+pytest_plugins = ["buckets"]
 
 ALLOWED_SKIPS = (
     "needs a GPU",
@@ -17,7 +18,7 @@ ALLOWED_SKIPS = (
     "needs a Python with ensurepip",
 )
 """A skip fails unless its reason holds one of these, which name what a machine may lack."""
-INSTALLABLE_SKIPS = ("uv sync --group", "needs uv", "run .ci/engines")
+INSTALLABLE_SKIPS = ("uv sync --group", "needs uv", "run .ci/engines", "run .ci/servers")
 """These are allowed too, but not under `--fully-installed`."""
 
 

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from primus_hybrid import log
 from primus_hybrid.config.keys import nearest
-from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.errors import RunError, UserError, status_of
 from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
@@ -117,7 +117,7 @@ def exit_status(work: Callable[[], None]) -> int:
         work()
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        return status_of(error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
