@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +17,7 @@ from primus_hybrid.convert.source import ModelSource
 from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.data.tokenizer.core import SAMPLE_TEXT as TEXT
 from primus_hybrid.errors import RunError
+from primus_hybrid.hardware.memory import free_host_memory
 from primus_hybrid.model.loading import load_model
 from primus_hybrid.shapes import ModelShape
 
@@ -78,7 +78,7 @@ def verify(source: ModelSource, to: str, result: Path, dtype: str) -> tuple[floa
 
 def _obstacle(source: ModelSource, to: str) -> str | None:
     needed = BYTES_PER_PARAMETER * ModelShape.from_model(source.weights.model).parameters()
-    if needed > psutil.virtual_memory().available:
+    if needed > free_host_memory():
         return f"that takes about {needed / 2**30:.0f} GiB of free memory"
     if to == "gguf" and not llama_logits.is_installed():
         return "that takes llama.cpp (pip install llama-cpp-python)"

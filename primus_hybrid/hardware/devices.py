@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-import psutil
+from primus_hybrid.hardware.memory import host_memory
 
 GIB = 1 << 30
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 DRIVER_FILES = (Path("/dev/kfd"), Path("/dev/dxg"))
 """AMD's, and that of any GPU under WSL."""
 _ASK_TORCH = """
@@ -107,12 +106,6 @@ def visible_gpus() -> list[Device]:
     """A container may have a driver but neither `nvidia-smi` nor AMD's list of devices. Only torch knows then."""
     nvidia = _nvidia_gpus()
     return nvidia or _amd_gpus() or (_gpus_of_torch() if nvidia is None and _has_a_driver() else [])
-
-
-def host_memory() -> int:
-    limit = CGROUP_LIMIT.read_text().strip() if CGROUP_LIMIT.exists() else "max"
-    total = psutil.virtual_memory().total
-    return total if limit == "max" else min(total, int(limit))
 
 
 def detected_profile() -> str:

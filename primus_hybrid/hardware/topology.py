@@ -28,6 +28,35 @@ def adopt_slurm_step() -> None:
     os.environ.setdefault("MASTER_ADDR", hosts.partition(",")[0])
 
 
+def _adopt_kubeflow() -> None:
+    """Kubeflow states torchrun's options as variables. Ours win where both are set."""
+    fewest, _, most = os.environ["PET_NNODES"].partition(":")
+    if most not in ("", fewest) and "NNODES" not in os.environ:
+        raise UserError(f"PET_NNODES is {fewest}:{most}, but a job cannot change its size. Give one number of nodes.")
+    os.environ.setdefault("NNODES", fewest)
+    for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT"):
+        if f"PET_{name}" in os.environ:
+            os.environ.setdefault(name, os.environ[f"PET_{name}"])
+    # The other values, such as auto, mean one rank for each GPU.
+    if os.environ.get("PET_NPROC_PER_NODE", "").isdecimal():
+        os.environ.setdefault("GPUS_PER_NODE", os.environ["PET_NPROC_PER_NODE"])
+
+
+def _adopt_pod(gpus: int, nproc: int | None) -> None:
+    """Turns a pod's variables into a node's. A PyTorchJob's RANK and WORLD_SIZE describe pods, and not ranks."""
+    has_rank = "RANK" in os.environ and "WORLD_SIZE" in os.environ
+    if has_rank and os.environ.keys() & {"LOCAL_RANK", "LOCAL_WORLD_SIZE"}:
+        return
+    if "PET_NNODES" in os.environ:
+        _adopt_kubeflow()
+    elif (nproc or _number("GPUS_PER_NODE", gpus or 1)) == 1:
+        return  # A pod of one rank is the same as a rank that was started by hand.
+    if has_rank:
+        # They go, because the rest of the program takes a process that has them for a rank.
+        os.environ.setdefault("NNODES", os.environ.pop("WORLD_SIZE"))
+        os.environ.setdefault("NODE_RANK", os.environ.pop("RANK"))
+
+
 @dataclass(frozen=True)
 class Topology:
     nodes: int
@@ -54,11 +83,13 @@ class Topology:
     @classmethod
     def requested(cls, gpus: int, nproc: int | None) -> "Topology":
         """`gpus` are those that the job may use on this node."""
+        _adopt_pod(gpus, nproc)
         if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
             return cls.of_this_rank()
         nodes, node = _number("NNODES", 1), _number("NODE_RANK", 0, least=0)
         if nodes > 1 and "NODE_RANK" not in os.environ:
-            node = _number("SLURM_NODEID", 0, least=0)
+            index = "SLURM_NODEID" if "SLURM_NODEID" in os.environ else "JOB_COMPLETION_INDEX"
+            node = _number(index, 0, least=0)
         if node >= nodes:
             raise UserError(f"NODE_RANK is {node}, but with NNODES={nodes} it must be below {nodes}.")
         local = _number("GPUS_PER_NODE", gpus or 1) if nproc is None else nproc

@@ -62,7 +62,11 @@ def _directive(option: str) -> str:
 
 def _preamble(options: Sequence[str]) -> str:
     """The start of any job of ours. `options` are sbatch's, each as `--name=value` or `--name`. A later one wins."""
-    lines = ["#!/bin/bash", *map(_directive, ("--ntasks-per-node=1", "--exclusive", *options))]
+    whole_nodes = ["--ntasks-per-node=1", "--exclusive"]
+    # --exclusive gives no memory beyond the cluster's default, and sbatch refuses two ways of asking for it.
+    if not any(re.match(r"--mem(-per-[cg]pu)?=", option) for option in options):
+        whole_nodes.append("--mem=0")
+    lines = ["#!/bin/bash", *map(_directive, (*whole_nodes, *options))]
     return "\n".join(lines) + "\n" + _MEETING_PLACE.format(folder=shlex.quote(str(Path.cwd())))
 
 

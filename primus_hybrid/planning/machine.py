@@ -13,7 +13,8 @@ from primus_hybrid.config import Config
 from primus_hybrid.config.files import passed_on
 from primus_hybrid.config.layers import ENVIRONMENT
 from primus_hybrid.errors import UserError
-from primus_hybrid.hardware.devices import GIB, host_memory, visible_gpus
+from primus_hybrid.hardware.devices import GIB, visible_gpus
+from primus_hybrid.hardware.memory import host_memory
 from primus_hybrid.hardware.topology import Topology
 
 
