@@ -13,6 +13,7 @@ from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.kinds import KINDS, SHIPPED_SYMBOLS, LayerKind
+from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR
 from primus_hybrid.config.resolve import layers_of
 from primus_hybrid.config.schema import TrainingConfig, add_model_setting
 from primus_hybrid.errors import UserError
@@ -42,31 +43,38 @@ class Run:
 
     path: Path
     step: int | None = None
+    url: str | None = None
+    """Of a run in a bucket, whose `path` is its copy in the cache."""
 
     def __str__(self) -> str:
-        return str(self.path) if self.step is None else f"{self.path}@{self.step}"
+        name = self.url or str(self.path)
+        return name if self.step is None else f"{name}@{self.step}"
+
+    def _folder(self) -> RunFolder:
+        return RunFolder.parse(self.url)[0] if self.url else RunFolder(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def at(self, step: int) -> "Run":
-        return open_run(f"{self.path}@{step}")
+        return open_run(f"{self.url or self.path}@{step}")
 
     @property
     def saved_steps(self) -> list[int]:
-        return RunFolder(self.path).saved_steps()
+        return self._folder().saved_steps()
 
     @property
     def config(self) -> Config:
         """A copy of the saved config, which may be changed and given to `train`."""
-        config = read_run_config(self.path, self.step)
+        config = read_run_config(self._folder(), self.step)
         layers = read_layers(RunFolder(self.path).config_file_of(self.step or 2**63))
-        layers = replace(layers, saved=layers.saved | {"checkpoint.run_dir": str(self.path)}, saved_by=self.path)
+        own = {REMOTE_RUN_DIR: self.url} if self.url else {RUN_DIR: str(self.path)}
+        layers = replace(layers, saved=layers.saved | own, saved_by=self.path)
         config.provenance = replace(config.provenance, layers=layers)
         return config
 
     def metrics(self) -> list[Record]:
-        return list(RunFolder(self.path).metrics_file.read(until=self.step))
+        return list(self._folder().metrics_file.read(until=self.step))
 
 
 def open_run(run: str | Path | Run) -> Run:
@@ -74,7 +82,7 @@ def open_run(run: str | Path | Run) -> Run:
     read_run_config(folder)
     if step is not None:
         RunFolder.locate(str(run))
-    return Run(folder.path, step)
+    return Run(folder.path, step, str(folder) if folder.place else None)
 
 
 def train(
@@ -90,7 +98,7 @@ def train(
         raise TypeError("train() takes instances of Callback as `callbacks`, and one of Objective as `objective`.")
     layers = layers_of(config)
     with stopping_at_once():
-        launch(layers, ThisMachine(nproc, force), callbacks, objective)
+        launch(layers, ThisMachine(nproc, force), callbacks, objective, in_a_program=True)
     return Run(Path(Resolver(layers.values)["run_dir"]))
 
 

@@ -19,6 +19,13 @@ class TransientError(RunError):
     """A failure that another attempt may get past, such as a dead rank or a bucket that does not answer."""
 
 
+class Terminated(SystemExit):
+    """SIGTERM has stopped a run before its end. A program must not go on as if it had finished."""
+
+    def __init__(self) -> None:
+        super().__init__(TERMINATED)
+
+
 def status_of(error: UserError | RunError) -> int:
     """Only a scheduler needs to tell the two kinds of failure apart."""
     if isinstance(error, UserError):

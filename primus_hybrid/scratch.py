@@ -1,15 +1,22 @@
-"""A hidden folder in which a result is written before it moves into place."""
+"""The cache, and the hidden folder in which a result is written before it moves into place."""
 
 import contextlib
 import fcntl
 import glob
+import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from primus_hybrid.bucket import refuse_url
+
 _CONTENTS = {"lock", "result", "replaced", "bin", "idx", "sidecar", "lengths", "pointers", "boundaries", "skipped"}
 """All that any release has put into one."""
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus-hybrid"
 
 
 def _remove_if_abandoned(folder: Path) -> None:
@@ -24,6 +31,7 @@ def _remove_if_abandoned(folder: Path) -> None:
 @contextlib.contextmanager
 def scratch_beside(result: Path) -> Iterator[Path]:
     """First removes those that killed attempts at the same result have left. A live attempt holds its folder's lock."""
+    refuse_url(result, "The output")
     result.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{result.name}.partial-"
     for earlier in result.parent.glob(glob.escape(prefix) + "?" * 8):

@@ -45,6 +45,7 @@ def quoted_name(path: str | Path) -> str:
 class Checkpoint:
     def __init__(self, run: RunFolder, step: int) -> None:
         self.run, self.step, self.folder = run, step, run.step_folder(step)
+        run.fetch(step)
         self.manifest = Manifest.read(self.folder)
         if self.manifest.simulated and not is_simulated():
             raise UserError(f"{run} holds a simulated run, whose weights are no model. Give another run folder.")

@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from primus_hybrid import log
+from primus_hybrid.bucket import refuse_url
 from primus_hybrid.config.keys import nearest
-from primus_hybrid.errors import RunError, UserError, status_of
+from primus_hybrid.errors import TERMINATED, RunError, Terminated, UserError, status_of
 from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
@@ -101,6 +102,9 @@ def _dispatch(words: list[str]) -> None:
         raise UserError(
             f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."
         )
+    for name, value in vars(args).items():
+        if isinstance(value, Path):
+            refuse_url(value, f"--{name.replace('_', '-')}")
     if args.command in ("eval", "generate", "convert", "upcycle", "average", "tune", "bench"):
         refuse_simulation(f"`{args.command}`")
     args.run_command(args)
@@ -118,6 +122,8 @@ def exit_status(work: Callable[[], None]) -> int:
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         return status_of(error)
+    except Terminated:
+        return TERMINATED
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130

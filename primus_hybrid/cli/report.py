@@ -1,19 +1,32 @@
-"""Write one HTML page with the curves of one or more runs and how their settings differ."""
+"""Write one HTML page with the curves of one or more runs, where their time went, and how their settings differ."""
 
 import argparse
+import json
 from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder; it may still be training")
     parser.add_argument(
-        "--out", type=Path, metavar="FILE", help="default: RUN/report.html, or report.html here for several runs"
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="default: RUN/report.html, or report.html here for several runs or one in a bucket",
     )
+    parser.add_argument("--json", action="store_true", help="print the goodput as JSON; a page then needs --out")
 
 
 def run(args: argparse.Namespace) -> None:
+    from primus_hybrid.bucket import is_url
     from primus_hybrid.report.page import write_report
+    from primus_hybrid.report.runs import summary
 
-    out = args.out or Path(args.runs[0] if len(args.runs) == 1 else ".").expanduser() / "report.html"
+    if args.json:
+        if args.out:
+            write_report(args.runs, args.out)
+        print(json.dumps(summary(args.runs)))
+        return
+    is_one_folder = len(args.runs) == 1 and not is_url(args.runs[0])
+    out = args.out or Path(args.runs[0] if is_one_folder else ".").expanduser() / "report.html"
     write_report(args.runs, out)
     print(f"Wrote {out}")

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from primus_hybrid.bucket import Location, refuse_url
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
-from primus_hybrid.config.schema import Config
+from primus_hybrid.config.schema import Config, bare_name
 from primus_hybrid.errors import UserError
 
 
@@ -148,8 +149,19 @@ def check_split(split: Sequence[float]) -> None:
     )
 
 
+def _check_places(config: Config) -> None:
+    for name in ("checkpoint.run_dir", "data.data_cache_path", "logging.record_kernel_shapes"):
+        refuse_url(config[name] or "", bare_name(name))
+    remote = config.checkpoint.remote_run_dir
+    if remote is not None:
+        _require(remote != "", "remote_run_dir is empty, as an unset variable leaves it. Give a URL, or null for none.")
+        _require(bool(Location.parse(remote).key), f"remote_run_dir needs a folder of its own, as in {remote}/my-run.")
+        _require(config.checkpoint.save_checkpoints, "With save_checkpoints=false, remote_run_dir gets nothing.")
+
+
 def check(config: Config) -> None:
     check_model(config.model)
+    _check_places(config)
     _check_teacher(config)
     _check_recompute(config)
     optimizer, parallel, logging = config.optimizer, config.parallel, config.logging

@@ -11,11 +11,21 @@ from pathlib import Path
 from typing import Any
 
 from primus_hybrid import log
+from primus_hybrid.bucket import is_url
 from primus_hybrid.config import catalog, primus
 from primus_hybrid.config.derived import Resolver, default_run_dir
 from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, substitute
 from primus_hybrid.config.interpolation import names_a_setting, value_or_reference
-from primus_hybrid.config.layers import PRESET, PRESET_KEYS, Layers, Values, chosen_preset, without
+from primus_hybrid.config.layers import (
+    PRESET,
+    PRESET_KEYS,
+    REMOTE_RUN_DIR,
+    RUN_DIR,
+    Layers,
+    Values,
+    chosen_preset,
+    without,
+)
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.config.saved import is_saved_config, saved_provenance
@@ -28,7 +38,6 @@ from primus_hybrid.run import RunFolder
 COMMAND_LINE = "command line"
 _BATCH = "training.global_batch_size"
 _LARGEST_MICRO_BATCH = "training.max_micro_batch_size"
-_RUN_DIR = "checkpoint.run_dir"
 Document = dict[str, Any]
 
 
@@ -201,16 +210,21 @@ def read_layers(
     if folder and not folder.is_dir():
         raise UserError(f"--config-dir {config_dir} is not a folder.")
     reader = _Reader(folder)
-    path, is_bare_name = catalog.find_experiment(str(source), config_dir=folder)
+    in_bucket = RunFolder.parse(str(source).removesuffix("/config.yaml"))[0] if is_url(source) else None
+    if in_bucket and not in_bucket.config_file.is_file():
+        raise UserError(f"{in_bucket} is not a run: it has no config.yaml.")
+    path, is_bare_name = catalog.find_experiment(str(in_bucket.config_file if in_bucket else source), config_dir=folder)
     pairs = list(split_overrides(overrides))
     if primus.is_experiment(path):
         layers, pairs = primus.translate(path, pairs)
     else:
         layers = reader.experiment(path)
-    if layers.saved_by and RunFolder(layers.saved_by).config_file == path:
-        # A run's own config means that run, wherever it has been moved.
-        layers = replace(layers, saved=layers.saved | {_RUN_DIR: str(layers.saved_by)})
     command_line = read_overrides(pairs, folder).then(Layers(user=values or {}))
+    # A run's own config means that run, wherever it has been moved.
+    if in_bucket and not command_line.user.keys() & {"checkpoint.branch", "checkpoint.load"}:
+        layers = layers.then(Layers(user={REMOTE_RUN_DIR: str(in_bucket)}))
+    elif not in_bucket and layers.saved_by and RunFolder(layers.saved_by).config_file == path:
+        layers = replace(layers, saved=layers.saved | {RUN_DIR: str(layers.saved_by)})
     layers = layers.then(replace(command_line, by_name=is_bare_name))
     if "training.earlier_batches" in layers.user:
         raise UserError("earlier_batches is the record of a branch's past. Give global_batch_size instead.")
@@ -219,7 +233,7 @@ def read_layers(
     if "model" in layers.presets:
         presets = presets.then(reader.preset("model", layers.presets["model"]))
     layers = _with_overlay(presets.then(replace(layers, presets={})))
-    if not layers.values.get(_RUN_DIR):
+    if not layers.values.get(RUN_DIR):
         run_dir = default_run_dir(path, Resolver(layers.values), command_line.presets.get("model"))
-        layers = layers.then(Layers(defaults={_RUN_DIR: run_dir}))
+        layers = layers.then(Layers(defaults={RUN_DIR: run_dir}))
     return layers

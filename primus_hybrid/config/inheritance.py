@@ -2,13 +2,13 @@
 
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.keys import LAUNCH
-from primus_hybrid.config.layers import PRESET, SUPERSEDES, Layers, Values, without
+from primus_hybrid.config.layers import PRESET, REMOTE_RUN_DIR, RUN_DIR, SUPERSEDES, Layers, Values, without
 from primus_hybrid.config.loading import DECIDED_BY_LOAD
 from primus_hybrid.config.objectives import needs_of
 from primus_hybrid.config.schema import BARE_NAMES, Config, Start, on_change
 from primus_hybrid.run import RunFolder
 
-_NEVER_INHERITED = ("hardware.", "annotation.", "checkpoint.run_dir", "training.keep_scan_states")
+_NEVER_INHERITED = ("hardware.", "annotation.", RUN_DIR, REMOTE_RUN_DIR, "training.keep_scan_states")
 
 
 def _of_the_launch(values: Values) -> Values:
@@ -31,7 +31,7 @@ def _saved_values(layers: Layers) -> Values:
     Beside `load`, it does not undo what the first launch took from the loaded run.
     """
     branch = layers.user.get("checkpoint.branch")
-    if layers.saved_by and isinstance(branch, str) and RunFolder.parse(branch)[0].is_same(RunFolder(layers.saved_by)):
+    if layers.saved_by and isinstance(branch, str) and RunFolder.named(branch)[0].is_same(RunFolder(layers.saved_by)):
         return without(_of_the_launch(layers.saved), {"training.exit_interval"})
     if layers.user.get("checkpoint.load"):
         return without(layers.saved, DECIDED_BY_LOAD - layers.stated)

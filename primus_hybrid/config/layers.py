@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid import log
+
 Values = dict[str, Any]
 """Settings by dotted name."""
 
@@ -11,6 +13,7 @@ PRESET = "model.preset"
 PRESET_KEYS = {"model": PRESET, "hardware": "hardware.profile"}
 """The groups of presets, and the setting that holds the name of the chosen one."""
 ENVIRONMENT = "hardware.environment"
+RUN_DIR, REMOTE_RUN_DIR = "checkpoint.run_dir", "checkpoint.remote_run_dir"
 SUPERSEDES = {
     "training.train_tokens": "training.train_iters",
     "training.eval_iters": "training.eval_samples",
@@ -67,6 +70,10 @@ class Layers:
         replaced |= {SUPERSEDES[name] for name in SUPERSEDES if name in later.stated or name in later.defaults}
         for group in later.presets:
             replaced |= self.saved_for_preset(group) | {PRESET_KEYS[group]}
+        is_another_run = later.user.get(RUN_DIR, self.saved.get(RUN_DIR)) != self.saved.get(RUN_DIR)
+        if is_another_run and self.saved.get(REMOTE_RUN_DIR) and REMOTE_RUN_DIR not in replaced:
+            log.note("The saved remote_run_dir is left out, because it belongs to the saved run_dir.")
+            replaced.add(REMOTE_RUN_DIR)
         return Layers(
             defaults=without(self.defaults, replaced) | later.defaults,
             saved=without(self.saved, replaced) | later.saved,

@@ -13,7 +13,7 @@ from primus_hybrid.config.files import dump_yaml
 from primus_hybrid.config.inheritance import continued_values, inherited_values
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.keys import LAUNCH, Section
-from primus_hybrid.config.layers import Layers, Values
+from primus_hybrid.config.layers import RUN_DIR, Layers, Values
 from primus_hybrid.config.loading import loaded_values, stated_through_load
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.saved import config_yaml, nested
@@ -32,7 +32,6 @@ from primus_hybrid.config.values import flatten, setting_name, setting_value
 from primus_hybrid.errors import UserError
 
 PROGRAM = "the program's config"
-_RUN_DIR = "checkpoint.run_dir"
 _DECIDED_ONCE = {"model.vocab_size", "training.transformer_impl"}
 """A rule gives these their first value, which a saved config then keeps."""
 
@@ -47,7 +46,7 @@ def _frozen(values: Values, provenance: Provenance) -> Config:
 
 def _run_dir(layers: Layers, given: Values, start: Start | None) -> str:
     """The folder decides what is inherited, so its name cannot depend on that."""
-    folder, written = Resolver(layers.values)["run_dir"], layers.values.get(_RUN_DIR)
+    folder, written = Resolver(layers.values)["run_dir"], layers.values.get(RUN_DIR)
     is_from_another_run = start and (given.get("checkpoint.branch") or given.get("checkpoint.load"))
     if isinstance(written, Reference) and is_from_another_run and Resolver(given)["run_dir"] != folder:
         raise UserError(
@@ -67,7 +66,7 @@ def resolve_config(layers: Layers, start: Start | None) -> Config:
     else:
         given = continued_values(layers, start)
         stated |= start.config.stated & set(inherited_values(layers, start))
-    resolver = Resolver(given | {_RUN_DIR: _run_dir(layers, given, start)}, start, stated)
+    resolver = Resolver(given | {RUN_DIR: _run_dir(layers, given, start)}, start, stated)
     values = {name: resolver[name] for name in SETTINGS}
     config = _frozen(values, Provenance(layers, {}, stated, frozenset(resolver.derived - _DECIDED_ONCE), start))
     check(config)

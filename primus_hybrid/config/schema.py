@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import datetime
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,7 +14,7 @@ from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.objectives import NEXT_TOKEN, Needs, needs_of
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
-from primus_hybrid.run.checkpoints import Manifest
+from primus_hybrid.run.checkpoints import Manifest, Retention
 
 FUSIONS = (
     "convolution",
@@ -305,11 +306,19 @@ class ParallelConfig(Section):
     )
     ddp_bucket_size: int | None = key(None, LAUNCH, "Parameters per overlapped exchange. Default: Megatron's.", least=1)
     distributed_timeout_minutes: float = key(
-        30.0, LAUNCH, "A step or collective that takes longer ends the run.", above=0
+        30.0, LAUNCH, "The limit for start-up, a save, an evaluation, a missing node or a bucket's outage.", above=0
     )
-    max_restarts: int = key(
-        0, LAUNCH, "Times the launcher restarts the ranks from the checkpoint after one dies.", least=0
+    min_hang_seconds: float = key(
+        60.0, LAUNCH, "A step has hung after five times the longest one before it, but no sooner than this.", above=0
     )
+    max_restarts: int | None = key(
+        None, LAUNCH, "The most times that one launch restarts its ranks. Default: while they save new steps.", least=0
+    )
+
+    @property
+    def collective_timeout(self) -> datetime.timedelta:
+        """It leaves the launcher time to find out which rank has hung, before the library ends those that wait."""
+        return datetime.timedelta(minutes=self.distributed_timeout_minutes, seconds=15)
 
     @property
     def ranks_per_replica(self) -> int:
@@ -325,8 +334,17 @@ class CheckpointConfig(Section):
         is_path=True,
         is_reported=False,
     )
+    remote_run_dir: str | None = key(
+        None,
+        LAUNCH,
+        "Keep a copy of the run in this bucket, as `s3://BUCKET/RUN`. An empty `run_dir` resumes from it.",
+        is_reported=False,
+    )
     save_checkpoints: bool = key(True, LAUNCH, "False writes none, not even at the end; for speed trials.")
     save_interval: int = key(1000, LAUNCH, "Steps between checkpoints. The last step is always saved.", least=1)
+    save_interval_in_mins: float | None = key(
+        30.0, LAUNCH, "Also save when this long has passed since the last save. The newest two such are kept.", above=0
+    )
     keep_last: int | None = key(None, LAUNCH, "Newest checkpoints to keep besides milestones. Default: all.", least=1)
     save_retain_interval: int | None = key(
         None, LAUNCH, "Multiples of this step are milestones: saved and kept.", least=1
@@ -363,6 +381,10 @@ class CheckpointConfig(Section):
         decides_losses=False,
         is_reported=False,
     )
+
+    @property
+    def retention(self) -> Retention:
+        return Retention(self.keep_last, self.keep_steps, self.save_retain_interval)
 
 
 @dataclass

@@ -4,8 +4,10 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from primus_hybrid import log
+from primus_hybrid.bucket import Location, Outage, is_url
 from primus_hybrid.config.derived import Resolver
-from primus_hybrid.config.layers import Layers
+from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR, Layers
 from primus_hybrid.config.saved import read_run_config
 from primus_hybrid.config.schema import Config, Start
 from primus_hybrid.errors import UserError
@@ -27,6 +29,16 @@ def _resume(run: RunFolder, steps: list[int]) -> Start:
     return Start("resume", run, step, read_run_config(run), manifest, tuple(steps))
 
 
+def _in_the_bucket(url: str) -> tuple[RunFolder, list[int]]:
+    """The run and its saved steps. A plan may be made where the bucket is out of reach, and a launch asks again."""
+    run, _ = RunFolder.named(str(Location.parse(url)))
+    try:
+        return run, RunFolder.parse(url)[0].saved_steps()
+    except (Outage, UserError) as error:
+        log.note(f"Whether {run} holds a run is not known. {error}")
+        return run, []
+
+
 def _branch(reference: str) -> Start:
     parent, step = RunFolder.locate_step(reference)
     if not step:
@@ -44,14 +56,18 @@ def _load(reference: str) -> Start:
 
 
 def find_start(layers: Layers, may_resume: bool = True) -> Start | None:
-    """The run's own newest checkpoint, or else that of `branch` or `load`. None for a run from random weights.
+    """The run's own newest checkpoint, in its folder or its bucket, or else that of `branch` or `load`, if any.
 
     A run that has saved no longer needs the one that it began from. So with either key, it is resumed in any case.
     """
     given = Resolver(layers.values)
+    if is_url(given["run_dir"]):
+        raise UserError("run_dir must be on a disk. Give the bucket as remote_run_dir, which keeps a copy of the run.")
     run, branch, load = RunFolder(Path(given["run_dir"])), given["branch"], given["load"]
     if may_resume or branch or load:
         steps = run.saved_steps()
+        if not steps and given["remote_run_dir"]:
+            run, steps = _in_the_bucket(given["remote_run_dir"])
         if steps:
             return _resume(run, steps)
     if branch:
@@ -64,6 +80,6 @@ def find_start(layers: Layers, may_resume: bool = True) -> Start | None:
 def config_at(run: RunFolder, step: int | None = None) -> Config:
     """The saved config of a step, as that of a launch which resumes the run. It is for reading the run's data again."""
     config = read_run_config(run, step)
-    layers = config.provenance.layers.then(Layers(user={"checkpoint.run_dir": str(run)}))
-    config.provenance = replace(config.provenance, start=find_start(layers))
+    own = {RUN_DIR: str(run.path), REMOTE_RUN_DIR: None}
+    config.provenance = replace(config.provenance, start=find_start(config.provenance.layers.then(Layers(user=own))))
     return config

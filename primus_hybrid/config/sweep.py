@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_hybrid.bucket import Location, refuse_url
 from primus_hybrid.config.compose import COMMAND_LINE, read_layers
 from primus_hybrid.config.derived import Resolver
-from primus_hybrid.config.layers import Layers
+from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR, Layers
 from primus_hybrid.config.overrides import split_overrides, unquoted
 from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
@@ -77,10 +78,14 @@ def combinations(source: str, overrides: Sequence[str], config_dir: Path | None 
         name = "_".join(_label(key, pick[key]) for key in swept)
         if name in runs:
             raise UserError(f"The sweep gives {name} twice. Remove one.")
-        is_default_folder = "checkpoint.run_dir" in layers.defaults
+        is_default_folder = RUN_DIR in layers.defaults
         common = read_layers(source, fixed, config_dir) if is_default_folder else layers
-        folder = Path(Resolver(common.values)["run_dir"], name)
-        runs[name] = layers.then(Layers(user={"checkpoint.run_dir": str(folder)}))
+        given = Resolver(common.values)
+        refuse_url(given["run_dir"], "run_dir")
+        folders = {RUN_DIR: str(Path(given["run_dir"], name))}
+        if given["remote_run_dir"]:
+            folders[REMOTE_RUN_DIR] = str(Location.parse(given["remote_run_dir"]) / name)
+        runs[name] = layers.then(Layers(user=folders))
     return [Combination(name, layers) for name, layers in _validating_alike(runs, swept).items()]
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from primus_hybrid import log
+from primus_hybrid.bucket import refuse_url
 from primus_hybrid.checkpoint import write_imported_run
 from primus_hybrid.config import Config
 from primus_hybrid.convert.destination import check_destination, drafting
@@ -64,6 +65,7 @@ def convert(
     trust_remote_code: bool = False,
 ) -> Conversion:
     """Converts a run, a transformers folder or a Hub name. `dtype` defaults to the run's."""
+    refuse_url(out, "--out")
     out = Path(out).expanduser()
     if to not in DTYPES:
         raise UserError(f"There is no format {to!r}. The formats are {', '.join(DTYPES)}.")

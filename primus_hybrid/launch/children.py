@@ -22,7 +22,7 @@ def tie_to_parent() -> None:
     signal.set_wakeup_fd(-1)
 
 
-def _kill_with_children(pid: int) -> None:
+def kill_with_children(pid: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         parent = psutil.Process(pid)
         for process in (*parent.children(recursive=True), parent):
@@ -37,7 +37,7 @@ def _run_tied(function: Callable[..., None], *arguments: Any) -> None:
 
 @contextlib.contextmanager
 def child_function(function: Callable[..., None], *arguments: Any, spawn: bool = False) -> Iterator[BaseProcess]:
-    """Runs in a fork, or with `spawn` in a new interpreter, which a GPU needs."""
+    """Runs in a fork, or with `spawn` in a new interpreter, which a GPU or a bucket needs."""
     context: Any = multiprocessing.get_context("spawn" if spawn else "fork")
     child = context.Process(target=_run_tied, args=(function, *arguments))
     child.start()
@@ -45,7 +45,7 @@ def child_function(function: Callable[..., None], *arguments: Any, spawn: bool =
         yield child
     finally:
         if child.is_alive():
-            _kill_with_children(child.pid)
+            kill_with_children(child.pid)
             child.join(EXIT_SECONDS)
 
 
@@ -57,5 +57,5 @@ def child_command(command: Sequence[str], **options: Any) -> Iterator[subprocess
         yield child
     finally:
         if child.poll() is None:
-            _kill_with_children(child.pid)
+            kill_with_children(child.pid)
             child.wait()

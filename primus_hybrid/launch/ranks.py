@@ -1,159 +1,217 @@
-"""This node's ranks under torch's launcher: passing signals on to them, and showing the error that came first."""
+"""One attempt's ranks on this node: starting them with torch's elastic launcher, watching them, and ending them."""
 
 import contextlib
 import logging
+import math
+import multiprocessing
 import os
-import resource
 import signal
-import sys
 import tempfile
 import threading
-import traceback
-import uuid
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
-from pathlib import Path
+from concurrent.futures import Future, wait
+from typing import Any
 
-from primus_hybrid.compat.quiet import import_megatron
-from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.launch.children import tie_to_parent
-from primus_hybrid.launch.rank import LostContact, run_here
-from primus_hybrid.planning.machine import runs_on_gpu
+import psutil
+
+from primus_hybrid.hardware.topology import this_host
+from primus_hybrid.launch.children import kill_with_children
+from primus_hybrid.launch.hangs import RankState, main_thread_of
+from primus_hybrid.launch.meeting import Stopwatch
+from primus_hybrid.launch.outcome import Kind, Outcome, first_cause
+from primus_hybrid.launch.rank_process import COLLECTIVES, DUMP_STACK, EXPECT, OUTCOME, TIMES, TRAINS, rank_main
+from primus_hybrid.run.attempts import Times
 from primus_hybrid.training.job import Job
-from primus_hybrid.training.signals import STOP_SIGNALS, Stopped, on_stop_signal
+from primus_hybrid.training.signals import STOP_SIGNALS
 
-FINAL = "final"
-"""A file of this name tells restarted ranks that there is no point in going on."""
-
-
-def _rank_main(job: Job, mailbox: Path) -> None:
-    """Leaves its process id, and any error, in `mailbox`."""
-    # A killed launcher must not leave ranks behind that go on writing to the run folder.
-    tie_to_parent()
-    # Until it trains, a rank has nothing to save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_DFL)
-    if (mailbox / FINAL).exists() or not mailbox.exists():
-        os._exit(1)
-    rank, attempt = os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]
-    trains = mailbox / f"{rank}.trains"
-    trains.unlink(missing_ok=True)
-    (mailbox / f"{rank}.pid").write_text(str(os.getpid()))
-    if os.environ["LOCAL_RANK"] == "0":
-        (mailbox / "attempt").write_text(attempt)
-    if rank == "0" and attempt != "0":
-        print(f"warning: a rank died; restart {attempt} of {job.config.parallel.max_restarts}.", flush=True)
-
-    def report(kind: str, message: str) -> None:
-        (mailbox / f"{attempt}-{rank}.{kind}").write_text(message, encoding="utf-8")
-
-    try:
-        if "OMP_NUM_THREADS" not in os.environ:
-            import torch
-
-            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // job.topology.local_ranks, 1))
-        if "megatron.core" in sys.modules:
-            from primus_hybrid.compat.megatron import forget_inherited_groups
-
-            forget_inherited_groups()
-        run_here(job, lambda message: report("run", message), trains.touch)
-        return
-    except UserError as error:
-        (mailbox / FINAL).touch()
-        report("user", str(error))
-    except RunError as error:
-        report("lost" if isinstance(error, LostContact) else "run", str(error))
-    except Exception:
-        report("crash", f"Rank {rank} failed:\n{traceback.format_exc()}")
-    sys.stdout.flush()
-    os._exit(1)
+ANSWER_SECONDS = 3
+REAP_SECONDS = 0.2
+"""Enough for torch to see which rank has died first."""
+UNWIND_SECONDS, LAST_UNWIND_SECONDS = 3, 30
+"""After one rank has failed, the others may close their logs for so long: before a restart, and before the end."""
+EXIT_SECONDS = 30
+"""A killed rank that hangs in a driver may never be gone."""
 
 
-def _first_error(mailbox: Path, exit_codes: dict[int, int]) -> BaseException:
-    attempt = (mailbox / "attempt").read_text() if (mailbox / "attempt").exists() else "0"
-    reports = sorted(mailbox.glob(f"{attempt}-*"), key=lambda path: (path.suffix == ".lost", path.stat().st_mtime_ns))
-    for rank, code in exit_codes.items():
-        if code < 0 and all(path.suffix == ".lost" for path in reports):
-            if -code in STOP_SIGNALS and not (mailbox / f"{rank}.trains").exists():
-                return Stopped(signal.Signals(-code).name)
-            cause = " The system does that when it runs out of memory." if code == -signal.SIGKILL else ""
-            return RunError(
-                f"Rank {rank} was killed by {signal.Signals(-code).name}.{cause} "
-                "The same command resumes from the last checkpoint."
-            )
-    if not reports:
-        return RunError("The ranks ended without saving. The same command resumes from the last checkpoint.")
-    return (UserError if reports[0].suffix == ".user" else RunError)(reports[0].read_text(encoding="utf-8"))
+class _Rank:
+    def __init__(self, number: int) -> None:
+        self.number, self.pid = number, 0
+        self.pipe, self.its_pipe = multiprocessing.Pipe()
+        self.stack_pipe, self.its_stack_pipe = multiprocessing.Pipe(duplex=False)
+        self.doing, self.limit, self.deadline = "start-up", math.inf, math.inf
+        self.trains = False
+        self.outcome: Outcome | None = None
+        self.collectives: tuple[dict[str, int], list[dict[str, Any]]] | None = None
+
+    def send_signal(self, number: signal.Signals) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, number)
+
+    def stack(self) -> str:
+        dump = b""
+        while self.stack_pipe.poll(0.2 if dump else ANSWER_SECONDS):
+            dump += os.read(self.stack_pipe.fileno(), 1 << 16)
+        return main_thread_of(dump.decode(errors="replace"))
+
+    def close(self) -> None:
+        for pipe in (self.pipe, self.its_pipe, self.stack_pipe, self.its_stack_pipe):
+            pipe.close()
 
 
-def _on_another_thread(work: Callable[[], object]) -> None:
-    """A process forked from a thread of `ThreadPoolExecutor` tries to join itself when it exits."""
-    outcome: Future[object] = Future()
+def _death(rank: _Rank, exit_code: int) -> Outcome:
+    """Of a rank that has left no word."""
+    host = this_host()
+    if exit_code >= 0:
+        return Outcome(Kind.FAILURE, f"Rank {rank.number} on {host} exited with the status {exit_code}.", host)
+    number = signal.Signals(-exit_code)
+    if number in STOP_SIGNALS and not rank.trains:
+        return Outcome(Kind.STOPPED_IN_START_UP, number.name)
+    cause = " The system does that when it runs out of memory." if number == signal.SIGKILL else ""
+    return Outcome(Kind.FAILURE, f"Rank {rank.number} on {host} was killed by {number.name}.{cause}", host)
 
-    def run() -> None:
+
+def _silence_torch() -> None:
+    """It would log each failure again, with a traceback of its own."""
+    for name in [*logging.root.manager.loggerDict, "torch.distributed", "torch.multiprocessing"]:
+        if name.startswith(("torch.distributed", "torch.multiprocessing")):
+            logging.getLogger(name).setLevel(logging.CRITICAL)
+
+
+class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
+    def __init__(self, job: Job, claim_file: str | None, variables: dict[str, str], start_method: str) -> None:
+        """`variables` are those that all of them share."""
+        first = job.topology.node * job.topology.local_ranks
+        self._ranks = [_Rank(first + index) for index in range(job.topology.local_ranks)]
+        self._clock = Stopwatch()
+        self.times: Times | None = None
+        self._exit_codes: Future[dict[int, int]] = Future()
+        """Of the rank that failed first, by its index, once all are gone."""
+        self._failure: Outcome | None = None
+        self._is_killed = False
+        started: Future[dict[int, int]] = Future()
+        # On the main thread torch would take the stop signals itself, and kill a rank that needs over 30 s to save.
+        arguments = job, claim_file, variables, start_method, started
+        threading.Thread(target=self._run, args=arguments, daemon=True).start()
+        for index, pid in started.result().items():
+            self._ranks[index].pid = pid
+
+    def _run(self, job: Job, claim_file: str | None, variables: dict[str, str], method: str, started: Future) -> None:
+        from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
+
+        _silence_torch()
+        arguments, environments = {}, {}
+        for index, rank in enumerate(self._ranks):
+            arguments[index] = job, claim_file if rank.number == 0 else None, rank.its_pipe, rank.its_stack_pipe
+            environments[index] = variables | {"RANK": str(rank.number), "LOCAL_RANK": str(index)}
         try:
-            outcome.set_result(work())
+            with tempfile.TemporaryDirectory(prefix="primus-hybrid-", ignore_cleanup_errors=True) as folder:
+                logs = DefaultLogsSpecs(folder)
+                context = start_processes("rank", rank_main, arguments, environments, logs, start_method=method)
+                started.set_result(context.pids())
+                result = context.wait(period=0.02)
+            assert result
+            self._exit_codes.set_result({index: failure.exitcode for index, failure in result.failures.items()})
         except BaseException as error:
-            outcome.set_exception(error)
+            (self._exit_codes if started.done() else started).set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    outcome.result()
+    def _read_messages(self) -> None:
+        for rank in self._ranks:
+            while rank.pipe.poll():
+                kind, value = rank.pipe.recv()
+                if kind == EXPECT:
+                    rank.doing, rank.limit = value
+                    rank.deadline = self._clock.now() + rank.limit
+                elif kind == TRAINS:
+                    rank.trains = True
+                elif kind == TIMES:
+                    self.times = value
+                elif kind == OUTCOME:
+                    rank.outcome = value
+                elif kind == COLLECTIVES:
+                    rank.collectives = value
 
+    def _await(self, condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._read_messages()
 
-def _raise_open_files_limit() -> None:
-    """The first node's launcher holds a socket for every rank of the job, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # The hard limit may be above what the kernel allows.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    def _have_all_ended(self) -> bool:
+        return all(rank.outcome or not psutil.pid_exists(rank.pid) for rank in self._ranks)
 
+    def outcome(self) -> Outcome | None:
+        """None while they work, and then the first cause that is known so far."""
+        is_one_gone = not all(psutil.pid_exists(rank.pid) for rank in self._ranks)
+        self._read_messages()  # After the look, because a rank's last word comes before its exit.
+        outcomes = [rank.outcome for rank in self._ranks if rank.outcome]
+        are_done = len(outcomes) == len(self._ranks) and not any(outcome.is_failure for outcome in outcomes)
+        if is_one_gone and not are_done and not self._is_killed:
+            self.end()
+            outcomes = [rank.outcome for rank in self._ranks if rank.outcome]
+        failures = [outcome for outcome in outcomes if outcome.is_failure]
+        if self._failure or failures:
+            return first_cause([*failures, *filter(None, [self._failure])])
+        return outcomes[0] if are_done else None
 
-def run_ranks(job: Job) -> None:
-    topology, parallel, gpu = job.topology, job.config.parallel, runs_on_gpu(job.config)
-    endpoint = topology.master if topology.nodes > 1 else "127.0.0.1:0"
-    _raise_open_files_limit()
-    if not gpu:
-        # CPU ranks are forked, and so share this one import.
-        import_megatron(cpu=True)
-    from torch.distributed import DistError
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+    def are_overdue(self) -> bool:
+        """One rank that may still be at a long task explains why the others wait."""
+        now = self._clock.now()
+        return all(rank.outcome or now > rank.deadline for rank in self._ranks)
 
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    logging.getLogger("torch.multiprocessing").setLevel(logging.CRITICAL)
-    for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.")]:
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    settings = LaunchConfig(
-        min_nodes=topology.nodes,
-        max_nodes=topology.nodes,
-        nproc_per_node=topology.local_ranks,
-        run_id="primus-hybrid" if topology.nodes > 1 else uuid.uuid4().hex,
-        rdzv_backend="static" if topology.nodes > 1 else "c10d",
-        rdzv_endpoint=endpoint,
-        rdzv_configs={"rank": topology.node, "timeout": max(int(60 * parallel.distributed_timeout_minutes), 10)},
-        local_addr="127.0.0.1" if topology.nodes == 1 else None,
-        max_restarts=parallel.max_restarts,
-        start_method="spawn" if gpu else "fork",
-    )
-    with tempfile.TemporaryDirectory(prefix="primus-hybrid-", ignore_cleanup_errors=True) as folder:
-        mailbox = Path(folder)
+    def pass_on(self, number: signal.Signals) -> None:
+        """No step ends before every rank has begun it, so ranks that are still starting have nothing to save."""
+        self._read_messages()
+        if all(rank.trains or rank.outcome for rank in self._ranks):
+            for rank in self._ranks:
+                if not rank.outcome:
+                    rank.send_signal(number)
+        else:
+            self._failure = Outcome(Kind.STOPPED_IN_START_UP, number.name)
+            self._kill()
 
-        def pass_on(number: signal.Signals) -> None:
-            (mailbox / FINAL).touch()
-            # No step ends before every rank has begun it.
-            is_starting = len(list(mailbox.glob("*.trains"))) < topology.local_ranks
-            for path in mailbox.glob("*.pid"):
-                with contextlib.suppress(ProcessLookupError, ValueError):
-                    os.kill(int(path.read_text()), signal.SIGKILL if is_starting else number)
-            if is_starting:
-                raise Stopped(number.name)
+    def states(self) -> list[RankState]:
+        """Of the ranks that still work."""
+        working = [rank for rank in self._ranks if not (rank.outcome and rank.outcome.kind == Kind.DONE)]
+        for rank in working:
+            rank.pipe.send(None)
+        self._await(lambda: all(rank.collectives for rank in working), ANSWER_SECONDS)
+        answers = {rank: rank.collectives for rank in working}
+        for rank in working:
+            rank.send_signal(DUMP_STACK)
+            rank.send_signal(signal.SIGCONT)
+        return [
+            RankState(rank.number, this_host(), rank.doing, rank.limit, rank.stack(), bool(answer), *(answer or ()))
+            for rank, answer in answers.items()
+        ]
 
-        # On the main thread torch's launcher would take the signals itself, and kill a rank that needs more than
-        # 30 seconds to save.
-        with on_stop_signal(pass_on):
-            try:
-                _on_another_thread(lambda: elastic_launch(settings, _rank_main)(job, mailbox))
-            except ChildFailedError as error:
-                raise _first_error(mailbox, {rank: f.exitcode for rank, f in error.failures.items()}) from None
-            except DistError as error:
-                cause = str(error).splitlines()[0]
-                raise RunError(f"The nodes did not meet at {endpoint}: {cause} Check MASTER_ADDR and NNODES.") from None
+    def _kill(self) -> None:
+        self._is_killed = True
+        for rank in self._ranks:
+            if not self._exit_codes.done():
+                kill_with_children(rank.pid)
+        wait([self._exit_codes], EXIT_SECONDS)
+
+    def end(self, at_once: bool = False) -> None:
+        if self._is_killed:
+            return
+        kinds = {rank.outcome.kind for rank in self._ranks if rank.outcome}
+        if kinds == {Kind.DONE} and all(rank.outcome for rank in self._ranks):
+            wait([self._exit_codes], EXIT_SECONDS)
+        elif not at_once and not all(rank.trains for rank in self._ranks):
+            self._await(self._have_all_ended, REAP_SECONDS)
+        elif not at_once:
+            self._await(
+                self._have_all_ended, LAST_UNWIND_SECONDS if kinds & {Kind.MISTAKE, Kind.FATAL} else UNWIND_SECONDS
+            )
+        gone = [index for index, rank in enumerate(self._ranks) if not psutil.pid_exists(rank.pid)]
+        self._kill()
+        self._read_messages()
+        for index, exit_code in self._exit_codes.result().items() if self._exit_codes.done() else ():
+            if index in gone and not self._ranks[index].outcome:
+                self._failure = _death(self._ranks[index], exit_code)
+
+    def __exit__(self, *exception: object) -> None:
+        self.end(at_once=True)
+        for rank in self._ranks:
+            rank.close()

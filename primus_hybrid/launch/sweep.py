@@ -6,11 +6,11 @@ import signal
 import statistics
 import sys
 
-from primus_hybrid import log
+from primus_hybrid import bucket, log
 from primus_hybrid.config import Config
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.sweep import Combination
-from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.errors import MISTAKE, TERMINATED, RunError, Terminated, UserError, status_of
 from primus_hybrid.launch.children import child_function
 from primus_hybrid.launch.prepare import AssumedMachine, ThisMachine, prepare_run
 from primus_hybrid.launch.start import launch
@@ -26,7 +26,7 @@ def _child(layers: Layers, machine: ThisMachine) -> None:
             launch(layers, machine)
     except (UserError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UserError) else 1)
+        sys.exit(status_of(error))
 
 
 def _row(name: str, config: Config, code: int | None) -> list[str]:
@@ -36,8 +36,8 @@ def _row(name: str, config: Config, code: int | None) -> list[str]:
     losses = [record["loss"] for record in recent if record.get("loss") is not None and not record.get("skipped")]
     val_loss = recent[-1].get("val_loss") if recent else None
     state = "done" if step >= (config.training.train_iters or 0) else "stopped" if step else "not begun"
-    if code:
-        return [name, "refused" if code == 2 else "failed", str(step), "", ""]
+    if code and code != TERMINATED:
+        return [name, "refused" if code == MISTAKE else "failed", str(step), "", ""]
     loss = f"{statistics.mean(losses):.4f}" if losses else ""
     return [name, state, str(step), loss, "" if val_loss is None else f"{val_loss:.4f}"]
 
@@ -77,12 +77,16 @@ def run_sweep(runs: list[Combination], machine: ThisMachine) -> None:
         for number, run in enumerate(runs, start=1):
             if not stops:
                 print(f"\nRun {number} of {len(runs)}: {run.name}", flush=True)
-                with child_function(_child, run.layers, machine) as child:
+                with child_function(_child, run.layers, machine, spawn=bucket.was_used()) as child:
                     child.join()
                 codes[run.name] = child.exitcode
+                if child.exitcode == TERMINATED:
+                    stops.append(signal.SIGTERM)
     print(f"\n{_table([_row(name, config, codes.get(name)) for name, config in configs.items()])}")
     folder = configs[runs[0].name].run.path.parent
     print(f"The loss is the mean of the last {RECENT_STEPS} steps. The runs are in {folder}.")
+    if signal.SIGTERM in stops:
+        raise Terminated
     if failed := [name for name, code in codes.items() if code]:
-        kind = UserError if all(codes[name] == 2 for name in failed) else RunError
+        kind = UserError if all(codes[name] == MISTAKE for name in failed) else RunError
         raise kind(f"{len(failed)} of {len(runs)} runs did not train, for the reasons above: {', '.join(failed)}.")

@@ -17,7 +17,7 @@ def _with_step(config: Config, name: str) -> str:
     start = config.start
     before = start.config.training.teacher if start and start.continues else None
     if step is None and before:
-        other, pinned = RunFolder.parse(before)
+        other, pinned = RunFolder.named(before)
         name = f"{run}@{pinned}" if other.is_same(run) and pinned is not None else name
     return f"{run}@{RunFolder.locate_step(name)[1]}"
 
@@ -63,7 +63,7 @@ def with_teacher_if_here(config: Config) -> Config:
     try:
         return with_teacher(config, may_download=False)
     except UserError as error:
-        if RunFolder.parse(config.training.teacher or "")[0].path.exists():
+        if RunFolder.named(config.training.teacher or "")[0].path.exists():
             raise
         cause = str(error).splitlines()[0]
         log.note(f"A launch here would be refused: {cause} This takes the teacher to be {ASSUMED}.")

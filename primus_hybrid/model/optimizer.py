@@ -188,6 +188,12 @@ class Optimizer:
         self.chain.step_with_ready_grads()
         self.steps_taken += 1
 
+    def gather_weights(self) -> None:
+        """Does now what `overlap_param_gather` leaves to the next forward pass."""
+        for chunk in self.chunks:
+            if chunk.ddp_config.overlap_param_gather:
+                chunk.start_param_sync(force_sync=True)
+
     def _local_state(self, part: ParamSlice) -> tuple[int, dict[str, Tensor]]:
         """The offset in the slice of the values that this rank updates, and their master weight and state by kind."""
         return self._local.get((part.param, part.start), (0, {}))

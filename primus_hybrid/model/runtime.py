@@ -87,7 +87,7 @@ def _make_groups(config: Config) -> None:
         context_parallel_size=cp,
         expert_model_parallel_size=ep,
         expert_tensor_parallel_size=1,
-        distributed_timeout_minutes=parallel.distributed_timeout_minutes,
+        distributed_timeout_minutes=parallel.collective_timeout.total_seconds() / 60,
         create_gloo_process_groups=False,
     )
 
@@ -96,7 +96,7 @@ def join_ranks(config: Config) -> torch.device:
     """Joins the other ranks, if the environment names any. Gives this rank's device."""
     device = _device(config)
     if not dist.is_initialized():
-        _init_distributed(device, datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes))
+        _init_distributed(device, config.parallel.collective_timeout)
     return device
 
 

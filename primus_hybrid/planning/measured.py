@@ -19,7 +19,7 @@ _DECIDE_THE_SPEED = dotted(
     "keep_scan_states transformer_impl objective teacher optimizer freeze reset_at_documents profile"
 )
 """With the model, the layout and the number of ranks."""
-_IRRELEVANT_TO_SPEED = dotted("distributed_timeout_minutes max_restarts")
+_IRRELEVANT_TO_SPEED = dotted("distributed_timeout_minutes min_hang_seconds max_restarts")
 
 
 @dataclass(frozen=True)

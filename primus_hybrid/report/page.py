@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR
 from primus_hybrid.config.saved import shareable
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.charts import (
@@ -23,10 +24,13 @@ from primus_hybrid.report.charts import (
     line_style,
     short_number,
 )
+from primus_hybrid.report.goodput import TITLES, goodput
 from primus_hybrid.report.runs import RunData
+from primus_hybrid.units import duration
 
 RECENT_STEPS = 20
 MOST_EVENTS = 200
+_PLACES = (RUN_DIR, REMOTE_RUN_DIR)
 OWN_TITLE = b"<title>Training report: "
 
 
@@ -37,7 +41,7 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
         with out.open("rb") as file:
             if OWN_TITLE not in file.read(400):
                 raise UserError(f"{out} exists, and is not one of our reports. Choose another place with --out.")
-    page = render([RunData.read(Path(folder).expanduser()) for folder in folders])
+    page = render([RunData.read(folder) for folder in folders])
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8", errors="replace")
@@ -47,12 +51,13 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
 
 def render(runs: Sequence[RunData]) -> str:
     settings = [{name: _shown(value) for name, value in _settings(run).items()} for run in runs]
-    rows = {name: [values.get(name, "") for values in settings] for name in settings[0] if name != "checkpoint.run_dir"}
+    rows = {name: [values.get(name, "") for values in settings] for name in settings[0] if name not in _PLACES}
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("page.html").render(
         runs=[
             {"name": name, "style": line_style(index), "summary": _summary(run)}
             | {"events": _events(run), "peaks": run.peaks(), "folder": shlex.quote(str(run.folder))}
+            | {"time": _time(run), "failures": run.time.summary()["failures"][-MOST_EVENTS:]}
             | {"layers": [(title, svg) for kind, title in FIGURES.items() if (svg := draw_layers(kind, run))]}
             for index, (name, run) in enumerate(zip(_names(runs), runs, strict=True))
         ],
@@ -67,6 +72,7 @@ def render(runs: Sequence[RunData]) -> str:
         differences={name: values for name, values in rows.items() if len(set(values)) > 1},
         shared={name: values[0] for name, values in rows.items() if len(set(values)) == 1},
         recent_steps=RECENT_STEPS,
+        time_titles=TITLES.values(),
     )
 
 
@@ -89,13 +95,23 @@ def _events(run: RunData) -> list[tuple[str, str]]:
     return rows
 
 
+def _time(run: RunData) -> list[str]:
+    account = run.time
+    if not account.total:
+        return []
+    shares = (f"{duration(seconds)} ({seconds / account.total:.1%})" for seconds in account.seconds.values())
+    return [f"{goodput([account]):.1%}", f"{len(account.attempts):,}", *shares]
+
+
 def _shown(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _names(runs: Sequence[RunData]) -> list[str]:
     """Each folder's path from where they part."""
-    folders = [run.folder.resolve() for run in runs]
+    if any(run.folder.place for run in runs):
+        return [str(run.folder) for run in runs]
+    folders = [run.folder.path.resolve() for run in runs]
     root = os.path.commonpath([folder.parent for folder in folders])
     return [str(folder.relative_to(root)) for folder in folders]
 

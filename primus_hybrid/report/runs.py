@@ -2,9 +2,11 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.changes import changes_between, described
 from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import UserError
+from primus_hybrid.report.goodput import TimeAccount, goodput
 from primus_hybrid.run import RunFolder
 from primus_hybrid.training.guard import CAUSES, skip_reason
 
@@ -40,19 +43,38 @@ def _config_events(folder: RunFolder, config: Config) -> list[Event]:
     return events
 
 
+def _open(name: str | Path) -> RunFolder:
+    folder, step = RunFolder.parse(name)
+    if step is not None:
+        raise UserError(f"A report is of a whole run, and not of one step. Give {folder}.")
+    return folder
+
+
+def summary(names: Sequence[str]) -> dict[str, Any]:
+    """What `report --json` prints."""
+    accounts, runs = [], []
+    for folder in map(_open, names):
+        read_run_config(folder)
+        accounts.append(TimeAccount.read(folder))
+        runs.append({"run": str(folder), "step": (folder.metrics_file.last() or {}).get("step", 0)})
+        runs[-1] |= accounts[-1].summary()
+    return {"goodput": goodput(accounts), "runs": runs}
+
+
 @dataclass(frozen=True)
 class RunData:
-    folder: Path
+    folder: RunFolder
     config: Config
     steps: np.ndarray
     tokens: np.ndarray
     columns: dict[str, tuple[np.ndarray, np.ndarray]]
     """For each metric, the rows that logged it and their values."""
     events: list[Event]
+    time: TimeAccount
 
     @classmethod
-    def read(cls, path: Path) -> "RunData":
-        folder = RunFolder(path)
+    def read(cls, name: str | Path) -> "RunData":
+        folder = _open(name)
         config, last = read_run_config(folder), None
         events = _config_events(folder, config)
         steps, tokens = array("d"), array("d")
@@ -72,7 +94,8 @@ class RunData:
         if last is None:
             raise UserError(f"{folder} has logged no step yet. Try again after its first one.")
         columns = {name: (np.asarray(rows[name]), np.asarray(values[name])) for name in rows}
-        return cls(path, config, np.asarray(steps), np.asarray(tokens), columns, sorted(events, key=lambda e: e.step))
+        events.sort(key=lambda event: event.step)
+        return cls(folder, config, np.asarray(steps), np.asarray(tokens), columns, events, TimeAccount.read(folder))
 
     def series(self, metric: str, by_step: bool = False) -> tuple[np.ndarray, np.ndarray]:
         """Tokens or steps, and values, of the steps that logged a finite number for this metric."""

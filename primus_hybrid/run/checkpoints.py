@@ -5,23 +5,26 @@ removed.
 """
 
 import dataclasses
+import functools
 import hashlib
 import json
-import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid import log
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
 from primus_hybrid.run.folder import DAMAGED, RunFolder
 from primus_hybrid.run.metrics import Record
+from primus_hybrid.run.remote import CHECKPOINT_FILE, MANIFEST, TIMED
 
 FORMAT_VERSION = 2
 WEIGHT = "weight"
-MANIFEST = "manifest.json"
+TIMED_KEPT = 2
+"""Of the checkpoints that the clock asked for, so that a default cannot fill the disk."""
 BLOCKS = 16
 """A file is hashed in this many blocks, so that more ranks than wrote it can share the work of verifying."""
 
@@ -127,10 +130,12 @@ class Manifest:
                 raise DamagedCheckpoint(f"Checkpoint {folder} is damaged: {name} {cause}.")
 
 
-def commit(run: RunFolder, manifest: Manifest) -> None:
+def commit(run: RunFolder, manifest: Manifest, by_clock: bool = False) -> None:
     draft = run.step_folder(manifest.step, UNFINISHED)
     if absent := [name for name in manifest.files if not (draft / name).is_file()]:
         raise RunError(f"{absent[0]} was written, but is not in {draft}. All nodes must share run_dir.")
+    if by_clock:
+        (draft / TIMED).touch()
     manifest.write(draft)
     draft.rename(run.step_folder(manifest.step))
     flush(draft.parent)
@@ -138,23 +143,46 @@ def commit(run: RunFolder, manifest: Manifest) -> None:
         write_atomically(run.last_save_file, f"{manifest.step}\n")
 
 
-def _is_all_ours(folder: Path) -> bool:
-    return all(re.fullmatch(r"manifest\.json|part_\d+\.safetensors", path.name) for path in folder.iterdir())
+def is_timed(run: RunFolder, step: int) -> bool:
+    return (run.step_folder(step) / TIMED).exists()
 
 
-def prune(run: RunFolder, keep_last: int, is_milestone: Callable[[int], bool]) -> list[int]:
-    """Gives the steps that stay only because someone has put other files into their folders."""
-    stale = [step for step in run.saved_steps()[:-keep_last] if not is_milestone(step)]
-    shared = [step for step in stale if not _is_all_ours(run.step_folder(step))]
-    for step in stale:
-        if step not in shared:
-            shutil.rmtree(run.step_folder(step).rename(run.step_folder(step, UNFINISHED)))
-    return shared
+@dataclass(frozen=True)
+class Retention:
+    keep_last: int | None
+    keep_steps: Sequence[int]
+    retain_interval: int | None
+
+    def is_milestone(self, step: int) -> bool:
+        return step in self.keep_steps or bool(self.retain_interval and step % self.retain_interval == 0)
+
+    def stale(self, steps: list[int], is_timed: Callable[[int], bool]) -> list[int]:
+        """Those of the sorted steps that need not be kept."""
+        older = steps[: -self.keep_last] if self.keep_last else []
+        superseded = [step for step in steps if is_timed(step)][:-TIMED_KEPT]
+        return [step for step in sorted({*older, *superseded}) if not self.is_milestone(step)]
+
+    def stale_in(self, run: RunFolder) -> list[int]:
+        return self.stale(run.saved_steps(), lambda step: is_timed(run, step))
+
+
+@functools.cache
+def _note_spared(step: int) -> None:
+    log.note(f"the checkpoint of step {step} is kept, because its folder holds other files.")
+
+
+def prune(run: RunFolder, steps: list[int]) -> None:
+    for step in steps:
+        folder = run.step_folder(step)
+        if all(CHECKPOINT_FILE.fullmatch(path.name) for path in folder.iterdir()):
+            shutil.rmtree(folder.rename(run.step_folder(step, UNFINISHED)))
+        else:
+            _note_spared(step)
 
 
 def remove_unfinished(run: RunFolder) -> None:
     for folder in run.checkpoints_folder.glob(f"step_*{UNFINISHED}"):
-        shutil.rmtree(folder)
+        shutil.rmtree(folder, ignore_errors=True)  # The uploader may be pruning it.
 
 
 def set_aside(run: RunFolder, step: int) -> Path:

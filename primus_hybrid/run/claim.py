@@ -1,4 +1,7 @@
-"""Holding a run's folder: against other jobs, against a rename, and with all nodes seeing the same one."""
+"""Holding a run's folder: against other jobs, against a rename, and with all nodes seeing the same one.
+
+Many shared file systems have no `flock`, or one that holds on a single node. So a job also keeps a claim file fresh.
+"""
 
 import contextlib
 import errno
@@ -6,9 +9,10 @@ import fcntl
 import os
 import time
 import uuid
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
+
+import psutil
 
 from primus_hybrid import log
 from primus_hybrid.errors import RunError, UserError
@@ -16,6 +20,12 @@ from primus_hybrid.run.folder import RunFolder
 
 LOCK_GRACE_SECONDS = 3
 """The ranks of a job that was just killed need a moment to go."""
+REFRESH_SECONDS, STALE_SECONDS = 5, 30
+"""How often a claim is refreshed, and after how long without that it counts as a dead job's."""
+
+
+def _in_use(run: RunFolder) -> UserError:
+    return UserError(f"Another job is using {run}. Stop it, or give another run_dir.")
 
 
 def _lock(lock: TextIO, run: RunFolder) -> None:
@@ -25,39 +35,27 @@ def _lock(lock: TextIO, run: RunFolder) -> None:
             return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             if time.monotonic() > deadline:
-                raise UserError(f"Another job is using {run}. Stop it, or give another run_dir.") from None
+                raise _in_use(run) from None
             time.sleep(0.1)
         except OSError as error:
-            # Lustre without its flock option. Better to train unguarded than not at all.
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
-            return log.note(f"{run} is on a file system without locks, so a second job on it would go unnoticed.")
+            return None
 
 
-@contextlib.contextmanager
-def claim(run: RunFolder) -> Iterator[str]:
-    """Tries the folder, and holds it against other jobs until the process ends, however that happens.
+def _process_table() -> str:
+    """The same for processes that can see each other."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}"
 
-    Gives the name of a file in it that only this job has written, by which other nodes can know the folder.
-    """
-    claim_file = f".job-{uuid.uuid4().hex}"
-    try:
-        run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
-        probe = run.checkpoints_folder / claim_file
-        probe.write_bytes(b"\0")
-        probe.unlink()
-        lock = (run.path / ".lock").open("a")
-    except OSError as error:
-        raise UserError(f"Cannot write to run_dir {run}: {error.strerror}. Mend that, or give another.") from None
-    with lock:
-        _lock(lock, run)
-        for left_by_a_kill in run.path.glob(".job-" + "?" * 32):
-            left_by_a_kill.unlink()
-        (run.path / claim_file).touch()
-        try:
-            yield claim_file
-        finally:
-            (run.path / claim_file).unlink(missing_ok=True)
+
+def _signature(pid: int) -> str:
+    """Empty if no such process lives. The time of its start tells it from a later one with the same number."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return f"{_process_table()} {pid} {process.create_time() - psutil.boot_time():.2f}"
+    return ""
 
 
 class HeldFolder(contextlib.AbstractContextManager["HeldFolder"]):
@@ -81,3 +79,69 @@ class HeldFolder(contextlib.AbstractContextManager["HeldFolder"]):
 
     def __exit__(self, *exception: object) -> None:
         os.close(self._descriptor)
+
+
+class Claim(contextlib.AbstractContextManager["Claim"]):
+    """Tries the folder, and holds it against other jobs for as long as this process lives and calls `refresh`."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.name = f".job-{uuid.uuid4().hex}"
+        """Of a file that only this job has written, by which other nodes can know the folder."""
+        with contextlib.ExitStack() as stack:
+            try:
+                run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
+                probe = run.checkpoints_folder / self.name
+                probe.write_bytes(b"\0")
+                probe.unlink()
+                lock = stack.enter_context((run.path / ".lock").open("a"))
+            except OSError as error:
+                raise UserError(
+                    f"Cannot write to run_dir {run}: {error.strerror}. Mend that, or give another."
+                ) from None
+            _lock(lock, run)
+            self.folder = stack.enter_context(HeldFolder(run))
+            self._file = self.folder.lasting_path / self.name
+            # Before the look at the others, so that of two jobs which start at once neither misses the other.
+            self._file.write_text(_signature(os.getpid()))
+            stack.callback(self._file.unlink, missing_ok=True)
+            for other in run.path.glob(".job-" + "?" * 32):
+                if other.name != self.name:
+                    self._remove_if_dead(other, run)
+            self._release = stack.pop_all()
+
+    def _remove_if_dead(self, other: Path, run: RunFolder) -> None:
+        with contextlib.suppress(FileNotFoundError):  # Its job has ended meanwhile.
+            signature = other.read_text()
+            is_on_this_machine = signature.startswith(f"{_process_table()} ")
+            if is_on_this_machine:
+                is_alive = _signature(int(signature.split()[1])) == signature
+            else:
+                is_alive = self._is_refreshed(other)
+            if is_alive:
+                raise _in_use(run)
+            other.unlink()
+
+    def _is_refreshed(self, other: Path) -> bool:
+        """Both files' times are the file server's, so the nodes' clocks need not agree."""
+        first = _modified(other)
+        if _modified(self._file) < first + STALE_SECONDS:
+            log.note(f"A job on another machine has held the run folder. Waiting {STALE_SECONDS} s for a sign of it.")
+        while _modified(self._file) < first + STALE_SECONDS:
+            time.sleep(0.5)
+            self.refresh()
+            if _modified(other) != first:
+                return True
+        return False
+
+    def refresh(self) -> None:
+        """Raises `FileNotFoundError` if the folder is gone, or another job has taken this one for dead."""
+        os.utime(self._file)
+
+    def __exit__(self, *exception: object) -> None:
+        self._release.close()
+
+
+def _modified(path: Path) -> float:
+    """NFS asks its server only when a file is opened."""
+    with path.open("rb") as file:
+        return os.fstat(file.fileno()).st_mtime

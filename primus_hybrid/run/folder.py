@@ -5,12 +5,15 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_hybrid.bucket import Location, is_url
 from primus_hybrid.errors import UserError
 from primus_hybrid.run.metrics import MetricsFile
+from primus_hybrid.run.remote import copy_of, fetch_step, refresh_copy
 
 CONFIG_BEGINS = b"model:\n  preset:"
 """Every config that we write begins so, in every release."""
 DAMAGED = ".damaged"
+_URL_AND_STEP = re.compile(r"(.*?)(?:@(\d+)|/checkpoints/step_(\d+)/?)?", re.S)
 
 
 def _numbered(folder: Path, ending: str) -> list[int]:
@@ -21,11 +24,25 @@ def _numbered(folder: Path, ending: str) -> list[int]:
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    place: Location | None = None
+    """Of a run in a bucket. `path` is then its copy in the cache, which gets a step's tensors only by `fetch`."""
 
     @classmethod
     def parse(cls, reference: str | Path) -> tuple["RunFolder", int | None]:
-        """`RUN`, `RUN@STEP` or the path of one checkpoint."""
+        """`RUN`, `RUN@STEP` or the path of one checkpoint, ready to be read."""
+        run, step = cls.named(reference)
+        if run.place:
+            refresh_copy(run.place, run.path)
+        return run, step
+
+    @classmethod
+    def named(cls, reference: str | Path) -> tuple["RunFolder", int | None]:
+        """As `parse`, but only to compare or show it, so no bucket is asked."""
         reference = str(reference)
+        if is_url(reference):
+            url, at_step, in_folder = _URL_AND_STEP.fullmatch(reference).groups()  # type: ignore[union-attr]
+            place, step = Location.parse(url), at_step or in_folder
+            return cls(copy_of(place), place), int(step) if step else None
         folder, at, step = reference.rpartition("@")
         if at and step.isdecimal() and not Path(reference).is_dir():
             return cls(Path(folder).expanduser()), int(step)
@@ -50,7 +67,7 @@ class RunFolder:
         """The one step that a reference means. `RUN` never means an older one because its newest was damaged."""
         run, (step, *_) = cls.locate(reference)
         newest = max([step, *_numbered(run.checkpoints_folder, f"{re.escape(DAMAGED)}_*")])
-        if newest > step and cls.parse(reference)[1] is None:
+        if newest > step and cls.named(reference)[1] is None:
             raise UserError(
                 f"The newest checkpoint of {run}, of step {newest}, is damaged. {run.recovery_advice(newest)}"
             )
@@ -64,7 +81,11 @@ class RunFolder:
         return f"Restore it from a backup, or name the step before: {shlex.quote(f'{self}@{earlier[-1]}')}."
 
     def __str__(self) -> str:
-        return str(self.path)
+        return str(self.place or self.path)
+
+    def fetch(self, step: int) -> None:
+        if self.place:
+            fetch_step(self.place, self.path, step)
 
     def is_same(self, other: "RunFolder") -> bool:
         return self.path.resolve() == other.path.resolve()
@@ -98,6 +119,23 @@ class RunFolder:
     def requeue_file(self) -> Path:
         """Is there when the last launch stopped at a limit of its own, and the same command would go on."""
         return self.path / ".requeue"
+
+    @property
+    def bad_nodes_file(self) -> Path:
+        """A line `HOST<TAB>reason` each time that a node failed or was slow. A Slurm job's next turn avoids them."""
+        return self.path / "bad_nodes.txt"
+
+    def note_bad_node(self, host: str, reason: str) -> None:
+        with self.bad_nodes_file.open("a", encoding="utf-8") as file:
+            file.write(f"{host}\t{reason}\n")
+
+    @property
+    def remote_id_file(self) -> Path:
+        """Is there once the folder has had a `remote_run_dir`, whose lease knows it by this."""
+        return self.path / ".remote-id"
+
+    def attempt_file(self, number: int) -> Path:
+        return self.path / "attempts" / f"attempt_{number:06d}.json"
 
     def step_folder(self, step: int, suffix: str = "") -> Path:
         return self.checkpoints_folder / f"step_{step:08d}{suffix}"

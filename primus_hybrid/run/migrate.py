@@ -47,6 +47,8 @@ def current_config(values: dict[str, Any], origin: dict[str, Any] | None) -> tup
     if origin is None:
         names = [name.partition(".")[2] for name in values if not name.startswith(("model.", "optimizer."))]
         stated = [name for name in names if name not in _LEFT_TO_US_IN_FORMAT_1]
+        if values.get("parallel.max_restarts") == 0:
+            stated.remove("max_restarts")
         origin = {"experiment": None, "stated": stated, "derived": _derived_in_format_1(values)}
     if "model.init_method_std" in values:  # It is a whole config, and not a part of one.
         values = {**_ADDED_SINCE, **values}
@@ -54,6 +56,13 @@ def current_config(values: dict[str, Any], origin: dict[str, Any] | None) -> tup
         samples: int = values["training.eval_iters"] * values["training.global_batch_size"]
         values = values | {"training.eval_samples": samples}
         origin = origin | {"derived": [*origin.get("derived", []), derived_entry("eval_samples", samples)]}
+    predates_recovery = "checkpoint.remote_run_dir" not in values
+    if (
+        predates_recovery
+        and values.get("parallel.max_restarts") == 0
+        and "max_restarts" not in origin.get("stated", [])
+    ):
+        values = values | {"parallel.max_restarts": None}  # It was the default, and no choice of the user's.
     return values, origin
 
 

@@ -101,6 +101,7 @@ def summary(plan: Plan, corpus: Corpus, with_optimizer_state: bool) -> str:
         **({"objective": _objective(config)} if training.teacher else {}),
         "optimizer": _optimizer(config, shape),
         "run": f"{config.checkpoint.run_dir}, {_start(config, with_optimizer_state)}",
+        **({"copy": config.checkpoint.remote_run_dir} if config.checkpoint.remote_run_dir else {}),
     }
     return "\n".join(f"{name}: {text}" for name, text in lines.items())
 

@@ -56,9 +56,11 @@ class WeightsAndBiases:
             config=shareable(config),
             settings=wandb.Settings(silent=True, console="off", login_timeout=1, init_timeout=CLOSE_SECONDS),
         )
+        # W&B's own step only grows, so it would drop the steps that a resumed run logs again.
+        self.run.define_metric("*", step_metric="step")
 
     def log(self, step: int, figures: dict[str, float]) -> None:
-        self.run.log(figures, step=step)
+        self.run.log(figures | {"step": step})
 
     def close(self) -> None:
         self.run.finish()

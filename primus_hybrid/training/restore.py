@@ -64,7 +64,7 @@ def named_checkpoint(reference: str, cpu_group: dist.ProcessGroup) -> Checkpoint
     except UserError as error:
         mistake = error
     raise_together(mistake, cpu_group)
-    require_the_same({"the step that is named": RunFolder.parse(reference)[1]}, cpu_group, SAME_FILES)
+    require_the_same({"the step that is named": RunFolder.named(reference)[1]}, cpu_group, SAME_FILES)
     return _named_step(run, from_all_ranks(step, cpu_group)[0], cpu_group)
 
 
@@ -89,7 +89,7 @@ def open_checkpoint_of(config: Config, cpu_group: dist.ProcessGroup) -> Checkpoi
         return None
     if start.kind == "resume":
         return _newest_whole(start, cpu_group)
-    named_step = RunFolder.parse(config[f"checkpoint.{start.kind}"])[1]
+    named_step = RunFolder.named(config[f"checkpoint.{start.kind}"])[1]
     require_the_same({"the step that is named": named_step}, cpu_group, SAME_FILES)
     # The source may be saving meanwhile, so one rank's step holds for all.
     return _named_step(start.run, from_all_ranks(start.step, cpu_group)[0], cpu_group)

@@ -43,7 +43,7 @@ def _use_branch(run: RunFolder, before: int | None = None) -> str:
 def _same_source(first: str | None, second: str | None) -> bool:
     if not (first and second):
         return first == second
-    (run, step), (other, other_step) = RunFolder.parse(first), RunFolder.parse(second)
+    (run, step), (other, other_step) = RunFolder.named(first), RunFolder.named(second)
     return run.is_same(other) and (step == other_step or None in (step, other_step))
 
 
@@ -58,7 +58,7 @@ def _check_sources(config: Config, start: Start | None) -> None:
         if not (source and start) or start.kind == name:
             continue
         before = start.config[key]
-        if RunFolder.parse(source)[0].is_same(run) and (source != before or key in user):
+        if RunFolder.named(source)[0].is_same(run) and (source != before or key in user):
             raise UserError(
                 f"{name}={source} names the run's own folder, {run}. To go back to a step, give "
                 f"{shlex.quote(f'branch={source}')} and another run_dir. To resume the run, leave out {name}=."

@@ -1,20 +1,19 @@
 """Saving a run's checkpoints in the background."""
 
-import datetime
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import torch.distributed as dist
 
 from primus_hybrid.checkpoint import Manifest, TensorShard
 from primus_hybrid.checkpoint.writer import write_file
 from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import RunError
+from primus_hybrid.hardware.memory import free_host_memory
 from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.run import Record
@@ -49,33 +48,25 @@ def _on_host(shards: list[TensorShard], copy: bool) -> list[TensorShard]:
 
 
 class Saver:
-    def __init__(
-        self, optimizer: Optimizer, facts: dict[str, Any], folder: HeldFolder, say: Callable[[str], None]
-    ) -> None:
+    def __init__(self, optimizer: Optimizer, facts: dict[str, Any], folder: HeldFolder) -> None:
         """`facts` are the fields of the manifest that are the same at every step."""
         self.optimizer, self.facts = optimizer, facts
         config = optimizer.model.config
-        self.settings, self.timeline, self.folder, self.say = config.checkpoint, config.timeline, folder, say
+        self.settings, self.timeline, self.folder = config.checkpoint, config.timeline, folder
         self._decisive = {name: value for name, value in config.values().items() if decides_losses(name)}
-        self._spared: set[int] = set()
         # The writer thread has its own group, so that its messages never mix with those of training.
-        timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
-        self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._group = dist.new_group(backend="gloo", timeout=config.parallel.collective_timeout)
         self._writer = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._whole_steps: deque[int] = deque()
 
-    def is_milestone(self, step: int) -> bool:
-        every = self.settings.save_retain_interval
-        return step in self.settings.keep_steps or bool(every and step % every == 0)
-
     def is_due(self, step: int) -> bool:
-        return step % self.settings.save_interval == 0 or self.is_milestone(step)
+        return step % self.settings.save_interval == 0 or self.settings.retention.is_milestone(step)
 
-    def save(self, record: Record, callback_states: dict[str, Any], last: bool) -> None:
+    def save(self, record: Record, callback_states: dict[str, Any], last: bool, by_clock: bool) -> None:
         """Returns once training may go on: after a copy to host memory, or after the write if that has no room."""
         self.wait()
-        room = psutil.virtual_memory().available / 2 / Topology.of_this_rank().local_ranks
+        room = free_host_memory() / 2 / Topology.of_this_rank().local_ranks
         files = _in_files_of(room, self.optimizer.shards())
         manifest = Manifest(record["step"], self.optimizer.steps_taken, simulated=is_simulated(), **self.facts)
         manifest.samples, manifest.record = self.timeline.samples(manifest.step), json_safe(record)
@@ -83,11 +74,11 @@ class Saver:
         manifest.callbacks = callback_states
         manifest.settings, manifest.late_starts = self._decisive, self.optimizer.late_starts
         if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
-            self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)])
+            self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)], by_clock)
         else:
-            self._write(manifest, files)
+            self._write(manifest, files, by_clock)
 
-    def _write(self, manifest: Manifest, files: list[list[TensorShard]]) -> None:
+    def _write(self, manifest: Manifest, files: list[list[TensorShard]], by_clock: bool) -> None:
         """Only one file's shards are copied to the host at a time."""
         outcome: dict[str, Any] | RunError
         try:
@@ -103,11 +94,10 @@ class Saver:
                 raise outcome
             manifest.files |= outcome
         if self._group.rank() == 0:
-            commit(self.folder.now(), manifest)
-            if self.settings.keep_last:
-                for step in {*prune(self.folder.now(), self.settings.keep_last, self.is_milestone)} - self._spared:
-                    self.say(f"note: the checkpoint of step {step} is kept, because its folder holds other files.")
-                    self._spared.add(step)
+            run = self.folder.now()
+            commit(run, manifest, by_clock)
+            if not self.settings.remote_run_dir:  # The uploader prunes, once the bucket has the new one.
+                prune(run, self.settings.retention.stale_in(run))
         dist.barrier(self._group)
         self._whole_steps.append(manifest.step)
 

@@ -1,13 +1,14 @@
-"""Stopping a run on request, and stopping one that hangs."""
+"""Stopping a run on request."""
 
 import contextlib
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from primus_hybrid.errors import TERMINATED, Terminated
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 STUCK_SECONDS = 2
@@ -43,7 +44,7 @@ def _say_stopped(name: str) -> None:
 
 @contextlib.contextmanager
 def stopping_at_once(may_exit: bool = False) -> Iterator[None]:
-    """Inside, a stop signal ends the block, unless an inner `on_stop_signal` takes it.
+    """Inside, a stop signal ends the block, unless an inner `on_stop_signal` takes it. SIGTERM ends the program too.
 
     Python handles a signal only between calls into C, and one that waits for another node may last for minutes. With
     `may_exit`, the process then ends from another thread.
@@ -63,7 +64,7 @@ def stopping_at_once(may_exit: bool = False) -> Iterator[None]:
                 time.sleep(STUCK_SECONDS)
                 if _handlers and _handlers[-1].__code__ is stop.__code__:
                     _say_stopped(signal.Signals(number).name)
-                    os._exit(0)
+                    os._exit(TERMINATED if number == signal.SIGTERM else 0)
 
     with on_stop_signal(stop), contextlib.ExitStack() as stack:
         if may_exit and threading.current_thread() is threading.main_thread():
@@ -76,36 +77,5 @@ def stopping_at_once(may_exit: bool = False) -> Iterator[None]:
             yield
         except Stopped as stopped:
             _say_stopped(str(stopped))
-
-
-class Watchdog:
-    """Ends the process when `beat` is not called in time. A rank stuck in a kernel or a collective cannot raise."""
-
-    def __init__(self, minutes: float, report: Callable[[str], None]) -> None:
-        self.minutes, self.report = minutes, report
-        self._done = threading.Event()
-        self.beat("start-up")
-
-    def beat(self, doing: str) -> None:
-        self._doing, self._deadline = doing, time.monotonic() + 60 * self.minutes
-
-    def _watch(self) -> None:
-        while not self._done.wait(max(self._deadline - time.monotonic(), 0)):
-            if time.monotonic() >= self._deadline:
-                self.report(timeout_message(self._doing, self.minutes))
-                sys.stderr.flush()
-                os._exit(1)
-
-    def __enter__(self) -> "Watchdog":
-        threading.Thread(target=self._watch, daemon=True).start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._done.set()
-
-
-def timeout_message(doing: str, minutes: float) -> str:
-    return (
-        f"Timeout: {doing} did not finish in {minutes:g} minutes, so a rank has hung or cannot be reached. The same "
-        "command resumes from the last checkpoint; distributed_timeout_minutes sets the limit."
-    )
+            if str(stopped) == signal.SIGTERM.name:
+                raise Terminated from None

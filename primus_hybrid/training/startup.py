@@ -2,8 +2,6 @@
 
 import atexit
 import contextlib
-import datetime
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +23,7 @@ from primus_hybrid.model.objectives import Objective
 from primus_hybrid.model.runtime import join_ranks
 from primus_hybrid.planning.machine import runs_on_gpu
 from primus_hybrid.planning.plan import Plan, plan_for_this_machine
+from primus_hybrid.run.checkpoints import is_timed
 from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.training import agreement, resume
 from primus_hybrid.training.callbacks import Callback
@@ -40,15 +39,15 @@ from primus_hybrid.training.data_table import note_positions, warn_of_repeats, w
 from primus_hybrid.training.folder import begin, write_account
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.restore import Progress, open_checkpoint_of, read_progress
-from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.state import Training
 from primus_hybrid.training.step import Stepper
 from primus_hybrid.training.teacher import open_teacher
 from primus_hybrid.training.tokenizer import with_new_rows
 from primus_hybrid.training.trainer import Trainer
+from primus_hybrid.training.watchdog import Supervisor, Watchdog
 
 
-def _join_ranks(job: Job, claim_file: str | None) -> tuple[Corpus, dist.ProcessGroup]:
+def _join_ranks(job: Job, claim_file: str | None, watchdog: Watchdog) -> tuple[Corpus, dist.ProcessGroup]:
     """Opens the data, joins the other ranks, and makes sure that all were given the same run."""
     config, mistake = job.config, None
     # Before the ranks meet, because preparing text may take longer than they would wait for each other.
@@ -56,10 +55,10 @@ def _join_ranks(job: Job, claim_file: str | None) -> tuple[Corpus, dist.ProcessG
         corpus = open_corpus(config)
     except UserError as error:
         mistake = error
+    watchdog.beat("the meeting of the ranks")
     join_ranks(config)
     # Small messages between the hosts go over gloo, and never make a GPU wait.
-    timeout = datetime.timedelta(minutes=config.parallel.distributed_timeout_minutes)
-    cpu_group = dist.new_group(backend="gloo", timeout=timeout)
+    cpu_group = dist.new_group(backend="gloo", timeout=config.parallel.collective_timeout)
     agreement.raise_together(mistake, cpu_group)
     saved_steps = list(config.start.saved_steps) if config.start else []
     agreement.require_one_folder(
@@ -112,7 +111,7 @@ def _restore_progress(
     note_positions(config, corpus, start.step)
     if manifest.samples not in (None, config.timeline.samples(start.step)):
         raise UserError(f"{start} had used {manifest.samples} samples, which its config.yaml contradicts. Restore it.")
-    due = evaluated_prefixes(config)
+    due = [] if is_timed(checkpoint.run, checkpoint.step) else evaluated_prefixes(config)
     if corpus.valid and is_validated(config, start.step):
         due.append("val_loss")
     return read_progress(checkpoint, config, due, cpu_group)
@@ -167,27 +166,24 @@ def _origins(config: Config, checkpoint: Checkpoint | None) -> list[str]:
     return checkpoint.history if config.start.kind == "load" else checkpoint.origins
 
 
-def run_rank(
-    job: Job, claim_file: str | None, report_hang: Callable[[str], None], on_training: Callable[[], None]
-) -> None:
-    """Only the leading rank has a `claim_file`, which it has put in the run's folder.
-
-    `on_training` is called once a stop signal would save.
-    """
-    console = Console(speaks=claim_file is not None)
+def run_rank(job: Job, claim_file: str | None, supervisor: Supervisor) -> str:
+    """Gives why the run stopped before its end, if it did. Only the leading rank knows the folder's `claim_file`."""
+    console, watchdog = Console(speaks=claim_file is not None), Watchdog(job.config.parallel, supervisor)
     if not runs_on_gpu(job.config):
         tune_process()
-    corpus, cpu_group = _join_ranks(job, claim_file)
+    corpus, cpu_group = _join_ranks(job, claim_file, watchdog)
+    watchdog.beat("opening the checkpoint")
     checkpoint = open_checkpoint_of(job.config, cpu_group)
     plan = _final_plan(job, corpus, checkpoint, cpu_group)
     config = plan.config
     progress = _restore_progress(config, corpus, checkpoint, cpu_group)
     if config.start and progress.last_logged >= (config.training.train_iters or 0):
         console.say(_already_done(config, config.start))
-        return
+        return ""
 
     if checkpoint and config.start and config.start.kind == "load":
         checkpoint = with_new_rows(config, checkpoint, corpus.tokenizer)
+    watchdog.beat("opening the teacher and the tasks")
     teacher = open_teacher(config, corpus.tokenizer, cpu_group)
     evaluation = [Evaluation(config, corpus.tokenizer, cpu_group)] if evaluated_prefixes(config) else []
     with_optimizer_state = _takes_optimizer_state(config)
@@ -201,6 +197,7 @@ def run_rank(
             callback.on_model(model)
 
     with contextlib.ExitStack() as stack:
+        watchdog.beat("building the model")
         tuning = stack.enter_context(tuned_gemms(config))
         objective = job.objective or Objective()
         built = build(plan, objective, teacher, checkpoint, with_optimizer_state, corpus.has_conversations, on_model)
@@ -216,15 +213,16 @@ def run_rank(
 
         config.run.path.mkdir(parents=True, exist_ok=True)
         folder = stack.enter_context(HeldFolder(config.run))
-        watchdog = stack.enter_context(Watchdog(config.parallel.distributed_timeout_minutes, report_hang))
         training = Training(stepper, progress.step, folder, cpu_group, console, watchdog)
+        training.is_saved_by_clock = checkpoint is not None and is_timed(checkpoint.run, checkpoint.step)
         manifest_fields: dict[str, Any] = {
             "fingerprints": corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {}),
             "data": corpus.state.saved(),
             "origins": _origins(config, checkpoint),
         }
         own_callbacks = [*tuning, *_own_callbacks(config, corpus), *evaluation]
-        Trainer(training, job, progress, manifest_fields, own_callbacks).run(on_training)
+        stop_reason = Trainer(training, job, progress, manifest_fields, own_callbacks).run()
     if stepper.device.type == "cuda":
         # NCCL warns about groups left open. After an error they stay so, because closing them could hang.
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    return stop_reason

@@ -13,8 +13,8 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.training.agreement import from_all_ranks
 from primus_hybrid.training.console import Console
-from primus_hybrid.training.signals import Watchdog
 from primus_hybrid.training.step import Stepper
+from primus_hybrid.training.watchdog import Watchdog
 
 LIMITS = ("exit_interval", "exit_duration_in_mins")
 
@@ -39,6 +39,9 @@ class Training:
         self.step = step
         """The step that is under way, or else the last one."""
         self.saved_step = step
+        self.is_saved_by_clock = False
+        """Whether the clock alone asked for that save. Such a one is not evaluated."""
+        self.is_save_overdue = False
         self.stop_reason = ""
         self.is_urgent = False
         """Whether the stop leaves no time to validate."""
@@ -47,6 +50,8 @@ class Training:
         self.peak_memory = 0
         self.longest_data_stall = 0.0
         """The largest `data_stall` that a rank brought to the last `sync_stop_flags`."""
+        self.compute_seconds: list[float] = []
+        """What each rank brought to it."""
         self._signal, self._signalled_at, self._asked = 0, 0.0, False
 
     @property
@@ -84,12 +89,21 @@ class Training:
         return largest.tolist()
 
     def sync_stop_flags(
-        self, fault: UserError | None = None, out_of_time: bool = False, data_stall: float = 0.0
+        self,
+        fault: UserError | None = None,
+        out_of_time: bool = False,
+        data_stall: float = 0.0,
+        is_save_overdue: bool = False,
+        compute_seconds: float = 0.0,
     ) -> None:
         """All ranks call this together, and then have the same reason to stop, or none."""
-        own = [self._signal, fault is not None, self._asked, out_of_time, self._own_peak_memory(), data_stall]
-        number, has_fault, asked, is_late, peak_memory, self.longest_data_stall = self._max_over_ranks(own)
-        self.peak_memory = int(peak_memory)
+        flags = [self._signal, fault is not None, self._asked, out_of_time, is_save_overdue]
+        by_rank = [0.0] * self.cpu_group.size()
+        by_rank[self.cpu_group.rank()] = compute_seconds
+        shared = self._max_over_ranks([*flags, self._own_peak_memory(), data_stall, *by_rank])
+        number, has_fault, asked, is_late, is_overdue = shared[: len(flags)]
+        peak_memory, self.longest_data_stall, *self.compute_seconds = shared[len(flags) :]
+        self.peak_memory, self.is_save_overdue = int(peak_memory), bool(is_overdue)
         if has_fault:
             self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.cpu_group)))
         self.is_urgent |= bool(number)

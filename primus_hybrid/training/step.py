@@ -22,6 +22,7 @@ from primus_hybrid.model.optimizer import Optimizer
 from primus_hybrid.model.qk_clip import QKClip
 from primus_hybrid.model.targets import padded_positions
 from primus_hybrid.training.guard import NO_TOKENS, NOT_FINITE
+from primus_hybrid.training.stragglers import ComputeTimer
 
 
 @dataclass
@@ -49,6 +50,9 @@ class Stepper:
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[int, Future[Rows]] = {}
         model.megatron.finalize_model_grads_func = self._finalize
+        self.timer = ComputeTimer(self.device)
+        if dist.get_world_size() > 1:
+            model.megatron.timers = self.timer
 
     def read_ahead(self, step: int) -> Future[Rows]:
         if step not in self._ahead:
@@ -133,6 +137,7 @@ class Stepper:
         self.read_ahead(step + 1)
         self.optimizer.zero_grad()
         batches = self._split(rows)
+        self.timer.begin_passes()
         balanced_tokens = self._scale_aux_loss(rows, batches)
         with self._clip.measuring(self.optimizer.steps_taken + 1):
             totals = self._run(batches, train=True)[0]

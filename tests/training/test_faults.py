@@ -24,7 +24,7 @@ ENDLESS = ["train_iters=100000", "save_interval=100000", f"lr_decay_iters={STEPS
 two_ranks = pytest.mark.parametrize("ranks", [2])
 """For a fault that one rank meets and all must agree on."""
 one_rank_and_two = pytest.mark.parametrize("ranks", [1, 2])
-"""For signals, deaths and hangs: one rank trains in the command's own process, and two under a launcher."""
+"""For signals, deaths and hangs."""
 
 
 @pytest.fixture
@@ -95,7 +95,7 @@ def kill_while_pruning():
 @pytest.mark.parametrize(("fault", "ranks"), [(kill_before_commit, 2), (kill_while_pruning, 1)])
 def test_a_kill_inside_a_save_or_a_prune_loses_nothing(tmp_path, job, whole, fault):
     words = [*job, "keep_last=1", "keep_steps=3"]
-    assert train(tmp_path, *words, prepare=fault).code != 0
+    assert train(tmp_path, *words, "max_restarts=0", prepare=fault).code != 0
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
     assert f"resuming after step {4 if fault is kill_before_commit else 6}" in train(tmp_path, *words).ok.out
@@ -115,6 +115,7 @@ def test_kills_at_random_moments(tmp_path, job, seed):
         "lr_decay_iters=20",
         "save_interval=1",
         "keep_last=2",
+        "max_restarts=0",
     ]
     run = tmp_path / "killed"
     for _ in range(3):
@@ -137,7 +138,8 @@ def test_a_signal_saves_and_exits(tmp_path, job, number):
     command = running(tmp_path, *job)
     # A terminal sends Ctrl-C to the whole group.
     (os.killpg if number == signal.SIGINT else os.kill)(command.pid, number)
-    result = command.result().ok
+    result = command.result()
+    assert result.code == (143 if number == signal.SIGTERM else 0)
     assert f"by {number.name}" in result.out
     assert result.err == ""
     assert saved(tmp_path) == [str(logged(tmp_path))]
@@ -149,7 +151,8 @@ def signal_at_step_three():
 
 @two_ranks
 def test_a_signal_to_one_rank_stops_all_within_the_step(tmp_path, job, whole):
-    assert "Stopped at step 3 by SIGTERM" in train(tmp_path, *job, prepare=signal_at_step_three).ok.out
+    result = train(tmp_path, *job, prepare=signal_at_step_three)
+    assert result.code == 143 and "Stopped at step 3 by SIGTERM" in result.out
     train(tmp_path, *job).ok
     assert losses(tmp_path) == losses(whole)
 
@@ -181,7 +184,8 @@ def test_two_nodes_restart_together(tmp_path):
 
 
 def test_without_restarts_a_dead_rank_ends_the_job(tmp_path):
-    train(tmp_path, *SMALL, "--nproc=2", prepare=die_once).refused("same command resumes", code=1)
+    result = train(tmp_path, *SMALL, "--nproc=2", "max_restarts=0", prepare=die_once)
+    result.refused("Rank 1 on", "killed by SIGKILL", "same command resumes", code=1)
 
 
 def crash_at_step_three():
@@ -189,7 +193,7 @@ def crash_at_step_three():
 
 
 def test_the_failing_ranks_own_error_is_the_one_shown(tmp_path):
-    result = train(tmp_path, *SMALL, "--nproc=2", prepare=crash_at_step_three)
+    result = train(tmp_path, *SMALL, "--nproc=2", "max_restarts=0", prepare=crash_at_step_three)
     assert result.code == 1
     assert "Rank 1 failed" in result.err
     assert result.err.strip().endswith("KeyError: 'the real cause'")
@@ -214,7 +218,7 @@ def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
 @pytest.mark.slow
 @one_rank_and_two
 def test_a_hung_rank_ends_in_a_timeout(tmp_path, job):
-    result = train(tmp_path, *job, "distributed_timeout_minutes=0.4", prepare=hang_at_step_three)
+    result = train(tmp_path, *job, "distributed_timeout_minutes=0.1", "max_restarts=0", prepare=hang_at_step_three)
     result.refused("Timeout", "hung", code=1)
     assert saved(tmp_path) == ["2"]
 
@@ -365,7 +369,7 @@ def test_a_nan_weight_ends_the_run_without_a_new_checkpoint(tmp_path, job, last_
 def test_a_second_job_on_the_same_folder_is_refused(tmp_path, job):
     first = running(tmp_path, *job)
     train(tmp_path, *job).refused("Another job is using")
-    os.kill(first.pid, signal.SIGTERM)
+    os.kill(first.pid, signal.SIGUSR1)
     first.result().ok
     assert [record["step"] for record in records(tmp_path)] == list(range(1, logged(tmp_path) + 1))
 

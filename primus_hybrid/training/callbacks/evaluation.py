@@ -68,8 +68,9 @@ class Evaluation(Callback):
             if training.is_urgent or training.fault:
                 raise _CutShort
 
-        if training.saved_step != training.step or is_simulated():
+        if training.saved_step != training.step or training.is_saved_by_clock or is_simulated():
             return
+        training.watchdog.beat(f"the evaluation of step {training.step}")
         stepper, settings = training.stepper, training.config.training
         score = Scorer(training.model, stepper.micro_batch_size * settings.seq_length, stepper.optimizer.chunks, go_on)
         try:

@@ -15,6 +15,7 @@ class Profiling(Callback):
 
     def before_step(self, training: Training) -> None:
         if training.step == training.config.logging.profile_step_start:
+            training.watchdog.beat(f"the profile of step {training.step}")
             self.profiler = torch.profiler.profile(record_shapes=True)
             self.profiler.start()
 
@@ -24,6 +25,7 @@ class Profiling(Callback):
 
     def on_end(self, training: Training) -> None:
         if self.profiler:
+            training.watchdog.beat(f"the profile of step {training.step}")
             self.profiler.stop()
             self.profiler.export_chrome_trace(str(training.run_dir / f"trace_rank{training.cpu_group.rank()}.json"))
             self.profiler = None
