@@ -33,6 +33,7 @@ class Report:
     """The nodes that it expects, and its own ranks."""
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
     """New each time that it is ready for an attempt, so that no order for an earlier one is taken for its own."""
+    is_waiting: bool = True
     is_signalled: bool = False
     is_overdue: bool = False
     outcome: Outcome | None = None
@@ -101,7 +102,7 @@ class Coordinator:
         return self.order
 
     def _is_ready(self, report: Report | None) -> bool:
-        if not report or report.ticket in self.order.tickets:
+        if not (report and report.is_waiting) or report.ticket in self.order.tickets:
             return False
         return report.silence < BRIEF_SECONDS and not report.has_left
 

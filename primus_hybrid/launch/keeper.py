@@ -34,6 +34,7 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         self._patience = 60 * self.config.parallel.distributed_timeout_minutes
         self._began: float | None = job.launched_at
         self._claim: Claim | None = None
+        self._has_lost_claim = False
         self._attempt: Attempt | None = None
         self._number = 0
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -47,11 +48,11 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         while not self._closed.wait(REFRESH_SECONDS):
             with self._lock, contextlib.suppress(OSError):
                 if self._claim:
-                    self._claim.refresh()
+                    self._has_lost_claim = not self._claim.refresh()
                     self._write_attempt()
 
     def _write_attempt(self) -> None:
-        if self._claim and self._attempt:
+        if self._claim and self._attempt and not self._has_lost_claim:
             self._attempt.last_seen = time.time()
             self._attempt.write(RunFolder(self._claim.folder.lasting_path).attempt_file(self._number))
 
@@ -63,7 +64,7 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         with self._lock:
             if self._claim:
                 self._claim.__exit__()
-            self._claim = None
+            self._claim, self._has_lost_claim = None, False
 
     def _take_folder(self, may_wait: bool) -> None:
         if self._uploader:
@@ -103,7 +104,9 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
             self._attempt.times = replace(times)
 
     def check(self) -> None:
-        """Raises once the bucket is another job's."""
+        """Raises once the folder or the bucket is no longer this job's."""
+        if self._has_lost_claim:
+            raise RunError(f"The run folder {self.run} was deleted, or taken by another job, during the run.")
         if self._uploader and self._uploader.fatal:
             raise self._uploader.fatal
 

@@ -131,6 +131,7 @@ class Launcher:
             self.coordinator.keeper.account(ranks.times)
 
     def _run_attempt(self, attempt: int) -> Order:
+        self.report = replace(self.report, is_waiting=False)
         claim_file = self.coordinator.claim_file if self.coordinator else None
         with LocalRanks(self.job, claim_file, self._variables(attempt), self.start_method) as ranks:
             order = self._await((Phase.RUN,), lambda: self._watch(ranks))

@@ -92,7 +92,8 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
         started: Future[dict[int, int]] = Future()
         # On the main thread torch would take the stop signals itself, and kill a rank that needs over 30 s to save.
         arguments = job, claim_file, variables, start_method, started
-        threading.Thread(target=self._run, args=arguments, daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=arguments, daemon=True)
+        self._thread.start()
         for index, pid in started.result().items():
             self._ranks[index].pid = pid
 
@@ -213,5 +214,6 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
 
     def __exit__(self, *exception: object) -> None:
         self.end(at_once=True)
+        self._thread.join(1)
         for rank in self._ranks:
             rank.close()

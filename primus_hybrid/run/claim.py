@@ -133,9 +133,13 @@ class Claim(contextlib.AbstractContextManager["Claim"]):
                 return True
         return False
 
-    def refresh(self) -> None:
-        """Raises `FileNotFoundError` if the folder is gone, or another job has taken this one for dead."""
-        os.utime(self._file)
+    def refresh(self) -> bool:
+        """False if the folder is gone, or another job has taken this one for dead."""
+        try:
+            os.utime(self._file)
+        except FileNotFoundError:
+            return False
+        return True
 
     def __exit__(self, *exception: object) -> None:
         self._release.close()

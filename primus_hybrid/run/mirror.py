@@ -42,6 +42,8 @@ class Mirror:
         self.place, self.lease, self.retention = place, lease, retention
         self._digests: dict[tuple[int, str], bytes] = {}
         """Of the bucket's manifests, by step and ETag."""
+        self._folder = ""
+        """The id of the folder that this job had last. One that takes its place may hold remains of it."""
         self._sent: dict[str, Stamp] = {}
         self._damaged: set[tuple[int, Stamp]] = set()
 
@@ -64,9 +66,10 @@ class Mirror:
         remote = RemoteRun(self.place)
         if last_folder is None:
             self._refuse_foreign_objects(remote)
-        if last_folder != folder and remote.saved_steps:
+        if last_folder not in (folder, self._folder) and remote.saved_steps:
             self._refuse_another_history(remote, run)
         self.lease.take(folder)
+        self._folder = folder
         write_atomically(run.remote_id_file, secret)
         self._sent.clear()
         return remote

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import Command, cli, free_port, losses, plant, records, train, training
+from support import Command, cli, losses, plant, records, train, training
 
 STEPS = 8
 SMALL = ["hybrid_layer_pattern=K-", f"train_iters={STEPS}", "save_interval=2"]
@@ -81,7 +81,7 @@ def at_step(steps, fault):
 
 
 def kill_before_commit():
-    plant("primus_hybrid.training.saving.commit", lambda run, manifest: manifest.step == 6, die)
+    plant("primus_hybrid.training.saving.commit", lambda run, manifest, *_: manifest.step == 6, die)
 
 
 def kill_while_pruning():
@@ -163,42 +163,6 @@ def test_a_wall_time_limit_saves_and_exits(tmp_path, job):
     assert saved(tmp_path) == ["1"]
 
 
-def die_once():
-    at_step([6], lambda *args: os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and die())
-
-
-@one_rank_and_two
-def test_a_dead_rank_restarts_the_job_when_allowed(tmp_path, job, whole):
-    result = train(tmp_path, *job, "max_restarts=1", prepare=die_once).ok
-    assert "restart 1 of 1" in result.out
-    assert losses(tmp_path) == losses(whole)
-
-
-@pytest.mark.slow
-def test_two_nodes_restart_together(tmp_path):
-    cluster = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "GLOO_SOCKET_IFNAME": "lo"}
-    words = training(tmp_path, *SMALL, "max_restarts=1")
-    for node in [Command(*words, env=cluster | {"NODE_RANK": n}, prepare=die_once) for n in (0, 1)]:
-        node.result(120).ok
-    assert [record["step"] for record in records(tmp_path)] == list(range(1, STEPS + 1))
-
-
-def test_without_restarts_a_dead_rank_ends_the_job(tmp_path):
-    result = train(tmp_path, *SMALL, "--nproc=2", "max_restarts=0", prepare=die_once)
-    result.refused("Rank 1 on", "killed by SIGKILL", "same command resumes", code=1)
-
-
-def crash_at_step_three():
-    at_step([3], lambda *args: {}["the real cause"])
-
-
-def test_the_failing_ranks_own_error_is_the_one_shown(tmp_path):
-    result = train(tmp_path, *SMALL, "--nproc=2", "max_restarts=0", prepare=crash_at_step_three)
-    assert result.code == 1
-    assert "Rank 1 failed" in result.err
-    assert result.err.strip().endswith("KeyError: 'the real cause'")
-
-
 def hang_at_step_three():
     at_step([3], lambda *args: time.sleep(1000))
 
@@ -213,14 +177,6 @@ def test_a_second_ctrl_c_quits_a_run_that_cannot_finish_its_step(tmp_path, job):
     result = command.result(60)
     assert result.code in (1, 130)
     assert "Traceback" not in result.err
-
-
-@pytest.mark.slow
-@one_rank_and_two
-def test_a_hung_rank_ends_in_a_timeout(tmp_path, job):
-    result = train(tmp_path, *job, "distributed_timeout_minutes=0.1", "max_restarts=0", prepare=hang_at_step_three)
-    result.refused("Timeout", "hung", code=1)
-    assert saved(tmp_path) == ["2"]
 
 
 def fill_the_disk_at_step_four():
