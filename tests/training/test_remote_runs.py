@@ -46,7 +46,7 @@ def test_a_run_whose_folder_is_lost_resumes_from_the_bucket_with_its_metrics(tmp
     assert "Restored step 6" in second.out and "resuming after step 6" in second.out
     assert losses(tmp_path / "new") == losses(unbroken)
     assert bucket.get("run/metrics.jsonl") == (tmp_path / "new/metrics.jsonl").read_bytes()
-    written = [bucket.get(key) for key in bucket.keys()] + [(first.out + second.out).encode()]
+    written = [bucket.get(key) for key in bucket.keys("")] + [(first.out + second.out).encode()]
     written += [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert not any(secret.encode() in content for content in written for secret in (KEY, SECRET))
     assert json.loads(cli("report", f"{bucket.url}/run", "--json").ok.out)["runs"][0]["attempts"] == 2
@@ -93,12 +93,12 @@ def fail_at_the_manifest_of_step_four():
 
 
 def test_the_manifest_goes_last_and_nothing_is_pruned_before_it(tmp_path, bucket, remote):
-    words = [*SMALL, remote, "keep_last=1"]
+    words = [*SMALL, remote, "keep_last=1", "train_iters=4"]
     train(tmp_path, *words, "exit_interval=2").ok
-    assert train(tmp_path, *words, "exit_interval=4", prepare=fail_at_the_manifest_of_step_four).code != 0
+    assert train(tmp_path, *words, prepare=fail_at_the_manifest_of_step_four).code != 0
     assert bucket.keys("run/checkpoints/step_00000004")
     assert (steps_in(bucket), local_steps(tmp_path)) == ([2], [2, 4])
-    assert "already done" in train(tmp_path, *words, "train_iters=4").ok.out
+    assert "already done" in train(tmp_path, *words).ok.out
     assert steps_in(bucket) == local_steps(tmp_path) == [4]
 
 
@@ -141,9 +141,9 @@ def test_neither_another_run_nor_the_users_own_objects_are_replaced(tmp_path, bu
     bucket.put("run/checkpoints/step_00000002/notes.txt", b"mine")
     train(tmp_path / "b", *SMALL, remote, "exit_interval=4", "keep_last=1").ok
     other = shutil.copytree(unbroken, tmp_path / "other")
-    before = {key: bucket.get(key) for key in bucket.keys()}
+    before = {key: bucket.get(key) for key in bucket.keys("")}
     train(other, *SMALL, remote).refused("holds a run at step 4 that is not the one in")
-    assert {key: bucket.get(key) for key in bucket.keys()} == before
+    assert {key: bucket.get(key) for key in bucket.keys("")} == before
     assert "run/checkpoints/step_00000002/notes.txt" in before
 
 
