@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from primus_hybrid.bucket import is_url
 from primus_hybrid.config import Config
 from primus_hybrid.data.blend import name_and_path, root_of
 from primus_hybrid.data.memo import default_cache_dir
@@ -20,10 +21,11 @@ GPU_ACCESS = {
     # Enroot passes NVIDIA's GPUs by itself.
     "pyxis": {"nvidia": "", "amd": ",/dev/kfd:/dev/kfd,/dev/dri:/dev/dri"},
 }
+RDMA_DEVICES = "/dev/infiniband"
 _PREPARATION = """
 # An image's own variables beat those from outside, so these are set again inside.
 inside=()
-for name in NNODES GPUS_PER_NODE MASTER_ADDR MASTER_PORT XDG_CACHE_HOME \\
+for name in NNODES GPUS_PER_NODE MASTER_ADDR MASTER_PORT PRIMUS_JOB_ID XDG_CACHE_HOME \\
     ${!HF_HOME@} ${!IP_INTERFACE@} ${!NCCL_@} ${!RCCL_@} ${!GLOO_@}; do
     inside+=("$name=${!name}")
 done
@@ -57,13 +59,24 @@ def paths_to_read(config: Config, python: str) -> Iterator[Path]:
     if (Path(python).parent.parent / "pyvenv.cfg").is_file():
         yield Path(python).parent.parent
     for word in config.data.train_data_path + config.data.valid_data_path:
-        path = root_of(name_and_path(word)[1])
+        source = name_and_path(word)[1]
+        if is_url(source):
+            continue
+        path = root_of(source)
         # The folder too, for the other files of a Megatron prefix.
         yield from (path, *([] if path.is_dir() else [path.parent]))
     tokenizer = Path(config.data.tokenizer_model).expanduser()
     yield tokenizer.parent if tokenizer.is_file() else tokenizer
-    for source in filter(None, (config.checkpoint.load, config.checkpoint.branch)):
-        yield RunFolder.parse(source)[0].path
+    for run in (config.checkpoint.load, config.checkpoint.branch):
+        if run and not is_url(run):
+            yield RunFolder.parse(run)[0].path
+
+
+def gpu_maker(config: Config) -> str:
+    """`nvidia`, `amd`, `none` or `unknown`. What is detected here says nothing about a job's nodes."""
+    profile = "generic" if config.hardware.detected else config.hardware.profile
+    makers = {"cpu": "none", "generic": "unknown"}
+    return makers.get(profile, "amd" if profile.startswith(("mi", "strix")) else "nvidia")
 
 
 def _own_mount(text: str) -> str:
@@ -100,11 +113,8 @@ class Container:
         for place in places:
             if re.search(r"[,:\\\n]", place):
                 raise UserError(f"{place!r} cannot be mounted, for its comma, colon, backslash or line break. Move it.")
-        profile = "generic" if config.hardware.detected else config.hardware.profile
-        makers = {"cpu": "none", "generic": "unknown"}
-        gpus = makers.get(profile, "amd" if profile.startswith(("mi", "strix")) else "nvidia")
         mounts = [*(f"{place}:{place}" for place in places), *own]
-        return cls(image, engine or ("apptainer" if is_apptainers else "pyxis"), mounts, gpus)
+        return cls(image, engine or ("apptainer" if is_apptainers else "pyxis"), mounts, gpu_maker(config))
 
     def exports(self) -> str:
         """Prepared text and downloads stay in the mounted cache, whatever home the container gives the user."""
@@ -113,17 +123,19 @@ class Container:
     def preparation(self) -> str:
         """Shell code that `entry` depends on."""
         access = {maker: shlex.quote(words) for maker, words in GPU_ACCESS[self.engine].items()}
-        if self.gpus != "unknown":
-            return _PREPARATION + f"gpus={access.get(self.gpus, '')}\n"
-        return _PREPARATION + (
-            f"gpus=\nif [ -e /dev/nvidiactl ]; then gpus={access['nvidia']}; "
-            f"elif [ -e /dev/kfd ]; then gpus={access['amd']}; fi\n"
-        )
+        lines = [f"devices={access.get(self.gpus, '')}"]
+        if self.gpus == "unknown":
+            lines.append(f"if [ -e /dev/nvidiactl ]; then devices={access['nvidia']}")
+            lines.append(f"elif [ -e /dev/kfd ]; then devices={access['amd']}; fi")
+        # Without these NCCL falls back on sockets. Apptainer shows the host's /dev anyway.
+        if self.engine == "pyxis" and not any(mount.split(":")[1] == RDMA_DEVICES for mount in self.mounts):
+            lines.append(f"if [ -d {RDMA_DEVICES} ]; then devices+=,{RDMA_DEVICES}:{RDMA_DEVICES}; fi")
+        return _PREPARATION + "\n".join(lines) + "\n"
 
     def entry(self) -> str:
         """The shell words between srun and a command. No shell stays in between, so signals reach the command."""
         image, mounts, folder = map(shlex.quote, (self.image, ",".join(self.mounts), str(Path.cwd())))
         if self.engine == "pyxis":
             options = f"--container-image={image} --container-workdir={folder} --container-writable"
-            return f'{options} \\\n    --container-mounts={mounts}"$gpus" \\\n    env "${{inside[@]}}"'
-        return f'apptainer exec $gpus --pwd {folder} \\\n    --bind {mounts} \\\n    {image} env "${{inside[@]}}"'
+            return f'{options} \\\n    --container-mounts={mounts}"$devices" \\\n    env "${{inside[@]}}"'
+        return f'apptainer exec $devices --pwd {folder} \\\n    --bind {mounts} \\\n    {image} env "${{inside[@]}}"'

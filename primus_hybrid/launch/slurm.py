@@ -1,4 +1,4 @@
-"""Slurm batch scripts. A run's starts one launcher per node, and requeues the job before its time runs out."""
+"""Slurm batch scripts. A run's starts one launcher per node, and requeues the job until the run is done."""
 
 import re
 import shlex
@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from primus_hybrid.errors import UserError
+from primus_hybrid.errors import JOB_ID, UserError
 from primus_hybrid.launch.container import Container
 from primus_hybrid.run import RunFolder
 
@@ -15,7 +15,7 @@ cd {folder} || exit 1
 MASTER_ADDR="$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)"
 export MASTER_ADDR MASTER_PORT="${{MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}}"
 """
-_TOPOLOGY = """export NNODES="$SLURM_JOB_NUM_NODES" GPUS_PER_NODE={gpus}
+_TOPOLOGY = """export NNODES="$SLURM_JOB_NUM_NODES" GPUS_PER_NODE={gpus} {job_id}="slurm-$SLURM_JOB_ID"
 unset NODE_RANK  # Each launcher takes its own from Slurm.
 export SLURM_EXPORT_ENV=ALL  # srun passes all this on, even under sbatch --export=NONE.
 """
@@ -27,26 +27,7 @@ trap - ERR
 set +eu
 cd {folder} || exit 1
 """
-_RUN = """
-# Slurm warns this script. The ranks then save and exit, and the job goes back into the queue.
-# They also ask for that at exit_interval and exit_duration_in_mins, by leaving this file.
-again={requeue_file}
-rm -f "$again"
-warned=0
-trap 'warned=1; kill -USR1 "$step"' USR1
-srun --kill-on-bad-exit=1 {command} &
-step=$!
-wait "$step"
-status=$?
-if [ "$warned" = 1 ]; then
-    wait "$step"
-    status=$?
-fi
-if [ "$status" = 0 ] && {{ [ "$warned" = 1 ] || [ -e "$again" ]; }}; then
-    scontrol requeue "$SLURM_JOB_ID"
-fi
-exit "$status"
-"""
+_TURN = Path(__file__).with_name("slurm_turn.sh")
 
 
 def _directive(option: str) -> str:
@@ -89,6 +70,16 @@ def _prologue(setup: Sequence[str]) -> str:
     return _SETUP.format(commands="\n".join(commands), folder=shlex.quote(str(Path.cwd()))) if commands else ""
 
 
+def _files_of(run: RunFolder) -> str:
+    files = {
+        "run_dir": run.path,
+        "requeue_file": run.requeue_file,
+        "last_save_file": run.last_save_file,
+        "bad_nodes_file": run.path / "bad_nodes.txt",
+    }
+    return "".join(f"{name}={shlex.quote(str(path.absolute()))}\n" for name, path in files.items())
+
+
 def batch_script(
     command: Sequence[str],
     options: Sequence[str],
@@ -103,7 +94,10 @@ def batch_script(
     if not training:
         return f"{_preamble(options)}exec {shlex.join(command)}\n"
     run, gpus_per_node = training
-    parts = [_preamble(["--requeue", "--open-mode=append", *options]), _TOPOLOGY.format(gpus=gpus_per_node)]
+    parts = [
+        _preamble(["--requeue", "--open-mode=append", *options]),
+        _TOPOLOGY.format(gpus=gpus_per_node, job_id=JOB_ID),
+    ]
     parts += [container.exports(), _prologue(setup), container.preparation()] if container else [_prologue(setup)]
     words = (f"{container.entry()} \\\n    " if container else "") + shlex.join(command)
-    return "".join(parts) + _RUN.format(command=words, requeue_file=shlex.quote(str(run.requeue_file.absolute())))
+    return "".join([*parts, "\n", _files_of(run), "\n", _TURN.read_text("utf-8"), f"\ntake_turn {words}\n"])

@@ -26,8 +26,8 @@ def home(tmp_path):
     return tmp_path
 
 
-def job(home, *words, **variables):
-    script = cli(*RUN, *words, cwd=home / "work", env={"XDG_CACHE_HOME": home / "cache"}).ok.out
+def job(home, *words, prepare=None, **variables):
+    script = cli(*RUN, *words, cwd=home / "work", env={"XDG_CACHE_HOME": home / "cache"}, prepare=prepare).ok.out
     slurm = {"PATH": f"{home}/bin:{os.defpath}", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_ID": "42"}
     return subprocess.run(["bash", "-c", script], env=slurm | variables, capture_output=True, text=True, cwd=home)
 
@@ -44,7 +44,7 @@ def test_the_prologue_runs_in_order_and_srun_inherits_it(home):
     (home / "work/my env.sh").write_text('set -euo pipefail\nexport B="$A on $NNODES node" MASTER_PORT=7\ncd /\n')
     seen = srun(home, "--setup", "export A=$(echo one)  # {a comment}", "--setup", "my env.sh")
     assert (seen["environment"]["B"], seen["environment"]["MASTER_PORT"]) == ("one on 1 node", "7")
-    assert (seen["folder"], seen["words"][1]) == (str(home / "work"), sys.executable)
+    assert (seen["folder"], seen["words"][2]) == (str(home / "work"), sys.executable)
 
 
 def test_a_prologue_that_fails_ends_the_job_before_training(home):
@@ -111,7 +111,7 @@ def test_the_images_own_folders_are_not_hidden(home):
 @pytest.mark.parametrize(("hardware", "flags"), [("h100", ["--nv"]), ("mi355x", ["--rocm"]), ("cpu", [])])
 def test_apptainer_is_given_the_gpus(home, hardware, flags):
     words = srun(home, "--container", "docker://rocm/primus:v26.5", f"hardware={hardware}")["words"]
-    assert words[1 : words.index("--pwd")] == ["apptainer", "exec", *flags]
+    assert words[2 : words.index("--pwd")] == ["apptainer", "exec", *flags]
     assert words[words.index("env") - 1] == "docker://rocm/primus:v26.5"
 
 
@@ -120,12 +120,28 @@ def test_pyxis_gets_the_image_the_devices_and_the_users_variables(home):
     words = srun(home, "--container", image, "hardware=mi300x", name, NCCL_IB_HCA="^a b", HF_TOKEN="secret")["words"]
     options, inside = words[: words.index("env")], words[words.index("env") :]
     assert {f"--container-image={image}", f"--container-workdir={home}/work"} <= set(options)
-    assert options[-1].endswith(",/dev/kfd:/dev/kfd,/dev/dri:/dev/dri")
-    assert {"NCCL_IB_HCA=^a b", "MASTER_ADDR=n1", f"XDG_CACHE_HOME={home}/cache"} <= set(inside)
+    assert ",/dev/kfd:/dev/kfd,/dev/dri:/dev/dri" in options[-1]
+    assert {"NCCL_IB_HCA=^a b", "MASTER_ADDR=n1", "PRIMUS_JOB_ID=slurm-42", f"XDG_CACHE_HOME={home}/cache"} <= set(
+        inside
+    )
     assert inside[inside.index("-m") - 1] == "python3"
     assert f"{name.replace('=', ': ')}\n" in Path(inside[-1]).read_text()
     assert not any("secret" in word for word in words)
     assert not list(home.rglob("mark"))
+
+
+def with_adapters_in_the_folder():
+    from primus_hybrid.launch import container
+
+    container.RDMA_DEVICES = os.path.abspath("infiniband")
+
+
+def test_pyxis_gets_the_rdma_adapters_where_there_are_any(home):
+    adapters = home / "work/infiniband"
+    for is_there in (False, True):
+        words = srun(home, "--container", "a.sqsh", prepare=with_adapters_in_the_folder)["words"]
+        assert words[words.index("env") - 1].endswith(f",{adapters}:{adapters}") == is_there
+        adapters.mkdir(exist_ok=True)
 
 
 def test_a_file_of_an_image_is_named_in_full_and_as_text(home):

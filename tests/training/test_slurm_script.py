@@ -20,7 +20,7 @@ def cluster(tmp_path):
     folder = tmp_path / "bin"
     folder.mkdir()
     commands = {
-        "srun": 'shift; exec "$@"',
+        "srun": 'shift 2; exec "$@"',
         "apptainer": 'while [ "$1" != env ]; do shift; done; exec "$@"',
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
         "sbatch": f"cat >> {tmp_path}/submitted",
@@ -69,8 +69,10 @@ def test_the_script_asks_for_what_was_given(tmp_path):
         "--partition=mi355x",
         '--comment="two words"',
         "--signal=B:USR1@600",
+        "--mem=0",
     ):
         assert f"#SBATCH {line}\n" in script
+    assert "--mem=0" not in cli(*words, "--sbatch", "mem-per-gpu=100G").ok.out
     cli(*words, "--job-name", "a\nrm -r x").refused("cannot stand in a batch script")
     cli(*words, "--nodes", 3).refused("needs 16 ranks")
 
