@@ -1,6 +1,7 @@
-"""Check this machine: versions, devices, kernels against the reference, and combinations known to go wrong.
+"""Check this machine: versions, devices and their speed, kernels, and combinations known to go wrong.
 
-Started on every node of a job, in any way that `train` is, it also tests an all-reduce across the nodes.
+Started on every node of a job, in any way that `train` is, it also tests an all-reduce across the nodes, measures
+the links, and names the ranks that are slower than the others.
 
     srun --nodes 4 --ntasks-per-node 1 primus-cli doctor
 """
@@ -21,9 +22,7 @@ PACKAGES = ("primus-hybrid", "torch", "megatron-core", "fla-core", "transformers
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument(
-        "--nproc", type=positive, metavar="N", help="ranks on this node; also tests them on a lone node"
-    )
+    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one per visible GPU)")
     parser.add_argument(
         "--timeout", type=positive, default=120, metavar="S", help="seconds for the test across nodes (default: 120)"
     )
@@ -36,6 +35,7 @@ def run(args: argparse.Namespace) -> None:
     from primus_hybrid.hardware.doctor import Setup, findings
     from primus_hybrid.hardware.topology import adopt_slurm_step
     from primus_hybrid.launch.node_check import check_nodes
+    from primus_hybrid.launch.speed_check import RankSpeeds, matmul_tflops, outliers, speed_lines
     from primus_hybrid.planning.machine import (
         apply_environment,
         kernel_backend,
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> None:
     adopt_slurm_step()
     topology = requested_topology(config, args.nproc)
     # First, while the nodes are still in step.
-    network = check_nodes(topology, runs_on_gpu(config), args.timeout, even_alone=bool(args.nproc))
+    network = check_nodes(
+        topology, runs_on_gpu(config), args.timeout, even_alone=bool(args.nproc) or runs_on_gpu(config)
+    )
     if topology.launched and os.environ.get("LOCAL_RANK", "0") != "0":
         # One rank reports for its node. A launcher would kill it if this one failed first.
         if network.problem:
@@ -71,11 +73,13 @@ def run(args: argparse.Namespace) -> None:
         versions["triton"] = triton.__version__
     hardware, on_gpu = config.hardware, torch.cuda.is_available()
     found = list(findings(Setup(hardware.profile, versions, on_gpu, bool(torch.version.hip), own_variables)))
-    backend, checks = kernel_backend(config), []
+    backend, checks, speeds = kernel_backend(config), [], network.speeds
     if not any(finding.fatal for finding in found):
         kernels = load_kernels(backend, max_triton_stages=hardware.max_triton_stages)
         device, dtype = ("cuda", torch.bfloat16) if on_gpu else ("cpu", torch.float32)
         checks = check_kernels(kernels, torch.device(device), dtype)
+        if network.ranks == 1:
+            speeds = [RankSpeeds(0, network.host, 0, matmul_tflops(device))]
     devices = [f"{gpu.name}, {gpu.memory_bytes / GIB:.0f} GiB" for gpu in visible_gpus()] or [
         f"CPU, {os.cpu_count()} cores"
     ]
@@ -87,7 +91,9 @@ def run(args: argparse.Namespace) -> None:
             "backend": backend,
         }
         report |= {"kernels": {c.name: c.ok for c in checks}, "findings": [vars(f) for f in found]}
-        print(json.dumps(report | {"network": dataclasses.asdict(network)}))
+        report |= {"speeds": [vars(rank) for rank in speeds], "outliers": [vars(slow) for slow in outliers(speeds)]}
+        report["network"] = {name: value for name, value in dataclasses.asdict(network).items() if name != "speeds"}
+        print(json.dumps(report))
     else:
         print("versions: " + ", ".join(f"{name} {number}" for name, number in versions.items()))
         print(f"devices: {'; '.join(devices)}")
@@ -96,7 +102,7 @@ def run(args: argparse.Namespace) -> None:
             print(f"  {name}={os.environ.get(name, '')}  {'Yours.' if name in own_variables else variable.reason}")
         for check in checks:
             print(f"  {check.name:28}{check.error:.1e}  {'ok' if check.ok else f'FAILED: {check.detail}'}")
-        print("\n".join(network.lines()))
+        print("\n".join([*network.lines(), *speed_lines(speeds)]))
         for finding in found:
             print(f"{'problem' if finding.fatal else 'note'}: {finding.text}")
     if network.problem:

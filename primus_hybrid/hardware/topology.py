@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 from dataclasses import dataclass
 
 from primus_hybrid.errors import UserError
@@ -14,6 +15,11 @@ def _number(name: str, default: int, least: int = 1) -> int:
     if text and not (text.isdecimal() and int(text) >= least):
         raise UserError(f"The variable {name} is {text!r}. It must be a whole number of at least {least}.")
     return int(text) if text else default
+
+
+def this_host() -> str:
+    """The name by which the scheduler knows this node."""
+    return os.environ.get("PRIMUS_HOST") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def adopt_slurm_step() -> None:

@@ -1,4 +1,4 @@
-"""An all-reduce across the nodes of a job, within a time limit.
+"""An all-reduce across the nodes of a job, and the speeds of its ranks, within a time limit.
 
 A collective that hangs cannot be interrupted. So each rank is a child process, which keeps its parent told of what to
 say if it never finishes.
@@ -19,8 +19,9 @@ from typing import Any, cast
 
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.hardware.network import GLOO, Choice, choose_interfaces, refuse_unknown_interface, set_interfaces
-from primus_hybrid.hardware.topology import Topology
+from primus_hybrid.hardware.topology import Topology, this_host
 from primus_hybrid.launch.children import child_function
+from primus_hybrid.launch.speed_check import RankSpeeds, measure_ranks
 
 ELEMENTS = 1 << 20
 ADVICE = {
@@ -39,6 +40,8 @@ class NetworkReport:
     all_reduce: dict[str, bool] = field(default_factory=dict)
     """Whether each back end that was tried gave the right sum."""
     problem: str | None = None
+    speeds: list[RankSpeeds] = field(default_factory=list)
+    """Of all the job's ranks."""
 
     def lines(self) -> list[str]:
         place = f"node {self.node} of {self.nodes}" if self.ranks > 1 else "in a job on several nodes, would use"
@@ -105,13 +108,16 @@ def _test(report: NetworkReport, rank: int, master: str, gpu: bool, seconds: int
         warn(f"The all-reduce over {backend} did not finish, with {GLOO}={os.environ[GLOO]}. {ADVICE[backend]}")
         if backend == "gloo":
             dist.init_process_group("gloo", store=store, rank=rank, world_size=report.ranks, timeout=patience)
-            right = _sums_rightly(None, "cpu")
+            group, device = None, "cpu"
         else:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-            right = _sums_rightly(dist.new_group(backend="nccl", timeout=patience), "cuda")
-        if not right:
+            group, device = dist.new_group(backend="nccl", timeout=patience), "cuda"
+        if not _sums_rightly(group, device):
             raise RunError(f"The all-reduce over {backend} gave a wrong sum. Do not train on these nodes.")
         report.all_reduce[backend] = True
+    warn(f"The ranks' speeds could not be measured over {backend}. {ADVICE[backend]}")
+    torch.set_num_threads(1)  # CPU ranks would take each other's cores.
+    report.speeds = measure_ranks(report.host, report.ranks // report.nodes, group, device)
 
 
 def _rank_main(report: NetworkReport, place: dict[str, str], master: str, gpu: bool, seconds: int, pipe: Any) -> None:
@@ -163,7 +169,7 @@ def check_nodes(topology: Topology, gpu: bool, seconds: int, even_alone: bool) -
     """This node's interfaces and how the all-reduce went. A lone node tests its own ranks only with `even_alone`."""
     refuse_unknown_interface()
     ranks = topology.ranks if topology.launched or topology.nodes > 1 or even_alone else 1
-    report = NetworkReport(socket.gethostname(), topology.node, topology.nodes, ranks, choose_interfaces())
+    report = NetworkReport(this_host(), topology.node, topology.nodes, ranks, choose_interfaces())
     if ranks == 1:
         return report
     master = _meeting_place(topology)

@@ -3,6 +3,8 @@
 import json
 import os
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 from support import Command, cli, free_port
@@ -34,10 +36,32 @@ def with_a_crash():
     after_the_all_reduce(lambda values: os._exit(1))
 
 
-def doctors(*nodes, words=(), last=without_kernels):
+def with_a_clock_that_only_work_advances(slow_products=(), slow_links=()):
+    """A product or a message takes one second, or ten where it involves one of these ranks."""
+    import torch
+    import torch.distributed as dist
+
+    from primus_hybrid.launch import speed_check
+
+    now = [0]
+
+    def timed(real, slow, peer_of):
+        def call(*args, **options):
+            now[0] += 10 if {dist.get_rank(), peer_of(args)} & set(slow) else 1
+            return real(*args, **options)
+
+        return call
+
+    speed_check.time = SimpleNamespace(perf_counter=lambda: now[0])
+    torch.matmul = timed(torch.matmul, slow_products, lambda args: None)
+    dist.send, dist.recv = (timed(real, slow_links, lambda args: args[1]) for real in (dist.send, dist.recv))
+    without_kernels()
+
+
+def doctors(*nodes, words=(), first=without_kernels, last=without_kernels):
     job = {"NNODES": len(nodes), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     started = [
-        Command("doctor", *words, env=job | {"NODE_RANK": n} | own, prepare=without_kernels if n == 0 else last)
+        Command("doctor", *words, env=job | {"NODE_RANK": n} | own, prepare=first if n == 0 else last)
         for n, own in enumerate(nodes)
     ]
     return [command.result(60) for command in started]
@@ -48,10 +72,28 @@ def test_one_machine_shows_its_interfaces_and_whose_they_are():
     assert "NCCL_IB_HCA=mlx5_3  Yours." in out
     assert "GLOO_SOCKET_IFNAME=" in out
     assert "all-reduce" not in out
+    assert "speed: matrix products" in out
 
 
-def test_a_lone_node_tests_its_own_ranks_when_asked():
-    assert "all-reduce over gloo on 2 ranks: ok" in cli("doctor", "--nproc=2", prepare=without_kernels).ok.out
+def test_a_lone_node_tests_its_own_ranks_when_asked_and_names_the_slow_ones():
+    faults = partial(with_a_clock_that_only_work_advances, slow_products=[3], slow_links=[1])
+    out = cli("doctor", "--nproc=4", env={"PRIMUS_HOST": "gpu7"}, prepare=faults).ok.out
+    assert "all-reduce over gloo on 4 ranks: ok" in out
+    assert [line.partition(" at ")[0] for line in out.splitlines() if line.startswith("slow:")] == [
+        "slow: rank 3 (device 3 of gpu7): matrix products",
+        "slow: rank 1 (device 1 of gpu7): link inside the node",
+    ]
+
+
+def test_the_node_with_a_slow_link_is_named_and_not_its_neighbours():
+    faults = partial(with_a_clock_that_only_work_advances, slow_links=[2])
+    nodes = [{"PRIMUS_HOST": name} for name in "abc"]
+    for result in doctors(*nodes, words=["--json"], first=faults, last=faults):
+        report = json.loads(result.ok.out)
+        assert [rank["host"] for rank in report["speeds"]] == list("abc")
+        (slow,) = report["outliers"]
+        assert (slow["host"], slow["measure"]) == ("c", "inter_node_gb_per_s")
+        assert slow["median"] == pytest.approx(10 * slow["value"])
 
 
 def test_the_nodes_add_up_their_ranks():
