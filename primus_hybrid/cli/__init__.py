@@ -20,7 +20,7 @@ from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
     *("train", "prepare", "tokenizer", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
-    *("presets", "validate", "plan", "tune", "slurm", "doctor", "bench"),
+    *("presets", "validate", "plan", "tune", "slurm", "kubernetes", "doctor", "bench"),
 )
 
 

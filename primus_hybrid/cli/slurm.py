@@ -1,7 +1,7 @@
 """Write a Slurm batch script for a run, and submit it if asked.
 
-The job saves and requeues itself before its time runs out, until the run is done. This command makes the run
-folder and freezes the config there. The log is slurm-JOBID.log beside it. With -m, each run gets a job of its own.
+The job requeues itself at its time limit, and after a pre-emption or a failure, until the run is done. This command
+makes the run folder and freezes the config there. The log is slurm-JOBID.log beside it. With -m, each run gets a job.
 
     primus-cli slurm --config ling_3_flash_BF16-pretrain.yaml --nodes 8 --out job.sh train_data_path=data/web
 """
@@ -17,7 +17,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from primus_hybrid import log
-from primus_hybrid.cli.options import add_config, add_multirun, positive
+from primus_hybrid.cli.options import (
+    add_config,
+    add_job_output,
+    add_job_size,
+    add_multirun,
+    positive,
+    refuse_to_replace,
+)
 from primus_hybrid.errors import RunError, UserError
 
 if TYPE_CHECKING:
@@ -28,8 +35,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_multirun(parser)
-    parser.add_argument("--nodes", "-N", type=positive, default=1, help="default: 1")
-    parser.add_argument("--gpus-per-node", type=positive, default=8, metavar="N", help="default: 8")
+    add_job_size(parser)
     parser.add_argument("--time", default="24:00:00", help="time limit of one turn in the queue (default: 24:00:00)")
     parser.add_argument("--partition", "-p", help="default: the cluster's")
     parser.add_argument("--account", help="default: yours")
@@ -53,10 +59,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--python", metavar="PATH", help="the nodes' Python (default: this one, or the image's python3)"
     )
-    parser.add_argument("--out", type=Path, metavar="FILE", help="where to write the script (default: print it)")
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it holds something else")
+    add_job_output(parser, "script")
     parser.add_argument("--submit", action="store_true", help="hand the script to sbatch")
-    parser.add_argument("--force", action="store_true", help="do not check that the data is here and that the run fits")
 
 
 def _has_own_log(args: argparse.Namespace) -> bool:
@@ -105,6 +109,7 @@ def _shell_code(setup: str) -> str:
 def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
     from primus_hybrid.launch.container import Container, folders_to_write, paths_to_read
     from primus_hybrid.launch.slurm import batch_script
+    from primus_hybrid.launch.submission import train_command
 
     options, container = _sbatch_options(args, config), None
     python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))
@@ -118,12 +123,7 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
                 log.note(f"{path} does not exist here. The job fails unless the nodes have it.")
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
-    # A Primus file's variables are no settings, and so are not in the frozen config. The job reads their references.
-    variables = [f"--env={name}={value}" for name, value in config.exports.items() if name not in os.environ]
-    command = [python, "-m", "primus_hybrid", *(["direct", *variables, "--"] if variables else [])]
-    command += ["train", "--config", str(frozen.absolute())]
-    if args.force:
-        command.append("--force")
+    command = [*train_command(config, python, os.environ, args.force), "--config", str(frozen.absolute())]
     setup = [_shell_code(text) for text in args.setup]
     return batch_script(command, options, (config.run, args.gpus_per_node), setup, container)
 
@@ -157,8 +157,7 @@ def _job(args: argparse.Namespace, layers: "Layers", out: Path | None) -> tuple[
     config = prepare_for_a_queue(layers, args.nodes * args.gpus_per_node, args.force)
     frozen, text = frozen_config(config)
     script = _script(args, config, frozen)
-    if out and out.exists() and not args.overwrite and out.read_bytes() != script.encode():
-        raise UserError(f"{out} exists and holds something else. Give another --out, or --overwrite.")
+    refuse_to_replace(out, script, args.overwrite)
     return frozen, text, script, out
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Collection
 from pathlib import Path
 
 from primus_hybrid import log
@@ -18,21 +19,28 @@ LARGEST_GPU = "mi355x"
 ONLY_THERE = "If only the nodes have it, add --force."
 
 
-def missing_data(config: Config) -> str | None:
-    """The first path of the config's data that leads nowhere on this machine."""
+def data_paths(config: Config) -> list[str]:
     blends = [] if config.data.mock_data else [config.data.train_data_path, config.data.valid_data_path]
     sources = [source for words in blends if words for source in parse_blend(words) if source.weight != 0]
-    return next((path for source in sources for path in source.paths if not leads_to_data(path)), None)
+    return [path for source in sources for path in source.paths]
+
+
+def missing_data(config: Config) -> str | None:
+    """The first path of the config's data that leads nowhere on this machine."""
+    return next((path for path in data_paths(config) if not leads_to_data(path)), None)
+
+
+def refuse_synthetic_tokens(config: Config) -> None:
+    if config.data.mock_data and "data.mock_data" in config.derived:
+        raise UserError(
+            f"There is no data, so the job would train {config.training.train_iters} steps on synthetic tokens. "
+            "Give train_data_path=..., or mock_data=true if that is what you want."
+        )
 
 
 def _refuse_missing_data(config: Config) -> None:
     data = config.data
     if data.mock_data:
-        if "data.mock_data" in config.derived:
-            raise UserError(
-                f"There is no data, so the job would train {config.training.train_iters} steps on synthetic tokens. "
-                "Give train_data_path=..., or mock_data=true if that is what you want."
-            )
         return
     missing = missing_data(config)
     if missing:
@@ -50,7 +58,7 @@ def _refuse_missing_variables(config: Config) -> None:
         raise UserError(f"{error} {ONLY_THERE}") from None
 
 
-def _refuse_what_cannot_fit(config: Config, ranks: int) -> None:
+def refuse_what_cannot_fit(config: Config, ranks: int) -> None:
     hardware = config.hardware
     if hardware.detected:
         # This may be a login node, whose hardware says nothing about the job's.
@@ -67,10 +75,19 @@ def prepare_for_a_queue(layers: Layers, ranks: int, force: bool) -> Config:
     """The config as the job will have it. `force` leaves out the checks of data, teacher and memory."""
     config = prepare_run(layers, AssumedMachine(lambda config: ranks, may_download=not force)).config
     if not force:
+        refuse_synthetic_tokens(config)
         _refuse_missing_data(config)
         _refuse_missing_variables(config)
-        _refuse_what_cannot_fit(config, ranks)
+        refuse_what_cannot_fit(config, ranks)
     return config
+
+
+def train_command(config: Config, python: str, variables: Collection[str], force: bool) -> list[str]:
+    """All but `--config`. `variables` are the names of those that the job has anyway."""
+    # A Primus file's variables are no settings, and so are not in the frozen config. The job reads their references.
+    exports = [f"--env={name}={value}" for name, value in config.exports.items() if name not in variables]
+    launcher = ["direct", *exports, "--"] if exports else []
+    return [python, "-m", "primus_hybrid", *launcher, "train", *(["--force"] if force else [])]
 
 
 def frozen_config(config: Config) -> tuple[Path, str]:

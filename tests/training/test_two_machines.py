@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import islice
 
 import pytest
-from support import Result, losses, train, training
+import yaml
+from pods import pod_of
+from support import SHORT, Result, cli, losses, train, training
 
 pytestmark = pytest.mark.slow
 CLI = [sys.executable, "-m", "primus_hybrid"]
@@ -38,6 +40,7 @@ def on_both(tmp_path_factory):
         steps += [f"-n {space} link set dev {name} up" for name in ("lo", *addresses)]
         steps += [f"-n {space} route add default dev office", f"netns exec {space} unshare --uts true"]
         hosts = f"127.0.0.1 localhost\n127.0.1.1 {NAMES[number]}\n10.7.0.{2 - number} {NAMES[1 - number]}\n"
+        hosts += "10.7.0.1 run-0.run\n"  # As the Service of a Job named `run` would answer.
         (folder / f"hosts{number}").write_text(hosts)
     (folder / "nsswitch").write_text("hosts: files\n")
 
@@ -93,6 +96,25 @@ def test_two_machines_train_to_the_losses_of_one(on_both, alone, tmp_path, launc
     first, _ = (result.ok for result in on_both(command))
     assert "DP=2" in first.out
     assert losses(tmp_path) == pytest.approx(alone, abs=1e-5)
+
+
+@pytest.mark.extended
+def test_the_pods_of_a_manifest_train_to_the_losses_of_one_machine(on_both, alone, tmp_path):
+    name = "it's $(NNODES) $$ `touch mark` \u00e9"
+    words = ["--config", "quickstart", *SHORT, *STEPS, "hardware=cpu", "run_dir=run", f"wandb_exp_name={name}"]
+    words += ["--nodes=2", "--gpus-per-node=1", "--image=primus", f"--volume=shared:{tmp_path}"]
+    _, job = yaml.safe_load_all(cli("kubernetes", *words, "--python", sys.executable).ok.out)
+    image = {"PATH": os.defpath, "OMP_NUM_THREADS": "1", "TMPDIR": str(tmp_path)}
+    image["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
+
+    def command(node):
+        words, variables, folder = pod_of(job, node)
+        return ["/usr/bin/env", "-i", f"--chdir={folder}", *map("=".join, (image | variables).items()), *words]
+
+    first, _ = (result.ok for result in on_both(command))
+    assert "DP=2" in first.out
+    assert losses(tmp_path / "run") == pytest.approx(alone, abs=1e-5)
+    assert f"wandb_exp_name: {name}\n" in (tmp_path / "run/config.yaml").read_text("utf-8")
 
 
 def test_doctor_finds_the_network_that_joins_them(on_both):
