@@ -89,7 +89,7 @@ def _pod_spec(name: str, nodes: int, pod: Pod) -> dict[str, Any]:
     for volume in pod.volumes:
         number = claims.index(volume.claim)
         mounts.append({"name": f"volume-{number}", "mountPath": str(volume.path), "readOnly": volume.read_only})
-    container = {
+    container: dict[str, Any] = {
         "name": "train",
         "image": pod.image,
         "command": [_literal(word) for word in ("sh", "-c", _WITH_CONFIG, "sh", *pod.command)],

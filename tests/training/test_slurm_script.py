@@ -112,7 +112,7 @@ def test_a_sweep_is_submitted_as_one_job_for_each_run(tmp_path, cluster):
     words = ["slurm", "--config", "quickstart", "-m", "lr=1e-3,3e-3", "seed=1,2", "--gpus-per-node=2", "run_dir=sweep"]
     cli(*words, cwd=tmp_path).refused("--submit")
     cli(*words, "--submit", cwd=tmp_path, env=cluster).ok
-    frozen = re.findall(r"train --config '?([^' ]+)", (tmp_path / "submitted").read_text())
+    frozen = re.findall(r"train --config '?([^'\s]+)", (tmp_path / "submitted").read_text())
     configs = [load_config(path) for path in frozen]
     assert [(c.optimizer.lr, c.training.seed) for c in configs] == [(1e-3, 1), (1e-3, 2), (3e-3, 1), (3e-3, 2)]
     assert [c.checkpoint.run_dir for c in configs[:2]] == ["sweep/lr=0.001_seed=1", "sweep/lr=0.001_seed=2"]
