@@ -18,7 +18,7 @@ def _number(name: str, default: int, least: int = 1) -> int:
 
 
 def this_host() -> str:
-    """The name by which the scheduler knows this node."""
+    """By the name that the scheduler knows. A pod's own host name is not its node's."""
     return os.environ.get("PRIMUS_HOST") or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
