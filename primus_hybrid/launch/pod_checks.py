@@ -58,7 +58,7 @@ def _refuse_a_folder_that_dies(config: Config, nodes: int, files: PodFiles) -> N
         raise UserError(f"run_dir {run_dir} is on {volume.claim}, which is mounted read-only. Give another run_dir.")
     if not volume and nodes > 1:
         raise UserError(f"run_dir {run_dir} is on no --volume, so the nodes would not share it. Put it on one.")
-    if not volume and not config.values().get("checkpoint.remote_run_dir"):
+    if not volume and not config.checkpoint.remote_run_dir:
         raise UserError(
             f"run_dir {run_dir} is on no --volume, so it would be lost with its pod. "
             "Put it on one, or give remote_run_dir=s3://BUCKET/RUN."

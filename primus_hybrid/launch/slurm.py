@@ -75,7 +75,7 @@ def _files_of(run: RunFolder) -> str:
         "run_dir": run.path,
         "requeue_file": run.requeue_file,
         "last_save_file": run.last_save_file,
-        "bad_nodes_file": run.path / "bad_nodes.txt",
+        "bad_nodes_file": run.bad_nodes_file,
     }
     return "".join(f"{name}={shlex.quote(str(path.absolute()))}\n" for name, path in files.items())
 

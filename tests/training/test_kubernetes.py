@@ -1,12 +1,14 @@
 """The manifest of a run. test_real_kubernetes.py gives it to a real API server, and test_two_machines.py runs it."""
 
 import os
+import shutil
 import subprocess
+import sys
 
 import pytest
 import yaml
 from pods import pod_of
-from support import cli
+from support import SHORT, cli, losses
 
 from primus_hybrid import load_config
 
@@ -91,3 +93,21 @@ def test_credentials_come_from_a_secret_alone(tmp_path):
 )
 def test_a_job_that_would_fail_or_lose_its_run_is_not_written(tmp_path, words, complaint):
     cli(*JOB, *(word.format(folder=tmp_path) for word in words), cwd=tmp_path).refused(complaint)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+def test_a_pod_with_only_its_data_on_a_volume_goes_on_from_the_bucket(tmp_path, bucket):
+    words = [*SHORT, "hybrid_layer_pattern=K-", "hardware=cpu", "train_iters=2", "train_data_path=web.jsonl"]
+    words += [f"run_dir={tmp_path}/run", f"remote_run_dir={bucket.url}/run", f"--volume=data:{tmp_path}/data:ro"]
+    job = job_of(*words, "--secret=keys", f"--python={sys.executable}")
+    assert bucket.env["AWS_SECRET_ACCESS_KEY"] not in str(job)
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/web.jsonl").write_text("".join(f'{{"text": "{list(range(n))}"}}\n' for n in range(60)))
+    command, variables, folder = pod_of(job, 0)
+    environment = os.environ | variables | {"TMPDIR": str(tmp_path)}
+    assert "step 1/2" in subprocess.check_output(command, env=environment, cwd=folder, text=True)
+    first = losses(tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")
+    assert "step 1/2" not in subprocess.check_output(command, env=environment, cwd=folder, text=True)
+    assert losses(tmp_path / "run") == first

@@ -117,6 +117,18 @@ def test_the_pods_of_a_manifest_train_to_the_losses_of_one_machine(on_both, alon
     assert f"wandb_exp_name: {name}\n" in (tmp_path / "run/config.yaml").read_text("utf-8")
 
 
+@pytest.mark.extended
+def test_the_pods_of_a_pytorchjob_start_their_own_ranks(on_both, alone, tmp_path):
+    def command(node):
+        pod = [f"RANK={node}", "WORLD_SIZE=4", f"PET_NODE_RANK={node}", "PET_NNODES=2", "PET_NPROC_PER_NODE=2"]
+        words = training(tmp_path, *STEPS, "micro_batch_size=1")
+        return ["/usr/bin/env", "--unset=NNODES", "--unset=NODE_RANK", *pod, *CLI, *words]
+
+    first, _ = (result.ok for result in on_both(command))
+    assert "DP=4" in first.out
+    assert losses(tmp_path) == pytest.approx(alone, abs=1e-5)
+
+
 def test_doctor_finds_the_network_that_joins_them(on_both):
     results = on_both(lambda node: [*torchrun(node, 2), *CLI[1:], "doctor", "--json"])
     for name, result in zip(NAMES, results, strict=True):
