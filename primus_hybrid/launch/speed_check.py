@@ -44,8 +44,8 @@ class Outlier:
         return f"{place}: {name} at {self.value:.3g} {unit}, against a median of {self.median:.3g}"
 
 
-def _seconds(work: Callable[[], object], device: str) -> float:
-    """The median of several times, after one that warms up."""
+def _times(work: Callable[[], object], device: str) -> list[float]:
+    """In seconds, after a call that warms up."""
     import torch
 
     times = []
@@ -55,7 +55,7 @@ def _seconds(work: Callable[[], object], device: str) -> float:
         if device == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[1:])
+    return times[1:]
 
 
 def matmul_tflops(device: str) -> float:
@@ -69,7 +69,7 @@ def matmul_tflops(device: str) -> float:
         for _ in range(count):
             torch.matmul(left, right, out=out)
 
-    return count * 2 * size**3 / _seconds(multiply, device) / 1e12
+    return count * 2 * size**3 / statistics.median(_times(multiply, device)) / 1e12
 
 
 def _link_gb_per_s(rank: int, peer: int, group: object, device: str) -> float:
@@ -83,7 +83,8 @@ def _link_gb_per_s(rank: int, peer: int, group: object, device: str) -> float:
         for call in calls:
             call(message, peer, group=group)
 
-    return 2 * message.numel() / _seconds(round_trip, device) / 1e9
+    # The other trips may have waited for a busy peer.
+    return 2 * message.numel() / min(_times(round_trip, device)) / 1e9
 
 
 def _best_link(rank: int, ring: Sequence[int], group: object, device: str) -> float | None:
