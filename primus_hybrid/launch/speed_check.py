@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 SLOW_BELOW = 0.75
 """Of the median. Healthy GPUs of one model differ by less."""
@@ -77,14 +78,15 @@ def _link_gb_per_s(rank: int, peer: int, group: object, device: str) -> float:
     import torch.distributed as dist
 
     message = torch.zeros(MESSAGE_BYTES[device], dtype=torch.uint8, device=device)
-    calls: list[Callable] = [dist.send, dist.recv] if rank < peer else [dist.recv, dist.send]
 
-    def round_trip() -> None:
+    def round_trip(sender: int) -> None:
+        calls: list[Callable] = [dist.send, dist.recv] if rank == sender else [dist.recv, dist.send]
         for call in calls:
             call(message, peer, group=group)
 
-    # The other trips may have waited for a busy peer.
-    return 2 * message.numel() / min(_times(round_trip, device)) / 1e9
+    # Only the sender's clock spans a whole trip. All but its fastest may have waited for a busy peer.
+    times = {sender: _times(partial(round_trip, sender), device) for sender in sorted((rank, peer))}
+    return 2 * message.numel() / min(times[rank]) / 1e9
 
 
 def _best_link(rank: int, ring: Sequence[int], group: object, device: str) -> float | None:
