@@ -20,7 +20,7 @@ def cluster(tmp_path):
     folder = tmp_path / "bin"
     folder.mkdir()
     commands = {
-        "srun": 'shift; exec "$@"',
+        "srun": 'shift 2; exec "$@"',
         "apptainer": 'while [ "$1" != env ]; do shift; done; exec "$@"',
         "scontrol": f'if [ "$1" = show ]; then echo 127.0.0.1; else echo "$@" > {tmp_path}/asked; fi',
         "sbatch": f"cat >> {tmp_path}/submitted",
@@ -69,8 +69,10 @@ def test_the_script_asks_for_what_was_given(tmp_path):
         "--partition=mi355x",
         '--comment="two words"',
         "--signal=B:USR1@600",
+        "--mem=0",
     ):
         assert f"#SBATCH {line}\n" in script
+    assert "--mem=0" not in cli(*words, "--sbatch", "mem-per-gpu=100G").ok.out
     cli(*words, "--job-name", "a\nrm -r x").refused("cannot stand in a batch script")
     cli(*words, "--nodes", 3).refused("needs 16 ranks")
 
@@ -110,7 +112,7 @@ def test_a_sweep_is_submitted_as_one_job_for_each_run(tmp_path, cluster):
     words = ["slurm", "--config", "quickstart", "-m", "lr=1e-3,3e-3", "seed=1,2", "--gpus-per-node=2", "run_dir=sweep"]
     cli(*words, cwd=tmp_path).refused("--submit")
     cli(*words, "--submit", cwd=tmp_path, env=cluster).ok
-    frozen = re.findall(r"train --config '?([^' ]+)", (tmp_path / "submitted").read_text())
+    frozen = re.findall(r"train --config '?([^'\s]+)", (tmp_path / "submitted").read_text())
     configs = [load_config(path) for path in frozen]
     assert [(c.optimizer.lr, c.training.seed) for c in configs] == [(1e-3, 1), (1e-3, 2), (3e-3, 1), (3e-3, 2)]
     assert [c.checkpoint.run_dir for c in configs[:2]] == ["sweep/lr=0.001_seed=1", "sweep/lr=0.001_seed=2"]
