@@ -22,7 +22,7 @@ EXPECT, TRAINS, TIMES, OUTCOME, COLLECTIVES = "expect", "trains", "times", "outc
 """The kinds of message."""
 
 
-class _Launcher:
+class LauncherPipe:
     """The rank's `Supervisor`."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -75,7 +75,7 @@ def _prepare_process(job: Job) -> None:
 def rank_main(job: Job, claim_file: str | None, pipe: Connection, stack_pipe: Connection) -> None:
     # A killed launcher must not leave ranks behind that go on writing to the run folder.
     tie_to_parent()
-    launcher = _Launcher(pipe)
+    launcher = LauncherPipe(pipe)
     for number in STOP_SIGNALS:
         signal.signal(number, launcher.on_stop_signal)
     faulthandler.register(DUMP_STACK, stack_pipe.fileno())
