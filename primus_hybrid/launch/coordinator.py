@@ -1,16 +1,13 @@
 """The first node's decisions for a whole job: when an attempt begins, when it ends, why, and whether one follows."""
 
-import dataclasses
-import enum
-import uuid
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import replace
 
 from primus_hybrid import log
 from primus_hybrid.errors import RunError, TransientError, UserError
-from primus_hybrid.launch.hangs import RankState, diagnosis
+from primus_hybrid.launch.hangs import diagnosis
 from primus_hybrid.launch.keeper import Keeper
-from primus_hybrid.launch.meeting import Note, Stopwatch
+from primus_hybrid.launch.meeting import Stopwatch
+from primus_hybrid.launch.orders import Order, Phase, Report
 from primus_hybrid.launch.outcome import Kind, Outcome, first_cause
 from primus_hybrid.launch.restarts import RestartPolicy
 from primus_hybrid.training.job import Job
@@ -18,64 +15,6 @@ from primus_hybrid.units import some
 
 LOST_SECONDS, BRIEF_SECONDS = 30, 5
 """A node that is silent for the first is lost. The second is enough once ranks have failed, or before they start."""
-
-
-def _outcome(note: Note | None) -> Outcome | None:
-    return Outcome(**note | {"kind": Kind(note["kind"])}) if note else None
-
-
-@dataclass(frozen=True)
-class Report:
-    """What each launcher says of itself."""
-
-    host: str
-    shape: list[int]
-    """The nodes that it expects, and its own ranks."""
-    ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
-    """New each time that it is ready for an attempt, so that no order for an earlier one is taken for its own."""
-    is_waiting: bool = True
-    is_signalled: bool = False
-    is_overdue: bool = False
-    outcome: Outcome | None = None
-    ranks: list[RankState] = field(default_factory=list)
-    has_ended: bool = False
-    """Its ranks are gone."""
-    has_left: bool = False
-    silence: float = 0.0
-    """The seconds since this was last heard."""
-
-    @classmethod
-    def read(cls, note: Note, silence: float) -> "Report":
-        parts = {"outcome": _outcome(note["outcome"]), "ranks": [RankState(**state) for state in note["ranks"]]}
-        return cls(**note | parts | {"silence": silence})
-
-
-class Phase(enum.StrEnum):
-    RUN = enum.auto()
-    PROBE = enum.auto()
-    """Ask the ranks where they are, and then end them."""
-    END = enum.auto()
-    RESTART = enum.auto()
-    LEAVE = enum.auto()
-
-
-@dataclass(frozen=True)
-class Order:
-    """What the first node says to the launchers that hold these tickets."""
-
-    tickets: list[str] = field(default_factory=list)
-    attempt: int = -1
-    phase: Phase = Phase.RESTART
-    outcome: Outcome | None = None
-    """With `LEAVE`, how the job has ended."""
-
-    @classmethod
-    def read(cls, note: Note) -> "Order":
-        return cls(**note | {"phase": Phase(note["phase"]), "outcome": _outcome(note["outcome"])})
-
-
-def as_note(message: Report | Order) -> dict[str, Any]:
-    return dataclasses.asdict(message)
 
 
 class Coordinator:

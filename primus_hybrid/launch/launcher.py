@@ -13,9 +13,10 @@ from primus_hybrid import bucket, log
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.errors import TransientError
 from primus_hybrid.hardware.topology import this_host
-from primus_hybrid.launch.coordinator import BRIEF_SECONDS, LOST_SECONDS, Coordinator, Order, Phase, Report, as_note
+from primus_hybrid.launch.coordinator import BRIEF_SECONDS, LOST_SECONDS, Coordinator
 from primus_hybrid.launch.keeper import Keeper
 from primus_hybrid.launch.meeting import Meeting, Stopwatch
+from primus_hybrid.launch.orders import Order, Phase, Report, as_note
 from primus_hybrid.launch.outcome import Kind, Outcome
 from primus_hybrid.launch.ranks import LocalRanks
 from primus_hybrid.planning.machine import runs_on_gpu

@@ -83,8 +83,11 @@ class Mirror:
 
     def _refuse_another_history(self, remote: RemoteRun, run: RunFolder) -> None:
         steps = run.saved_steps()
-        # One side has only gone on from where the other ends.
-        is_related = self._has(remote, run, min(steps[-1], remote.saved_steps[-1])) if steps else not _run_files(run)
+        if steps:
+            # One side has only gone on from where the other ends.
+            is_related = self._has(remote, run, min(steps[-1], remote.saved_steps[-1]))
+        else:
+            is_related = all(key.startswith("job-") for key in _run_files(run))  # A queued job's config is no run yet.
         if not is_related:
             raise UserError(
                 f"{self.place} holds a run at step {remote.saved_steps[-1]} that is not the one in {run}. Give an "

@@ -25,7 +25,7 @@ TIMED = "timed"
 CHECKPOINT_FILE = re.compile(rf"manifest\.json|{TIMED}|part_\d+\.safetensors")
 RUN_FILE = re.compile(
     r"config\.yaml|metrics\.jsonl|data_sources\.txt|wandb_id|tokenizer/\w[\w.-]*(?<!\.partial)"
-    r"|earlier_configs/step_\d+\.yaml|attempts/attempt_\d+\.json"
+    r"|earlier_configs/step_\d+\.yaml|attempts/attempt_\d+\.json|job-[0-9a-f]{12}\.yaml"
 )
 """What goes with the checkpoints, by its path from the run's folder."""
 _OF_A_STEP = re.compile(rf"checkpoints/step_(\d{{8,}})/({CHECKPOINT_FILE.pattern})")
