@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from primus_hybrid.errors import RunError, TransientError, UserError
@@ -39,6 +39,11 @@ class ObjectStat(NamedTuple):
     e_tag: str
 
 
+class FolderContent(NamedTuple):
+    objects: dict[str, ObjectStat]
+    folders: frozenset[str]
+
+
 def is_url(text: str | Path) -> bool:
     return bool(_URL.fullmatch(str(text)))
 
@@ -48,6 +53,12 @@ def refuse_url(path: str | Path, name: str) -> None:
     scheme = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):/", str(path))
     if scheme and (is_url(path) or not os.path.exists(f"{scheme[1]}:")):
         raise UserError(f"{name} must be on a disk, and not at {scheme[1]}://. Give a local path.")
+
+
+def refuse_credentials(text: str, name: str) -> None:
+    """For text that may hold URLs, before any message can quote it."""
+    if re.search(r"://([^/\s,]*[:@]|[^\s,]*\?[^\s,]*=)", text):
+        raise UserError(f"{name}: a URL must not hold credentials or options. Put them in the environment.")
 
 
 def was_used() -> bool:
@@ -91,7 +102,7 @@ def _explained(error: Exception, place: "Location") -> Exception:
     return Outage(f"Cannot reach {place.bucket}: {cause}. Check the endpoint, the credentials and the network.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Location:
     """An object, or a folder of them. A missing object raises `FileNotFoundError`."""
 
@@ -120,6 +131,18 @@ class Location:
     def __truediv__(self, name: str) -> "Location":
         return Location(self.bucket, f"{self.key}/{name}".removeprefix("/"))
 
+    @property
+    def name(self) -> str:
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        return PurePosixPath(self.name).suffix
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.bucket, self.key.rpartition("/")[0])
+
     @contextlib.contextmanager
     def _request(self) -> Iterator[Any]:
         from obstore.exceptions import BaseError
@@ -139,6 +162,15 @@ class Location:
             found = store.list(self.key or None).collect()
         start = len(self.key) + 1 if self.key else 0
         return {entry["path"][start:]: ObjectStat(entry["size"], entry["e_tag"]) for entry in found}
+
+    def children(self) -> FolderContent:
+        """What lies directly in this folder, by name."""
+        with self._request() as store:
+            found = store.list_with_delimiter(self.key or None)
+        start = len(self.key) + 1 if self.key else 0
+        objects = {entry["path"][start:]: ObjectStat(entry["size"], entry["e_tag"]) for entry in found["objects"]}
+        objects.pop("", None)  # Consoles mark a folder with an empty object.
+        return FolderContent(objects, frozenset(path[start:] for path in found["common_prefixes"]))
 
     def stat(self) -> ObjectStat:
         with self._request() as store:

@@ -8,7 +8,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-_CONTENTS = {"lock", "result", "replaced", "bin", "idx", "sidecar", "lengths", "pointers", "boundaries", "skipped"}
+_CONTENTS = {
+    *("lock", "result", "replaced"),
+    *("bin", "idx", "sidecar", "checksums", "lengths", "pointers", "boundaries", "skipped"),
+}
 """All that any release has put into one."""
 
 

@@ -14,7 +14,9 @@ from primus_hybrid import log
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob")
+    parser.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="a file, a folder or a glob, on a disk or in a bucket"
+    )
     parser.add_argument(
         "--out", required=True, metavar="PREFIX", help="writes PREFIX.bin, .idx and .meta.json; with --shard, a folder"
     )
@@ -29,14 +31,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from pathlib import Path
-
+    from primus_hybrid.bucket import refuse_credentials
     from primus_hybrid.data.indexed import SKIPPED_SUFFIX, as_prefix
     from primus_hybrid.data.parts import parse_job, prepare_parts
     from primus_hybrid.data.prepare import prepare
+    from primus_hybrid.data.storage import is_there, open_binary, place_of
     from primus_hybrid.data.tokenizer import load_tokenizer
     from primus_hybrid.data.tokenizing import Reading
 
+    refuse_credentials(" ".join([*args.inputs, args.out, args.tokenizer]), "prepare")
     job = None if args.shard is None else parse_job(args.shard)
     start = time.perf_counter()
     with log.captured() as notes:
@@ -56,14 +59,14 @@ def run(args: argparse.Namespace) -> None:
             )
     with contextlib.nullcontext() if args.json else log.on_stdout():
         notes.show()
-    out = Path(args.out) if job else as_prefix(args.out)
+    out = place_of(args.out) if job else as_prefix(args.out)
     written = f"the parts of job {args.shard} to {args.out}" if job else f"{out}.bin and .idx"
-    possible = [Path(f"{name}{SKIPPED_SUFFIX}") for name in summary.get("prefixes", [out])]
-    if logs := [path for path in possible if path.exists()]:
-        with logs[0].open(encoding="utf-8") as file:
+    possible = [place_of(f"{name}{SKIPPED_SUFFIX}") for name in summary.get("prefixes", [out])]
+    if logs := [path for path in possible if is_there(path)]:
+        with open_binary(logs[0]) as file:
             log.warn(
                 f"Bad records that were skipped: {summary['skipped_records']:,}. The first is "
-                f"{file.readline()}All are named in {', '.join(map(str, logs))}."
+                f"{file.readline().decode()}All are named in {', '.join(map(str, logs))}."
             )
     if args.json:
         print(json.dumps(summary | {"notes": notes.texts}))

@@ -13,16 +13,18 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from primus_hybrid.bucket import Location, is_url, refuse_credentials
 from primus_hybrid.config.files import parse_yaml
 from primus_hybrid.config.layers import Values
 from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
 from primus_hybrid.config.unknown import advice
-from primus_hybrid.data.blend import as_words, leads_to_data
+from primus_hybrid.data.blend import as_words, may_be_data, name_and_path
 from primus_hybrid.errors import UserError
 
 HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir", "tokenizer_model"))}
 """Settings in which `~` is the home folder."""
 _PATTERN_LISTS = ("optimizer.freeze", "optimizer.lr_multipliers")
+_IN_BUCKETS = ("data.train_data_path", "data.valid_data_path", "data.tokenizer_model")
 _MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
@@ -66,9 +68,8 @@ def _scalar(kind: type, value: Any) -> Any:
 def split_paths(text: str) -> list[str]:
     """One path, which may hold spaces, or Megatron's form of a blend: words apart by white space."""
     words = text.split()
-    if not leads_to_data(text) and (
-        not words or re.fullmatch(r"[\d.eE+-]+", words[0]) or all(map(leads_to_data, words))
-    ):
+    is_one_path = may_be_data(text) and "://" not in text
+    if not is_one_path and (not words or re.fullmatch(r"[\d.eE+-]+", words[0]) or all(map(may_be_data, words))):
         return words
     return [text]
 
@@ -127,6 +128,14 @@ def _check_range(name: str, value: Any, where: str) -> None:
                 raise UserError(f"{where}: {name} is {value}, but must be {words} {bound}.")
 
 
+def _check_url(name: str, path: str) -> None:
+    if is_url(path):
+        try:
+            Location.parse(path)
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
+
+
 def setting_value(name: str, value: Any, where: str) -> Any:
     """`value`, which is text from a command line or anything from YAML, in the setting's own type and range."""
     declared: Any = SETTINGS[name].type
@@ -139,6 +148,8 @@ def setting_value(name: str, value: Any, where: str) -> Any:
             return [] if container is list else None
         if kind is not str or value is None:
             raise UserError(f"{where}: {name} needs a value.")
+    if name in _IN_BUCKETS:
+        refuse_credentials(str(value), name)
     may_be_auto = kinds[1:] == (str,)  # Declared as `int | str` or `bool | str`.
     if may_be_auto and value == "auto":
         return value
@@ -155,6 +166,8 @@ def setting_value(name: str, value: Any, where: str) -> Any:
         converted = [os.path.expanduser(path) for path in converted] if container else os.path.expanduser(converted)
     for item in converted if container else [converted]:
         _check_range(name, item, where)
+        if name in _IN_BUCKETS:
+            _check_url(name, name_and_path(item)[1])
     return converted
 
 

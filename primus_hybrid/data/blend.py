@@ -11,8 +11,17 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid import log
+from primus_hybrid.bucket import Location, Outage, is_url
 from primus_hybrid.data.formats import without_ending
 from primus_hybrid.data.paths import expanded
+from primus_hybrid.data.storage import (
+    Place,
+    absolute,
+    glob_in_bucket,
+    is_there,
+    place_of,
+)
 from primus_hybrid.errors import UserError
 
 PYDOC = "builtin:pydoc"
@@ -32,7 +41,7 @@ class Source:
 
 
 def exists(path: str) -> bool:
-    """As a file, a folder or a Megatron prefix."""
+    """On a disk, as a file, a folder or a Megatron prefix."""
     return any(os.path.exists(os.path.expanduser(path) + ending) for ending in ("", ".idx", ".bin"))
 
 
@@ -46,7 +55,18 @@ def root_of(path: str) -> Path:
     return Path(*(takewhile(lambda part: not glob.has_magic(part), parts) if is_glob(path) else parts))
 
 
+def root_place(path: str) -> Place:
+    """`root_of`, for a path that may be a URL."""
+    if not is_url(path):
+        return root_of(path)
+    location = Location.parse(path)
+    return Location(location.bucket, "/".join(takewhile(lambda it: not glob.has_magic(it), location.key.split("/"))))
+
+
 def matches(pattern: str) -> list[str]:
+    if is_url(pattern):
+        found = glob_in_bucket(Location.parse(pattern)) or glob_in_bucket(Location.parse(f"{pattern}.idx"))
+        return list(map(str, found))
     pattern = os.path.expanduser(pattern)
     return glob.glob(pattern, recursive=True) or glob.glob(f"{pattern}.idx", recursive=True)
 
@@ -59,13 +79,28 @@ def name_and_path(word: str) -> tuple[str | None, str]:
     return named[1], os.path.expanduser(named[2])
 
 
-def leads_to_data(word: str) -> bool:
+def may_be_data(word: str) -> bool:
+    """Asks no bucket."""
     path = name_and_path(word)[1]
-    return path == PYDOC or exists(path) or (glob.has_magic(path) and bool(matches(path)))
+    return path == PYDOC or is_url(path) or exists(path) or (glob.has_magic(path) and bool(matches(path)))
+
+
+def leads_to_data(word: str) -> bool:
+    """A bucket that this machine cannot read may be open to the nodes, so it gets only a warning."""
+    path = name_and_path(word)[1]
+    if not is_url(path):
+        return may_be_data(word)
+    try:
+        if is_glob(path):
+            return bool(matches(path))
+        return any(is_there(place_of(path.rstrip("/") + ending)) for ending in ("", ".idx", ".bin"))
+    except (Outage, UserError) as error:
+        log.warn(f"The data is not checked. {error}")
+        return True
 
 
 def short_name(path: str, depth: int = 1) -> str:
-    parts = Path(os.path.abspath(root_of(path.removeprefix("builtin:")))).parts[1:]
+    parts = Path(absolute(root_place(path.removeprefix("builtin:")))).parts[1:]
     return re.sub(r"[^\w.+-]", "_", without_ending("-".join(parts[-depth:]))) or "data"
 
 

@@ -5,7 +5,6 @@ when it is read, so a start does not wait for the whole corpus.
 """
 
 import math
-import mmap
 import os
 import zlib
 from collections.abc import Iterable
@@ -14,6 +13,12 @@ from typing import Literal
 
 import numpy as np
 
+from primus_hybrid.data.mapped import ObjectArray, array_in, open_table
+from primus_hybrid.data.storage import (
+    Place,
+    is_there,
+    size_of,
+)
 from primus_hybrid.errors import UserError
 
 CHECKSUM_SUFFIX = ".crc32"
@@ -41,18 +46,20 @@ def blocks_of(start: int, stop: int) -> range:
 class BlockCheck:
     """A shard without checksums is checked for holes alone, and not even for those if it is trusted."""
 
-    def __init__(self, prefix: Path, index_bytes: int, token_bytes: int, is_trusted: bool) -> None:
+    def __init__(self, prefix: Place, index_bytes: int, token_bytes: int, is_trusted: bool) -> None:
         self._prefix, self._is_trusted = prefix, is_trusted
-        self._path = f"{prefix}{CHECKSUM_SUFFIX}"
-        self._checksums: dict[str, np.ndarray] = {}
-        if not os.path.exists(self._path):
+        self._path = prefix.parent / f"{prefix.name}{CHECKSUM_SUFFIX}"
+        self._checksums: dict[str, np.ndarray | ObjectArray] = {}
+        if not is_there(self._path):
             return
         index_blocks, token_blocks = len(blocks_of(0, index_bytes)), len(blocks_of(0, token_bytes))
-        if os.path.getsize(self._path) != (index_blocks + token_blocks) * _CHECKSUM.itemsize:
+        if size_of(self._path) != (index_blocks + token_blocks) * _CHECKSUM.itemsize:
             raise UserError(f"{self._path} is cut short, or belongs to other tokens. Copy it again, or delete it.")
-        with open(self._path, "rb") as file:
-            checksums = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), _CHECKSUM)
-        self._checksums = {".idx": checksums[:index_blocks], ".bin": checksums[index_blocks:]}
+        table = open_table(self._path)
+        self._checksums = {
+            ".idx": array_in(table, _CHECKSUM.str, index_blocks, 0),
+            ".bin": array_in(table, _CHECKSUM.str, token_blocks, index_blocks * _CHECKSUM.itemsize),
+        }
 
     def require_sound(self, ending: Literal[".idx", ".bin"], number: int, block: bytes) -> None:
         if self._checksums:

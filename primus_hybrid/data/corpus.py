@@ -21,6 +21,11 @@ from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import BadRecord, compression, decompressed, file_format
 from primus_hybrid.data.multiline import HEAD_CHARS, BrokenFile, csv_records, json_prefix, json_values
+from primus_hybrid.data.storage import (
+    Place,
+    open_binary,
+    size_of,
+)
 from primus_hybrid.errors import UserError
 
 TEXT_FIELD = "text"
@@ -41,33 +46,33 @@ class TextPiece(NamedTuple):
 class FileRange(NamedTuple):
     """The records of a file that begin within these bytes. The rows of a table count as evenly spread over it."""
 
-    path: Path
+    path: Place
     start: int
     stop: int
 
     @classmethod
-    def whole(cls, path: Path) -> "FileRange":
-        return cls(path, 0, path.stat().st_size)
+    def whole(cls, path: Place) -> "FileRange":
+        return cls(path, 0, size_of(path))
 
 
-def _as_text(raw: IO[bytes], path: Path) -> IO[str]:
+def _as_text(raw: IO[bytes], path: Place) -> IO[str]:
     # Bad bytes are let through here so that the check can name their line.
     return io.TextIOWrapper(decompressed(raw, path.name), encoding="utf-8-sig", errors="surrogateescape")
 
 
-def _json_prefix(path: Path) -> str | None:
-    with path.open("rb") as file:
+def _json_prefix(path: Place) -> str | None:
+    with open_binary(path) as file:
         return json_prefix(_as_text(file, path).read(HEAD_CHARS))
 
 
-def is_divisible(path: Path) -> bool:
-    kind = file_format(path)
+def is_divisible(path: Place) -> bool:
+    kind = file_format(path.name)
     if kind == "jsonl":
         return not compression(path.name) and _json_prefix(path) is None
     return kind in ("parquet", "arrow")
 
 
-def find_files(inputs: Sequence[str | Path]) -> list[Path]:
+def find_files(inputs: Sequence[str | Path]) -> list[Place]:
     return [entry.path for entry in list_files(inputs, "prepare").entries]
 
 
@@ -119,7 +124,7 @@ class _Unskippable(Exception):
 class _Limited(io.RawIOBase):
     """So many more bytes of a file. `advance` hears of each read."""
 
-    def __init__(self, file: io.FileIO, size: int, advance: Callable[[int], object]) -> None:
+    def __init__(self, file: io.BufferedReader, size: int, advance: Callable[[int], object]) -> None:
         self._file, self._left, self._advance = file, size, advance
 
     def readable(self) -> bool:
@@ -152,7 +157,9 @@ class CorpusReader:
     def pieces(self) -> Iterator[TextPiece]:
         from backports.zstd import ZstdError
 
-        read = {"text": self._text, "jsonl": self._json, "csv": self._csv}.get(str(file_format(self.path)), self._rows)
+        read = {"text": self._text, "jsonl": self._json, "csv": self._csv}.get(
+            str(file_format(self.path.name)), self._rows
+        )
         try:
             for piece in read():
                 if piece.ends_document:
@@ -178,15 +185,15 @@ class CorpusReader:
 
     @cached_property
     def _lines_before(self) -> int:
-        with self.path.open("rb") as file:
+        with open_binary(self.path) as file:
             blocks = range(0, self._first_byte, 2**20)
             return sum(file.read(min(2**20, self._first_byte - at)).count(b"\n") for at in blocks)
 
     def _line_start(self, byte: int) -> int:
         """Where the first line from this byte on begins."""
-        if byte in (0, self.path.stat().st_size):
+        if byte in (0, size_of(self.path)):
             return byte
-        with self.path.open("rb") as file:
+        with open_binary(self.path) as file:
             file.seek(byte - 1)
             while (part := file.readline(2**20)) and not part.endswith(b"\n"):
                 pass
@@ -195,7 +202,7 @@ class CorpusReader:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[IO[str]]:
         self._first_byte, stop = self._line_start(self.stretch.start), self._line_start(self.stretch.stop)
-        with self.path.open("rb", buffering=0) as file:
+        with open_binary(self.path) as file:
             file.seek(self._first_byte)
             yield _as_text(io.BufferedReader(_Limited(file, stop - self._first_byte, self._advance), 2**18), self.path)
 
@@ -333,12 +340,12 @@ class CorpusReader:
         if not self._suffice(schema.names):
             raise UserError(f"{self.path}: {self._no_field(schema.names)}.")
         may_converse = form_in(schema.names) or not tables.is_text(schema.field(self.field).type)
-        own = range(*(rows * byte // self.path.stat().st_size for byte in self.stretch[1:]))
+        own = range(*(rows * byte // size_of(self.path) for byte in self.stretch[1:]))
         return schema.names if may_converse else [self.field], own
 
     def _rows(self) -> Iterator[TextPiece]:
-        batches = tables.parquet_batches if file_format(self.path) == "parquet" else tables.arrow_batches
-        for first, own, batch in batches(str(self.path), self._choose):
+        batches = tables.parquet_batches if file_format(self.path.name) == "parquet" else tables.arrow_batches
+        for first, own, batch in batches(self.path, self._choose):
             rows = range(max(first, own.start), min(first + len(batch), own.stop))
             batch = batch.slice(rows.start - first, len(rows))
             for at, text in enumerate(tables.texts_of(batch, self.field)):

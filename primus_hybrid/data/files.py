@@ -12,12 +12,26 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from primus_hybrid import log
-from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_of
+from primus_hybrid.bucket import Location, is_url
+from primus_hybrid.data.blend import PYDOC, is_glob, matches, root_place
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.formats import INDEXED, KNOWN_ENDINGS, file_format
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, TOKENIZER_COPY, as_prefix, read_sidecar, with_suffix
-from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.splits import HELD_OUT, in_usual_words, split_of, splits_of
+from primus_hybrid.data.storage import (
+    Place,
+    absolute,
+    canonical,
+    folders_below,
+    from_relative_name,
+    is_file,
+    is_folder,
+    is_there,
+    names_in,
+    place_of,
+    read_bytes,
+    size_of,
+)
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
@@ -35,7 +49,7 @@ MOST_UNREAD_CSV = 10
 
 
 class Entry(NamedTuple):
-    path: Path
+    path: Place
     """For indexed data, its prefix."""
     kind: str
 
@@ -55,57 +69,64 @@ class Listing:
 
 
 def real_path(entry: Entry) -> str:
-    return os.path.realpath(f"{entry.path}.bin" if entry.kind == INDEXED else entry.path)
+    return canonical(f"{entry.path}.bin" if entry.kind == INDEXED else entry.path)
 
 
 def _walk(folder: str, listing: Listing, above: tuple[str, ...] = ()) -> Iterator[str]:
     """Follows links."""
-    real = os.path.realpath(folder)
+    real = canonical(folder)
     if real in above:
         listing.left_out["a link to a folder above it"].append(folder)
         return
     try:
-        with os.scandir(folder) as found:
-            items = list(found)
+        names = names_in(_place(folder))
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
-    for item in sorted(items, key=lambda item: item.name):
-        if item.name == PARTS_LOCK:
+    for name, is_inner_folder in names:
+        path = os.path.join(folder, name)
+        if name == PARTS_LOCK:
             continue
-        if item.name.startswith("."):
-            listing.left_out["hidden"].append(item.path)
-        elif not item.is_dir():
-            yield item.path
-        elif not TOKENIZER_COPY.fullmatch(item.name):
-            yield from _walk(item.path, listing, (*above, real))
+        if name.startswith("."):
+            listing.left_out["hidden"].append(path)
+        elif not is_inner_folder:
+            yield path
+        elif not TOKENIZER_COPY.fullmatch(name):
+            yield from _walk(path, listing, (*above, real))
+
+
+def _place(file: str) -> Place:
+    """Of a file that was found, in whose name `~` is a plain character."""
+    return place_of(file) if is_url(file) else Path(file)
 
 
 class _Sorter:
     """Narrows the files below one folder or glob down to those that are data of the wanted split."""
 
     def __init__(self, name: str, listing: Listing) -> None:
-        self.name, self.root, self.listing = name, root_of(name), listing
+        self.name, self.root, self.listing = name, root_place(name), listing
         self.unread: list[Entry] = []
         self._inputs = functools.cache(self._find_inputs)
         files: list[str] = []
+        if isinstance(self.root, Location) and not is_glob(name):
+            folders_below([self.root])  # Lists them all at once, before the walk asks for each.
         for match in sorted(matches(name), key=lambda path: path.split("/")) if is_glob(name) else [str(self.root)]:
             if not TOKENIZER_COPY.search(match):
-                files += _walk(match, listing) if os.path.isdir(match) else [match]
+                files += _walk(match, listing) if is_folder(_place(match)) else [match]
         found = dict.fromkeys(entry for file in files if (entry := self._entry(file)))
         self.entries = list(found)
 
     @staticmethod
     def _entry(file: str) -> Entry | None:
         if file.endswith((".bin", ".idx")):
-            return Entry(Path(file[:-4]), INDEXED)
+            return Entry(_place(file[:-4]), INDEXED)
         for ending in COMPANIONS:
-            if file.endswith(ending) and (os.path.exists(f"{file.removesuffix(ending)}.idx") or _is_part(file)):
+            if file.endswith(ending) and (is_there(_place(f"{file.removesuffix(ending)}.idx")) or _is_part(file)):
                 return None
         name = os.path.basename(file)
         if _METADATA.fullmatch(name) or name.endswith(COMPANIONS):
-            return Entry(Path(file), _DESCRIBES)
+            return Entry(_place(file), _DESCRIBES)
         kind = file_format(name) or _UNKNOWN
-        return Entry(Path(file), _DESCRIBES if kind in ("text", _UNKNOWN) and _ABOUT.fullmatch(name) else kind)
+        return Entry(_place(file), _DESCRIBES if kind in ("text", _UNKNOWN) and _ABOUT.fullmatch(name) else kind)
 
     def leave_out(self, reason: str, applies: Callable[[Entry], object]) -> list[Entry]:
         gone = {entry: None for entry in self.entries if applies(entry)}
@@ -140,16 +161,19 @@ class _Sorter:
 
     @functools.cached_property
     def _texts(self) -> set[str]:
-        return {os.path.abspath(entry.path) for entry in self.entries if entry.kind != INDEXED}
+        return {absolute(entry.path) for entry in self.entries if entry.kind != INDEXED}
 
     @functools.cached_property
     def _folders_of_texts(self) -> set[str]:
-        folders = set(map(Path, map(os.path.dirname, self._texts)))
-        return {str(above) for folder in folders for above in (folder, *folder.parents)}
+        folders = set()
+        for path in self._texts:
+            while (path := os.path.dirname(path)) and path not in folders:
+                folders.add(path)
+        return folders
 
     def _find_inputs(self, names: tuple[str, ...]) -> tuple[int, int]:
         """The number and bytes of the files that these names mean, if all are among the texts here."""
-        roots = [str(root_of(name)) for name in names]
+        roots = [str(root_place(name)) for name in names]
         if not any(root in self._texts or root in self._folders_of_texts for root in roots):
             return 0, 0
         try:
@@ -161,14 +185,14 @@ class _Sorter:
     def _made(self, shard: Entry) -> bool:
         """Whether the very files that the shard was made from are among these."""
         sidecar = read_sidecar(shard.path) or {}
-        names = tuple(os.path.abspath(shard.path.parent / name) for name in sidecar.get("inputs", []))
+        names = tuple(absolute(from_relative_name(name, shard.path.parent)) for name in sidecar.get("inputs", []))
         count, size = self._inputs(names)
         recorded = sidecar.get("input_files", sidecar.get("files")), sidecar.get("input_bytes", size)
         return count > 0 and (count, size) == recorded
 
     def by_last_save(self) -> None:
-        stale: set[Path] = set()
-        by_folder: dict[Path, set[str]] = defaultdict(set)
+        stale: set[Place] = set()
+        by_folder: dict[Place, set[str]] = defaultdict(set)
         for path, kind in self.entries:
             if kind == "arrow":
                 by_folder[path.parent].add(path.name)
@@ -180,7 +204,7 @@ class _Sorter:
             if saved is None:
                 continue
             stale |= {folder / name for name in names - saved}
-            if missing := sorted(name for name in saved if not (folder / name).exists()):
+            if missing := sorted(name for name in saved if not is_there(folder / name)):
                 raise UserError(f"{folder / missing[0]} is missing, although state.json lists it. Copy it again.")
         if self.leave_out("left by an earlier save_to_disk", lambda entry: entry.path in stale):
             self.listing.is_corrected = True
@@ -194,14 +218,14 @@ class _Sorter:
             self.listing.doubts.append(Doubt(finding, "Name the files or folders to read, or rename them."))
 
     def by_split(self, purpose: Purpose, is_trained_on: bool) -> None:
-        skipped = len(str(self.root)) if self.root.parts else 0
+        skipped = len(str(self.root)) if self.root != Path() else 0
         written = [str(entry.path)[skipped:] for entry in self.entries]
         names = list(map(in_usual_words, written))
         # To validate on a folder that also trains is to say that it has splits.
         splits = dict(zip(self.entries, map(split_of, names) if is_trained_on else splits_of(names), strict=True))
         there = set(splits.values())
         wanted: set[str | None] = {"train", None}
-        pattern = str(expanded(self.name).relative_to(self.root)) if is_glob(self.name) else ""
+        pattern = str(place_of(self.name))[skipped:].removeprefix("/") if is_glob(self.name) else ""
         if spelt := split_of(in_usual_words(pattern)):
             wanted = {spelt, None}
         elif purpose != "train" and len(there) == 1:
@@ -241,10 +265,10 @@ class _Sorter:
         return self.entries
 
 
-def _saved_names(folder: Path, file: str, key: str) -> frozenset[str] | None:
+def _saved_names(folder: Place, file: str, key: str) -> frozenset[str] | None:
     """The shards or the splits that `save_to_disk` last wrote into this folder. It leaves those of earlier saves."""
     try:
-        listed = json.loads((folder / file).read_bytes())[key]
+        listed = json.loads(read_bytes(folder / file))[key]
         return frozenset(it["filename"] if isinstance(it, dict) else it for it in listed)
     except (FileNotFoundError, KeyError, TypeError):  # Other programs write a state.json too.
         return None
@@ -257,30 +281,30 @@ def _is_part(sidecar: str) -> bool:
     return bool(re.fullmatch(r"part-\d+-of-\d+\..*", os.path.basename(sidecar)))
 
 
-def _files_of(entry: Entry) -> list[Path]:
+def _files_of(entry: Entry) -> list[Place]:
     if entry.kind != INDEXED:
         return [entry.path]
     paths = [with_suffix(entry.path, ending) for ending in (".bin", ".idx")]
-    return [path for path in paths if path.is_symlink() or path.exists()]
+    return [path for path in paths if is_there(path) or (isinstance(path, Path) and path.is_symlink())]
 
 
 def _bytes(entries: list[Entry]) -> int:
-    return sum(file.stat().st_size for entry in entries for file in _files_of(entry) if file.exists())
+    return sum(size_of(file) for entry in entries for file in _files_of(entry) if is_there(file))
 
 
 def named_entry(name: str, purpose: Purpose) -> Entry | None:
     """None for a folder or a glob."""
-    path, prefix = expanded(name), as_prefix(name)
+    path, prefix = place_of(name), as_prefix(name)
     if name == PYDOC:
         return Entry(Path(name), "jsonl")
     may_be_prefix = (
-        purpose != "prepare" and prefix.name and not (path.is_file() and path == prefix) and not is_glob(name)
+        purpose != "prepare" and prefix.name and not (is_file(path) and path == prefix) and not is_glob(name)
     )
     if may_be_prefix and (path != prefix or _files_of(Entry(prefix, INDEXED))):
         return Entry(prefix, INDEXED)
-    if path.is_dir() or (is_glob(name) and matches(name)):
+    if is_folder(path) or (is_glob(name) and matches(name)):
         return None
-    if not path.exists():
+    if not is_there(path):
         cause = "no file matches it" if glob.has_magic(name) else "it is not a file or a folder"
         prefixed = f", and there is no {name}.bin" if purpose != "prepare" and not glob.has_magic(name) else ""
         raise UserError(f"No data at {name}: {cause}{prefixed}.")
@@ -291,7 +315,8 @@ def named_entry(name: str, purpose: Purpose) -> Entry | None:
 
 def check_readable(entries: list[Entry]) -> None:
     for path, kind in entries:
-        if kind != INDEXED and str(path) != PYDOC and not (path.is_file() and os.access(path, os.R_OK)):
+        is_local_text = isinstance(path, Path) and kind != INDEXED and str(path) != PYDOC
+        if is_local_text and not (is_file(path) and os.access(str(path), os.R_OK)):
             raise UserError(f"{path} is not a readable file. Check its permissions, or where it links to.")
 
 
@@ -307,13 +332,13 @@ def list_files(
     for name in map(str, names):
         if entry := named_entry(name, purpose):
             listing.entries.append(entry)
-            if entry.kind == INDEXED and os.path.isdir(expanded(name)):
+            if entry.kind == INDEXED and is_folder(place_of(name)):
                 listing.left_out[f"a folder with the name of the shard {entry.path}.bin"].append(f"{entry.path}/")
             continue
         sorter = _Sorter(name, listing)
         sorter.by_kind(purpose)
         sorter.by_last_save()
-        sorter.by_split(purpose, os.path.realpath(expanded(name)) in trained)
+        sorter.by_split(purpose, canonical(place_of(name)) in trained)
         if validated and not all(real_path(entry) in validated for entry in sorter.entries):
             sorter.leave_out("named by valid_data_path", lambda entry: real_path(entry) in validated)
         listing.entries += sorter.checked()

@@ -12,6 +12,7 @@ from pathlib import Path
 import tokenizers
 
 from primus_hybrid import log
+from primus_hybrid.bucket import Location
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.corpus import PIECE_CHARS, TextPiece
 from primus_hybrid.data.files import Entry, Listing, Purpose, check_readable, list_files, named_entry
@@ -19,6 +20,11 @@ from primus_hybrid.data.formats import FORMATS
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, TOKENIZER_COPY
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.shards import Shard
+from primus_hybrid.data.storage import (
+    Place,
+    place_of,
+    size_of,
+)
 from primus_hybrid.data.tokenizer.classes import through_transformers
 from primus_hybrid.data.tokenizer.core import BYTES, GENERIC_CLASS, Tokenizer, difference
 from primus_hybrid.data.tokenizer.loading import locate
@@ -28,7 +34,9 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
 
-def _files_in(folder: Path) -> list[Entry]:
+def _files_in(folder: Place) -> list[Entry]:
+    if isinstance(folder, Location):
+        raise UserError(f"Format 1 read {folder} as a folder of text, which must stay on a disk. Copy it to one.")
     entries = []
     for path in sorted(folder / name for name in glob.iglob("**", root_dir=folder, recursive=True)):
         name = Path(path.name.lower())
@@ -48,7 +56,7 @@ def _listings(names: Sequence[str | Path], purpose: Purpose) -> tuple[Listing, s
     listing = Listing()
     for name in map(str, names):
         entry = named_entry(name, purpose)
-        listing.entries += [entry] if entry else _files_in(expanded(name))
+        listing.entries += [entry] if entry else _files_in(place_of(name))
     check_readable(listing.entries)
     try:
         now = list_files(names, purpose).entries
@@ -65,7 +73,7 @@ def list_source(source: Source, purpose: Purpose) -> Listing:
     return listing
 
 
-def list_inputs_again(inputs: Sequence[str | Path], prefix: Path, now: Tokenizer, then: Tokenizer) -> Listing:
+def list_inputs_again(inputs: Sequence[str | Path], prefix: Place, now: Tokenizer, then: Tokenizer) -> Listing:
     """For a second `prepare` of the shard at `prefix`."""
     listing, otherwise = _listings(inputs, "prepare")
     if changes := " and ".join(filter(None, [otherwise, difference(now, then)])):
@@ -94,7 +102,7 @@ class Format1Reading(Reading):
 
 def note_long_texts(source: Source, entries: Sequence[Entry], tokenizer: Tokenizer) -> None:
     """The parts of a long text get other ids than the whole where the tokenizer marks a text's first word."""
-    if any(kind == "text" and path.stat().st_size > PIECE_CHARS for path, kind in entries):
+    if any(kind == "text" and size_of(path) > PIECE_CHARS for path, kind in entries):
         whole, *halves = tokenizer.encode_batch(["one two", "one", " two"])
         if len(whole) != sum(map(len, halves)):
             log.note(f"{source} keeps its ids. A new run would give its long text files others.")

@@ -5,24 +5,36 @@ whole index in Python lists, and both need torch, whose import takes longer than
 """
 
 import contextlib
-import filecmp
 import hashlib
 import json
-import mmap
 import os
 import re
 import shutil
 import struct
-import weakref
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 import numpy as np
 
+from primus_hybrid.bucket import Location
 from primus_hybrid.data.checksums import BLOCK_BYTES, CHECKSUM_SUFFIX, BlockCheck, blocks_of, write_checksums
-from primus_hybrid.data.paths import expanded
+from primus_hybrid.data.mapped import array_in, open_table, open_tokens
+from primus_hybrid.data.memo import cache_folder, digest
+from primus_hybrid.data.ranges import at_once, patiently
+from primus_hybrid.data.storage import (
+    Place,
+    is_file,
+    is_folder,
+    is_there,
+    move_into_place,
+    place_of,
+    read_bytes,
+    remove,
+    sha256_of,
+    size_of,
+)
 from primus_hybrid.errors import UserError
 from primus_hybrid.scratch import scratch_beside
 
@@ -33,29 +45,32 @@ PARTS_LOCK = ".parts.lock"
 TOKENIZER_COPY = re.compile(r"tokenizer-[0-9a-f]{16}\b")
 """The folder beside prepared data that holds its tokenizer."""
 
+MOST_SOUND_BLOCKS = 256
+"""Of an index, so many are remembered as checked."""
+
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], start=1))
 
 
-def with_suffix(prefix: Path, suffix: str) -> Path:
+def with_suffix[Prefix: (Path, Location, Place)](prefix: Prefix, suffix: str) -> Prefix:
     """Unlike `Path.with_suffix`, keeps the dots that a prefix may hold."""
-    return prefix.with_name(prefix.name + suffix)
+    return prefix.parent / (prefix.name + suffix)
 
 
-def as_prefix(path: str | Path) -> Path:
-    path = expanded(path)
-    return path.with_suffix("") if path.suffix in (".bin", ".idx") else path
+def as_prefix(name: str | Place) -> Place:
+    path = place_of(name)
+    return path.parent / path.name.removesuffix(path.suffix) if path.suffix in (".bin", ".idx") else path
 
 
-def read_sidecar(prefix: Path) -> dict | None:
+def read_sidecar(prefix: Place) -> dict | None:
     """What `prepare` noted about these files, or None for files that another tool wrote."""
     path = with_suffix(prefix, SIDECAR_SUFFIX)
-    if not path.exists():
-        return None
     try:
-        sidecar = json.loads(path.read_text(encoding="utf-8"))
+        sidecar = json.loads(read_bytes(path))
         version = sidecar["format_version"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is damaged. Delete it, or prepare the corpus again.") from error
     if version not in range(1, FORMAT_VERSION + 1):
@@ -63,26 +78,42 @@ def read_sidecar(prefix: Path) -> dict | None:
     return sidecar
 
 
-def recorded_tokenizer(prefix: Path, sidecar: dict) -> str | None:
+def recorded_tokenizer(prefix: Place, sidecar: dict) -> str | None:
     """The copy beside the data, or else the name that `prepare` was given."""
-    if sidecar.get("tokenizer_copy") and (copy := prefix.parent / sidecar["tokenizer_copy"]).is_dir():
+    if sidecar.get("tokenizer_copy") and is_folder(copy := prefix.parent / sidecar["tokenizer_copy"]):
         return str(copy)
     return sidecar.get("tokenizer")
 
 
-class IndexedReader:
-    """Holds three descriptors for as long as it lives, and loads nothing that grows with the data."""
+def _first_at_least(value: int, key: Callable[[int], int], count: int, total: int) -> int:
+    """`bisect_left` over `count` keys that rise about evenly to `total`.
 
-    def __init__(self, prefix: Path, is_trusted: bool = False) -> None:
-        self.path, index_file = f"{prefix}.bin", f"{prefix}.idx"
+    It looks only near the answer, because in a bucket each other part of the index would take a request.
+    """
+    guess = min(value * count // total, count)
+    for _ in range(2):
+        guess = min(max(guess + (value - key(guess)) * count // total, 0), count)
+    low, high, reach = guess, guess, 1
+    while low > 0 and key(low - 1) >= value:
+        low, high, reach = max(low - reach, 0), low - 1, 2 * reach
+    while high < count and key(high) < value:
+        low, high, reach = high + 1, min(high + reach, count), 2 * reach
+    return bisect_left(range(count), value, low, high, key=key)
+
+
+class IndexedReader:
+    """Loads nothing that grows with the data. On a disk, it holds three descriptors for as long as it lives."""
+
+    def __init__(self, prefix: Place, is_trusted: bool = False) -> None:
+        self.path, index_file = with_suffix(prefix, ".bin"), with_suffix(prefix, ".idx")
+        self.map: Callable = at_once if isinstance(prefix, Location) else map
+        """For many small reads."""
         try:
             for path in (self.path, index_file):
-                if not os.stat(path).st_size:
+                if not size_of(path):
                     raise UserError(f"{path} is empty. Copy or prepare the data again.")
-            with open(index_file, "rb") as file:
-                self._read_index(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
+            self._index, self._tokens = open_table(index_file), open_tokens(self.path)
+            self._read_index()
             self.num_tokens = self._count_tokens()
             self._check = BlockCheck(prefix, len(self._index), self.num_tokens * self._dtype.itemsize, is_trusted)
         except (ValueError, KeyError, OverflowError, struct.error) as error:
@@ -96,30 +127,34 @@ class IndexedReader:
         self.num_documents = len(self._boundaries) - 1
         self._sound_index_blocks: set[int] = set()
 
-    def _read_index(self, index: mmap.mmap) -> None:
-        magic, version, code, sequences, boundaries = _HEADER.unpack_from(index)
+    def _read_index(self) -> None:
+        magic, version, code, sequences, boundaries = _HEADER.unpack(self._index[: _HEADER.size])
         if (magic, version) != (_MAGIC, 1):
             raise ValueError
         self._dtype = np.dtype(_DTYPES[code])
-        self._index = index
         self._pointers_at, self._boundaries_at = _HEADER.size + 4 * sequences, _HEADER.size + 12 * sequences
-        self._lengths = np.frombuffer(index, np.int32, sequences, _HEADER.size)
-        self._pointers = np.frombuffer(index, np.int64, sequences, self._pointers_at)
-        self._boundaries = np.frombuffer(index, np.int64, boundaries, self._boundaries_at)
+        self._lengths = array_in(self._index, "<i4", sequences, _HEADER.size)
+        self._pointers = array_in(self._index, "<i8", sequences, self._pointers_at)
+        self._boundaries = array_in(self._index, "<i8", boundaries, self._boundaries_at)
         if sequences and boundaries > 1 and not self._boundaries[-1]:  # Its end was never written.
             raise ValueError
 
     def _check_index(self, start: int, size: int) -> None:
-        for number in blocks_of(start, start + size):
-            if number not in self._sound_index_blocks:
-                block = self._index[number * BLOCK_BYTES : (number + 1) * BLOCK_BYTES]
-                self._check.require_sound(".idx", number, block)
-                self._sound_index_blocks.add(number)
+        numbers = blocks_of(start, start + size)
+        if not self._sound_index_blocks.issuperset(numbers):
+            self._check_blocks(".idx", numbers, self._index[numbers.start * BLOCK_BYTES : numbers.stop * BLOCK_BYTES])
+            if len(self._sound_index_blocks) > MOST_SOUND_BLOCKS:
+                self._sound_index_blocks.clear()
+            self._sound_index_blocks.update(numbers)
+
+    def _check_blocks(self, ending: Literal[".idx", ".bin"], numbers: range, data: bytes) -> None:
+        for at, number in enumerate(numbers):
+            self._check.require_sound(ending, number, data[at * BLOCK_BYTES : (at + 1) * BLOCK_BYTES])
 
     def _count_tokens(self) -> int:
         if not len(self._lengths):
             raise UserError(f"The index of {self.path} lists no documents. Prepare the corpus again.")
-        size = os.fstat(self._descriptor).st_size
+        size = len(self._tokens)
         expected = int(self._pointers[-1]) + int(self._lengths[-1]) * self._dtype.itemsize
         if size != expected:
             cause = "is truncated" if size < expected else "does not belong to its .idx"
@@ -131,7 +166,7 @@ class IndexedReader:
 
     def _read(self, first: int, count: int) -> bytes:
         size = self._dtype.itemsize
-        data = os.pread(self._descriptor, count * size, first * size)
+        data = self._tokens[first * size : (first + count) * size]
         if len(data) < count * size:
             raise UserError(f"{self.path} has been cut short since the run began. Restore it.")
         return data
@@ -142,13 +177,12 @@ class IndexedReader:
         numbers = blocks_of(first * self._dtype.itemsize, (first + count) * self._dtype.itemsize)
         start, stop = numbers.start * block_tokens, min(numbers.stop * block_tokens, self.num_tokens)
         data = self._read(start, stop - start)
-        for at, number in enumerate(numbers):
-            self._check.require_sound(".bin", number, data[at * BLOCK_BYTES : (at + 1) * BLOCK_BYTES])
+        self._check_blocks(".bin", numbers, data)
         return np.frombuffer(data, self._dtype)[first - start : first - start + count].astype(np.int64)
 
     def peek(self, firsts: Iterable[int], count: int) -> np.ndarray:
         """`count` tokens from each of these positions, or up to the shard's end, end to end. They are not checked."""
-        data = b"".join(self._read(first, min(count, self.num_tokens - first)) for first in firsts)
+        data = b"".join(self.map(lambda first: self._read(first, min(count, self.num_tokens - first)), firsts))
         return np.frombuffer(data, self._dtype).astype(np.int64)
 
     def document_start(self, document: int) -> int:
@@ -158,22 +192,25 @@ class IndexedReader:
         return self._unchecked_start(document)
 
     def _unchecked_start(self, document: int) -> int:
-        if document >= self.num_documents or not 0 <= self._boundaries[document] < len(self._pointers):
+        sequence = self._boundaries[document] if document < self.num_documents else -1
+        if not 0 <= sequence < len(self._pointers):
             return self.num_tokens
-        return int(self._pointers[self._boundaries[document]]) // self._dtype.itemsize
+        return int(self._pointers[sequence]) // self._dtype.itemsize
+
+    def _first_from(self, position: int, start_of: Callable[[int], int]) -> int:
+        return _first_at_least(position, start_of, self.num_documents, self.num_tokens)
 
     def document_starts(self, first: int, count: int) -> list[int]:
-        # bisect and not np.searchsorted: the mapped index is unaligned, so NumPy would copy all of it.
-        documents = range(self.num_documents)
-        low = bisect_left(documents, first, key=self._unchecked_start)
-        high = bisect_left(documents, first + count, lo=low, key=self._unchecked_start)
+        low = high = self._first_from(first, self._unchecked_start)
+        while high < self.num_documents and self._unchecked_start(high) < first + count:
+            high += 1
         # A search that damage has led astray ends beside that damage, so the neighbours are checked too.
         starts = map(self.document_start, range(max(low - 1, 0), high + 1))
         return [start for start in starts if first <= start < first + count]
 
     def document_at(self, position: int) -> int:
         """Counted from 1."""
-        return bisect_right(range(self.num_documents), position, key=self.document_start)
+        return self._first_from(position + 1, self.document_start)
 
     def stretches(self, document: int) -> np.ndarray | None:
         """Of a conversation, the lengths of its first prompt, its first reply, and so on. None for plain text."""
@@ -183,13 +220,14 @@ class IndexedReader:
     def document_table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each document's first token, its length, and its first prompt's length, or -1 for plain text."""
         self._check_index(0, len(self._index))
-        edges = np.append(self._pointers // self._dtype.itemsize, self.num_tokens)[self._boundaries]
-        lengths, firsts = np.append(self._lengths, [0, 0]), self._boundaries[:-1]
-        is_conversation = (np.diff(self._boundaries) > 3) & (lengths[firsts] == 0)
+        boundaries = self._boundaries[:]
+        edges = np.append(self._pointers[:] // self._dtype.itemsize, self.num_tokens)[boundaries]
+        lengths, firsts = np.append(self._lengths[:], [0, 0]), boundaries[:-1]
+        is_conversation = (np.diff(boundaries) > 3) & (lengths[firsts] == 0)
         return edges[:-1], np.diff(edges), np.where(is_conversation, lengths[firsts + 1], -1)
 
     def lengths_digest(self) -> str:
-        return hashlib.sha256(self._lengths.data).hexdigest()
+        return hashlib.sha256(self._lengths[:].data).hexdigest()
 
 
 class IndexedWriter:
@@ -218,7 +256,7 @@ class IndexedWriter:
         self.num_sequences += len(lengths)
         self.num_documents += len(boundaries)
 
-    def commit(self, prefix: Path, sidecar: dict, may_differ: bool = True) -> None:
+    def commit(self, prefix: Place, sidecar: dict, may_differ: bool = True) -> None:
         """Unless they `may_differ`, the files at the prefix are replaced only by the same tokens and index."""
         with (self._scratch / "idx").open("wb") as index:
             code = next(code for code, name in _DTYPES.items() if name == self.dtype.name)
@@ -236,28 +274,38 @@ class IndexedWriter:
             )
         write_checksums([self._scratch / "idx", self._scratch / "bin"], self._scratch / "checksums")
         (self._scratch / "sidecar").write_text(json.dumps(sidecar, indent=2) + "\n")
-        # The index goes first and comes back last: no moment shows an index beside tokens that are not its own.
-        with_suffix(prefix, ".idx").unlink(missing_ok=True)
         self.skipped.close()
-        written = {"skipped": (self._scratch / "skipped").stat().st_size, "sidecar": True}
-        for name, suffix in (
-            ("skipped", SKIPPED_SUFFIX),
-            ("sidecar", SIDECAR_SUFFIX),
-            ("checksums", CHECKSUM_SUFFIX),
-            ("bin", ".bin"),
-            ("idx", ".idx"),
-        ):
-            if written.get(name, self.num_documents):
-                (self._scratch / name).replace(with_suffix(prefix, suffix))
-            else:
-                with_suffix(prefix, suffix).unlink(missing_ok=True)
+        # A run that reads a bucket would miss the index meanwhile, so the same tokens are not uploaded again.
+        stays = isinstance(prefix, Location) and all(self._is_there(prefix, name) for name in ("idx", "bin"))
+        patiently(lambda: self._move_files(prefix, stays))
 
-    def _is_unchanged(self, prefix: Path, name: str) -> bool:
-        earlier = with_suffix(prefix, f".{name}")
-        return not earlier.exists() or filecmp.cmp(earlier, self._scratch / name, shallow=False)
+    def _move_files(self, prefix: Place, shard_stays: bool) -> None:
+        suffixes = {"skipped": SKIPPED_SUFFIX, "sidecar": SIDECAR_SUFFIX, "checksums": CHECKSUM_SUFFIX}
+        if not shard_stays:
+            # The index goes first and comes back last: no moment shows an index beside tokens that are not its own.
+            remove(with_suffix(prefix, ".idx"))
+            suffixes |= {"bin": ".bin", "idx": ".idx"}
+        written = {"skipped": (self._scratch / "skipped").stat().st_size, "sidecar": True}
+        for name, suffix in suffixes.items():
+            if written.get(name, self.num_documents):
+                move_into_place(self._scratch / name, with_suffix(prefix, suffix))
+            else:
+                remove(with_suffix(prefix, suffix))
+
+    def _is_there(self, prefix: Place, name: str) -> bool:
+        earlier, own = with_suffix(prefix, f".{name}"), self._scratch / name
+        return is_file(earlier) and size_of(earlier) == size_of(own) and sha256_of(earlier) == sha256_of(own)
+
+    def _is_unchanged(self, prefix: Place, name: str) -> bool:
+        return not is_there(with_suffix(prefix, f".{name}")) or self._is_there(prefix, name)
+
+
+def scratch_for(result: Place) -> contextlib.AbstractContextManager[Path]:
+    """What goes to a bucket is first written in the cache."""
+    return scratch_beside(result if isinstance(result, Path) else cache_folder(None) / "uploads" / digest(str(result)))
 
 
 @contextlib.contextmanager
-def indexed_writer(prefix: Path, vocab_size: int) -> Iterator[IndexedWriter]:
-    with scratch_beside(prefix) as scratch, contextlib.ExitStack() as files:
+def indexed_writer(prefix: Place, vocab_size: int) -> Iterator[IndexedWriter]:
+    with scratch_for(prefix) as scratch, contextlib.ExitStack() as files:
         yield IndexedWriter(scratch, files, vocab_size)

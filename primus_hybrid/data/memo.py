@@ -13,13 +13,19 @@ from typing import Any
 
 from filelock import FileLock
 
-READERS = 8
+from primus_hybrid.bucket import Location, is_url
+from primus_hybrid.data.storage import (
+    Place,
+    object_stat,
+)
+
+READERS, BUCKET_READERS = 8, 16
 """On a network file system, most of a small read is waiting."""
 MOST_ENTRIES = 100_000
 SETTLED_NS = 10**9
 """A file that is younger might change again within one tick of its clock, so nothing is cached about it."""
 
-Stamp = tuple[int, int, int] | None
+Stamp = tuple[int, int | str, int] | None
 
 
 def default_cache_dir() -> Path:
@@ -34,9 +40,11 @@ def digest(content: object) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]
 
 
-def stamp(path: str | Path) -> Stamp:
+def stamp(path: Place) -> Stamp:
     """The time of the last change tells two nodes' own copies apart, even where `cp -p` has made them."""
     try:
+        if isinstance(path, Location):
+            return *object_stat(path), 0
         stat = os.stat(path)
     except OSError:
         return None
@@ -59,7 +67,7 @@ def cached(
     """
     if not questions:
         return []
-    paths = [os.path.abspath(path) for path, _, _ in questions]
+    paths = [f"/{path}" if is_url(path) else os.path.abspath(path) for path, _, _ in questions]
     keys = [digest([path, *rest]) for path, (_, *rest) in zip(paths, questions, strict=True)]
     file = cache / "known" / f"{digest(os.path.commonpath(paths))}.json"
     known = _read(file)
@@ -70,7 +78,7 @@ def cached(
                 stack.enter_context(FileLock(f"{draft}.lock"))
             known, settled = _read(file), time.time_ns() - SETTLED_NS
             missing = [at for at, key in enumerate(keys) if key not in known]
-            with ThreadPoolExecutor(READERS) as pool:
+            with ThreadPoolExecutor(BUCKET_READERS if is_url(questions[0][0]) else READERS) as pool:
                 new = dict(zip(missing, pool.map(answer, missing), strict=True))
             lasting = {keys[at]: new[at] for at in new if all(not it or it[2] < settled for it in questions[at][1])}
             if lasting:

@@ -6,20 +6,26 @@ so documents are compared too.
 
 import contextlib
 import functools
-import os
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
+from primus_hybrid.bucket import Location
 from primus_hybrid.data import format_1
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
 from primus_hybrid.data.files import real_path
-from primus_hybrid.data.indexed import IndexedReader, read_sidecar
+from primus_hybrid.data.indexed import read_sidecar
 from primus_hybrid.data.memo import cached
+from primus_hybrid.data.ranges import at_once
 from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.sources import OpenSource, Sources
+from primus_hybrid.data.storage import (
+    absolute,
+    canonical,
+    from_relative_name,
+)
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 
@@ -43,24 +49,26 @@ def _inputs(names: tuple[str, ...], version: int) -> list[str]:
     return []
 
 
-def _texts(source: OpenSource) -> Iterator[tuple[str, str]]:
-    """Each file whose text the source holds, and what holds it: itself, a shard, or the parts of a job array."""
+def _texts(source: OpenSource, buckets: set[str]) -> Iterator[tuple[str, str]]:
+    """Each file whose text the source holds, and what holds it: itself, a shard, or the parts of a job array.
+
+    No bucket is asked but these.
+    """
     yield from ((real_path(entry),) * 2 for entry in source.listing.entries)
     held = {}
     for shard in source.shards:
-        names = tuple(os.path.abspath(shard.prefix.parent / name) for name in shard.sidecar.get("inputs", []))
+        inputs = [from_relative_name(name, shard.prefix.parent) for name in shard.sidecar.get("inputs", [])]
+        names = tuple(absolute(it) for it in inputs if isinstance(it, Path) or it.bucket in buckets)
         if names:
-            holder = (
-                f"parts {shard.sidecar['corpus']}"
-                if "corpus" in shard.sidecar
-                else os.path.realpath(f"{shard.prefix}.bin")
-            )
+            is_part = "corpus" in shard.sidecar
+            holder = f"parts {shard.sidecar['corpus']}" if is_part else canonical(f"{shard.prefix}.bin")
             held[holder] = names, shard.sidecar["format_version"]
     listed = functools.cache(_inputs)
     yield from ((path, holder) for holder, origin in held.items() for path in listed(*origin))
 
 
-def _key(reader: IndexedReader, document: int) -> DocumentKey:
+def _key(shard: Shard, document: int) -> DocumentKey:
+    reader = shard.open()
     start = reader.document_start(document)
     length = reader.document_start(document + 1) - start
     return length, zlib.crc32(reader.tokens(start, min(length, MOST_TOKENS)).data)
@@ -71,35 +79,52 @@ def _documents_by_file(shard: Shard) -> list[range]:
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)]) if stop > start]
 
 
+def _files(shards: Sequence[Shard]) -> dict[Shard, list[range]]:
+    each = at_once if any(shard.is_in_bucket for shard in shards) else map
+    return dict(zip(shards, each(_documents_by_file, shards), strict=True))
+
+
+def _keys(documents: list[tuple[Shard, int]]) -> list[DocumentKey]:
+    each = at_once if any(shard.is_in_bucket for shard, _ in documents) else map
+    return list(each(lambda document: _key(*document), documents))
+
+
 def _validated(valid: Sequence[OpenSource]) -> dict[tuple[str, int, int], set[DocumentKey]]:
     """The first and last documents of each file, by the name of its source and its place there."""
     files = [
         (str(source.spec), number, shard, documents)
         for source in valid
-        for number, shard in enumerate(source.shards)
-        for documents in _documents_by_file(shard)
+        for number, (shard, own) in enumerate(_files(source.shards).items())
+        for documents in own
     ]
     files = list(spread(files, MOST_DOCUMENTS))
     half = max(FEWEST_DOCUMENTS, MOST_DOCUMENTS // max(len(files), 1) // 2)
-    keys: dict[tuple[str, int, int], set[DocumentKey]] = defaultdict(set)
+    places, compared = [], []
     for name, number, shard, documents in files:
         place = (name, number, documents.start) if len(documents) >= FEWEST_DOCUMENTS else (name, -1, -1)
-        keys[place] |= {_key(shard.open(), document) for document in {*documents[:half], *documents[-half:]}}
+        for document in {*documents[:half], *documents[-half:]}:
+            places.append(place)
+            compared.append((shard, document))
+    keys: dict[tuple[str, int, int], set[DocumentKey]] = defaultdict(set)
+    for place, key in zip(places, _keys(compared), strict=True):
+        keys[place].add(key)
     return keys
 
 
 def _trained(train: Sequence[OpenSource], wanted: set[DocumentKey]) -> set[DocumentKey]:
     """Those of the wanted documents that are found. A copied stretch is followed from any document that is met."""
     shards, found = [shard for source in train for shard in source.shards], set[DocumentKey]()
-    for shard in shards:
-        reader = shard.open()
-        pending = [documents.start for documents in spread(_documents_by_file(shard), MOST_DOCUMENTS)]
-        pending += spread(range(shard.documents), max(1, MOST_DOCUMENTS // len(shards)))
-        while pending:
-            document = pending.pop()
-            if 0 <= document < shard.documents and (key := _key(reader, document)) in wanted and key not in found:
+    pending: list[tuple[Shard, int]] = []
+    for shard, files in _files(shards).items():
+        firsts = [documents.start for documents in spread(files, MOST_DOCUMENTS)]
+        others = spread(range(shard.documents), max(1, MOST_DOCUMENTS // len(shards)))
+        pending += [(shard, document) for document in (*firsts, *others)]
+    while pending:
+        met, pending = zip(pending, _keys(pending), strict=True), []
+        for (shard, document), key in met:
+            if key in wanted and key not in found:
                 found.add(key)
-                pending += [document - 1, document + 1]
+                pending += [(shard, near) for near in (document - 1, document + 1) if 0 <= near < shard.documents]
     return found
 
 
@@ -126,7 +151,8 @@ def _cached_sources_in_both(train: Sequence[OpenSource], valid: Sequence[OpenSou
 def _cut_twice(train: Sequence[OpenSource]) -> list[str]:
     """A split cuts a file at one place, and a shard that was made from it at another."""
     holders: dict[str, set[str]] = defaultdict(set)
-    for path, holder in (pair for source in train for pair in _texts(source)):
+    buckets = {path.bucket for source in train for path, _ in source.listing.entries if isinstance(path, Location)}
+    for path, holder in (pair for source in train for pair in _texts(source, buckets)):
         holders[path].add(holder)
     return [path for path, found in holders.items() if len(found) > 1]
 

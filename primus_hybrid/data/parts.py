@@ -4,6 +4,7 @@ The input files lie end to end, and each part takes the records that begin withi
 the jobs need not talk to each other, and the parts in order hold the tokens that one `prepare` would write.
 """
 
+import contextlib
 import math
 import re
 from bisect import bisect_right
@@ -19,8 +20,19 @@ from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.corpus import FileRange, is_divisible
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
-from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.prepare import list_inputs, relative_inputs
+from primus_hybrid.data.ranges import at_once
+from primus_hybrid.data.storage import (
+    Place,
+    forget_listings,
+    is_file,
+    is_there,
+    names_in,
+    object_stat,
+    place_of,
+    remove,
+    size_of,
+)
 from primus_hybrid.data.tokenizing import Reading, write_shard
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
@@ -38,15 +50,15 @@ def parse_job(text: str) -> tuple[int, int]:
     return int(found[1]) % int(found[2]), int(found[2])
 
 
-def _prefix(folder: Path, number: int, parts: int) -> Path:
+def _prefix(folder: Place, number: int, parts: int) -> Place:
     return folder / f"part-{number:05}-of-{parts:05}"
 
 
-def _is_finished(prefix: Path, sidecar: dict | None) -> bool:
-    return bool(sidecar and (not sidecar["documents"] or with_suffix(prefix, ".idx").exists()))
+def _is_finished(prefix: Place, sidecar: dict | None) -> bool:
+    return bool(sidecar and (not sidecar["documents"] or is_there(with_suffix(prefix, ".idx"))))
 
 
-def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> list[FileRange]:
+def _stretches(files: list[Place], ends: list[int], start: int, stop: int) -> list[FileRange]:
     """`ends` are where the files end. One that cannot be read from its middle goes to the part that it begins in."""
     stretches = []
     for at in range(bisect_right(ends, start), len(files)):
@@ -60,12 +72,35 @@ def _stretches(files: list[Path], ends: list[int], start: int, stop: int) -> lis
     return stretches
 
 
-def _make_room(folder: Path, corpus: str, overwrite: bool) -> None:
-    """The folder is to train as one source, so it may hold no shard of anything else."""
-    shards = {path.with_suffix("") for path in folder.glob("*.idx")}
-    shards |= {folder / path.name.removesuffix(SIDECAR_SUFFIX) for path in folder.glob(f"*{SIDECAR_SUFFIX}")}
-    corpora = {prefix: (read_sidecar(prefix) or {}).get("corpus") for prefix in shards}
-    others = {prefix: found for prefix, found in corpora.items() if found != corpus}
+def _version(file: Place) -> int | str:
+    return file.stat().st_mtime_ns if isinstance(file, Path) else object_stat(file).e_tag
+
+
+def _corpus_of(prefix: Place) -> str | None:
+    return (read_sidecar(prefix) or {}).get("corpus")
+
+
+def _shards_in(folder: Place) -> set[Place]:
+    names = [name for name, _ in names_in(folder)]
+    return {folder / name.removesuffix(end) for name in names for end in (".idx", SIDECAR_SUFFIX) if name.endswith(end)}
+
+
+def _remove_if_stale(prefix: Place, corpus: str) -> None:
+    if _corpus_of(prefix) not in (None, corpus):
+        for ending in _ENDINGS:
+            remove(with_suffix(prefix, ending))
+
+
+def _make_room(folder: Place, corpus: str, overwrite: bool) -> None:
+    """The folder is to train as one source, so it may hold no shard of anything else.
+
+    A bucket has no lock, so other jobs may be removing the same parts, and writing new ones under their names.
+    """
+    shards = list(_shards_in(folder))
+    others = {it: found for it, found in zip(shards, at_once(_corpus_of, shards), strict=True) if found != corpus}
+    if not all(others.values()):
+        forget_listings()
+        others = {it: found for it in others.keys() & _shards_in(folder) if (found := _corpus_of(it)) != corpus}
     if foreign := sorted(prefix for prefix, found in others.items() if not found):
         raise UserError(f"{folder} holds other data, such as {foreign[0].name}. Give --out a folder of its own.")
     if others and not overwrite:
@@ -74,8 +109,7 @@ def _make_room(folder: Path, corpus: str, overwrite: bool) -> None:
             "jobs. Choose another --out, or add --overwrite."
         )
     for prefix in others:
-        for ending in _ENDINGS:
-            with_suffix(prefix, ending).unlink(missing_ok=True)
+        _remove_if_stale(prefix, corpus)
 
 
 def prepare_parts(
@@ -88,27 +122,29 @@ def prepare_parts(
     train_on_held_out: bool = False,
 ) -> dict:
     """Gives the sums of this job's parts."""
-    folder = expanded(out)
-    if folder.is_file():
+    forget_listings()
+    folder = place_of(out)
+    if is_file(folder):
         raise UserError(f"--out {out} is a file. With --shard, give a folder.")
-    if folder.name and with_suffix(folder, ".idx").exists():
+    if folder.name and is_there(with_suffix(folder, ".idx")):
         raise UserError(f"{folder}.idx exists, and a run would read that instead of the folder. Choose another --out.")
     listing, names = list_inputs(inputs, folder, train_on_held_out), relative_inputs(inputs, folder)
     files = [entry.path for entry in listing.entries]
-    ends = list(accumulate(path.stat().st_size for path in files))
+    ends = list(accumulate(size_of(path) for path in files))
     if not ends[-1]:
         raise UserError(f"The corpus {some(inputs)} is empty: it has no document with text.")
     each = math.ceil(ends[-1] / jobs / PART_BYTES)
     settings = reading.tokenizer.fingerprint, reading.facts["text_field"]
     corpus = digest([[path.name for path in files], ends, jobs, *settings])
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / PARTS_LOCK):
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / PARTS_LOCK) if isinstance(folder, Path) else contextlib.nullcontext():
         _make_room(folder, corpus, overwrite)
-    parts, sidecars, kept, read = jobs * each, {}, 0, set[Path]()
+    parts, sidecars, kept, read = jobs * each, {}, 0, set[Place]()
     for number in range(job * each, (job + 1) * each):
         prefix = _prefix(folder, number, parts)
         stretches = _stretches(files, ends, ends[-1] * number // parts, ends[-1] * (number + 1) // parts)
-        own: dict = {"corpus": corpus, "times": digest([path.stat().st_mtime_ns for path, *_ in stretches])}
+        own: dict = {"corpus": corpus, "times": digest([_version(path) for path, *_ in stretches])}
         earlier = read_sidecar(prefix)
         if earlier and earlier.get("conversations"):
             own["chat_template"] = template_digest(reading.tokenizer)
@@ -133,9 +169,9 @@ def prepare_parts(
     return reading.facts | prefixes | {"files": len(read), **sums}
 
 
-def require_all_parts(sidecars: Iterable[tuple[Path, dict]]) -> None:
+def require_all_parts(sidecars: Iterable[tuple[Place, dict]]) -> None:
     """Refuses a folder whose jobs have not all finished. `sidecars` are those of the shards that were found in it."""
-    found: dict[tuple[Path, str, int, int], set[int]] = {}
+    found: dict[tuple[Place, str, int, int], set[int]] = {}
     for prefix, sidecar in sidecars:
         if "part" in sidecar:
             key = prefix.parent, sidecar["corpus"], sidecar["parts"], sidecar["jobs"]

@@ -1,6 +1,5 @@
 """Where each source stands in a run whose branches have changed the blend. Checkpoints keep this record."""
 
-import os
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -11,6 +10,7 @@ from primus_hybrid.data.memo import digest
 from primus_hybrid.data.order import taken
 from primus_hybrid.data.samples import BlendedSamples, packed
 from primus_hybrid.data.sources import OpenSource
+from primus_hybrid.data.storage import canonical
 from primus_hybrid.data.stream import TRAINING
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
@@ -44,7 +44,7 @@ class BlendStage:
         shares = []
         for at, samples in enumerate(blend.sources):
             spec, number = samples.source.spec, numbers[at] if numbers else at
-            place = digest([os.path.realpath(path) for path in spec.paths])[:8]
+            place = digest([canonical(path) for path in spec.paths])[:8]
             path = spec.paths[0] if samples.source.is_format_1 else None
             shares.append(
                 SourceState(

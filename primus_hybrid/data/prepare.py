@@ -1,7 +1,6 @@
 """Prepares a corpus as one shard in Megatron's indexed format: where the user says, or in the cache on first use."""
 
 import json
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,36 +15,46 @@ from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, refuse_unless_meant
 from primus_hybrid.data.files import Entry, Listing, list_files
 from primus_hybrid.data.indexed import COMPANIONS, as_prefix, read_sidecar, with_suffix
 from primus_hybrid.data.memo import cached, digest, stamp
-from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.splits import named_beside_training
+from primus_hybrid.data.storage import (
+    Place,
+    absolute,
+    forget_listings,
+    from_relative_name,
+    is_there,
+    place_of,
+    relative_name,
+    sha256_of,
+    size_of,
+)
 from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading, write_shard
 from primus_hybrid.errors import UserError
-from primus_hybrid.run.files import sha256_of, write_atomically
+from primus_hybrid.run.files import write_atomically
 from primus_hybrid.units import some
 
 _KEEP_OR_OVERWRITE = "Choose another --out, or add --overwrite."
 
 
-def relative_inputs(inputs: Sequence[str | Path], folder: Path) -> list[str]:
-    return [os.path.relpath(expanded(name), folder) for name in inputs]
+def relative_inputs(inputs: Sequence[str | Path], folder: Place) -> list[str]:
+    return [relative_name(place_of(name), folder) for name in inputs]
 
 
-def list_inputs(inputs: Sequence[str | Path], out: Path, train_on_held_out: bool) -> Listing:
+def list_inputs(inputs: Sequence[str | Path], out: Place, train_on_held_out: bool) -> Listing:
     """Without our own output, where that lies among the inputs."""
-    listing, own = list_files(inputs, "prepare"), os.path.abspath(out)
+    listing, own = list_files(inputs, "prepare"), absolute(out)
     doubts = named_beside_training(inputs) + listing.doubts
     refuse_unless_meant(doubts, {TRAIN_ON_HELD_OUT: train_on_held_out}, as_flag=True)
     for reason, paths in list(listing.left_out.items()):
-        paths[:] = [path for path in paths if not os.path.abspath(path).startswith((f"{own}.", f"{own}/"))]
+        paths[:] = [path for path in paths if not absolute(path).startswith((f"{own}.", f"{own}/"))]
         if not paths:
             del listing.left_out[reason]
     return listing
 
 
-def _earlier_output(prefix: Path, inputs: list[str], reading: Reading) -> tuple[dict, Reading]:
+def _earlier_output(prefix: Place, inputs: list[str], reading: Reading) -> tuple[dict, Reading]:
     """The record of what the same command wrote before, if anything, and how that read its text."""
-    there = [path for end in (".bin", ".idx", *COMPANIONS) if (path := with_suffix(prefix, end)).exists()]
+    there = [path for end in (".bin", ".idx", *COMPANIONS) if is_there(path := with_suffix(prefix, end))]
     if not there:
         return {}, reading
     try:
@@ -60,16 +69,16 @@ def _earlier_output(prefix: Path, inputs: list[str], reading: Reading) -> tuple[
     raise UserError(f"{there[0]} exists and was made from other inputs or settings. {_KEEP_OR_OVERWRITE}")
 
 
-def _contents(files: Sequence[Path], folder: Path) -> list[tuple[str, int, str]]:
+def _contents(files: Sequence[Place], folder: Place) -> list[tuple[str, int, str]]:
     """The name, size and digest of each."""
-    return [(os.path.relpath(path, folder), path.stat().st_size, sha256_of(path)[:16]) for path in files]
+    return [(relative_name(path, folder), size_of(path), sha256_of(path)[:16]) for path in files]
 
 
-def _require_earlier_text(prefix: Path, earlier: dict, contents: list[tuple[str, int, str]]) -> None:
+def _require_earlier_text(prefix: Place, earlier: dict, contents: list[tuple[str, int, str]]) -> None:
     """The same command replaces its tokens only while all their text is still read. A file may have grown."""
     names, digests = {name for name, _, _ in contents}, {content for _, _, content in contents}
     for name, size, content in earlier.get("contents", []):
-        path = Path(os.path.normpath(prefix.parent / name))
+        path = from_relative_name(name, prefix.parent)
         if content not in digests and not (name in names and sha256_of(path, size)[:16] == content):
             raise UserError(
                 f"{prefix}.bin holds the text of {path}, which is gone or has changed, so it may be the only copy. "
@@ -90,6 +99,7 @@ def prepare(
     """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json."""
     if isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer)
+    forget_listings()
     prefix = as_prefix(out)
     if not prefix.name or str(out).endswith("/"):
         raise UserError(

@@ -4,7 +4,7 @@ Our shards record theirs. Those of Megatron's tools do not, so their ids are exa
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from primus_hybrid import log
@@ -77,13 +77,15 @@ MOST_UNNATURAL = 0.05
 _ENDS_OF_TEXT = (".", "?", "。", "\n")
 
 
-def _excerpts(shard: Shard) -> Iterator[list[int]]:
+def _excerpts(shard: Shard) -> list[list[int]]:
     """The beginnings of some documents, without their last tokens."""
     reader = shard.open()
-    for document in spread(range(shard.documents), DOCUMENTS_READ):
+
+    def excerpt(document: int) -> list[int]:
         start, stop = reader.document_start(document), reader.document_start(document + 1)
-        if stop - start > 1:
-            yield reader.tokens(start, min(stop - start - 1, EXCERPT_TOKENS)).tolist()
+        return reader.tokens(start, min(stop - start - 1, EXCERPT_TOKENS)).tolist() if stop - start > 1 else []
+
+    return list(filter(None, reader.map(excerpt, spread(range(shard.documents), DOCUMENTS_READ))))
 
 
 def _is_foreign_end(token: int, excerpts: list[list[int]], tokenizer: Tokenizer) -> bool:
@@ -114,7 +116,7 @@ def unnatural_share(excerpts: list[list[int]], tokenizer: Tokenizer) -> float:
 
 
 def _sign_of_another_tokenizer(shard: Shard, tokenizer: Tokenizer) -> str | None:
-    excerpts, token = list(_excerpts(shard)), shard.last_token
+    excerpts, token = _excerpts(shard), shard.last_token
     if token is not None and shard.documents >= FEWEST_DOCUMENTS and _is_foreign_end(token, excerpts, tokenizer):
         return f"Its documents end in the id {token}, and the end token of {tokenizer.name} is {tokenizer.eod}"
     merges_bytes = len(tokenizer.ordinary_ids) > 256

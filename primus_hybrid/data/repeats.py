@@ -50,6 +50,7 @@ class WithRepeats(Samples):
         self.corpus, self._share, self._seed, self._ids, self._start = corpus, share, seed, ids, start
         self.seq_length, self.samples_per_pass = corpus.seq_length, corpus.samples_per_pass
         self.num_tokens, self.fingerprint = corpus.num_tokens, corpus.fingerprint
+        self.is_in_bucket = corpus.is_in_bucket
 
     def _in_corpus(self, index: int) -> int | None:
         before = from_the_corpus(index, self._share)

@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
+from primus_hybrid.data.ahead import ReadAhead
 from primus_hybrid.data.chat.packing import PADDING, TEXT, UNSCORED, Packing
 from primus_hybrid.data.doubts import Doubt
 from primus_hybrid.data.order import hash_integers, interleave, permute
@@ -74,6 +76,7 @@ class Samples(ABC):
     samples_per_pass: int
     num_tokens: int | None
     fingerprint: str
+    is_in_bucket = False
 
     def read(self, first: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """Tokens (int64) and whether each is its document's first (bool), both [count, seq_length + 1]."""
@@ -93,8 +96,15 @@ class Samples(ABC):
 
     def rows(self, first: int, count: int) -> Rows:
         """`count` samples from index `first` on, with the kinds of their tokens."""
-        rows = [self.row(int(first) + offset) for offset in range(count)]
+        if self.is_in_bucket:
+            rows = self._ahead.rows(int(first), count)
+        else:
+            rows = [self.row(int(first) + offset) for offset in range(count)]
         return Rows(*map(np.stack, zip(*rows, strict=True)))
+
+    @cached_property
+    def _ahead(self) -> ReadAhead[Rows]:
+        return ReadAhead(self.row)
 
     def place(self, index: int) -> SampleOrigin:
         """The source and the documents that the sample comes from."""
@@ -113,6 +123,7 @@ class PackedSamples(Samples):
         self.samples_per_pass = max(1, (stream.num_tokens - 1) // seq_length)
         self.num_tokens = stream.num_tokens
         self.fingerprint = stream.fingerprint
+        self.is_in_bucket = stream.is_in_bucket
 
     def _spans(self, index: int) -> Iterator[tuple[int, int]]:
         """The sample's tokens as (position, count) in the stream. There are several if it wraps around."""
@@ -203,6 +214,7 @@ class BlendedSamples(Samples):
         self.seq_length = sources[0].seq_length
         self.samples_per_pass = sum(source.samples_per_pass for source in sources)
         self.num_tokens = sum(source.stream.num_tokens for source in sources)
+        self.is_in_bucket = any(source.is_in_bucket for source in sources)
         given_weights = self.cumulative_weights if sources[0].source.spec.weight else []
         blended = f"{hash_integers(*given_weights, *(source.fingerprint for source in sources)):016x}"
         self.fingerprint = sources[0].fingerprint if len(sources) == 1 else blended

@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from primus_hybrid.data.indexed import SIDECAR_SUFFIX, IndexedReader, read_sidecar
+from primus_hybrid.bucket import Location
+from primus_hybrid.data.indexed import SIDECAR_SUFFIX, IndexedReader, read_sidecar, with_suffix
 from primus_hybrid.data.memo import Stamp, cached, digest, stamp
+from primus_hybrid.data.storage import (
+    Place,
+)
 from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
@@ -40,7 +44,7 @@ QUICK_CHECKS, THOROUGH_CHECKS = 2, 512
 
 
 class SurveyRequest(NamedTuple):
-    prefix: Path
+    prefix: Place
     is_thorough: bool
     split: tuple[float, ...] = ()
     segments: tuple[int, ...] = ()
@@ -71,16 +75,17 @@ def _probe(reader: IndexedReader, probe: Probe) -> tuple[str, int]:
         unsigned = tokens.view(np.uint64)
         at = int(unsigned.argmax())
         worst = max(worst, (int(unsigned[at]), group[at // probe.tokens] + at % probe.tokens))
-    for document in range(0, reader.num_documents, max(1, reader.num_documents // probe.documents)):
-        content.update(reader.document_start(document).to_bytes(8, "little"))
+    documents = range(0, reader.num_documents, max(1, reader.num_documents // probe.documents))
+    for start in reader.map(reader.document_start, documents):
+        content.update(start.to_bytes(8, "little"))
     return content.hexdigest()[:16], worst[1]
 
 
 def _survey(request: SurveyRequest) -> dict:
     sidecar = read_sidecar(request.prefix) or {}
     reader = IndexedReader(request.prefix, request.is_trusted)
-    for position in spread(range(reader.num_tokens), THOROUGH_CHECKS if request.is_thorough else QUICK_CHECKS):
-        reader.tokens(position, 1)
+    checked = spread(range(reader.num_tokens), THOROUGH_CHECKS if request.is_thorough else QUICK_CHECKS)
+    list(reader.map(lambda position: reader.tokens(position, 1), checked))
     identity, worst = quick = _probe(reader, QUICK)
     fingerprint, worst = _probe(reader, THOROUGH) if request.is_thorough else quick
     if sidecar.get("conversations"):
@@ -90,7 +95,7 @@ def _survey(request: SurveyRequest) -> dict:
         raise UserError(
             f"{reader.path} holds conversations, and needs {request.prefix}{SIDECAR_SUFFIX}. Copy that too."
         )
-    edges = {reader.document_start(reader.num_documents * eighth // 8) for eighth in range(9)}
+    edges = set(reader.map(reader.document_start, [reader.num_documents * eighth // 8 for eighth in range(9)]))
     first_tokens = set(reader.peek(edges - {reader.num_tokens}, 1).tolist())
     last_tokens = set(reader.peek([edge - 1 for edge in edges if edge], 1).tolist())
     cuts, before = [], 0
@@ -110,13 +115,13 @@ def _survey(request: SurveyRequest) -> dict:
     }
 
 
-def _stamps(prefix: Path) -> list[Stamp]:
-    return [stamp(f"{prefix}{ending}") for ending in (".bin", ".idx", SIDECAR_SUFFIX)]
+def _stamps(prefix: Place) -> list[Stamp]:
+    return [stamp(with_suffix(prefix, ending)) for ending in (".bin", ".idx", SIDECAR_SUFFIX)]
 
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    prefix: Path
+    prefix: Place
     stamps: list[Stamp]
     is_trusted: bool
     documents: int
@@ -134,8 +139,23 @@ class Shard:
     sidecar: dict
     """Empty for another tool's shard."""
 
-    @functools.lru_cache(MOST_OPEN)  # noqa: B019 (the cache is what bounds the open files)
+    @property
+    def is_in_bucket(self) -> bool:
+        return isinstance(self.prefix, Location)
+
     def open(self) -> IndexedReader:
+        return self._lasting_reader if self.is_in_bucket else self._recent_reader()
+
+    @functools.cached_property
+    def _lasting_reader(self) -> IndexedReader:
+        """It holds no descriptor, and opening it again would take requests."""
+        return self._new_reader()
+
+    @functools.lru_cache(MOST_OPEN)  # noqa: B019 (the cache is what bounds the open files)
+    def _recent_reader(self) -> IndexedReader:
+        return self._new_reader()
+
+    def _new_reader(self) -> IndexedReader:
         reader, again = IndexedReader(self.prefix, self.is_trusted), SurveyRequest(self.prefix, False, is_trusted=True)
         if _stamps(self.prefix) != self.stamps and _survey(again)["identity"] != self.identity:
             raise UserError(f"{reader.path} has changed since the run began. Restore it.")

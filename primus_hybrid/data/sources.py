@@ -1,6 +1,5 @@
 """From the words of a blend to open sources: list their files, survey the shards, and prepare the text."""
 
-import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -27,6 +26,7 @@ from primus_hybrid.data.prepare import prepared_prefix
 from primus_hybrid.data.provenance import check_tokenizer, foreign_shards
 from primus_hybrid.data.shards import Shard, SurveyRequest, survey
 from primus_hybrid.data.splits import named_beside_training
+from primus_hybrid.data.storage import Place, canonical, forget_listings
 from primus_hybrid.data.stream import TRAINING, VALIDATION, ShardSpan, TokenStream, check_ids
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION, Reading
@@ -111,6 +111,7 @@ class Sources:
         trust_shards: bool = False,
     ) -> None:
         """`validated` and `trained` are as for `list_files`."""
+        forget_listings()
         self._trusts_shards = trust_shards
         self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
         self._blend = parse_blend(words)
@@ -131,7 +132,7 @@ class Sources:
     def real_paths(self) -> Counter[str]:
         return Counter(real_path(entry) for source in self.sources for entry in source.listing.entries)
 
-    def _request(self, source: OpenSource, prefix: Path, segments: tuple[int, ...] = ()) -> SurveyRequest:
+    def _request(self, source: OpenSource, prefix: Place, segments: tuple[int, ...] = ()) -> SurveyRequest:
         return SurveyRequest(prefix, self._is_small or source.is_format_1, self.split, segments, self._trusts_shards)
 
     @cached_property
@@ -166,7 +167,7 @@ class Sources:
                     "valid_data_path instead."
                 )
         for path, kind in source.listing.entries:
-            if kind == "text" and self.real_paths[os.path.realpath(path)] > 1:
+            if kind == "text" and self.real_paths[canonical(path)] > 1:
                 raise UserError(
                     f"{path} is given twice, so split={shown} could train and validate on it. Give it once."
                 )

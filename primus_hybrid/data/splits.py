@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from primus_hybrid.bucket import is_url
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, Doubt
 from primus_hybrid.data.formats import file_format, without_ending
 from primus_hybrid.units import some
@@ -106,7 +107,7 @@ def splits_of(names: Sequence[str]) -> list[str | None]:
 
 def named_beside_training(names: Sequence[str | Path]) -> list[Doubt]:
     """A doubt where held-out files are named together with others, as happens when a shell has expanded a glob."""
-    paths = [os.path.normpath(name) for name in names if not glob.has_magic(str(name))]
+    paths = [str(name) if is_url(name) else os.path.normpath(name) for name in names if not glob.has_magic(str(name))]
     if len(paths) < 2:
         return []
     parts = [Path(in_usual_words(os.path.abspath(path))).parts for path in paths]

@@ -48,6 +48,7 @@ class TokenStream:
         self.num_tokens = self._starts[-1]
         self.num_documents = sum(span.documents for span in self.spans)
         self.has_conversations = any(span.shard.sidecar.get("conversations") for span in self.spans)
+        self.is_in_bucket = any(span.shard.is_in_bucket for span in self.spans)
         self.fingerprint, self.identity = self._joined("fingerprint"), self._joined("identity")
 
     def _joined(self, kind: str) -> str:

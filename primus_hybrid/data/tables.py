@@ -8,7 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from primus_hybrid.bucket import Location
 from primus_hybrid.data.formats import BadRecord
+from primus_hybrid.data.ranges import ObjectFile
+from primus_hybrid.data.storage import (
+    Place,
+    object_stat,
+)
 
 BATCH_ROWS = 256
 _MESSAGE_TEXTS = ("content", "value")
@@ -18,9 +24,14 @@ Choice = Callable[[pa.Schema, int], tuple[list[str], range]]
 """The columns and the rows to read, given the schema and the number of rows."""
 
 
-def parquet_batches(path: str, choose: Choice) -> Iterator[tuple[int, range, Batch]]:
+def _native(path: Location) -> pa.NativeFile:
+    return pa.PythonFile(ObjectFile(path, object_stat(path)), mode="r")
+
+
+def parquet_batches(path: Place, choose: Choice) -> Iterator[tuple[int, range, Batch]]:
     """The first row of each batch, the chosen rows, and the batch, which may hold others too."""
-    with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+    source = _native(path) if isinstance(path, Location) else str(path)
+    with pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file:
         (columns, own), row = choose(file.schema_arrow, file.metadata.num_rows), 0
         for group in range(file.num_row_groups):
             first, row = row, row + file.metadata.row_group(group).num_rows
@@ -30,18 +41,19 @@ def parquet_batches(path: str, choose: Choice) -> Iterator[tuple[int, range, Bat
                     first += len(batch)
 
 
-def _arrow_file(file: pa.MemoryMappedFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+def _arrow_file(file: pa.NativeFile) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    start = file.read_at(6, 0)
     file.seek(0)
     # `datasets` writes Arrow's stream format, and most other programs its file format.
-    if file.read_at(6, 0) != b"ARROW1":
+    if start != b"ARROW1":
         stream = pa.ipc.open_stream(file)
         return stream.schema, iter(stream)
     reader = pa.ipc.open_file(file)
     return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
 
 
-def arrow_batches(path: str, choose: Choice) -> Iterator[tuple[int, range, Batch]]:
-    with pa.memory_map(path) as file:
+def arrow_batches(path: Place, choose: Choice) -> Iterator[tuple[int, range, Batch]]:
+    with _native(path) if isinstance(path, Location) else pa.memory_map(str(path)) as file:
         schema, batches = _arrow_file(file)
         (columns, own), row = choose(schema, sum(map(len, batches))), 0
         for batch in _arrow_file(file)[1]:

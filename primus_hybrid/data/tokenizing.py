@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,11 +16,18 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from primus_hybrid.bucket import Location
 from primus_hybrid.data.chat import replies
 from primus_hybrid.data.chat.account import summed
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.corpus import MAX_UNDIVIDED_BYTES, TEXT_FIELD, CorpusReader, FileRange, TextPiece, in_pieces
 from primus_hybrid.data.indexed import FORMAT_VERSION, indexed_writer
+from primus_hybrid.data.ranges import patiently
+from primus_hybrid.data.storage import (
+    Place,
+    is_file,
+    move_into_place,
+)
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.scratch import scratch_beside
@@ -87,12 +95,14 @@ class Reading:
     def _copy_name(self) -> str:
         return "tokenizer-" + hashlib.sha256(json.dumps(self.tokenizer.files()).encode()).hexdigest()[:16]
 
-    def keep_tokenizer(self, folder: Path) -> str | None:
+    def keep_tokenizer(self, folder: Place) -> str | None:
         """Gives the name of the copy, which all data in the folder that has this tokenizer shares."""
         if self.tokenizer.fingerprint == BYTES and not self.tokenizer.settings:
             return None
         copy = folder / self._copy_name
-        if not copy.exists():
+        if isinstance(copy, Location):
+            patiently(lambda: self._upload_tokenizer(copy))
+        elif not copy.exists():
             with scratch_beside(copy) as scratch:
                 self.tokenizer.save(scratch / "result")
                 try:
@@ -101,6 +111,14 @@ class Reading:
                     if not copy.exists():  # Otherwise another job was first.
                         raise
         return copy.name
+
+    def _upload_tokenizer(self, copy: Location) -> None:
+        """A bucket's folder does not appear at once, so each job adds what is missing."""
+        with tempfile.TemporaryDirectory() as scratch:
+            self.tokenizer.save(saved := Path(scratch, "result"))
+            for path in saved.rglob("*"):
+                if path.is_file() and not is_file(file := copy / str(path.relative_to(saved))):
+                    move_into_place(path, file)
 
 
 def _seamless(pieces: Iterable[TextPiece], tokenizer: Tokenizer) -> Iterator[Chunk]:
@@ -189,7 +207,7 @@ def _tokenized(batches: Iterable[list[Chunk]], reading: Reading) -> Iterator[_To
 
 
 def write_shard(
-    prefix: Path,
+    prefix: Place,
     stretches: Sequence[FileRange],
     reading: Reading,
     sidecar: dict,
@@ -229,7 +247,6 @@ def write_shard(
             sidecar = reading.facts | sidecar | counts | chat
             writer.commit(prefix, sidecar, may_differ)
     except OSError as error:
-        raise RunError(
-            f"Cannot write {prefix}.bin: {error.strerror}. Free some space or choose another place."
-        ) from error
+        place = "another place" if isinstance(prefix, Path) else "another XDG_CACHE_HOME, where it is written first"
+        raise RunError(f"Cannot write {prefix}.bin: {error.strerror}. Free some space or choose {place}.") from error
     return sidecar

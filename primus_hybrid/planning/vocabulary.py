@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from primus_hybrid import log
+from primus_hybrid.bucket import Outage
 from primus_hybrid.config import Config
 from primus_hybrid.config.derived import BYTE_VOCABULARY
 from primus_hybrid.config.resolve import with_values
@@ -13,6 +13,9 @@ from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import INDEXED
 from primus_hybrid.data.indexed import read_sidecar, recorded_tokenizer
+from primus_hybrid.data.storage import (
+    Place,
+)
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
@@ -32,7 +35,7 @@ def embedding_rows(config: Config, tokenizer_size: int) -> int:
     return max(tokenizer_size, config.model.vocab_size if keeps_rows else 0)
 
 
-def tokenizer_name(config: Config, sidecars: Iterable[tuple[Path, dict]]) -> str:
+def tokenizer_name(config: Config, sidecars: Iterable[tuple[Place, dict]]) -> str:
     """For a run that keeps no earlier one's. The user's choice beats the data's record, and that beats our default."""
     given, name = config.provenance.layers.values, config.data.tokenizer_model
     if KEY in config.stated:
@@ -51,7 +54,7 @@ def tokenizer_name(config: Config, sidecars: Iterable[tuple[Path, dict]]) -> str
     return "bytes"
 
 
-def _sidecars(config: Config) -> Iterator[tuple[Path, dict]]:
+def _sidecars(config: Config) -> Iterator[tuple[Place, dict]]:
     for source in parse_blend(config.data.train_data_path):
         if source.weight != 0:
             shards = (path for path, kind in list_files(source.paths, "train").entries if kind == INDEXED)
@@ -63,19 +66,25 @@ def _takes_a_new_tokenizer(config: Config) -> bool:
     return not (config.data.mock_data or goes_on or tokenizer_holder(config))
 
 
-def _first_sidecar(config: Config) -> list[tuple[Path, dict]]:
+def _first_sidecar(config: Config) -> tuple[list[tuple[Place, dict]], Outage | None]:
+    """The data may be within reach of the nodes alone."""
     try:
-        return list(itertools.islice(_sidecars(config), 1))
-    except UserError:  # The data may be on the nodes alone.
-        return []
+        return list(itertools.islice(_sidecars(config), 1)), None
+    except UserError:
+        return [], None
+    except Outage as outage:
+        return [], outage
 
 
 def with_expected_vocabulary(config: Config) -> Config:
     """With the tokenizer and the vocabulary that prepared data records."""
     if not _takes_a_new_tokenizer(config):
         return config
-    sidecars = _first_sidecar(config)
-    name = tokenizer_name(config, sidecars)
+    sidecars, outage = _first_sidecar(config)
+    try:
+        name = tokenizer_name(config, sidecars)
+    except UserError as error:
+        raise (outage or error) from None
     size = config.model.vocab_size
     if name == "bytes" and not config.start:
         size = embedding_rows(config, BYTE_VOCABULARY)
@@ -90,7 +99,7 @@ def note_assumed_vocabulary(config: Config) -> None:
     name = config.data.tokenizer_model
     if config.start or config.data.mock_data or name == "bytes":
         return
-    if not any(sidecar.get("vocab_size") for _, sidecar in _first_sidecar(config)):
+    if not any(sidecar.get("vocab_size") for _, sidecar in _first_sidecar(config)[0]):
         log.note(
             f"This assumes a vocabulary of {config.model.vocab_size}. The run takes that of {name}, "
             "or vocab_size=N if that is larger."

@@ -20,6 +20,9 @@ from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, SyntheticSamples, packed
 from primus_hybrid.data.sources import OpenSource, Sources
+from primus_hybrid.data.storage import (
+    canonical,
+)
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
@@ -196,7 +199,7 @@ def _find(config: Config, old_paths: list[str | None], old_valid_paths: list[str
         return was and len(source.paths) == 1
 
     if data.valid_data_path:
-        trained = {os.path.realpath(path) for source in parse_blend(data.train_data_path) for path in source.paths}
+        trained = {canonical(path) for source in parse_blend(data.train_data_path) for path in source.paths}
         try:
             valid = Sources(
                 data.valid_data_path,

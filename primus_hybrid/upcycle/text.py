@@ -1,6 +1,5 @@
 """The user's text, for calibration and for the comparison with the teacher."""
 
-import os
 from dataclasses import dataclass
 
 from primus_hybrid import log
@@ -11,6 +10,7 @@ from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, refuse_un
 from primus_hybrid.data.overlap import held_out_in_training
 from primus_hybrid.data.samples import BlendedSamples, Samples, packed
 from primus_hybrid.data.sources import Sources
+from primus_hybrid.data.storage import canonical
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
@@ -36,7 +36,7 @@ class Text:
         request, words, valid = self.request, paths_in(self.data, "--data"), None
         check_split(request.split)
         if self.held_out is not None:
-            trained = {os.path.realpath(path) for source in parse_blend(words) for path in source.paths}
+            trained = {canonical(path) for source in parse_blend(words) for path in source.paths}
             held_out = paths_in(self.held_out, "--held-out")
             valid = Sources(held_out, "validate", trained=trained, trust_shards=request.trust_shards)
             valid.open(tokenizer, request.text_field)

@@ -1,11 +1,19 @@
 """From a name to a tokenizer. Its own files decide the ids, and no class rebuilds what they hold."""
 
+import fnmatch
 from pathlib import Path
 
 import tokenizers
 
 from primus_hybrid import log
-from primus_hybrid.data.paths import expanded, is_repo_id
+from primus_hybrid.bucket import Location
+from primus_hybrid.data.memo import cache_folder, digest
+from primus_hybrid.data.paths import is_repo_id
+from primus_hybrid.data.storage import (
+    content_of,
+    is_file,
+    place_of,
+)
 from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
 from primus_hybrid.data.tokenizer.settings import GENERIC_CLASSES, apply_settings, kept, read_generation, read_settings
@@ -24,9 +32,30 @@ def holds_a_tokenizer(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in (*_VOCABULARIES, *_FOR_A_CLASS))
 
 
+def _fetched(location: Location, patterns: list[str]) -> Path:
+    """A copy in the cache."""
+    names_a_file = is_file(location)
+    folder = location.parent if names_a_file else location
+    objects = content_of(folder).objects if names_a_file else folder.list()
+    names = {name for pattern in patterns for name in fnmatch.filter(objects, pattern)}
+    wanted = {name: objects[name] for name in sorted({*names, location.name} if names_a_file else names)}
+    if not wanted:
+        raise UserError(f"There is no tokenizer at {location}.")
+    copy = cache_folder(None) / "tokenizers" / digest([str(folder), wanted])
+    try:
+        for name, stat in wanted.items():
+            if not (copy / name).exists():
+                (folder / name).download(copy / name, stat)
+    except OSError as error:
+        raise UserError(f"Cannot copy {location} to {copy}: {error.strerror}. Set XDG_CACHE_HOME.") from error
+    return copy / location.name if names_a_file else copy
+
+
 def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path:
     """The tokenizer's folder or file on this machine."""
-    path = expanded(name)
+    path, patterns = place_of(name), [*_DOWNLOADED, "*.py"] if with_code else list(_DOWNLOADED)
+    if isinstance(path, Location):
+        return _fetched(path, patterns)
     if path.exists():
         return path
     if not is_repo_id(name):
@@ -34,7 +63,6 @@ def locate(name: str, *, offline: bool = False, with_code: bool = False) -> Path
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    patterns = [*_DOWNLOADED, "*.py"] if with_code else list(_DOWNLOADED)
     try:
         with disable_progress_bars():
             return Path(snapshot_download(name, allow_patterns=patterns, local_files_only=offline))
