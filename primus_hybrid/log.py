@@ -30,6 +30,11 @@ logger.setLevel(logging.INFO)
 logger.propagate = False
 
 
+def warn_at_once(text: str) -> None:
+    """Even while notes are captured: for the reason of a long wait."""
+    _terminal.handle(logging.makeLogRecord({"msg": text, "levelno": logging.WARNING}))
+
+
 @contextlib.contextmanager
 def on_stdout() -> Iterator[None]:
     """For a command whose notes are part of its report, such as `train`."""

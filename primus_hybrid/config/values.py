@@ -128,12 +128,12 @@ def _check_range(name: str, value: Any, where: str) -> None:
                 raise UserError(f"{where}: {name} is {value}, but must be {words} {bound}.")
 
 
-def _check_url(name: str, path: str) -> None:
+def _check_url(path: str, where: str) -> None:
     if is_url(path):
         try:
             Location.parse(path)
         except UserError as error:
-            raise UserError(f"{name}: {error}") from None
+            raise UserError(f"{where}: {error}") from None
 
 
 def setting_value(name: str, value: Any, where: str) -> Any:
@@ -149,7 +149,7 @@ def setting_value(name: str, value: Any, where: str) -> Any:
         if kind is not str or value is None:
             raise UserError(f"{where}: {name} needs a value.")
     if name in _IN_BUCKETS:
-        refuse_credentials(str(value), name)
+        refuse_credentials(str(value), f"{where}: {name}")
     may_be_auto = kinds[1:] == (str,)  # Declared as `int | str` or `bool | str`.
     if may_be_auto and value == "auto":
         return value
@@ -167,7 +167,7 @@ def setting_value(name: str, value: Any, where: str) -> Any:
     for item in converted if container else [converted]:
         _check_range(name, item, where)
         if name in _IN_BUCKETS:
-            _check_url(name, name_and_path(item)[1])
+            _check_url(name_and_path(item)[1], f"{where}: {name}")
     return converted
 
 

@@ -20,7 +20,7 @@ from primus_hybrid.data.chat.template import template_digest
 from primus_hybrid.data.corpus import FileRange, is_divisible
 from primus_hybrid.data.indexed import COMPANIONS, PARTS_LOCK, SIDECAR_SUFFIX, read_sidecar, with_suffix
 from primus_hybrid.data.memo import digest
-from primus_hybrid.data.prepare import list_inputs, relative_inputs
+from primus_hybrid.data.prepare import list_inputs, refuse_broken_url, relative_inputs
 from primus_hybrid.data.ranges import at_once
 from primus_hybrid.data.storage import (
     Place,
@@ -108,8 +108,9 @@ def _make_room(folder: Place, corpus: str, overwrite: bool) -> None:
             f"{folder} holds parts that were made from other inputs, with other settings or by another number of "
             "jobs. Choose another --out, or add --overwrite."
         )
-    for prefix in others:
-        _remove_if_stale(prefix, corpus)
+    if others:
+        at_once(lambda prefix: _remove_if_stale(prefix, corpus), others)
+        forget_listings()
 
 
 def prepare_parts(
@@ -122,6 +123,7 @@ def prepare_parts(
     train_on_held_out: bool = False,
 ) -> dict:
     """Gives the sums of this job's parts."""
+    refuse_broken_url(out)
     forget_listings()
     folder = place_of(out)
     if is_file(folder):

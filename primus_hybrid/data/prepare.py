@@ -1,12 +1,14 @@
 """Prepares a corpus as one shard in Megatron's indexed format: where the user says, or in the cache on first use."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from filelock import FileLock
 
+from primus_hybrid.bucket import is_url
 from primus_hybrid.data import format_1
 from primus_hybrid.data.blend import PYDOC
 from primus_hybrid.data.chat.account import note_left_out
@@ -34,6 +36,12 @@ from primus_hybrid.run.files import write_atomically
 from primus_hybrid.units import some
 
 _KEEP_OR_OVERWRITE = "Choose another --out, or add --overwrite."
+
+
+def refuse_broken_url(out: str | Path) -> None:
+    """`Path` makes one slash of a URL's two."""
+    if not is_url(out) and (scheme := re.match(r"[A-Za-z][A-Za-z0-9+.-]+:(?=/)", str(out))):
+        raise UserError(f"--out needs two slashes after {scheme[0]}. In Python, give a URL as a str and not as a Path.")
 
 
 def relative_inputs(inputs: Sequence[str | Path], folder: Place) -> list[str]:
@@ -99,6 +107,7 @@ def prepare(
     """Writes a shard's files, all or nothing. Gives the content of OUT.meta.json."""
     if isinstance(tokenizer, str):
         tokenizer = load_tokenizer(tokenizer)
+    refuse_broken_url(out)
     forget_listings()
     prefix = as_prefix(out)
     if not prefix.name or str(out).endswith("/"):

@@ -38,7 +38,7 @@ def patiently[Result](work: Callable[[], Result]) -> Result:
         except Outage as outage:
             if deadline is None:
                 deadline = time.monotonic() + PATIENCE_SECONDS
-                log.warn(f"{outage} Waiting for it, for up to {PATIENCE_SECONDS} s.")
+                log.warn_at_once(f"{outage} Waiting for it, for up to {PATIENCE_SECONDS} s.")
             if time.monotonic() >= deadline:
                 raise
         time.sleep(RETRY_SECONDS)

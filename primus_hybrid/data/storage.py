@@ -35,13 +35,8 @@ def content_of(folder: Location) -> FolderContent:
 
 
 def forget_listings() -> None:
+    """A listing follows the objects that this process writes, but no others, and no new folder."""
     _listed.clear()
-
-
-def forget_listings_above(file: Location) -> None:
-    while file.key:
-        file = file.parent
-        _listed.pop(file, None)
 
 
 def object_stat(file: Location) -> ObjectStat:
@@ -159,15 +154,17 @@ def sha256_of(file: Place, size: int = sys.maxsize) -> str:
 def move_into_place(draft: Path, file: Place) -> None:
     if isinstance(file, Path):
         draft.replace(file)
-    else:
-        file.upload(draft)
-        forget_listings_above(file)
+        return
+    file.upload(draft)
+    if content := _listed.get(file.parent):
+        content.objects[file.name] = file.stat()
 
 
 def remove(file: Place) -> None:
     """It may be gone already."""
     if isinstance(file, Path):
         file.unlink(missing_ok=True)
-    else:
-        file.delete()
-        forget_listings_above(file)
+        return
+    file.delete()
+    if content := _listed.get(file.parent):
+        content.objects.pop(file.name, None)

@@ -150,7 +150,7 @@ def test_an_outage_is_waited_out_for_a_time(bucket, monkeypatch):
             patched.setattr(ranges, "PATIENCE_SECONDS", 0)
             ours.rows(0, 2)
         monkeypatch.setattr(ranges, "RETRY_SECONDS", 0)
-        monkeypatch.setattr(ranges.log, "warn", lambda text: proxy.switch_on())
+        monkeypatch.setattr(ranges.log, "warn_at_once", lambda text: proxy.switch_on())
         np.testing.assert_array_equal(ours.rows(0, 2), theirs.rows(0, 2))
 
 
@@ -237,6 +237,14 @@ def test_a_config_keeps_urls_and_asks_no_bucket(bucket, monkeypatch, written, wo
         config = load_config("quickstart", [f"train_data_path={written}"])
     assert (config.data.train_data_path, config.checkpoint.run_dir) == (words, f"runs/quickstart-{run}")
     assert not proxy.requests
+
+
+def test_a_url_that_has_lost_a_slash_makes_no_folder():
+    Path("a.jsonl").write_bytes(json_lines(1))
+    with pytest.raises(UserError, match="two slashes"):
+        prepare(["a.jsonl"], Path("s3://lab/a"), BYTES)
+    with pytest.raises(UserError, match="two slashes"):
+        prepare_parts(["a.jsonl"], "s3:/lab/a", Reading(BYTES), 0, 1)
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_a_run_waits_out_an_outage(real_bucket, monkeypatch):
         command = Command(*training("run", *in_bucket))
         command.wait_until(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size)
         proxy.switch_off()
-        command.wait_until(lambda: "Waiting for it" in (command.output / "err").read_text())
+        command.wait_until(lambda: "Waiting for it" in (command.output / "out").read_text())
         proxy.switch_on()
         command.result().ok
     train("disk", *on_disk).ok
