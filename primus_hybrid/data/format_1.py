@@ -45,7 +45,7 @@ def _files_in(folder: Place) -> list[Entry]:
         if kind and kind not in ("arrow", "csv") and not (is_ours or path.is_dir()):
             entries.append(Entry(path, kind))
     if any(kind != "text" for _, kind in entries):
-        entries = [entry for entry in entries if entry.path.stem.upper() != "README"]
+        entries = [entry for entry in entries if Path(entry.path.name).stem.upper() != "README"]
     if not entries:
         raise UserError(f"{folder} no longer holds the corpus files that were read from it. Restore them.")
     return entries
