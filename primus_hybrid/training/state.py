@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from primus_hybrid.bucket import Outage
 from primus_hybrid.errors import UserError
 from primus_hybrid.run.claim import HeldFolder
 from primus_hybrid.training.agreement import from_all_ranks
@@ -45,8 +46,8 @@ class Training:
         self.stop_reason = ""
         self.is_urgent = False
         """Whether the stop leaves no time to validate."""
-        self.fault: str | None = None
-        """A mistake in the data, which ends the run once its good steps are saved."""
+        self.fault: UserError | Outage | None = None
+        """A mistake in the data, or a bucket out of reach, which ends the run once its good steps are saved."""
         self.peak_memory = 0
         self.longest_data_stall = 0.0
         """The largest `data_stall` that a rank brought to the last `sync_stop_flags`."""
@@ -90,7 +91,7 @@ class Training:
 
     def sync_stop_flags(
         self,
-        fault: UserError | None = None,
+        fault: UserError | Outage | None = None,
         out_of_time: bool = False,
         data_stall: float = 0.0,
         is_save_overdue: bool = False,
@@ -105,7 +106,7 @@ class Training:
         peak_memory, self.longest_data_stall, *self.compute_seconds = shared[len(flags) :]
         self.peak_memory, self.is_save_overdue = int(peak_memory), bool(is_overdue)
         if has_fault:
-            self.fault = self.fault or next(filter(None, from_all_ranks(str(fault or ""), self.cpu_group)))
+            self.fault = self.fault or next(filter(None, from_all_ranks(fault, self.cpu_group)))
         self.is_urgent |= bool(number)
         if number:
             self.stop_reason = signal.Signals(int(number)).name

@@ -13,6 +13,7 @@ from megatron.core.distributed import finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor, nn
 
+from primus_hybrid.bucket import Outage
 from primus_hybrid.data.samples import Rows, Samples
 from primus_hybrid.errors import UserError
 from primus_hybrid.model.batch import MicroBatch, micro_batch
@@ -189,7 +190,7 @@ class Stepper:
         self,
         sources: Sequence[tuple[Samples, int]],
         text_bytes: Callable[[np.ndarray, np.ndarray], np.ndarray],
-        may_go_on: Callable[[UserError | None], bool] = lambda _: True,
+        may_go_on: Callable[[UserError | Outage | None], bool] = lambda _: True,
     ) -> np.ndarray | None:
         """The summed loss, tokens and bytes, [sources, 3], of so many of each source's first samples.
 
@@ -207,7 +208,7 @@ class Stepper:
                 share, fault = work[start : start + own], None
                 try:
                     rows = [(sources[at][0].rows(first, size), counting) for at, first, counting in share]
-                except UserError as error:
+                except (UserError, Outage) as error:
                     fault = error
                 if not may_go_on(fault):
                     return None

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from primus_hybrid import log
+from primus_hybrid.bucket import Outage
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.hardware.topology import Topology, this_host
 from primus_hybrid.planning.passes import step_flops
@@ -194,8 +195,8 @@ class Trainer:
             "tflops": speed / ranks * self.flops_per_token / 1e12,
         }
 
-    def _fault_ahead(self) -> UserError | None:
-        """A mistake in this rank's share of the next step's data, found while the steps before can still be saved."""
+    def _fault_ahead(self) -> UserError | Outage | None:
+        """A fault in this rank's share of the next step's data, found while the steps before can still be saved."""
         step = self.training.step + 1
         skips = self.config.training.iterations_to_skip
         if step > self.last or step in skips:
@@ -204,6 +205,8 @@ class Trainer:
         if not rows.done():
             self.watchdog.beat(f"reading the data of step {step}")
         error = rows.exception()
+        if isinstance(error, Outage):
+            return error
         if not isinstance(error, UserError):
             return None
         listed = ",".join(map(str, sorted([*skips, step])))
@@ -291,7 +294,7 @@ class Trainer:
         if not run.is_same(self.config.run):
             training.say(f"warning: {self.config.run} was renamed during the run, and is now {run}. Resume it there.")
         if training.fault:
-            raise UserError(f"{training.fault} The run has stopped after step {training.step}. {saved}")
+            raise type(training.fault)(f"{training.fault} The run has stopped after step {training.step}. {saved}")
         # SIGTERM may have cut the last validation short.
         if training.step == self.last and training.stop_reason != signal.SIGTERM.name:
             training.say(f"Finished at step {training.step}. {saved}")

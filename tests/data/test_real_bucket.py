@@ -11,6 +11,8 @@ import pytest
 from buckets import SECRET, behind_a_proxy
 from support import ROOT, Command, cli, losses, records, train, training
 
+from primus_hybrid.data import ranges
+
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
 TINY = ["model=gdn_tiny", "train_iters=6"]
 
@@ -58,7 +60,13 @@ def test_a_run_moves_between_the_disk_and_a_bucket(real_bucket):
     assert not any(SECRET.encode() in path.read_bytes() for path in Path("moved").rglob("*") if path.is_file())
 
 
-def test_a_run_waits_out_an_outage(real_bucket, monkeypatch):
+def lose_patience():
+    ranges.PATIENCE_SECONDS = 0
+
+
+@pytest.fixture
+def long_run(real_bucket):
+    """Its settings for data in the bucket, and the losses that it has on the disk."""
     write_text("web.jsonl", 20_000)
     prepared("web.jsonl", "--out", "data/web")
     real_bucket.put_folder(Path("data"), "data")
@@ -67,15 +75,36 @@ def test_a_run_waits_out_an_outage(real_bucket, monkeypatch):
         ["model=gdn_tiny", "train_iters=60", "train_data_path=" + " ".join([f"{root}/data/web"] * 17)]
         for root in (".", real_bucket.url)
     )
+    train("disk", *on_disk).ok
+    return in_bucket, losses("disk")
+
+
+def cut_off(proxy, *words, **options):
+    command, metrics = Command(*training("run", *words), **options), Path("run/metrics.jsonl")
+    command.wait_until(lambda: metrics.exists() and metrics.stat().st_size)
+    proxy.switch_off()
+    return command
+
+
+def test_a_run_waits_out_an_outage(real_bucket, long_run, monkeypatch):
+    words, expected = long_run
     with behind_a_proxy(real_bucket, monkeypatch) as proxy:
-        command = Command(*training("run", *in_bucket))
-        command.wait_until(lambda: Path("run/metrics.jsonl").exists() and Path("run/metrics.jsonl").stat().st_size)
-        proxy.switch_off()
+        command = cut_off(proxy, *words)
         command.wait_until(lambda: "Waiting for it" in (command.output / "out").read_text())
         proxy.switch_on()
         command.result().ok
-    train("disk", *on_disk).ok
-    assert losses("run") == losses("disk")
+    assert losses("run") == expected
+
+
+def test_a_long_outage_loses_no_step_and_is_no_mistake(real_bucket, long_run, monkeypatch):
+    words, expected = long_run
+    with behind_a_proxy(real_bucket, monkeypatch) as proxy:
+        result = cut_off(proxy, *words, "max_restarts=0", prepare=lose_patience).result()
+        done = len(losses("run"))
+        result.refused("Cannot reach", f"stopped after step {done}. The checkpoint is in", code=1)
+        proxy.switch_on()
+        assert f"step {done}/" not in train("run", *words).ok.out
+    assert losses("run") == expected
 
 
 def test_a_bucket_out_of_reach_stops_the_start(real_bucket, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 
+from primus_hybrid.bucket import Outage
 from primus_hybrid.config import Config
 from primus_hybrid.data.tokenizer.sizes import TextSizes
 from primus_hybrid.errors import UserError
@@ -27,7 +28,7 @@ class Validation(Callback):
         self.sources, self.sizes = corpus.valid, TextSizes(corpus.tokenizer)
 
     def after_step(self, training: Training, record: Record) -> None:
-        def may_go_on(fault: UserError | None) -> bool:
+        def may_go_on(fault: UserError | Outage | None) -> bool:
             training.watchdog.beat(f"the validation of step {training.step}")
             training.sync_stop_flags(fault)
             return not (training.is_urgent or training.fault)
