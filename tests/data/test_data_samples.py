@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from sample_cases import open_samples
 
 from primus_hybrid.data import memo, shards
-from primus_hybrid.data.indexed import indexed_writer
+from primus_hybrid.data.indexed import IndexedReader, indexed_writer
 from primus_hybrid.data.order import interleave, permute
 from primus_hybrid.data.prepare import prepare
 from primus_hybrid.data.samples import SyntheticSamples
@@ -205,3 +205,16 @@ def test_synthetic_samples_are_repeatable_and_predictable():
     assert tokens.min() == 0 and tokens.max() == 999 and 2 < starts.sum(axis=1).mean() <= 3
     followers = tokens[:, 1:][tokens[:, :-1] == 0]
     assert np.bincount(followers).max() > 0.7 * len(followers)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_documents_are_found_however_unevenly_they_lie(tmp_path, order):
+    lengths = np.array([*[1] * 300, 0, 0, 5000, 0, *range(40), 2][::order])
+    starts = lengths.cumsum() - lengths
+    with indexed_writer(tmp_path / "data", BYTES.vocab_size) as writer:
+        writer.add(np.ones(lengths.sum()), lengths, np.ones(len(lengths), bool))
+        writer.commit(tmp_path / "data", {})
+    reader = IndexedReader(tmp_path / "data")
+    for first in range(0, lengths.sum() - 9, 7):
+        assert reader.document_starts(first, 9) == [start for start in starts if first <= start < first + 9]
+        assert reader.document_at(first) == (starts <= first).sum()
