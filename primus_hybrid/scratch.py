@@ -11,7 +11,10 @@ from pathlib import Path
 
 from primus_hybrid.bucket import refuse_url
 
-_CONTENTS = {"lock", "result", "replaced", "bin", "idx", "sidecar", "lengths", "pointers", "boundaries", "skipped"}
+_CONTENTS = {
+    *("lock", "result", "replaced"),
+    *("bin", "idx", "sidecar", "checksums", "lengths", "pointers", "boundaries", "skipped"),
+}
 """All that any release has put into one."""
 
 
