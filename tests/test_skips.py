@@ -17,6 +17,7 @@ def test_switched_off(): pass
 
 def test_only_listed_reasons_may_skip(tmp_path):
     shutil.copy(ROOT / "tests/conftest.py", tmp_path)
+    (tmp_path / "buckets.py").touch()
     (tmp_path / "test_cases.py").write_text(CASES)
     (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('no_such_module')")
     command = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", "--continue-on-collection-errors"]

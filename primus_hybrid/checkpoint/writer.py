@@ -15,7 +15,7 @@ from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import WEIGHT, Manifest, commit, file_record
-from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
+from primus_hybrid.run.files import UNFINISHED, flush, needs_a_person, write_atomically, write_error
 from primus_hybrid.shapes import ModelShape
 
 IMPORT_FILE_BYTES = 1 << 29
@@ -47,10 +47,9 @@ def write_file(run: RunFolder, step: int, number: int, shards: list[TensorShard]
         path.chmod(path.parent.stat().st_mode & 0o666)
         flush(path)
     except (OSError, SafetensorError) as error:
-        raise RunError(
-            f"Cannot write {path}: {error}. Earlier checkpoints are untouched; free some space or mend the folder, "
-            "and run the same command again."
-        ) from None
+        message = f"Cannot write {path}: {error}. Earlier checkpoints are untouched."
+        remedy = " Free some space or mend the folder, and run the same command again." if needs_a_person(error) else ""
+        raise write_error(error, message + remedy) from None
     return {path.name: file_record(path)}
 
 

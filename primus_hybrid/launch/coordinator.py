@@ -5,11 +5,12 @@ from dataclasses import replace
 from primus_hybrid import log
 from primus_hybrid.errors import RunError, TransientError, UserError
 from primus_hybrid.launch.hangs import diagnosis
-from primus_hybrid.launch.keeper import Keeper
-from primus_hybrid.launch.meeting import Stopwatch
 from primus_hybrid.launch.orders import Order, Phase, Report
 from primus_hybrid.launch.outcome import Kind, Outcome, first_cause
+from primus_hybrid.launch.owner import RunOwner
+from primus_hybrid.launch.rendezvous import Stopwatch
 from primus_hybrid.launch.restarts import RestartPolicy
+from primus_hybrid.run.files import write_error
 from primus_hybrid.training.job import Job
 from primus_hybrid.units import some
 
@@ -18,14 +19,15 @@ LOST_SECONDS, BRIEF_SECONDS = 30, 5
 
 
 class Coordinator:
-    def __init__(self, job: Job, keeper: Keeper) -> None:
-        self.topology, self.keeper, self.policy = job.topology, keeper, RestartPolicy(keeper)
+    def __init__(self, job: Job, owner: RunOwner) -> None:
+        self.topology, self.owner, self.policy = job.topology, owner, RestartPolicy(owner)
         self.order = Order()
         self.claim_file: str | None = None
         self._patience = max(60 * job.config.parallel.distributed_timeout_minutes, 10)
         self._clock, self._waiting_since = Stopwatch(), 0.0
         self._hosts: list[str] = []
         self._own_failure: Outcome | None = None
+        self._is_signalled = False
 
     def advance(self, reports: dict[int, Report]) -> Order:
         """`reports` are by node, and include the first one's own."""
@@ -34,6 +36,8 @@ class Coordinator:
                 self._begin_if_all_are_here(reports)
             except (UserError, RunError) as error:
                 self._leave(Outcome.of(error), reports)
+            except OSError as error:
+                self._leave(Outcome.of(write_error(error, f"Cannot write to {self.owner.run}: {error}.")), reports)
         elif self.order.phase == Phase.RUN:
             self._watch(reports)
         elif self.order.phase in (Phase.PROBE, Phase.END):
@@ -60,9 +64,9 @@ class Coordinator:
                     "The nodes differ: node 0 expects {} nodes of {} ranks, and node {} expects {} of {}. Give every "
                     "node the same NNODES and GPUS_PER_NODE.".format(*reports[0].shape, node, *report.shape)
                 )
-        self.keeper.claim_folder()
-        self.policy.require_hope()
-        self.claim_file = self.keeper.begin_attempt()
+        self.owner.claim_folder()
+        self.policy.check_retry_budget()
+        self.claim_file = self.owner.begin_attempt()
         members = [reports[node] for node in range(self.topology.nodes)]
         self._hosts, self._own_failure = [report.host for report in members], None
         self.order = Order([report.ticket for report in members], self.order.attempt + 1, Phase.RUN)
@@ -73,9 +77,12 @@ class Coordinator:
 
     def _watch(self, reports: dict[int, Report]) -> None:
         try:
-            self.keeper.check()
+            self.owner.check()
         except (UserError, RunError) as error:
             self._own_failure = Outcome.of(error)
+        if any(report.is_signalled for report in reports.values()):
+            self._is_signalled = True
+            self.owner.note_stop_signal()
         kinds = [report.outcome.kind for report in reports.values() if report.outcome]
         has_failed = any(kind not in (Kind.DONE, Kind.HANG) for kind in kinds)
         if has_failed or self._own_failure or self._lost(reports, LOST_SECONDS) or kinds == [Kind.DONE] * len(reports):
@@ -88,7 +95,7 @@ class Coordinator:
         outcomes = [report.outcome for report in present if report.outcome]
         states = [state for report in present for state in report.ranks]
         if states:
-            outcomes = [diagnosis(states)]
+            outcomes = [diagnosis(states, 60 * self.owner.config.parallel.distributed_timeout_minutes)]
         if lost and [outcome.kind for outcome in outcomes] != [Kind.DONE] * len(present):
             host = self._hosts[lost[0]]
             outcomes.append(Outcome(Kind.BAD_NODE, f"Node {lost[0]} ({host}) was lost.", host))
@@ -100,14 +107,14 @@ class Coordinator:
         lost = [node for node in self._lost(reports, BRIEF_SECONDS) if not self._has_ended(node, reports[node])]
         if not all(node in lost or report.has_ended for node, report in reports.items()):
             return
-        outcome, has_trained = self._cause(reports, lost), self.keeper.has_trained
-        self.keeper.end_attempt(outcome)
-        is_signalled = any(report.is_signalled for report in reports.values())
-        last_word = self.policy.last_word(outcome, has_trained, is_signalled)
-        if last_word:
-            self._leave(last_word, reports)
+        outcome, has_trained = self._cause(reports, lost), self.owner.has_trained
+        self.owner.end_attempt(outcome)
+        is_signalled = self._is_signalled or any(report.is_signalled for report in reports.values())
+        final_outcome = self.policy.final_outcome(outcome, has_trained, is_signalled)
+        if final_outcome:
+            self._leave(final_outcome, reports)
             return
-        limit = self.keeper.config.parallel.max_restarts
+        limit = self.owner.config.parallel.max_restarts
         count = f"{self.policy.restarts}" if limit is None else f"{self.policy.restarts} of {limit}"
         log.warn(f"The ranks start again from the last checkpoint (restart {count}). {outcome.message}")
         self.order, self._waiting_since = replace(self.order, phase=Phase.RESTART), self._clock.now()
@@ -118,4 +125,4 @@ class Coordinator:
     def _leave(self, outcome: Outcome, reports: dict[int, Report]) -> None:
         """A launcher that has been started again meanwhile leaves too."""
         tickets = [*self.order.tickets, *(report.ticket for report in reports.values())]
-        self.order = Order(tickets, self.order.attempt, Phase.LEAVE, self.keeper.finish(outcome))
+        self.order = Order(tickets, self.order.attempt, Phase.LEAVE, self.owner.finish(outcome))

@@ -24,6 +24,8 @@ class RankState:
     """Of its main thread, the innermost frame first."""
     has_answered: bool
     """A rank that is frozen, or stuck in a call that holds Python's lock, cannot."""
+    has_timed_out: bool
+    """In an exchange, so it was waiting for another."""
     entered: dict[str, int] = field(default_factory=dict)
     unfinished: list[dict[str, Any]] = field(default_factory=list)
     """Both as `compat.flight_recorder.collectives` gives them."""
@@ -52,17 +54,18 @@ def _suspects(ranks: list[RankState], awaited: list[dict[str, Any]]) -> list[Ran
     return silent or [
         state
         for state in ranks
-        if not any(collective in awaited for collective in state.unfinished)
+        if not state.has_timed_out
+        and not any(collective in awaited for collective in state.unfinished)
         and not _IN_AN_UNRECORDED_WAIT.search(state.stack)
     ]
 
 
-def diagnosis(ranks: list[RankState]) -> Outcome:
+def diagnosis(ranks: list[RankState], long_limit: float) -> Outcome:
     distinct = {(it["group"], it["number"]): it for state in ranks for it in state.unfinished}.values()
     awaited = [collective for collective in distinct if any(state.lacks(collective) for state in ranks)]
     suspects = _suspects(ranks, awaited)
     first = (suspects or ranks)[0]
-    key = "min_hang_seconds" if first.doing.startswith("step") else "distributed_timeout_minutes"
+    key = "min_hang_seconds" if first.limit < long_limit else "distributed_timeout_minutes"
     limit = f" in {first.limit:.0f} s" if math.isfinite(first.limit) else " in time"
     lines = [f"Timeout: {first.doing} did not finish{limit} ({key} raises the limit)."]
     is_everyone = len(ranks) > 1 and len(suspects) in (0, len(ranks))

@@ -14,11 +14,11 @@ from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.errors import TransientError
 from primus_hybrid.hardware.topology import this_host
 from primus_hybrid.launch.coordinator import BRIEF_SECONDS, LOST_SECONDS, Coordinator
-from primus_hybrid.launch.keeper import Keeper
-from primus_hybrid.launch.meeting import Meeting, Stopwatch
 from primus_hybrid.launch.orders import Order, Phase, Report, as_note
 from primus_hybrid.launch.outcome import Kind, Outcome
+from primus_hybrid.launch.owner import RunOwner
 from primus_hybrid.launch.ranks import LocalRanks
+from primus_hybrid.launch.rendezvous import Rendezvous, Stopwatch
 from primus_hybrid.planning.machine import runs_on_gpu
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import Stopped, on_stop_signal
@@ -51,35 +51,44 @@ def _start_method(job: Job) -> str:
     return "forkserver"
 
 
+class _Signals:
+    def __init__(self) -> None:
+        self.first: signal.Signals | None = None
+        self._first_at = 0.0
+        self.stop_at_once = True
+        """True between attempts, when there is nothing to save."""
+
+    def note(self, number: signal.Signals) -> None:
+        if self.stop_at_once:
+            self.stop_at_once = False
+            raise Stopped(number.name)
+        if self.first == number == signal.SIGINT and time.monotonic() > self._first_at + 1:
+            raise KeyboardInterrupt
+        if not self.first:
+            self.first, self._first_at = number, time.monotonic()
+
+
 class Launcher:
-    def __init__(self, job: Job, meeting: Meeting, coordinator: Coordinator | None, start_method: str) -> None:
+    def __init__(
+        self, job: Job, rendezvous: Rendezvous, coordinator: Coordinator | None, signals: _Signals, start_method: str
+    ) -> None:
         """Only the first node has a coordinator."""
-        self.job, self.meeting, self.coordinator, self.start_method = job, meeting, coordinator, start_method
+        self.job, self.rendezvous, self.coordinator = job, rendezvous, coordinator
+        self.signals, self.start_method = signals, start_method
         self.report = self._new_report()
-        self._signal: signal.Signals | None = None
-        self._signalled_at = 0.0
-        self._is_between_attempts = True
 
     def _new_report(self) -> Report:
         return Report(this_host(), [self.job.topology.nodes, self.job.topology.local_ranks])
 
-    def note_signal(self, number: signal.Signals) -> None:
-        if self._is_between_attempts:
-            raise Stopped(number.name)
-        if self._signal == number == signal.SIGINT and time.monotonic() > self._signalled_at + 1:
-            raise KeyboardInterrupt
-        if not self._signal:
-            self._signal, self._signalled_at = number, time.monotonic()
-
     def _exchange(self) -> Order | None:
         """Says how this node stands, and gives the order for it if there is one."""
         if self.coordinator:
-            reports = {node: Report.read(*heard) for node, heard in self.meeting.notes().items()}
+            reports = {node: Report.read(*heard) for node, heard in self.rendezvous.notes().items()}
             order = self.coordinator.advance({0: self.report} | reports)
-            self.meeting.post(as_note(order))
+            self.rendezvous.post(as_note(order))
         else:
-            self.meeting.post(as_note(self.report))
-            note, silence = self.meeting.notes().get(0, (None, 0))
+            self.rendezvous.post(as_note(self.report))
+            note, silence = self.rendezvous.notes().get(0, (None, 0))
             order = Order.read(note) if note and silence < LOST_SECONDS else Order()
         return order if self.report.ticket in order.tickets else None
 
@@ -89,7 +98,7 @@ class Launcher:
         patience, heard_at = max(60 * self.job.config.parallel.distributed_timeout_minutes, 10), 0.0
         while not (order := self._exchange()):
             time.sleep(POLL_SECONDS)
-            if self.coordinator or self.meeting.notes().get(0, (None, LOST_SECONDS))[1] < BRIEF_SECONDS:
+            if self.coordinator or self.rendezvous.notes().get(0, (None, LOST_SECONDS))[1] < BRIEF_SECONDS:
                 heard_at = clock.now()
             if clock.now() > heard_at + patience:
                 raise TransientError(
@@ -116,20 +125,21 @@ class Launcher:
             "WORLD_SIZE": topology.ranks,
             "LOCAL_WORLD_SIZE": topology.local_ranks,
             "GROUP_RANK": topology.node,
-            "MASTER_ADDR": self.meeting.host,
-            "MASTER_PORT": self.meeting.port,
+            "MASTER_ADDR": self.rendezvous.host,
+            "MASTER_PORT": self.rendezvous.port,
             "TORCHELASTIC_USE_AGENT_STORE": True,
             "TORCHELASTIC_RESTART_COUNT": attempt,
         }
         return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **os.environ} | {name: str(it) for name, it in own.items()}
 
     def _watch(self, ranks: LocalRanks) -> None:
-        if self._signal and not self.report.is_signalled:
+        if self.signals.first and not self.report.is_signalled:
             self.report = replace(self.report, is_signalled=True)
-            ranks.pass_on(self._signal)
-        self.report = replace(self.report, outcome=ranks.outcome(), is_overdue=ranks.are_overdue())
+            ranks.pass_on(self.signals.first)
+        ranks.poll()
+        self.report = replace(self.report, outcome=ranks.outcome, is_overdue=ranks.are_overdue())
         if self.coordinator and ranks.times:
-            self.coordinator.keeper.account(ranks.times)
+            self.coordinator.owner.account(ranks.times)
 
     def _run_attempt(self, attempt: int) -> Order:
         self.report = replace(self.report, is_waiting=False)
@@ -146,14 +156,14 @@ class Launcher:
         try:
             return self._run_attempts()
         except Stopped as stopped:
-            self._is_between_attempts = False
+            self.signals.stop_at_once = False
             outcome = Outcome(Kind.STOPPED_IN_START_UP, str(stopped))
-            return self.coordinator.keeper.finish(outcome) if self.coordinator else outcome
+            return self.coordinator.owner.finish(outcome) if self.coordinator else outcome
 
     def _run_attempts(self) -> Outcome:
         while True:
             order = self._await_first_order()
-            self._is_between_attempts = False
+            self.signals.stop_at_once = False
             try:
                 if order.phase != Phase.LEAVE:
                     order = self._run_attempt(order.attempt)
@@ -161,19 +171,19 @@ class Launcher:
                     return order.outcome
             except _FirstNodeLost:
                 log.warn(f"Node 0 was lost. Node {self.job.topology.node} waits for it to be started again.")
-            self._is_between_attempts = True
-            if self._signal:
-                raise Stopped(self._signal.name)
+            self.signals.stop_at_once = True
+            if self.signals.first:
+                raise Stopped(self.signals.first.name)
             self.report = self._new_report()
 
     def leave(self) -> None:
         """The first node stays until the others have heard how the job ended."""
         if not self.coordinator:
-            self.meeting.post(as_note(replace(self.report, has_left=True)))
+            self.rendezvous.post(as_note(replace(self.report, has_left=True)))
             return
         deadline = time.monotonic() + LOST_SECONDS
         while self.coordinator.order.phase == Phase.LEAVE and time.monotonic() < deadline:
-            reports = [Report.read(*heard) for heard in self.meeting.notes().values()]
+            reports = [Report.read(*heard) for heard in self.rendezvous.notes().values()]
             told = [report for report in reports if report.ticket in self.coordinator.order.tickets]
             if all(report.has_left or report.silence > BRIEF_SECONDS for report in told):
                 return
@@ -183,12 +193,12 @@ class Launcher:
 def run_attempts(job: Job) -> Outcome:
     _raise_open_files_limit()
     start_method = _start_method(job)
-    with contextlib.ExitStack() as stack:
-        meeting = stack.enter_context(Meeting(job.topology))
-        coordinator = Coordinator(job, stack.enter_context(Keeper(job))) if job.topology.node == 0 else None
-        launcher = Launcher(job, meeting, coordinator, start_method)
-        stack.enter_context(log.on_stdout())
-        stack.enter_context(on_stop_signal(launcher.note_signal))
+    signals = _Signals()
+    # The handler is the last to go, so that a signal during the clean-up cannot hide how the job has ended.
+    with on_stop_signal(signals.note), log.on_stdout(), contextlib.ExitStack() as stack:
+        rendezvous = stack.enter_context(Rendezvous(job.topology))
+        coordinator = Coordinator(job, stack.enter_context(RunOwner(job))) if job.topology.node == 0 else None
+        launcher = Launcher(job, rendezvous, coordinator, signals, start_method)
         outcome = launcher.run()
         launcher.leave()
-        return outcome
+    return outcome

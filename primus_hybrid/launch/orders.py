@@ -6,8 +6,8 @@ import uuid
 from dataclasses import dataclass, field, replace
 
 from primus_hybrid.launch.hangs import RankState
-from primus_hybrid.launch.meeting import Note
 from primus_hybrid.launch.outcome import Kind, Outcome
+from primus_hybrid.launch.rendezvous import Note
 
 
 def _outcome(note: Note | None) -> Outcome | None:

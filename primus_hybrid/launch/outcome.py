@@ -1,8 +1,10 @@
 """How a rank, a node or a whole attempt has ended, in a form that travels between them."""
 
 import enum
+import re
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -65,9 +67,18 @@ class Outcome:
             raise (TransientError if self.kind in TRANSIENT else RunError)(self.message)
 
 
+def _symptom(outcome: Outcome) -> str:
+    return re.sub(r"Rank \d+ on \S+", "", outcome.message.rpartition("\n")[2])
+
+
 def first_cause(outcomes: Sequence[Outcome]) -> Outcome:
-    first = min(outcomes, key=lambda outcome: (outcome.kind, outcome.at))
-    last_line = first.message.rpartition("\n")[2]
-    # A fault of the program shows on many hosts alike.
-    hosts = {outcome.host for outcome in outcomes if outcome.message.rpartition("\n")[2] == last_line}
-    return first if len(hosts) == 1 else replace(first, host="")
+    """What shows on several hosts alike is no fault of theirs: it is the program's, or follows from another's."""
+    hosts: dict[str, set[str]] = defaultdict(set)
+    for outcome in outcomes:
+        hosts[_symptom(outcome)].add(outcome.host)
+
+    def is_widespread(outcome: Outcome) -> bool:
+        return len(hosts[_symptom(outcome)]) > 1
+
+    first = min(outcomes, key=lambda outcome: (outcome.kind, is_widespread(outcome), outcome.at))
+    return replace(first, host="") if is_widespread(first) else first

@@ -1,7 +1,6 @@
 """One rank in this process, with the failures of the machine put into words."""
 
 import contextlib
-import errno
 import os
 import re
 from collections.abc import Iterator
@@ -16,16 +15,15 @@ from primus_hybrid.hardware.topology import Topology
 from primus_hybrid.launch.outcome import Kind, Outcome
 from primus_hybrid.launch.prepare import ThisMachine, prepare_run
 from primus_hybrid.planning.machine import runs_on_gpu
+from primus_hybrid.run.files import needs_a_person
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.watchdog import Supervisor
-
-_NEEDS_A_PERSON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 
 
 def _explained(error: Exception, config: Config) -> Outcome | None:
     """Failures of the machine, which a traceback would not help with."""
     text = str(error)
-    if isinstance(error, OSError) and error.errno in _NEEDS_A_PERSON:
+    if isinstance(error, OSError) and needs_a_person(error):
         return Outcome(
             Kind.FATAL,
             f"Cannot write {error.filename or f'to {config.checkpoint.run_dir}'}: {error.strerror}. Earlier "

@@ -82,6 +82,8 @@ def rank_main(job: Job, claim_file: str | None, pipe: Connection, stack_pipe: Co
     try:
         _prepare_process(job)
         outcome = run_here(job, claim_file, launcher)
+    except SystemExit as call:
+        outcome = Outcome(Kind.FATAL, f"A callback has called exit({call.code!r}). `training.stop()` saves first.")
     except Exception:
         host = this_host()
         message = f"Rank {os.environ['RANK']} failed on {host}:\n{traceback.format_exc().rstrip()}"

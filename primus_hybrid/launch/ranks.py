@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import multiprocessing
 import os
 import signal
@@ -11,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -18,9 +18,9 @@ import psutil
 from primus_hybrid.hardware.topology import this_host
 from primus_hybrid.launch.children import kill_with_children
 from primus_hybrid.launch.hangs import RankState, main_thread_of
-from primus_hybrid.launch.meeting import Stopwatch
 from primus_hybrid.launch.outcome import Kind, Outcome, first_cause
 from primus_hybrid.launch.rank_process import COLLECTIVES, DUMP_STACK, EXPECT, OUTCOME, TIMES, TRAINS, rank_main
+from primus_hybrid.launch.rendezvous import Stopwatch
 from primus_hybrid.run.attempts import Times
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.signals import STOP_SIGNALS
@@ -32,17 +32,18 @@ UNWIND_SECONDS, LAST_UNWIND_SECONDS = 3, 30
 """After one rank has failed, the others may close their logs for so long: before a restart, and before the end."""
 EXIT_SECONDS = 30
 """A killed rank that hangs in a driver may never be gone."""
+Collectives = tuple[dict[str, int], list[dict[str, Any]]]
 
 
 class _Rank:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, limit: float) -> None:
         self.number, self.pid = number, 0
         self.pipe, self.its_pipe = multiprocessing.Pipe()
         self.stack_pipe, self.its_stack_pipe = multiprocessing.Pipe(duplex=False)
-        self.doing, self.limit, self.deadline = "start-up", math.inf, math.inf
+        self.doing, self.limit, self.deadline = "start-up", limit, limit
         self.trains = False
         self.outcome: Outcome | None = None
-        self.collectives: tuple[dict[str, int], list[dict[str, Any]]] | None = None
+        self.collectives: Collectives | None = None
 
     def send_signal(self, number: signal.Signals) -> None:
         with contextlib.suppress(ProcessLookupError):
@@ -53,6 +54,11 @@ class _Rank:
         while self.stack_pipe.poll(0.2 if dump else ANSWER_SECONDS):
             dump += os.read(self.stack_pipe.fileno(), 1 << 16)
         return main_thread_of(dump.decode(errors="replace"))
+
+    def state(self, collectives: Collectives | None) -> RankState:
+        has_timed_out = self.outcome is not None and self.outcome.kind == Kind.HANG
+        place = self.number, this_host(), self.doing, self.limit
+        return RankState(*place, self.stack(), collectives is not None, has_timed_out, *(collectives or ({}, [])))
 
     def close(self) -> None:
         for pipe in (self.pipe, self.its_pipe, self.stack_pipe, self.its_stack_pipe):
@@ -82,7 +88,8 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
     def __init__(self, job: Job, claim_file: str | None, variables: dict[str, str], start_method: str) -> None:
         """`variables` are those that all of them share."""
         first = job.topology.node * job.topology.local_ranks
-        self._ranks = [_Rank(first + index) for index in range(job.topology.local_ranks)]
+        limit = 60 * job.config.parallel.distributed_timeout_minutes
+        self._ranks = [_Rank(first + index, limit) for index in range(job.topology.local_ranks)]
         self._clock = Stopwatch()
         self.times: Times | None = None
         self._exit_codes: Future[dict[int, int]] = Future()
@@ -141,19 +148,26 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
     def _have_all_ended(self) -> bool:
         return all(rank.outcome or not psutil.pid_exists(rank.pid) for rank in self._ranks)
 
-    def outcome(self) -> Outcome | None:
-        """None while they work, and then the first cause that is known so far."""
+    @property
+    def _are_done(self) -> bool:
+        return all(rank.outcome and not rank.outcome.is_failure for rank in self._ranks)
+
+    def poll(self) -> None:
+        """Takes in their messages. If one has died, it ends the others."""
         is_one_gone = not all(psutil.pid_exists(rank.pid) for rank in self._ranks)
         self._read_messages()  # After the look, because a rank's last word comes before its exit.
-        outcomes = [rank.outcome for rank in self._ranks if rank.outcome]
-        are_done = len(outcomes) == len(self._ranks) and not any(outcome.is_failure for outcome in outcomes)
-        if is_one_gone and not are_done and not self._is_killed:
+        if is_one_gone and not self._are_done:
             self.end()
-            outcomes = [rank.outcome for rank in self._ranks if rank.outcome]
-        failures = [outcome for outcome in outcomes if outcome.is_failure]
-        if self._failure or failures:
-            return first_cause([*failures, *filter(None, [self._failure])])
-        return outcomes[0] if are_done else None
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None while they work, and then the first cause that is known so far."""
+        failures = [rank.outcome for rank in self._ranks if rank.outcome and rank.outcome.is_failure]
+        if self._failure:
+            failures.append(self._failure)
+        if failures:
+            return first_cause(failures)
+        return self._ranks[0].outcome if self._are_done else None
 
     def are_overdue(self) -> bool:
         """One rank that may still be at a long task explains why the others wait."""
@@ -181,10 +195,7 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
         for rank in working:
             rank.send_signal(DUMP_STACK)
             rank.send_signal(signal.SIGCONT)
-        return [
-            RankState(rank.number, this_host(), rank.doing, rank.limit, rank.stack(), bool(answer), *(answer or ()))
-            for rank, answer in answers.items()
-        ]
+        return [rank.state(answer) for rank, answer in answers.items()]
 
     def _kill(self) -> None:
         self._is_killed = True
@@ -193,24 +204,29 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
                 kill_with_children(rank.pid)
         wait([self._exit_codes], EXIT_SECONDS)
 
+    def _time_to_unwind(self) -> float:
+        if not all(rank.trains for rank in self._ranks):
+            return REAP_SECONDS
+        is_final = any(rank.outcome and rank.outcome.kind in (Kind.MISTAKE, Kind.FATAL) for rank in self._ranks)
+        return LAST_UNWIND_SECONDS if is_final else UNWIND_SECONDS
+
     def end(self, at_once: bool = False) -> None:
         if self._is_killed:
             return
-        kinds = {rank.outcome.kind for rank in self._ranks if rank.outcome}
-        if kinds == {Kind.DONE} and all(rank.outcome for rank in self._ranks):
+        noticed_at = time.time()
+        if self._are_done:
             wait([self._exit_codes], EXIT_SECONDS)
-        elif not at_once and not all(rank.trains for rank in self._ranks):
-            self._await(self._have_all_ended, REAP_SECONDS)
         elif not at_once:
-            self._await(
-                self._have_all_ended, LAST_UNWIND_SECONDS if kinds & {Kind.MISTAKE, Kind.FATAL} else UNWIND_SECONDS
-            )
+            self._await(self._have_all_ended, self._time_to_unwind())
         gone = [index for index, rank in enumerate(self._ranks) if not psutil.pid_exists(rank.pid)]
         self._kill()
         self._read_messages()
-        for index, exit_code in self._exit_codes.result().items() if self._exit_codes.done() else ():
-            if index in gone and not self._ranks[index].outcome:
-                self._failure = _death(self._ranks[index], exit_code)
+        silent = [index for index in gone if not self._ranks[index].outcome]
+        exit_codes = self._exit_codes.result() if self._exit_codes.done() else {}
+        # torch names no rank that has exited with 0, and ends the others after one that it names.
+        died = [index for index in silent if index in exit_codes or exit_codes.keys().isdisjoint(gone)]
+        if died:
+            self._failure = replace(_death(self._ranks[died[0]], exit_codes.get(died[0], 0)), at=noticed_at)
 
     def __exit__(self, *exception: object) -> None:
         self.end(at_once=True)

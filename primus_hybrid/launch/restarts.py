@@ -4,8 +4,8 @@ import os
 from dataclasses import replace
 
 from primus_hybrid.errors import JOB_ID, RunError
-from primus_hybrid.launch.keeper import Keeper
 from primus_hybrid.launch.outcome import TRANSIENT, Kind, Outcome
+from primus_hybrid.launch.owner import RunOwner
 from primus_hybrid.run.attempts import fruitless_attempts
 
 MOST_FRUITLESS = 3
@@ -19,15 +19,15 @@ def _with(outcome: Outcome, sentence: str, kind: Kind | None = None) -> Outcome:
 
 
 class RestartPolicy:
-    def __init__(self, keeper: Keeper) -> None:
-        self.keeper, self.restarts = keeper, 0
-        self._limit = keeper.config.parallel.max_restarts
+    def __init__(self, owner: RunOwner) -> None:
+        self.owner, self.restarts = owner, 0
+        self._limit = owner.config.parallel.max_restarts
         self._blamed: set[str] = set()
 
     def _reason_to_give_up(self) -> str | None:
         """It counts across a job's turns, and so also the attempts whose launcher was killed."""
-        run = self.keeper.run
-        fruitless = fruitless_attempts(run, self.keeper.job_id)
+        run = self.owner.run
+        fruitless = fruitless_attempts(run, self.owner.job_id)
         if len(fruitless) < MOST_FRUITLESS:
             return None
         number, last = fruitless[0]
@@ -37,7 +37,7 @@ class RestartPolicy:
             "Once the cause is mended, the same command resumes from the last checkpoint."
         )
 
-    def require_hope(self) -> None:
+    def check_retry_budget(self) -> None:
         """Before an attempt."""
         reason = self._reason_to_give_up()
         if reason:
@@ -51,12 +51,12 @@ class RestartPolicy:
         self._blamed.add(outcome.host)
         return is_repeated or outcome.kind == Kind.BAD_NODE
 
-    def last_word(self, outcome: Outcome, has_trained: bool, is_signalled: bool) -> Outcome | None:
+    def final_outcome(self, outcome: Outcome, has_trained: bool, is_signalled: bool) -> Outcome | None:
         """How the job ends after this attempt, or None if there is to be another."""
-        keeper, settings = self.keeper, self.keeper.config.checkpoint
-        if outcome.is_failure and not keeper.has_folder():
+        owner, settings = self.owner, self.owner.config.checkpoint
+        if outcome.is_failure and not owner.has_folder():
             if not settings.remote_run_dir:
-                lost = f"There is no restart, because the job's folder is no longer at {keeper.run}."
+                lost = f"There is no restart, because {owner.run} was deleted, emptied or renamed."
                 return _with(outcome, lost, Kind.FATAL) if outcome.kind in TRANSIENT else outcome
             outcome = replace(outcome, kind=Kind.FAILURE, host="")  # The ranks may have taken it for a full disk.
         if outcome.kind not in TRANSIENT:

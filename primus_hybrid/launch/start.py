@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from primus_hybrid.config import Config
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.hardware.network import refuse_unknown_interface
 from primus_hybrid.launch.in_process import run_in_process
@@ -12,6 +13,12 @@ from primus_hybrid.model.objectives import Objective
 from primus_hybrid.planning.machine import apply_environment, requested_topology
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.job import Job
+
+
+def _may_restart(config: Config, in_a_program: bool) -> bool:
+    if config.parallel.max_restarts is not None:
+        return config.parallel.max_restarts > 0
+    return config.checkpoint.save_checkpoints and not in_a_program
 
 
 def launch(
@@ -28,8 +35,6 @@ def launch(
     job = Job(config, topology, machine.force, tuple(callbacks), objective)
     apply_environment(config)
     refuse_unknown_interface()
-    restarts = config.parallel.max_restarts
-    may_restart = config.checkpoint.save_checkpoints and not in_a_program if restarts is None else restarts > 0
-    needs_a_launcher = not topology.launched and (topology.ranks > 1 or may_restart)
+    needs_a_launcher = not topology.launched and (topology.ranks > 1 or _may_restart(config, in_a_program))
     outcome = run_attempts(job) if needs_a_launcher else run_in_process(job)
     outcome.conclude()

@@ -198,6 +198,10 @@ class Optimizer:
         """The offset in the slice of the values that this rank updates, and their master weight and state by kind."""
         return self._local.get((part.param, part.start), (0, {}))
 
+    def replicated_state(self, part: ParamSlice) -> dict[str, Tensor]:
+        """The master weight and state of a slice, if every replica holds them whole."""
+        return {} if self.distributed else self._local_state(part)[1]
+
     def scale_rows(self, factors: dict[str, Tensor]) -> None:
         """Multiplies the rows of the named tensors. The model sees that after the next `update`."""
         for part in self.model.param_slices:

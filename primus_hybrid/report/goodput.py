@@ -54,7 +54,8 @@ class TimeAccount:
     @classmethod
     def read(cls, run: RunFolder) -> "TimeAccount":
         attempts, seconds = list(read_attempts(run).values()), dict.fromkeys(TITLES, 0.0)
-        has_failed = bool(attempts) and attempts[-1].ending == FAILED
+        trained = [attempt for attempt in attempts if attempt.times]
+        has_failed = bool(trained) and (trained[-1].ending == FAILED or trained[-1] is not attempts[-1])
         last_kept_step = max(run.saved_steps(), default=0) if has_failed else math.inf
         for attempt in reversed(attempts):
             for name, part in _seconds_of(attempt, last_kept_step).items():

@@ -10,7 +10,7 @@ from pathlib import Path
 from primus_hybrid.run.folder import RunFolder
 
 FINISHED, STOPPED, TERMINATED, FAILED = "finished", "stopped", "terminated", "failed"
-"""How an attempt ends. `STOPPED` is by the user's wish, and `TERMINATED` by SIGTERM."""
+"""How an attempt ends. `STOPPED` is by the user's wish, and `TERMINATED` by SIGTERM or a kill that followed a signal."""
 
 
 @dataclass
@@ -45,6 +45,10 @@ class Attempt:
     host: str = ""
     was_last: bool = False
     """Whether the job gave up after it."""
+
+    @property
+    def has_trained(self) -> bool:
+        return self.times is not None and self.times.last_step > self.times.first_step
 
     @property
     def has_failed(self) -> bool:

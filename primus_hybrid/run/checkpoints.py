@@ -143,6 +143,15 @@ def commit(run: RunFolder, manifest: Manifest, by_clock: bool = False) -> None:
         write_atomically(run.last_save_file, f"{manifest.step}\n")
 
 
+def is_complete(folder: Path) -> bool:
+    """Whether all its files are there at their sizes. Their content is not read."""
+    try:
+        files = Manifest.read(folder).files
+        return all((folder / name).stat().st_size == entry["bytes"] for name, entry in files.items())
+    except (DamagedCheckpoint, FileNotFoundError):
+        return False
+
+
 def is_timed(run: RunFolder, step: int) -> bool:
     return (run.step_folder(step) / TIMED).exists()
 
@@ -158,8 +167,8 @@ class Retention:
 
     def stale(self, steps: list[int], is_timed: Callable[[int], bool]) -> list[int]:
         """Those of the sorted steps that need not be kept."""
-        older = steps[: -self.keep_last] if self.keep_last else []
         superseded = [step for step in steps if is_timed(step)][:-TIMED_KEPT]
+        older = [step for step in steps if step not in superseded][: -self.keep_last] if self.keep_last else []
         return [step for step in sorted({*older, *superseded}) if not self.is_milestone(step)]
 
     def stale_in(self, run: RunFolder) -> list[int]:

@@ -15,7 +15,7 @@ from typing import TextIO
 import psutil
 
 from primus_hybrid import log
-from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.errors import RunError, TransientError, UserError
 from primus_hybrid.run.folder import RunFolder
 
 LOCK_GRACE_SECONDS = 3
@@ -95,7 +95,7 @@ class Claim(contextlib.AbstractContextManager["Claim"]):
                 probe.unlink()
                 lock = stack.enter_context((run.path / ".lock").open("a"))
             except OSError as error:
-                raise UserError(
+                raise (TransientError if error.errno in (errno.EIO, errno.ESTALE) else UserError)(
                     f"Cannot write to run_dir {run}: {error.strerror}. Mend that, or give another."
                 ) from None
             _lock(lock, run)

@@ -1,11 +1,23 @@
 """Writing files so that a kill or a power cut never leaves half of one."""
 
+import errno
 import hashlib
 import os
-import sys
 from pathlib import Path
 
+from primus_hybrid.errors import RunError, TransientError
+
 UNFINISHED = ".partial"
+_NEEDS_A_PERSON = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EPERM)
+
+
+def needs_a_person(error: Exception) -> bool:
+    """As a full disk does, unlike a file server's passing fault. safetensors keeps only the text of the cause."""
+    return any(os.strerror(number) in str(error) for number in _NEEDS_A_PERSON)
+
+
+def write_error(error: Exception, message: str) -> RunError:
+    return (RunError if needs_a_person(error) else TransientError)(message)
 
 
 def flush(path: Path) -> None:
@@ -23,13 +35,9 @@ def flush_all(path: Path) -> None:
         flush(part)
 
 
-def sha256_of(path: Path, size: int = sys.maxsize) -> str:
-    """Of the file's first `size` bytes."""
-    content = hashlib.sha256()
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
-        while block := file.read(min(2**20, size - file.tell())):
-            content.update(block)
-    return content.hexdigest()
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, text: str) -> None:

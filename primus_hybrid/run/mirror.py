@@ -10,7 +10,15 @@ from pathlib import Path
 from primus_hybrid import log
 from primus_hybrid.bucket import Location
 from primus_hybrid.errors import UserError
-from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest, Retention, is_timed, prune
+from primus_hybrid.run.checkpoints import (
+    DamagedCheckpoint,
+    Manifest,
+    Retention,
+    is_complete,
+    is_timed,
+    prune,
+    set_aside,
+)
 from primus_hybrid.run.files import UNFINISHED, flush, write_atomically
 from primus_hybrid.run.folder import CONFIG_BEGINS, RunFolder
 from primus_hybrid.run.lease import Lease
@@ -29,6 +37,12 @@ def _run_files(run: RunFolder) -> list[str]:
     return [key for key in (str(path.relative_to(run.path)) for path in paths) if RUN_FILE.fullmatch(key)]
 
 
+def _undoable(remote: RemoteRun, run: RunFolder) -> list[str]:
+    """A resume undoes the changes of config that came after its checkpoint, and removes their files."""
+    first = str(run.earlier_config_file(max(remote.saved_steps, default=0)).relative_to(run.path))
+    return [key for key in remote.run_files if key.startswith("earlier_configs/") and key >= first]
+
+
 def manifest_stamps(run: RunFolder) -> dict[int, Stamp]:
     """Changes whenever there is something new to upload."""
     manifests = {step: run.step_folder(step) / MANIFEST for step in run.saved_steps()}
@@ -45,6 +59,8 @@ class Mirror:
         self._folder = ""
         """The id of the folder that this job had last. One that takes its place may hold remains of it."""
         self._sent: dict[str, Stamp] = {}
+        self._sent_parts: set[tuple[int, Stamp, str]] = set()
+        """Of a checkpoint whose upload has begun, by its step and its manifest's stamp."""
         self._damaged: set[tuple[int, Stamp]] = set()
 
     def _has(self, remote: RemoteRun, run: RunFolder, step: int) -> bool:
@@ -57,12 +73,17 @@ class Mirror:
             self._digests[version] = hashlib.sha256((self.place / key).read()[0]).digest()
         return self._digests[version] == hashlib.sha256(own.read_bytes()).digest()
 
-    def attach(self, run: RunFolder) -> RemoteRun:
-        """Takes the lease, if the bucket is free and holds nothing but this run."""
+    def attach(self, run: RunFolder, is_late: bool = False) -> RemoteRun:
+        """Takes the lease, if the bucket is free and holds nothing but this run.
+
+        It `is_late` if the job has begun in an outage, and so can no longer go on from what the bucket holds.
+        """
         secret = run.remote_id_file.read_text() if run.remote_id_file.exists() else uuid.uuid4().hex
-        # With the path, so that a copy of the folder is another folder.
-        folder = hashlib.sha256(f"{secret} {run.path.resolve()!r}".encode()).hexdigest()[:32]
+        # With the inode, so that a copy of the folder is another folder.
+        folder = hashlib.sha256(f"{secret} {run.path.stat().st_ino}".encode()).hexdigest()[:32]
         last_folder = self.lease.await_free(folder)
+        if is_late and last_folder not in (None, folder):
+            raise UserError(f"Another job has used {self.place} since this folder did. Run the same command again.")
         remote = RemoteRun(self.place)
         if last_folder is None:
             self._refuse_foreign_objects(remote)
@@ -95,7 +116,16 @@ class Mirror:
             )
 
     def restore(self, remote: RemoteRun, run: RunFolder) -> None:
-        """Downloads the newest whole checkpoint and the run's files, if the bucket is ahead of the folder."""
+        """Downloads what the folder has lost, and the newest whole checkpoint if the bucket is ahead."""
+        for step in run.saved_steps()[-1:]:
+            if step in remote.saved_steps and not is_complete(run.step_folder(step)):
+                log.warn(f"The checkpoint of step {step} is incomplete. It is now {set_aside(run, step).name}.")
+        self._restore_checkpoint(remote, run)
+        if remote.saved_steps:
+            lost = set(remote.run_files) - set(_run_files(run)) - set(_undoable(remote, run))
+            remote.download_files(lost, run.path)
+
+    def _restore_checkpoint(self, remote: RemoteRun, run: RunFolder) -> None:
         newest = max(run.saved_steps(), default=-1)
         damaged: list[tuple[int, str]] = []
         for step in reversed([step for step in remote.saved_steps if step > newest]):
@@ -142,29 +172,35 @@ class Mirror:
         self._prune(remote, run)
         return step is not None
 
-    def has_newest(self, run: RunFolder) -> bool:
-        stamps = manifest_stamps(run)
-        return not stamps or max(stamps.items()) not in self._damaged
+    def holds(self, remote: RemoteRun, run: RunFolder, step: int) -> bool:
+        """Whether the bucket has that checkpoint of the folder's, or a later one."""
+        return self._has(remote, run, step) or max(remote.saved_steps, default=-1) > step
 
     def _upload(self, remote: RemoteRun, run: RunFolder, step: int, on_progress: Callable[[], None]) -> None:
+        """After a failure it goes on with the files that have not arrived."""
         folder = run.step_folder(step)
-        manifest = Manifest.read(folder)
-        manifest.verify(folder)
-        self._delete(remote, step)
+        manifest, stamp = Manifest.read(folder), _stamp(folder / MANIFEST)
+        arrived = [name for name in remote.files_of.get(step, ()) if (step, stamp, name) in self._sent_parts]
+        if not arrived:
+            manifest.verify(folder)
+            self._delete(remote, step)
+            self._sent_parts.clear()
 
         def upload(name: str) -> None:
             self.lease.renew()
             (self.place / step_key(step, name)).upload(folder / name)
+            self._sent_parts.add((step, stamp, name))
             on_progress()
 
+        names = [*manifest.files, *([TIMED] if is_timed(run, step) else [])]
         with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
-            list(pool.map(upload, [*manifest.files, *([TIMED] if is_timed(run, step) else [])]))
+            list(pool.map(upload, [name for name in names if name not in arrived]))
         self.send_run_files(remote, run)
         upload(MANIFEST)
+        self._sent_parts.clear()
 
     def send_run_files(self, remote: RemoteRun, run: RunFolder) -> None:
-        newest = max(remote.saved_steps, default=0)
-        if max(run.saved_steps(), default=-1) < newest:
+        if max(run.saved_steps(), default=-1) < max(remote.saved_steps, default=0):
             return  # The folder's metrics end before the bucket's newest checkpoint.
         self.lease.renew()
         for key in _run_files(run):
@@ -172,10 +208,8 @@ class Mirror:
             if self._sent.get(key) != stamp:
                 (self.place / key).write((run.path / key).read_bytes())
                 self._sent[key] = stamp
-        # A resume undoes the changes of config that came after its checkpoint.
-        undoable = str(run.earlier_config_file(newest).relative_to(run.path))
-        for key in remote.run_files:
-            if key.startswith("earlier_configs/") and key >= undoable and not (run.path / key).exists():
+        for key in _undoable(remote, run):
+            if not (run.path / key).exists():
                 (self.place / key).delete()
 
     def _delete(self, remote: RemoteRun, step: int) -> None:

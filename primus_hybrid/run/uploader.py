@@ -10,7 +10,7 @@ from primus_hybrid.errors import RunError, TransientError, UserError
 from primus_hybrid.run.checkpoints import Retention
 from primus_hybrid.run.claim import REFRESH_SECONDS, HeldFolder
 from primus_hybrid.run.lease import Lease, LeaseLost
-from primus_hybrid.run.mirror import Mirror, manifest_stamps
+from primus_hybrid.run.mirror import Mirror, Stamp, manifest_stamps
 from primus_hybrid.run.remote import RemoteRun
 
 POLL_SECONDS, RETRY_SECONDS, WARN_SECONDS = 0.2, 2, 600
@@ -27,7 +27,7 @@ class Uploader:
         self._folder: HeldFolder | None = None
         self._busy = threading.Lock()
         """Held by whoever uses the folder or the mirror."""
-        self._uploaded: object = None
+        self._uploaded: dict[int, Stamp] = {}
         """The folder's checkpoints when the bucket last had them all."""
         self._progress_at, self._warned_at = time.monotonic(), -math.inf
         self._closed = threading.Event()
@@ -44,7 +44,7 @@ class Uploader:
                 if not (run.saved_steps() and run.remote_id_file.exists()):
                     raise
                 self._warn(outage)
-            self._folder, self._uploaded = folder, None
+            self._folder, self._uploaded = folder, {}
 
     def let_go(self) -> None:
         with self._busy:
@@ -68,7 +68,7 @@ class Uploader:
             return False
         if not self._lease.was_taken:  # The job began in an outage.
             try:
-                self._mirror.attach(run)
+                self._mirror.attach(run, is_late=True)
             except UserError as error:
                 raise LeaseLost(str(error)) from None
         if not self._mirror.advance(run, self._note_progress):
@@ -97,13 +97,14 @@ class Uploader:
             except (UserError, RunError):
                 continue
 
-    def finish(self, patience: float) -> None:
+    def finish(self, patience: float, last_step: int | None) -> None:
         """Returns when the bucket has all that was saved. It gives up after `patience` seconds of failures in a row."""
         self._note_progress()
         while not self.fatal:
             try:
                 with self._busy:
-                    return self._upload_the_rest()
+                    has_it = self._upload_the_rest(last_step)
+                break
             except LeaseLost as error:
                 self.fatal = error
             except (UserError, TransientError, OSError) as error:
@@ -113,16 +114,23 @@ class Uploader:
                     ) from None
                 self._warn(error)
                 time.sleep(RETRY_SECONDS)
-        raise self.fatal
+        if self.fatal:
+            raise self.fatal
+        if not has_it:
+            raise TransientError(
+                f"The checkpoint of step {last_step} was lost or damaged before it reached {self.place}. The same "
+                "command goes on from the one before."
+            )
 
-    def _upload_the_rest(self) -> None:
+    def _upload_the_rest(self, last_step: int | None) -> bool:
+        """Gives whether the bucket has that step."""
         while self._advance():
             pass
-        if self._folder and self._uploaded:
-            run = self._folder.now()
-            if not self._mirror.has_newest(run):
-                raise RunError(f"The last checkpoint is damaged, and so not in {self.place}. Run the same command.")
-            self._mirror.send_run_files(RemoteRun(self.place), run)
+        if not self._folder or not (self._uploaded or last_step):
+            return last_step is None
+        run, remote = self._folder.now(), RemoteRun(self.place)
+        self._mirror.send_run_files(remote, run)
+        return last_step is None or self._mirror.holds(remote, run, last_step)
 
     def close(self) -> None:
         self._closed.set()

@@ -13,6 +13,8 @@ from primus_hybrid.simulation import is_simulated
 from primus_hybrid.units import some
 
 _INTEGERS = {2: torch.int16, 4: torch.int32}
+CHUNK = 1 << 24
+"""Values that are summed at once. A GPU makes a wider copy of them."""
 Key = tuple[str, tuple[int, ...], int, int]
 """A tensor's name, the offset of a block in it, and the pipeline stage and TP rank whose copies must agree."""
 
@@ -25,20 +27,24 @@ class Corruption(TransientError):
 
 
 def _checksum(values: Tensor) -> Tensor:
-    """The bits as integers, summed with wrap-around. It is exact in any order, and any one flipped bit changes it."""
-    integer = _INTEGERS[values.element_size()]
-    return values.view(integer).sum(dtype=integer).int()
+    """The sum of the bits as integers. It is exact in any order, and any one flipped bit changes it."""
+    integers = values.view(-1).view(_INTEGERS[values.element_size()])
+    return torch.stack([chunk.sum(dtype=torch.int64) for chunk in integers.split(CHUNK)]).sum()
 
 
 def _checksums(optimizer: Optimizer) -> dict[Key, int]:
     model = optimizer.model
     optimizer.gather_weights()
-    groups, parts = model.runtime.groups, model.param_slices
+    groups = model.runtime.groups
     # Without sequence parallelism, each TP rank works out the gradient of a shared tensor, with rounding of its own.
     tp_rank = 0 if model.config.parallel.sequence_parallel else groups.tp.rank()
-    sums = torch.stack([_checksum(part.view(part.param)) for part in parts]).tolist()
-    keys = [(part.name, part.region.offset, groups.pp.rank(), tp_rank) for part in parts]
-    return dict(zip(keys, sums, strict=True))
+    sums = {}
+    for part in model.param_slices:
+        place = part.region.offset, groups.pp.rank(), tp_rank
+        sums[part.name, *place] = _checksum(part.view(part.param))
+        for kind, values in optimizer.replicated_state(part).items():
+            sums[f"{kind}/{part.name}", *place] = _checksum(values)
+    return dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
 
 
 def _mismatch(step: int, gathered: list[tuple[str, dict[Key, int]]]) -> tuple[str, str] | None:

@@ -51,6 +51,7 @@ def _join_ranks(job: Job, claim_file: str | None, watchdog: Watchdog) -> tuple[C
     """Opens the data, joins the other ranks, and makes sure that all were given the same run."""
     config, mistake = job.config, None
     # Before the ranks meet, because preparing text may take longer than they would wait for each other.
+    watchdog.lift_limit("opening the data")
     try:
         corpus = open_corpus(config)
     except UserError as error:
@@ -65,7 +66,8 @@ def _join_ranks(job: Job, claim_file: str | None, watchdog: Watchdog) -> tuple[C
         config.run, claim_file, config.checkpoint.save_checkpoints or bool(saved_steps), cpu_group
     )
     facts = agreement.shared_settings(config) | corpus.contents
-    facts |= {"callbacks": [type(callback).__name__ for callback in job.callbacks], "the saved steps": saved_steps}
+    facts["callbacks"] = [type(callback).__name__ for callback in job.callbacks]
+    facts["the newest saved step"] = max(saved_steps, default=None)  # The uploader may be pruning the others.
     agreement.require_the_same(facts, cpu_group, "Give every node the same command and the same files.")
     return corpus, cpu_group
 

@@ -91,7 +91,8 @@ class Stragglers:
         log.warn(f"Over the last {SLOW_STEPS} steps, the others waited for {named}, against the median compute time.")
         # Ranks that exchange activations wait for each other inside a pass, and then all seem slow.
         hosts = {self.hosts[rank] for rank in slow}
-        if len(hosts) == 1 < len(set(self.hosts)):
+        has_several_hosts = len(set(self.hosts)) > 1
+        if len(hosts) == 1 and has_several_hosts:
             run.note_bad_node(hosts.pop(), f"rank {slow[0]} took {ratios[slow[0]]:.1f} times the median compute time")
 
     @property

@@ -282,8 +282,10 @@ class Trainer:
 
     def _log(self, record: Record) -> None:
         if self.metrics:
+            self.watchdog.beat(f"logging step {record['step']}")  # A file server may stall, through no fault of ours.
             self.metrics.log(record)
-        self.training.console.show(record)
+            self.training.console.show(record)
+            self.watchdog.go_back()
 
     def _say_how_it_ended(self) -> str:
         training, run = self.training, self.training.folder.now()

@@ -1,5 +1,6 @@
 """How long each part of a rank's work may take before it counts as hung."""
 
+import math
 import time
 from typing import Protocol
 
@@ -39,6 +40,9 @@ class Watchdog:
     def beat(self, doing: str) -> None:
         """For work that may take long, such as a save."""
         self._expect(doing, self._ceiling)
+
+    def lift_limit(self, doing: str) -> None:
+        self._expect(doing, math.inf)
 
     def go_back(self) -> None:
         """To the work before the last `beat`."""

@@ -130,8 +130,9 @@ def count_and_signal(batches, number):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_step_is_saved_before_its_validation_which_a_signal_cuts_short(tmp_path, whole, number):
-    result = train(tmp_path, *VALIDATED, "async_save=false", prepare=partial(in_the_second_validation, number))
-    assert result.code == (0 if number == signal.SIGTERM else -9)
+    words = [*VALIDATED, "async_save=false", "max_restarts=0"]
+    result = train(tmp_path, *words, prepare=partial(in_the_second_validation, number))
+    assert result.code == (143 if number == signal.SIGTERM else -9)
     assert "resuming after step 4" in train(tmp_path, *VALIDATED).ok.out
     for name in ("step", "loss", "val_loss"):
         assert [record.get(name) for record in records(tmp_path)] == [record.get(name) for record in records(whole)]
@@ -151,7 +152,8 @@ def test_a_signal_during_start_up_ends_the_launch_in_peace(tmp_path, ranks, numb
     command = Command(*training(tmp_path / "run", *SMALL, f"--nproc={ranks}"), prepare=partial(stall_in_start_up, mark))
     command.wait_until(mark.exists)
     os.kill(command.pid, number)
-    result = command.result(30).ok
+    result = command.result(30)
+    assert result.code == (143 if number == signal.SIGTERM else 0)
     assert (result.out.count(f"Stopped by {number.name} during start-up"), result.err) == (1, "")
 
 

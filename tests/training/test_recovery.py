@@ -1,5 +1,6 @@
 """A run that is left alone: it restarts, names the culprit, and gives up when that is right."""
 
+import errno
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support import Command, cli, free_port, losses, plant, records, train, training
@@ -130,6 +132,58 @@ def remove_the_folder(stepper, *_):
 def test_a_run_whose_folder_is_gone_does_not_begin_again_at_step_one(tmp_path):
     train(tmp_path / "run", *SMALL, prepare=partial(fault_at, [3], remove_the_folder)).refused("no restart", code=1)
     assert not (tmp_path / "run").exists()
+
+
+def empty_the_folder(stepper, *_):
+    subprocess.run("rm -r ./*", shell=True, cwd=stepper.config.checkpoint.run_dir, check=True)
+    die()
+
+
+def test_nor_does_one_whose_folder_was_emptied(tmp_path):
+    train(tmp_path, *SMALL, prepare=partial(fault_at, [3], empty_the_folder)).refused("no restart", code=1)
+
+
+def stale_handle_once():
+    def fail(*_):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    plant("primus_hybrid.checkpoint.writer.flush", lambda path: attempt() == 0 and "step_00000004" in str(path), fail)
+
+
+def test_a_file_servers_passing_fault_in_a_save_is_tried_again(tmp_path):
+    assert "Stale file handle" in train(tmp_path, *SMALL, prepare=stale_handle_once).ok.out
+    assert saved_steps(tmp_path) == [2, 4, 6, 8]
+
+
+def preempt_without_grace(stepper, *_):
+    os.kill(os.getppid(), signal.SIGTERM)
+    newest = max((Path(stepper.config.checkpoint.run_dir) / "attempts").glob("*.json"))
+    while "terminated" not in newest.read_text():
+        time.sleep(0.01)
+    kill_the_launcher()
+
+
+def test_a_kill_that_follows_sigterm_does_not_count_as_a_failure(tmp_path):
+    for _ in range(3):
+        train(tmp_path, *SMALL, prepare=partial(fault_at, [1], preempt_without_grace), env={"PRIMUS_JOB_ID": "7"})
+    train(tmp_path, *SMALL, "exit_interval=1", env={"PRIMUS_JOB_ID": "7"}).ok
+
+
+def test_a_symptom_that_several_hosts_share_blames_none_of_them():
+    from primus_hybrid.launch.outcome import Kind, Outcome, first_cause
+
+    def killed(rank, name):
+        return Outcome(Kind.FAILURE, f"Rank {rank} on gpu{rank} was killed by {name}.", f"gpu{rank}", at=rank)
+
+    bystanders = [killed(0, "SIGABRT"), killed(1, "SIGABRT")]
+    assert first_cause(bystanders).host == ""
+    assert first_cause([*bystanders, killed(2, "SIGSEGV")]).host == "gpu2"
+
+
+def test_keep_last_counts_the_checkpoints_that_stay():
+    from primus_hybrid.run.checkpoints import Retention
+
+    assert Retention(3, [], None).stale([10, 20, 21, 22, 23], lambda step: step > 20) == [10, 21]
 
 
 def test_under_slurm_a_host_that_fails_twice_makes_the_job_leave_its_nodes(tmp_path):
@@ -288,6 +342,21 @@ def test_a_flipped_bit_is_named_with_its_rank_and_host_and_never_saved(tmp_path,
     result = train(tmp_path, *words, prepare=flip_a_bit_before_the_save)
     result.refused("of rank 1 on gpu1 differs from its 2 other copies", "Step 4 was not saved", code=1)
     assert saved_steps(tmp_path) == [2]
+
+
+def flip_a_bit_of_a_moment():
+    def flip(trainer, *_):
+        import torch
+
+        optimizer = trainer.stepper.optimizer
+        optimizer.replicated_state(optimizer.model.param_slices[1])["exp_avg"].view(torch.int32)[0] ^= 1
+
+    plant("primus_hybrid.training.trainer.Trainer._save", lambda *_: os.environ["RANK"] == "0", flip)
+
+
+def test_copies_of_the_optimizers_state_are_compared_too(tmp_path):
+    words = [*SMALL, "--nproc=2", "use_distributed_optimizer=false", "max_restarts=0"]
+    train(tmp_path, *words, prepare=flip_a_bit_of_a_moment).refused("the copies of exp_avg/", code=1)
 
 
 def test_two_copies_that_differ_are_both_named_and_the_run_goes_on_from_before(tmp_path, unbroken):

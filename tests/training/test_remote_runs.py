@@ -6,10 +6,13 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 from buckets import KEY, SECRET, behind_a_proxy, variables
 from support import ROOT, Command, cli, free_port, losses, plant, records, train, training
+
+from primus_hybrid.bucket import Outage
 
 SMALL = ["hybrid_layer_pattern=K-", "train_iters=8", "save_interval=2", "async_save=false", "max_restarts=0"]
 """Without restarts, the one rank trains in the command's own process, which has imported everything."""
@@ -154,6 +157,43 @@ def test_a_damaged_checkpoint_in_the_bucket_makes_way_for_the_one_before(tmp_pat
     assert "@8 is damaged" in train(tmp_path, *SMALL, remote).ok.out
     assert losses(tmp_path) == losses(unbroken)
     assert bucket.get(part) == (tmp_path / part.removeprefix("run/")).read_bytes()
+
+
+def test_what_the_folder_has_lost_comes_back_and_does_not_replace_the_buckets(tmp_path, bucket, remote, unbroken):
+    train(tmp_path, *SMALL, remote, "exit_interval=6", "keep_last=1").ok
+    (tmp_path / "metrics.jsonl").unlink()
+    (tmp_path / "checkpoints/step_00000006/part_00000.safetensors").unlink()
+    assert "Restored step 6" in train(tmp_path, *SMALL, remote).ok.out
+    assert losses(tmp_path) == losses(unbroken)
+    assert bucket.get("run/metrics.jsonl").count(b"\n") == 8
+
+
+def lose_the_last_checkpoint():
+    def lose(_, remote, run, *rest):
+        shutil.rmtree(run.checkpoints_folder)
+
+    plant("primus_hybrid.run.mirror.Mirror._upload", lambda _, remote, run, step, *rest: step == 8, lose)
+
+
+def test_a_run_whose_last_checkpoint_is_lost_before_its_upload_has_failed(tmp_path, remote):
+    train(tmp_path, *SMALL, remote, prepare=lose_the_last_checkpoint).refused("step 8 was lost", code=1)
+
+
+def refuse_manifests(log):
+    def refuse(place, _):
+        with log.open("a") as file:
+            print(place.key.rpartition("/")[2], file=file)
+        if place.key.endswith("manifest.json"):
+            raise Outage("The quota is used up.")
+
+    plant("primus_hybrid.bucket.Location.upload", lambda *_: True, refuse)
+
+
+def test_an_upload_that_keeps_failing_sends_no_file_twice_and_ends(tmp_path, remote):
+    words, log = [*SMALL, remote, "train_iters=2", "distributed_timeout_minutes=0.05"], tmp_path / "uploads"
+    result = train(tmp_path / "run", *words, prepare=partial(refuse_manifests, log))
+    result.refused("The last checkpoint is not in", "quota", code=1)
+    assert log.read_text().count("part_00000") == 1 and log.read_text().count("manifest") > 1
 
 
 def test_each_run_of_a_sweep_has_its_own_copy(bucket, remote):

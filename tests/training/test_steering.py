@@ -245,11 +245,11 @@ def count_calls(log):
         with log.open("a") as file:
             file.write(f"{name} ")
 
-    plant("primus_hybrid.run.folder.RunFolder.saved_steps", lambda *args: True, lambda *args: count("list"))
+    plant("primus_hybrid.config.start._branch", lambda *args: True, lambda *args: count("find"))
     plant("primus_hybrid.config.resolve.check", lambda *args: True, lambda *args: count("resolve"))
 
 
-def test_a_branch_resolves_its_config_once_and_lists_checkpoints_three_times(parent, tmp_path):
+def test_a_branch_finds_its_parent_and_resolves_its_config_once(parent, tmp_path):
     words = ["train", "--config", parent, f"branch={parent}@6", f"run_dir={tmp_path / 'b'}"]
     cli(*words, prepare=partial(count_calls, tmp_path / "calls")).ok
-    assert sorted((tmp_path / "calls").read_text().split()) == ["list", "list", "list", "resolve"]
+    assert sorted((tmp_path / "calls").read_text().split()) == ["find", "resolve"]

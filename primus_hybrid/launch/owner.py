@@ -27,7 +27,7 @@ def _ending(outcome: Outcome) -> str:
     return attempts.STOPPED if outcome.message else attempts.FINISHED
 
 
-class Keeper(contextlib.AbstractContextManager["Keeper"]):
+class RunOwner(contextlib.AbstractContextManager["RunOwner"]):
     def __init__(self, job: Job) -> None:
         self.config, self.run = job.config, job.config.run
         self.job_id = os.environ.get(JOB_ID) or uuid.uuid4().hex
@@ -35,6 +35,10 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         self._began: float | None = job.launched_at
         self._claim: Claim | None = None
         self._has_lost_claim = False
+        self._state_at_claim: tuple[bool, int | None] = False, None
+        """Whether the folder had a checkpoint then, and when its last save was."""
+        self._last_step: int | None = None
+        """The step that the run has saved at its end, which the bucket must get."""
         self._attempt: Attempt | None = None
         self._number = 0
         self._lock, self._closed = threading.Lock(), threading.Event()
@@ -57,8 +61,17 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
             self._attempt.write(RunFolder(self._claim.folder.lasting_path).attempt_file(self._number))
 
     def has_folder(self) -> bool:
-        """Whether the folder that it claimed is still there, under its name."""
-        return self._claim is not None and (self.run.path / self._claim.name).exists()
+        """Whether the folder that it claimed is still there under its name, and has not been emptied."""
+        run = self.run
+        if not (self._claim and (run.path / self._claim.name).exists()):
+            return False
+        had_checkpoints, last_save = self._state_at_claim
+        if not had_checkpoints and last_save == self._time_of_last_save():
+            return True
+        return bool(run.saved_steps()) and run.config_file.exists() and run.metrics_file.path.exists()
+
+    def _time_of_last_save(self) -> int | None:
+        return self.run.last_save_file.stat().st_mtime_ns if self.run.last_save_file.exists() else None
 
     def _let_go(self) -> None:
         with self._lock:
@@ -88,6 +101,9 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         if not self.has_folder():
             # A person who has just typed a wrong endpoint should hear of it at once.
             self._take_folder(may_wait=self._claim is not None or JOB_ID in os.environ)
+            # An import has a checkpoint before it has metrics.
+            has_trained = self.run.metrics_file.path.exists() and bool(self.run.saved_steps())
+            self._state_at_claim = has_trained, self._time_of_last_save()
 
     def begin_attempt(self) -> str:
         """Follows `claim_folder`. Gives the name of the claim's file."""
@@ -103,6 +119,13 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
         if self._attempt:
             self._attempt.times = replace(times)
 
+    def note_stop_signal(self) -> None:
+        """At once, because a kill may follow before the save has ended. That is then no failure of the run's."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._attempt and not self._attempt.ending:
+                self._attempt.ending = attempts.TERMINATED
+                self._write_attempt()
+
     def check(self) -> None:
         """Raises once the folder or the bucket is no longer this job's."""
         if self._has_lost_claim:
@@ -113,35 +136,37 @@ class Keeper(contextlib.AbstractContextManager["Keeper"]):
     @property
     def has_trained(self) -> bool:
         """Whether the attempt under way has made a step."""
-        times = self._attempt.times if self._attempt else None
-        return times is not None and times.last_step > times.first_step
+        return self._attempt is not None and self._attempt.has_trained
 
     def end_attempt(self, outcome: Outcome) -> None:
-        """One that was refused, or had nothing to do, leaves no record."""
         with self._lock, contextlib.suppress(OSError):  # The folder may be gone, or its disk full.
-            attempt = self._attempt
-            if not (attempt and self._claim):
-                return
-            try:
-                held = RunFolder(self._claim.folder.lasting_path)
-                if attempt.times is None and outcome.kind in (Kind.MISTAKE, Kind.DONE):
-                    held.attempt_file(self._number).unlink()
-                    held.attempt_file(self._number).parent.rmdir()
-                    return
-                attempt.ending, attempt.host = _ending(outcome), outcome.host
-                attempt.cause = outcome.message.partition("\n")[0]
-                self._write_attempt()
-                if outcome.host:
-                    held.note_bad_node(outcome.host, attempt.cause)
-            finally:
-                self._attempt = None
+            attempt, self._attempt = self._attempt, None
+            if attempt and self._claim:
+                if outcome.kind == Kind.DONE:
+                    self._last_step = attempt.times.last_step if attempt.times and attempt.has_trained else None
+                self._record_end(attempt, outcome, RunFolder(self._claim.folder.lasting_path))
+
+    def _record_end(self, attempt: Attempt, outcome: Outcome, run: RunFolder) -> None:
+        """An attempt that was refused, or had nothing to do, leaves no record."""
+        file = run.attempt_file(self._number)
+        if attempt.times is None and outcome.kind in (Kind.MISTAKE, Kind.DONE):
+            file.unlink()
+            file.parent.rmdir()
+            return
+        is_preempted = attempt.ending == attempts.TERMINATED and outcome.is_failure
+        if not is_preempted:
+            attempt.ending, attempt.host = _ending(outcome), outcome.host
+        attempt.cause, attempt.last_seen = outcome.message.partition("\n")[0], time.time()
+        attempt.write(file)
+        if attempt.host:
+            run.note_bad_node(attempt.host, attempt.cause)
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Waits for the upload. A run that has ended well has failed after all if its last checkpoint is not there."""
         if not self._uploader or (outcome.is_failure and not self.has_folder()):
             return outcome
         try:
-            self._uploader.finish(self._patience)
+            self._uploader.finish(self._patience, self._last_step)
         except RunError as error:
             return outcome if outcome.is_failure else Outcome.of(error)
         return outcome

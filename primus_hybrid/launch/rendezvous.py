@@ -46,7 +46,7 @@ def _serve(host: str, port: int) -> Any:
         raise TransientError(f"The nodes cannot meet at {host}:{port}: {cause} Check MASTER_PORT.") from None
 
 
-class Meeting(contextlib.AbstractContextManager["Meeting"]):
+class Rendezvous(contextlib.AbstractContextManager["Rendezvous"]):
     """The first node hears all the others, and they hear the first. The ranks find each other in the same store."""
 
     def __init__(self, topology: Topology) -> None:
