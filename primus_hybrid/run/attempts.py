@@ -10,7 +10,7 @@ from pathlib import Path
 from primus_hybrid.run.folder import RunFolder
 
 FINISHED, STOPPED, TERMINATED, FAILED = "finished", "stopped", "terminated", "failed"
-"""How an attempt ends. `STOPPED` is by the user's wish, and `TERMINATED` by SIGTERM or a kill that followed a signal."""
+"""How an attempt ends. `STOPPED` is by the user's wish, and `TERMINATED` by SIGTERM or a kill after a signal."""
 
 
 @dataclass
