@@ -20,6 +20,7 @@ import shutil
 import pytest
 from support import ROOT, cli, losses, records
 
+from primus_hybrid import open_run
 from primus_hybrid.config import config_yaml, load_config
 from primus_hybrid.config.resolve import finish
 from primus_hybrid.data.tokenizer import load_tokenizer
@@ -49,6 +50,12 @@ def run(tmp_path):
 def test_format_1_gives_its_log_probabilities(run):
     scored = json.loads(cli("eval", run, "--text", "Hello", "--json").ok.out)
     assert scored["logprobs"] == pytest.approx([-5.719872, -4.941939, -6.125581, -4.942205], abs=1e-4)
+
+
+@pytest.mark.parametrize("folder", ["fixtures/run_format_1", "data/format_2/first"])
+def test_a_stored_run_recovers_by_itself_like_a_new_one(folder):
+    assert "max_restarts: 0" in (ROOT / "tests" / folder / "config.yaml").read_text()
+    assert open_run(ROOT / "tests" / folder).config.parallel.max_restarts is None
 
 
 def test_format_1_resumes_with_its_optimizer_and_data_position(run):

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import yaml
-from support import Command, cli, free_port, losses, records, train, training
+from support import Command, cli, free_port, losses, plant, records, train, training
 
 TP, PP = "tensor_model_parallel_size=2", "pipeline_model_parallel_size=2"
 CP, EP = "context_parallel_size=2", "expert_model_parallel_size=2"
@@ -196,6 +196,21 @@ def test_weights_and_biases_gets_every_step(tmp_path):
     train(tmp_path, "train_iters=3", "wandb_project=trial", env={"WANDB_MODE": "offline"}).ok
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert all(repr(loss)[:12].encode() in log.read_bytes() for loss in losses(tmp_path))
+
+
+def log_a_step_again():
+    """As a resume does, whose server knows the later steps of the attempt that died."""
+    plant(
+        "primus_hybrid.training.metrics.WeightsAndBiases.close",
+        lambda *_: True,
+        lambda dashboard: dashboard.log(1, {"val_loss": 1.23456789}),
+    )
+
+
+def test_weights_and_biases_keeps_a_step_that_is_logged_again(tmp_path):
+    train(tmp_path, "train_iters=3", "wandb_project=trial", env={"WANDB_MODE": "offline"}, prepare=log_a_step_again).ok
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"1.23456789" in log.read_bytes()
 
 
 def test_a_trace_and_the_kernel_shapes_can_be_recorded(tmp_path):
