@@ -21,7 +21,8 @@ class ReadAhead[Row]:
     def rows(self, first: int, count: int) -> list[Row]:
         """Waits out an outage."""
         distance = first - self._first
-        batches = 1 + math.ceil(SAMPLES_AHEAD / count) if distance == self._distance > 0 else 1
+        is_regular = distance > 0 and distance == self._distance
+        batches = 1 + math.ceil(SAMPLES_AHEAD / count) if is_regular else 1
         self._first, self._distance = first, distance
         expected = [first + batch * distance + offset for batch in range(batches) for offset in range(count)]
         return patiently(lambda: self._read(expected, count))

@@ -15,13 +15,7 @@ from primus_hybrid import log
 from primus_hybrid.bucket import Location, Outage, is_url
 from primus_hybrid.data.formats import without_ending
 from primus_hybrid.data.paths import expanded
-from primus_hybrid.data.storage import (
-    Place,
-    absolute,
-    glob_in_bucket,
-    is_there,
-    place_of,
-)
+from primus_hybrid.data.storage import Place, absolute, glob_in_bucket, is_there, place_of
 from primus_hybrid.errors import UserError
 
 PYDOC = "builtin:pydoc"

@@ -14,11 +14,7 @@ from typing import Literal
 import numpy as np
 
 from primus_hybrid.data.mapped import ObjectArray, array_in, open_table
-from primus_hybrid.data.storage import (
-    Place,
-    is_there,
-    size_of,
-)
+from primus_hybrid.data.storage import Place, is_there, size_of
 from primus_hybrid.errors import UserError
 
 CHECKSUM_SUFFIX = ".crc32"

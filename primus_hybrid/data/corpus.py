@@ -21,11 +21,7 @@ from primus_hybrid.data.chat.template import ChatTemplate
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import BadRecord, compression, decompressed, file_format
 from primus_hybrid.data.multiline import HEAD_CHARS, BrokenFile, csv_records, json_prefix, json_values
-from primus_hybrid.data.storage import (
-    Place,
-    open_binary,
-    size_of,
-)
+from primus_hybrid.data.storage import Place, open_binary, size_of
 from primus_hybrid.errors import UserError
 
 TEXT_FIELD = "text"

@@ -20,11 +20,7 @@ from primus_hybrid.data.formats import FORMATS
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, TOKENIZER_COPY
 from primus_hybrid.data.paths import expanded
 from primus_hybrid.data.shards import Shard
-from primus_hybrid.data.storage import (
-    Place,
-    place_of,
-    size_of,
-)
+from primus_hybrid.data.storage import Place, place_of, size_of
 from primus_hybrid.data.tokenizer.classes import through_transformers
 from primus_hybrid.data.tokenizer.core import BYTES, GENERIC_CLASS, Tokenizer, difference
 from primus_hybrid.data.tokenizer.loading import locate

@@ -12,7 +12,8 @@ from primus_hybrid.data.ranges import ObjectBytes, PageCache
 from primus_hybrid.data.storage import Place, object_stat
 
 # Apart, because tokens are seldom read twice and would push the tables out.
-_TABLE_PAGES, _TOKEN_PAGES = PageCache(2**16, 2**28), PageCache(2**14, 2**24)
+_TABLE_PAGES = PageCache(page_bytes=64 << 10, total_bytes=256 << 20)
+_TOKEN_PAGES = PageCache(page_bytes=16 << 10, total_bytes=16 << 20)
 
 
 class FileBytes:

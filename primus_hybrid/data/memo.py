@@ -14,10 +14,8 @@ from typing import Any
 from filelock import FileLock
 
 from primus_hybrid.bucket import Location, is_url
-from primus_hybrid.data.storage import (
-    Place,
-    object_stat,
-)
+from primus_hybrid.data.storage import Place, object_stat
+from primus_hybrid.scratch import default_cache_dir
 
 READERS, BUCKET_READERS = 8, 16
 """On a network file system, most of a small read is waiting."""
@@ -26,10 +24,6 @@ SETTLED_NS = 10**9
 """A file that is younger might change again within one tick of its clock, so nothing is cached about it."""
 
 Stamp = tuple[int, int | str, int] | None
-
-
-def default_cache_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "primus-hybrid"
 
 
 def cache_folder(stated: str | Path | None) -> Path:

@@ -21,11 +21,7 @@ from primus_hybrid.data.memo import cached
 from primus_hybrid.data.ranges import at_once
 from primus_hybrid.data.shards import Shard, spread
 from primus_hybrid.data.sources import OpenSource, Sources
-from primus_hybrid.data.storage import (
-    absolute,
-    canonical,
-    from_relative_name,
-)
+from primus_hybrid.data.storage import absolute, canonical, from_relative_name
 from primus_hybrid.errors import UserError
 from primus_hybrid.units import some
 

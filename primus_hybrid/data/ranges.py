@@ -83,7 +83,7 @@ class ObjectFile(io.RawIOBase):
 class _Page:
     """Of the threads that want it at once, one fetches it."""
 
-    def __init__(self, *_: object) -> None:
+    def __init__(self, *cache_key: object) -> None:
         self.lock, self.content = threading.Lock(), b""
 
 

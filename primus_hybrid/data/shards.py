@@ -14,9 +14,7 @@ import numpy as np
 from primus_hybrid.bucket import Location
 from primus_hybrid.data.indexed import SIDECAR_SUFFIX, IndexedReader, read_sidecar, with_suffix
 from primus_hybrid.data.memo import Stamp, cached, digest, stamp
-from primus_hybrid.data.storage import (
-    Place,
-)
+from primus_hybrid.data.storage import Place
 from primus_hybrid.errors import UserError
 
 MOST_OPEN = 64
@@ -156,7 +154,8 @@ class Shard:
         return self._new_reader()
 
     def _new_reader(self) -> IndexedReader:
-        reader, again = IndexedReader(self.prefix, self.is_trusted), SurveyRequest(self.prefix, False, is_trusted=True)
+        reader = IndexedReader(self.prefix, self.is_trusted)
+        again = SurveyRequest(self.prefix, is_thorough=False, is_trusted=True)
         if _stamps(self.prefix) != self.stamps and _survey(again)["identity"] != self.identity:
             raise UserError(f"{reader.path} has changed since the run began. Restore it.")
         return reader

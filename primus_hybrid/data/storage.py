@@ -50,9 +50,9 @@ def is_file(place: Place) -> bool:
 
 
 def is_folder(place: Place) -> bool:
-    return (
-        place.is_dir() if isinstance(place, Path) else not place.key or place.name in content_of(place.parent).folders
-    )
+    if isinstance(place, Path):
+        return place.is_dir()
+    return not place.key or place.name in content_of(place.parent).folders
 
 
 def is_there(place: Place) -> bool:

@@ -11,10 +11,7 @@ import pyarrow.parquet as pq
 from primus_hybrid.bucket import Location
 from primus_hybrid.data.formats import BadRecord
 from primus_hybrid.data.ranges import ObjectFile
-from primus_hybrid.data.storage import (
-    Place,
-    object_stat,
-)
+from primus_hybrid.data.storage import Place, object_stat
 
 BATCH_ROWS = 256
 _MESSAGE_TEXTS = ("content", "value")

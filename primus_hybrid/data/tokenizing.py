@@ -23,11 +23,7 @@ from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, templ
 from primus_hybrid.data.corpus import MAX_UNDIVIDED_BYTES, TEXT_FIELD, CorpusReader, FileRange, TextPiece, in_pieces
 from primus_hybrid.data.indexed import FORMAT_VERSION, indexed_writer
 from primus_hybrid.data.ranges import patiently
-from primus_hybrid.data.storage import (
-    Place,
-    is_file,
-    move_into_place,
-)
+from primus_hybrid.data.storage import Place, is_file, move_into_place
 from primus_hybrid.data.tokenizer import BYTES, Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.scratch import scratch_beside

@@ -10,9 +10,9 @@ from pathlib import Path
 from primus_hybrid.bucket import is_url
 from primus_hybrid.config import Config
 from primus_hybrid.data.blend import name_and_path, root_of
-from primus_hybrid.data.memo import default_cache_dir
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.scratch import default_cache_dir
 
 IMAGES_OWN = {Path("/", name) for name in ("", "bin", "etc", "lib", "lib64", "opt", "sbin", "usr", "usr/local", "var")}
 """Mounting one of these would hide the image's software."""

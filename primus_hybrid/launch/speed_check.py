@@ -106,12 +106,16 @@ def measure_ranks(host: str, local_ranks: int, group: object, device: str) -> li
 
     rank, ranks = dist.get_rank(), dist.get_world_size()
     local_rank = rank % local_ranks
-    tflops, links = matmul_tflops(device), []
-    for ring in (range(rank - local_rank, rank - local_rank + local_ranks), range(local_rank, ranks, local_ranks)):
+    same_node = range(rank - local_rank, rank - local_rank + local_ranks)
+    same_device = range(local_rank, ranks, local_ranks)
+    tflops = matmul_tflops(device)
+    links = []
+    for ring in (same_node, same_device):
         dist.barrier()
         links.append(_best_link(rank, ring, group, device))
-    speeds = [RankSpeeds(rank, host, local_rank, tflops, *links)] * ranks
-    dist.all_gather_object(speeds, speeds[0])
+    own = RankSpeeds(rank, host, local_rank, tflops, *links)
+    speeds = [own] * ranks
+    dist.all_gather_object(speeds, own)
     return speeds
 
 

@@ -13,9 +13,7 @@ from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import list_files
 from primus_hybrid.data.formats import INDEXED
 from primus_hybrid.data.indexed import read_sidecar, recorded_tokenizer
-from primus_hybrid.data.storage import (
-    Place,
-)
+from primus_hybrid.data.storage import Place
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 

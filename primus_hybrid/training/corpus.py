@@ -20,9 +20,7 @@ from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, SyntheticSamples, packed
 from primus_hybrid.data.sources import OpenSource, Sources
-from primus_hybrid.data.storage import (
-    canonical,
-)
+from primus_hybrid.data.storage import canonical
 from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION

@@ -9,11 +9,7 @@ from primus_hybrid import log
 from primus_hybrid.bucket import Location
 from primus_hybrid.data.memo import cache_folder, digest
 from primus_hybrid.data.paths import is_repo_id
-from primus_hybrid.data.storage import (
-    content_of,
-    is_file,
-    place_of,
-)
+from primus_hybrid.data.storage import content_of, is_file, place_of
 from primus_hybrid.data.tokenizer import classes, pieces, ranks
 from primus_hybrid.data.tokenizer.core import BYTES, ByteTokenizer, Settings, Tokenizer
 from primus_hybrid.data.tokenizer.settings import GENERIC_CLASSES, apply_settings, kept, read_generation, read_settings
