@@ -12,7 +12,8 @@ REPEATS = 8
 MATRIX_SIZE = {"cuda": 8192, "cpu": 384}
 PRODUCTS_IN_A_ROW = {"cuda": 32, "cpu": 1}
 """A GPU that is badly cooled slows down only under a lasting load."""
-MESSAGE_BYTES = {"cuda": 256 << 20, "cpu": 1 << 20}
+MESSAGE_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
+"""A node of eight GPUs sends 288 of them, which must fit into doctor's time limit even over 10 Gb Ethernet."""
 MEASURES = {
     "matmul_tflops": ("matrix products", "TFLOP/s"),
     "intra_node_gb_per_s": ("link inside the node", "GB/s"),
