@@ -94,9 +94,11 @@ def _explained(error: Exception, place: "Location") -> Exception:
         return FileNotFoundError(2, "No such object", str(place))
     if status in (409, 412):
         return Conflict(str(place))
-    if status and 400 <= status < 500 and status not in (408, 429):
+    # S3 answers an upload that has stalled with status 400.
+    may_pass = status in (408, 429) or (code and code[1] == "RequestTimeout")
+    if status and 400 <= status < 500 and not may_pass:
         return UserError(f"{place} was refused ({said}). Check the credentials, their rights and the region.")
-    if "redirect" in str(error):
+    if "redirect without LOCATION" in str(error):
         return UserError(f"{place.bucket} is in another region. Set AWS_REGION.")
     cause = said if status else "no answer from it, or from the source of its credentials"
     return Outage(f"Cannot reach {place.bucket}: {cause}. Check the endpoint, the credentials and the network.")

@@ -14,7 +14,7 @@ from buckets import SECRET, behind_a_proxy
 from support import cli
 
 from primus_hybrid import load_config
-from primus_hybrid.bucket import Location, Outage
+from primus_hybrid.bucket import Location, Outage, _explained
 from primus_hybrid.data import parts, ranges
 from primus_hybrid.data.blend import leads_to_data
 from primus_hybrid.data.files import list_files
@@ -152,6 +152,19 @@ def test_an_outage_is_waited_out_for_a_time(bucket, monkeypatch):
         monkeypatch.setattr(ranges, "RETRY_SECONDS", 0)
         monkeypatch.setattr(ranges.log, "warn_at_once", lambda text: proxy.switch_on())
         np.testing.assert_array_equal(ours.rows(0, 2), theirs.rows(0, 2))
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        ("Error performing GET http://127.0.0.1/lab/wiki-redirects.bin: error sending request", Outage),
+        ("status code: 400 Bad Request: <Code>RequestTimeout</Code>", Outage),
+        ("status code: 403 Forbidden: <Code>AccessDenied</Code>", UserError),
+        ("Received redirect without LOCATION, this normally indicates an incorrectly configured region", UserError),
+    ],
+)
+def test_only_a_refusal_is_a_mistake(answer, kind):
+    assert isinstance(_explained(Exception(answer), Location.parse("s3://lab/a")), kind)
 
 
 def write_each_format(folder):
