@@ -48,6 +48,14 @@ TOKENIZER_COPY = re.compile(r"tokenizer-[0-9a-f]{16}\b")
 MOST_SOUND_BLOCKS = 256
 """Of an index, so many are remembered as checked."""
 
+_SUFFIXES = {
+    "skipped": SKIPPED_SUFFIX,
+    "sidecar": SIDECAR_SUFFIX,
+    "checksums": CHECKSUM_SUFFIX,
+    "bin": ".bin",
+    "idx": ".idx",
+}
+"""Of the files in a writer's scratch folder, in the order in which they move into place."""
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float64", "float32", "uint16"], start=1))
@@ -275,29 +283,34 @@ class IndexedWriter:
         write_checksums([self._scratch / "idx", self._scratch / "bin"], self._scratch / "checksums")
         (self._scratch / "sidecar").write_text(json.dumps(sidecar, indent=2) + "\n")
         self.skipped.close()
-        # A run that reads a bucket would miss the index meanwhile, so the same tokens are not uploaded again.
-        stays = isinstance(prefix, Location) and all(self._is_there(prefix, name) for name in ("idx", "bin"))
-        patiently(lambda: self._move_files(prefix, stays))
+        # An upload may change the ETag, which would end a run that reads the object. So the same bytes stay.
+        kept = []
+        if isinstance(prefix, Location) and self._is_there(prefix, "idx") and self._is_there(prefix, "bin"):
+            kept = ["idx", "bin", "checksums"] if self._is_there(prefix, "checksums") else ["idx", "bin"]
+        patiently(lambda: self._move_files(prefix, [name for name in _SUFFIXES if name not in kept]))
 
-    def _move_files(self, prefix: Place, shard_stays: bool) -> None:
-        suffixes = {"skipped": SKIPPED_SUFFIX, "sidecar": SIDECAR_SUFFIX, "checksums": CHECKSUM_SUFFIX}
-        if not shard_stays:
+    def _move_files(self, prefix: Place, names: list[str]) -> None:
+        if "idx" in names:
             # The index goes first and comes back last: no moment shows an index beside tokens that are not its own.
             remove(with_suffix(prefix, ".idx"))
-            suffixes |= {"bin": ".bin", "idx": ".idx"}
-        written = {"skipped": (self._scratch / "skipped").stat().st_size, "sidecar": True}
-        for name, suffix in suffixes.items():
-            if written.get(name, self.num_documents):
-                move_into_place(self._scratch / name, with_suffix(prefix, suffix))
+        for name in names:
+            file = with_suffix(prefix, _SUFFIXES[name])
+            if self._has_content(name):
+                move_into_place(self._scratch / name, file)
             else:
-                remove(with_suffix(prefix, suffix))
+                remove(file)
+
+    def _has_content(self, name: str) -> bool:
+        if name == "skipped":
+            return (self._scratch / name).stat().st_size > 0
+        return name == "sidecar" or self.num_documents > 0
 
     def _is_there(self, prefix: Place, name: str) -> bool:
-        earlier, own = with_suffix(prefix, f".{name}"), self._scratch / name
+        earlier, own = with_suffix(prefix, _SUFFIXES[name]), self._scratch / name
         return is_file(earlier) and size_of(earlier) == size_of(own) and sha256_of(earlier) == sha256_of(own)
 
     def _is_unchanged(self, prefix: Place, name: str) -> bool:
-        return not is_there(with_suffix(prefix, f".{name}")) or self._is_there(prefix, name)
+        return not is_there(with_suffix(prefix, _SUFFIXES[name])) or self._is_there(prefix, name)
 
 
 def scratch_for(result: Place) -> contextlib.AbstractContextManager[Path]:

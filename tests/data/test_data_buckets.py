@@ -201,7 +201,7 @@ def test_prepare_replaces_only_its_own_and_writes_the_index_last(bucket, monkeyp
         assert uploads[-2:] == [("a.bin", []), ("a.idx", [])]
     uploads.clear()
     prepare([text], f"{bucket.url}/a", BYTES)
-    assert not {"a.bin", "a.idx"} & dict(uploads).keys()
+    assert not {"a.bin", "a.idx", "a.crc32"} & dict(uploads).keys()
     bucket.put("text.jsonl", json_lines(3))
     with pytest.raises(UserError, match="may be the only copy"):
         prepare([text], f"{bucket.url}/a", BYTES)
