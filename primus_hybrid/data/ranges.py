@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -10,7 +11,7 @@ from typing import Any
 
 from primus_hybrid import log
 from primus_hybrid.bucket import CHUNK_BYTES, Conflict, Location, ObjectStat, Outage
-from primus_hybrid.errors import UserError
+from primus_hybrid.errors import JOB_ID, UserError
 
 MOST_REQUESTS = 128
 """At once, in one process. Each holds a descriptor."""
@@ -29,19 +30,26 @@ def at_once[Item, Result](work: Callable[[Item], Result], items: Iterable[Item])
         return list(pool.map(work, items))
 
 
-def patiently[Result](work: Callable[[], Result]) -> Result:
-    """Tries again during an outage, for some minutes."""
+def patiently[Result](work: Callable[[], Result], seconds: float | None = None) -> Result:
+    """Tries again during an outage, by default for some minutes."""
+    seconds = seconds or PATIENCE_SECONDS
     deadline = None
     while True:
         try:
             return work()
         except Outage as outage:
             if deadline is None:
-                deadline = time.monotonic() + PATIENCE_SECONDS
-                log.warn_at_once(f"{outage} Waiting for it, for up to {PATIENCE_SECONDS} s.")
+                deadline = time.monotonic() + seconds
+                log.warn_at_once(f"{outage} Waiting for it, for up to {seconds:.0f} s.")
             if time.monotonic() >= deadline:
                 raise
         time.sleep(RETRY_SECONDS)
+
+
+def patiently_if_unattended[Result](work: Callable[[], Result], minutes: float) -> Result:
+    """For a start. A restart or a scheduler's job waits, but a person who has typed a wrong endpoint hears at once."""
+    is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+    return patiently(work, 60 * minutes) if is_restart or os.environ.get(JOB_ID) else work()
 
 
 def _fetch(location: Location, stat: ObjectStat, start: int, stop: int) -> bytes:

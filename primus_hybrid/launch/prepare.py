@@ -12,11 +12,12 @@ from pathlib import Path
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.derived import SYNTHETIC_STEPS
+from primus_hybrid.config.derived import SYNTHETIC_STEPS, Resolver
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.objectives import OBJECTIVES
 from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.start import find_start
+from primus_hybrid.data.ranges import patiently_if_unattended
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.notes import note_settings
 from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
@@ -124,7 +125,8 @@ def prepare_config(layers: Layers, objective: Objective | None = None, may_downl
 def prepare_run(layers: Layers, machine: ThisMachine | AssumedMachine, objective: Objective | None = None) -> Plan:
     """The config, and its layout, micro-batch and memory on that machine."""
     if isinstance(machine, ThisMachine):
-        config = prepare_config(layers, objective, may_download=True)
+        minutes = Resolver(layers.values)["distributed_timeout_minutes"]
+        config = patiently_if_unattended(lambda: prepare_config(layers, objective, may_download=True), minutes)
         topology = requested_topology(config, machine.nproc)
         return plan_for_this_machine(config, topology, (objective or Objective()).memory, machine.force)
     config = prepare_config(layers, objective, machine.may_download)

@@ -17,6 +17,7 @@ from primus_hybrid.data.order import taken
 from primus_hybrid.data.overlap import held_out_in_training
 from primus_hybrid.data.position import BlendStage, DataState
 from primus_hybrid.data.provenance import missing_start
+from primus_hybrid.data.ranges import patiently_if_unattended
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
 from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, SyntheticSamples, packed
 from primus_hybrid.data.sources import OpenSource, Sources
@@ -240,7 +241,8 @@ def _has_trained_on(config: Config, corpus: Corpus) -> bool:
 def open_corpus(config: Config) -> Corpus:
     """Refuses doubtful data, unless the user means it or the run has begun on it."""
     with log.each_once():  # Training and validation may have the same to say.
-        corpus, data = read_corpus(config), config.data
+        corpus = patiently_if_unattended(lambda: read_corpus(config), config.parallel.distributed_timeout_minutes)
+    data = config.data
     if corpus.doubts and not _has_trained_on(config, corpus):
         refuse_unless_meant(corpus.doubts, {TRUST_SHARDS: data.trust_shards, TRAIN_ON_HELD_OUT: data.train_on_held_out})
     for doubt in corpus.doubts:

@@ -1,5 +1,6 @@
 """Data in a bucket, against moto. The disk is the reference."""
 
+import contextlib
 import gzip
 import json
 import random
@@ -15,6 +16,7 @@ from support import cli
 
 from primus_hybrid import load_config
 from primus_hybrid.bucket import Location, Outage, _explained
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.data import parts, ranges
 from primus_hybrid.data.blend import leads_to_data
 from primus_hybrid.data.files import list_files
@@ -27,6 +29,8 @@ from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.data.tokenizing import Reading
 from primus_hybrid.errors import UserError
+from primus_hybrid.launch.prepare import ThisMachine, prepare_run
+from primus_hybrid.training.corpus import open_corpus
 
 BYTES = load_tokenizer("bytes")
 
@@ -152,6 +156,32 @@ def test_an_outage_is_waited_out_for_a_time(bucket, monkeypatch):
         monkeypatch.setattr(ranges, "RETRY_SECONDS", 0)
         monkeypatch.setattr(ranges.log, "warn_at_once", lambda text: proxy.switch_on())
         np.testing.assert_array_equal(ours.rows(0, 2), theirs.rows(0, 2))
+
+
+@pytest.mark.parametrize("mark", ["PRIMUS_JOB_ID", "TORCHELASTIC_RESTART_COUNT"])
+@pytest.mark.parametrize("stage", ["the launcher", "a rank"])
+def test_only_a_start_that_nobody_watches_waits_for_the_bucket(bucket, monkeypatch, mark, stage):
+    def unreachable(folder):
+        raise Outage("Cannot reach it.")
+
+    def start():
+        if stage == "a rank":
+            return open_corpus(config)
+        return prepare_run(read_layers("quickstart", [f"load={bucket.url}/run"]), ThisMachine(1))
+
+    shard(f"{bucket.url}/web", 1)
+    config = load_config("quickstart", [f"train_data_path={bucket.url}/web"])
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    monkeypatch.setattr(ranges, "RETRY_SECONDS", 0)
+    with pytest.MonkeyPatch.context() as outage:
+        monkeypatch.setattr(ranges.log, "warn_at_once", lambda text: outage.undo())
+        outage.setattr(Location, "children", unreachable)
+        outage.setattr(Location, "list", unreachable)
+        with pytest.raises(Outage):
+            start()
+        monkeypatch.setenv(mark, "1")
+        with contextlib.nullcontext() if stage == "a rank" else pytest.raises(UserError, match="no run"):
+            start()
 
 
 @pytest.mark.parametrize(
