@@ -75,7 +75,11 @@ requeue() {
 
 # Acts if Slurm is ending this turn itself. It kills the script soon, so this cannot wait for the ranks' save.
 follow_slurm() {
-    job=$(scontrol show job "$SLURM_JOB_ID")
+    # A controller that is busy or restarting may not answer. A blind requeue would bring a cancelled job back.
+    for _ in {1..30}; do
+        job=$(scontrol show job "$SLURM_JOB_ID") && break
+        sleep 10
+    done
     case $(job_field JobState) in RUNNING | SUSPENDED | "") return ;; esac
     trap '' TERM
     if [ "$(job_field Restarts)" != "${SLURM_RESTART_COUNT:-0}" ]; then

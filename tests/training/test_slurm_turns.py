@@ -15,10 +15,11 @@ STAND_INS = {
     "srun": 'eval "$TRAINING"',
     "scontrol": """
         case "$1 $2" in
-        "show job") echo "JobId=7 $JOB" ;;
+        "show job") [ ! -e busy ] && echo "JobId=7 $JOB" ;;
         "show hostnames") echo "$3" | tr , '\\n' ;;
         *) echo "$*" >> asked; [ -z "$REFUSES" ] ;;
         esac""",
+    "sleep": "rm -f busy",
     "sbatch": 'case "$*" in *--exclude=*needed*) echo "no such nodes"; exit 1 ;; esac',
 }
 
@@ -59,6 +60,10 @@ def turn(tmp_path, monkeypatch):
 )
 def test_only_an_unfinished_run_that_may_go_on_comes_back(turn, training, job, status, comes_back):
     assert turn(training, job)[:2] == (status, ["requeue 7"] if comes_back else [])
+
+
+def test_a_cancelled_job_does_not_come_back_because_slurm_was_busy(turn):
+    assert turn("touch busy; exit 143", ENDING)[:2] == (143, [])
 
 
 def test_the_job_gives_up_after_three_failed_turns_without_a_save(turn):
