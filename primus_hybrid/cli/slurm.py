@@ -1,7 +1,8 @@
 """Write a Slurm batch script for a run, and submit it if asked.
 
 The job requeues itself at its time limit, and after a pre-emption or a failure, until the run is done. This command
-makes the run folder and freezes the config there. The log is slurm-JOBID.log beside it. With -m, each run gets a job.
+makes the run folder and freezes the config there. The log is slurm-JOBID.log beside it, or in the current folder
+for a run with a remote_run_dir. With -m, each run gets a job.
 
     primus-cli slurm --config ling_3_flash_BF16-pretrain.yaml --nodes 8 --out job.sh train_data_path=data/web
 """
@@ -67,6 +68,13 @@ def _has_own_log(args: argparse.Namespace) -> bool:
     return any(option.lstrip("-").startswith("output=") for option in args.sbatch)
 
 
+def _log_folder(config: "Config") -> Path:
+    """Slurm may not start a turn whose log has no folder, and a run with a bucket can outlive its own."""
+    if config.checkpoint.remote_run_dir and os.access(".", os.W_OK):
+        return Path.cwd()
+    return config.run.path.absolute()
+
+
 def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
     from primus_hybrid.launch.slurm import log_pattern
 
@@ -79,7 +87,7 @@ def _sbatch_options(args: argparse.Namespace, config: "Config") -> list[str]:
         "partition": args.partition,
         "account": args.account,
         "signal": f"B:USR1@{args.warn_seconds}",
-        "output": None if _has_own_log(args) else log_pattern(run_dir.absolute()),
+        "output": None if _has_own_log(args) else log_pattern(_log_folder(config)),
     }
     return [f"--{name}={value}" for name, value in options.items() if value] + own
 
@@ -106,9 +114,9 @@ def _shell_code(setup: str) -> str:
     return setup
 
 
-def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
+def _script(args: argparse.Namespace, config: "Config", frozen: Path, frozen_text: str) -> str:
     from primus_hybrid.launch.container import Container, folders_to_write, paths_to_read
-    from primus_hybrid.launch.slurm import batch_script
+    from primus_hybrid.launch.slurm import QueuedRun, batch_script
     from primus_hybrid.launch.submission import train_command
 
     options, container = _sbatch_options(args, config), None
@@ -125,7 +133,8 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path) -> str:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
     command = [*train_command(config, python, os.environ, args.force), "--config", str(frozen.absolute())]
     setup = [_shell_code(text) for text in args.setup]
-    return batch_script(command, options, (config.run, args.gpus_per_node), setup, container)
+    queued = QueuedRun(config.run, args.gpus_per_node, frozen, frozen_text if config.checkpoint.remote_run_dir else "")
+    return batch_script(command, options, queued, setup, container)
 
 
 def _submit(script: str) -> None:
@@ -156,7 +165,7 @@ def _job(args: argparse.Namespace, layers: "Layers", out: Path | None) -> tuple[
 
     config = prepare_for_a_queue(layers, args.nodes * args.gpus_per_node, args.force)
     frozen, text = frozen_config(config)
-    script = _script(args, config, frozen)
+    script = _script(args, config, frozen, text)
     refuse_to_replace(out, script, args.overwrite)
     return frozen, text, script, out
 

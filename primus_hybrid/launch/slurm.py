@@ -4,6 +4,7 @@ import re
 import shlex
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from primus_hybrid.errors import JOB_ID, UserError
@@ -30,6 +31,15 @@ cd {folder} || exit 1
 _TURN = Path(__file__).with_name("slurm_turn.sh")
 
 
+@dataclass(frozen=True)
+class QueuedRun:
+    folder: RunFolder
+    gpus_per_node: int
+    config_file: Path
+    spare_config: str = ""
+    """That file's text, for a run that can go on after its folder is lost."""
+
+
 def _directive(option: str) -> str:
     match = re.fullmatch(r"(--[a-z-]+)(?:=([^\x00-\x1f]+))?", option)
     if not match:
@@ -51,11 +61,11 @@ def _preamble(options: Sequence[str]) -> str:
     return "\n".join(lines) + "\n" + _MEETING_PLACE.format(folder=shlex.quote(str(Path.cwd())))
 
 
-def log_pattern(run_dir: Path) -> str:
-    """The value of sbatch's `--output` for a log in the run folder. A requeued job keeps its id, and so its log."""
-    if re.search(r"[\\\x00-\x1f]", str(run_dir)):
-        raise UserError(f"Slurm cannot open a log in {str(run_dir)!r}. Give another run_dir, or --sbatch output=FILE.")
-    return str(run_dir).replace("%", "%%") + "/slurm-%j.log"
+def log_pattern(folder: Path) -> str:
+    """The value of sbatch's `--output` for a log in the folder. A requeued job keeps its id, and so its log."""
+    if re.search(r"[\\\x00-\x1f]", str(folder)):
+        raise UserError(f"Slurm cannot open a log in {str(folder)!r}. Use another folder, or --sbatch output=FILE.")
+    return str(folder).replace("%", "%%") + "/slurm-%j.log"
 
 
 def _prologue(setup: Sequence[str]) -> str:
@@ -70,34 +80,35 @@ def _prologue(setup: Sequence[str]) -> str:
     return _SETUP.format(commands="\n".join(commands), folder=shlex.quote(str(Path.cwd()))) if commands else ""
 
 
-def _files_of(run: RunFolder) -> str:
+def _turn_variables(run: QueuedRun) -> str:
     files = {
-        "run_dir": run.path,
-        "requeue_file": run.requeue_file,
-        "last_save_file": run.last_save_file,
-        "bad_nodes_file": run.bad_nodes_file,
+        "run_dir": run.folder.path,
+        "config_file": run.config_file,
+        "requeue_file": run.folder.requeue_file,
+        "last_save_file": run.folder.last_save_file,
+        "bad_nodes_file": run.folder.bad_nodes_file,
     }
-    return "".join(f"{name}={shlex.quote(str(path.absolute()))}\n" for name, path in files.items())
+    values = {name: str(path.absolute()) for name, path in files.items()} | {"spare_config": run.spare_config}
+    return "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
 
 
 def batch_script(
     command: Sequence[str],
     options: Sequence[str],
-    training: tuple[RunFolder, int] | None = None,
+    run: QueuedRun | None = None,
     setup: Sequence[str] = (),
     container: Container | None = None,
 ) -> str:
-    """Runs the command on the first node or, for the `training` of a run with so many GPUs per node, on every node.
+    """Runs the command on the first node or, if it trains a `run`, on every node.
 
     `setup` is shell code for the first node, outside the container. All else stays text.
     """
-    if not training:
+    if not run:
         return f"{_preamble(options)}exec {shlex.join(command)}\n"
-    run, gpus_per_node = training
     parts = [
         _preamble(["--requeue", "--open-mode=append", *options]),
-        _TOPOLOGY.format(gpus=gpus_per_node, job_id=JOB_ID),
+        _TOPOLOGY.format(gpus=run.gpus_per_node, job_id=JOB_ID),
     ]
     parts += [container.exports(), _prologue(setup), container.preparation()] if container else [_prologue(setup)]
     words = (f"{container.entry()} \\\n    " if container else "") + shlex.join(command)
-    return "".join([*parts, "\n", _files_of(run), "\n", _TURN.read_text("utf-8"), f"\ntake_turn {words}\n"])
+    return "".join([*parts, "\n", _turn_variables(run), "\n", _TURN.read_text("utf-8"), f"\ntake_turn {words}\n"])

@@ -15,6 +15,16 @@ end_job() {
     exit "$1"
 }
 
+# Only a run with a remote_run_dir has a spare config. Its launcher restores the other files from the bucket.
+remake_lost_folder() {
+    [ -n "$spare_config" ] && [ ! -e "$config_file" ] || return
+    say "$run_dir was lost, so the run goes on from its bucket."
+    mkdir -p "$run_dir" && printf %s "$spare_config" >"$config_file.partial" && mv "$config_file"{.partial,}
+    # The count of failures was lost too. Until a step is restored or saved, the earlier turns pass for failures.
+    local turns=${SLURM_RESTART_COUNT:-0}
+    echo $((turns < 2 ? turns : 2)) >"$failures_file"
+}
+
 # Whether this is the third turn in a row that failed and saved nothing. A turn that cannot be counted is the last too.
 is_hopeless() {
     local failures=0 step_then=
@@ -62,6 +72,7 @@ avoid_bad_nodes() {
 
 # Takes the reason, and the exit status of this turn.
 requeue() {
+    remake_lost_folder
     is_hopeless "$1" && end_job 1
     say "$1, so the job goes back into the queue."
     if ! scontrol requeue "$SLURM_JOB_ID"; then
@@ -105,6 +116,7 @@ stop_ranks() {
 }
 
 take_turn() {
+    remake_lost_folder
     saved_before=$(contents "$last_save_file") log_start=$(stat -L -c %s "$job_log") stopped_by=
     rm -f "$requeue_file"
     # The launchers end together. --kill-on-bad-exit would kill the last of them before it has said why.

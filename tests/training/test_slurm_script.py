@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -106,6 +107,21 @@ def test_the_job_keeps_its_config_and_requeues_at_exit_interval_until_it_is_done
         subprocess.run(["bash", tmp_path / "job.sh"], env=cluster, check=True)
         assert (tmp_path / "asked").exists() == requeues
     assert [record["lr"] for record in records(tmp_path / "r")] == [0.0005, 0.001, 0.001, 0.001]
+
+
+@SLOW
+@pytest.mark.extended
+def test_a_turn_goes_on_from_the_bucket_when_the_folder_is_lost(tmp_path, cluster, bucket):
+    words = ["--config", "quickstart", *SHORT, "hybrid_layer_pattern=K-", "train_iters=4", "exit_interval=2"]
+    script = cli(
+        "slurm", *words, "run_dir=r", f"remote_run_dir={bucket.url}/r", "--gpus-per-node=1", cwd=tmp_path
+    ).ok.out
+    assert f"--output={tmp_path}/slurm-%j.log" in script
+    turn = {"args": ["bash", "-c", script], "env": cluster | bucket.env, "text": True}
+    assert "step 1/4" in subprocess.check_output(**turn)
+    shutil.rmtree(tmp_path / "r")
+    assert "resuming after step 2" in subprocess.check_output(**turn)
+    assert [record["step"] for record in records(tmp_path / "r")] == [1, 2, 3, 4]
 
 
 def test_a_sweep_is_submitted_as_one_job_for_each_run(tmp_path, cluster):

@@ -1,11 +1,12 @@
 """How a job's turns end, with stand-ins for Slurm and for training. test_real_slurm.py has the real ones."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
 
-from primus_hybrid.launch.slurm import batch_script
+from primus_hybrid.launch.slurm import QueuedRun, batch_script
 from primus_hybrid.run import RunFolder
 
 RUNNING = "JobState=RUNNING Reason=None Restarts=0 PreemptTime=None ExcNodeList=(null)"
@@ -32,9 +33,10 @@ def turn(tmp_path, monkeypatch):
     for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    script = batch_script(["train"], [], (RunFolder(tmp_path / "run"), 1))
 
-    def run(training, job=RUNNING, **variables):
+    def run(training, job=RUNNING, spare_config="", **variables):
+        queued = QueuedRun(RunFolder(tmp_path / "run"), 1, tmp_path / "run/job.yaml", spare_config)
+        script = batch_script(["train"], [], queued)
         (tmp_path / "asked").write_text("")
         variables = {"SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.defpath}", "TRAINING": training} | variables
         done = subprocess.run(["bash", "-c", script], env=variables | {"JOB": job}, capture_output=True, text=True)
@@ -84,6 +86,19 @@ def test_a_job_that_cannot_come_back_is_not_completed(turn):
 
 def test_a_job_that_cannot_count_its_failures_ends(turn):
     assert turn("rm -r run; exit 1")[:2] == (1, [])
+
+
+def test_a_run_with_a_bucket_outlives_its_folder_but_not_for_ever(turn, tmp_path):
+    def without_folder(training, turns):
+        shutil.rmtree(tmp_path / "run")
+        return turn(training, spare_config=config, SLURM_RESTART_COUNT=str(turns))[:2]
+
+    config = "name: it's 100%s $(touch mark) \\n\n"
+    assert without_folder("cp run/job.yaml seen", 1) == (0, [])
+    assert (tmp_path / "seen").read_text() == config
+    assert without_folder("rm -r run; exit 1", 0) == (1, ["requeue 7"])
+    assert without_folder("echo 5 > run/.last-save; exit 1", 9) == (1, ["requeue 7"])
+    assert without_folder("exit 1", 9) == (1, [])
 
 
 def test_bad_nodes_join_the_users_own_unless_the_job_needs_them(turn, tmp_path):
