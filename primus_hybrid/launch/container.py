@@ -67,9 +67,9 @@ def paths_to_read(config: Config, python: str) -> Iterator[Path]:
         yield from (path, *([] if path.is_dir() else [path.parent]))
     tokenizer = Path(config.data.tokenizer_model).expanduser()
     yield tokenizer.parent if tokenizer.is_file() else tokenizer
-    for run in (config.checkpoint.load, config.checkpoint.branch):
+    for run in (config.checkpoint.load, config.checkpoint.branch, config.training.teacher):
         if run and not is_url(run):
-            yield RunFolder.parse(run)[0].path
+            yield RunFolder.named(run)[0].path
 
 
 def gpu_maker(config: Config) -> str:

@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 from support import ROOT, cli
 
+from primus_hybrid import load_config
+from primus_hybrid.launch.container import paths_to_read
+
 ECHO = f"""#!{sys.executable}
 import json, os, sys
 print(json.dumps({{"words": sys.argv[1:], "environment": dict(os.environ), "folder": os.getcwd()}}))
@@ -100,6 +103,12 @@ def test_the_container_sees_every_file_of_the_run(home):
     )
     assert (own, after(seen, "--pwd")) == (f"{home}/bin:/tools:ro", str(home / "work"))
     assert seen[seen.index("-m") - 1] == str(home / "v/bin/python")
+
+
+def test_the_container_sees_a_teacher_on_a_disk(home):
+    (home / "teacher").mkdir()
+    words = ["objective=distill", f"teacher={home}/teacher@5"]
+    assert home / "teacher" in paths_to_read(load_config("quickstart", words), "python3")
 
 
 def test_the_images_own_folders_are_not_hidden(home):
