@@ -23,6 +23,7 @@ GPU_RESOURCES = {"nvidia": "nvidia.com/gpu", "amd": "amd.com/gpu"}
 MAX_NAME = 52
 """A pod's host name, of at most 63 characters, adds its index to the Job's name."""
 CREDENTIAL = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|KEY|SAS)(_|$)", re.IGNORECASE)
+URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +65,7 @@ def _variables(args: argparse.Namespace) -> dict[str, str]:
         name, equals, value = entry.partition("=")
         if not equals or not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise UserError(f"--env {name!r} is not NAME=VALUE. The pods inherit nothing from this shell.")
-        if CREDENTIAL.search(name):
+        if CREDENTIAL.search(name) or URL_WITH_PASSWORD.search(value):
             raise UserError(f"--env {name} would put a credential into the manifest. Name a Secret with --secret.")
         variables[name] = value
     return variables

@@ -70,7 +70,8 @@ def test_credentials_come_from_a_secret_alone(tmp_path):
     assert "not-real" not in text
     (container,) = list(yaml.safe_load_all(text))[1]["spec"]["template"]["spec"]["containers"]
     assert container["envFrom"] == [{"secretRef": {"name": "keys"}}]
-    assert "not-real" not in cli(*words, "--env=AWS_SECRET_ACCESS_KEY=not-real").refused("--secret").err
+    for variable in ("AWS_SECRET_ACCESS_KEY=not-real", "HTTPS_PROXY=http://me:not-real@127.0.0.1:1"):
+        assert "not-real" not in cli(*words, f"--env={variable}").refused("credential", "--secret").err
 
 
 @pytest.mark.parametrize(
