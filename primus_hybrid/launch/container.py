@@ -10,9 +10,9 @@ from pathlib import Path
 from primus_hybrid.bucket import is_url
 from primus_hybrid.config import Config
 from primus_hybrid.data.blend import name_and_path, root_of
-from primus_hybrid.data.memo import default_cache_dir
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
+from primus_hybrid.scratch import default_cache_dir
 
 IMAGES_OWN = {Path("/", name) for name in ("", "bin", "etc", "lib", "lib64", "opt", "sbin", "usr", "usr/local", "var")}
 """Mounting one of these would hide the image's software."""
@@ -67,9 +67,9 @@ def paths_to_read(config: Config, python: str) -> Iterator[Path]:
         yield from (path, *([] if path.is_dir() else [path.parent]))
     tokenizer = Path(config.data.tokenizer_model).expanduser()
     yield tokenizer.parent if tokenizer.is_file() else tokenizer
-    for run in (config.checkpoint.load, config.checkpoint.branch):
+    for run in (config.checkpoint.load, config.checkpoint.branch, config.training.teacher):
         if run and not is_url(run):
-            yield RunFolder.parse(run)[0].path
+            yield RunFolder.named(run)[0].path
 
 
 def gpu_maker(config: Config) -> str:

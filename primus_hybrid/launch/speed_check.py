@@ -12,7 +12,8 @@ REPEATS = 8
 MATRIX_SIZE = {"cuda": 8192, "cpu": 384}
 PRODUCTS_IN_A_ROW = {"cuda": 32, "cpu": 1}
 """A GPU that is badly cooled slows down only under a lasting load."""
-MESSAGE_BYTES = {"cuda": 256 << 20, "cpu": 1 << 20}
+MESSAGE_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
+"""A node of eight GPUs sends 288 of them, which must fit into doctor's time limit even over 10 Gb Ethernet."""
 MEASURES = {
     "matmul_tflops": ("matrix products", "TFLOP/s"),
     "intra_node_gb_per_s": ("link inside the node", "GB/s"),
@@ -106,12 +107,16 @@ def measure_ranks(host: str, local_ranks: int, group: object, device: str) -> li
 
     rank, ranks = dist.get_rank(), dist.get_world_size()
     local_rank = rank % local_ranks
-    tflops, links = matmul_tflops(device), []
-    for ring in (range(rank - local_rank, rank - local_rank + local_ranks), range(local_rank, ranks, local_ranks)):
+    same_node = range(rank - local_rank, rank - local_rank + local_ranks)
+    same_device = range(local_rank, ranks, local_ranks)
+    tflops = matmul_tflops(device)
+    links = []
+    for ring in (same_node, same_device):
         dist.barrier()
         links.append(_best_link(rank, ring, group, device))
-    speeds = [RankSpeeds(rank, host, local_rank, tflops, *links)] * ranks
-    dist.all_gather_object(speeds, speeds[0])
+    own = RankSpeeds(rank, host, local_rank, tflops, *links)
+    speeds = [own] * ranks
+    dist.all_gather_object(speeds, own)
     return speeds
 
 

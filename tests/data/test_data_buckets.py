@@ -1,5 +1,6 @@
 """Data in a bucket, against moto. The disk is the reference."""
 
+import contextlib
 import gzip
 import json
 import random
@@ -14,7 +15,8 @@ from buckets import SECRET, behind_a_proxy
 from support import cli
 
 from primus_hybrid import load_config
-from primus_hybrid.bucket import Location, Outage
+from primus_hybrid.bucket import Location, Outage, _explained
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.data import parts, ranges
 from primus_hybrid.data.blend import leads_to_data
 from primus_hybrid.data.files import list_files
@@ -27,6 +29,8 @@ from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import load_tokenizer
 from primus_hybrid.data.tokenizing import Reading
 from primus_hybrid.errors import UserError
+from primus_hybrid.launch.prepare import ThisMachine, prepare_run
+from primus_hybrid.training.corpus import open_corpus
 
 BYTES = load_tokenizer("bytes")
 
@@ -154,6 +158,45 @@ def test_an_outage_is_waited_out_for_a_time(bucket, monkeypatch):
         np.testing.assert_array_equal(ours.rows(0, 2), theirs.rows(0, 2))
 
 
+@pytest.mark.parametrize("mark", ["PRIMUS_JOB_ID", "TORCHELASTIC_RESTART_COUNT"])
+@pytest.mark.parametrize("stage", ["the launcher", "a rank"])
+def test_only_a_start_that_nobody_watches_waits_for_the_bucket(bucket, monkeypatch, mark, stage):
+    def unreachable(folder):
+        raise Outage("Cannot reach it.")
+
+    def start():
+        if stage == "a rank":
+            return open_corpus(config)
+        return prepare_run(read_layers("quickstart", [f"load={bucket.url}/run"]), ThisMachine(1))
+
+    shard(f"{bucket.url}/web", 1)
+    config = load_config("quickstart", [f"train_data_path={bucket.url}/web"])
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "0")
+    monkeypatch.setattr(ranges, "RETRY_SECONDS", 0)
+    with pytest.MonkeyPatch.context() as outage:
+        monkeypatch.setattr(ranges.log, "warn_at_once", lambda text: outage.undo())
+        outage.setattr(Location, "children", unreachable)
+        outage.setattr(Location, "list", unreachable)
+        with pytest.raises(Outage):
+            start()
+        monkeypatch.setenv(mark, "1")
+        with contextlib.nullcontext() if stage == "a rank" else pytest.raises(UserError, match="no run"):
+            start()
+
+
+@pytest.mark.parametrize(
+    ("answer", "kind"),
+    [
+        ("Error performing GET http://127.0.0.1/lab/wiki-redirects.bin: error sending request", Outage),
+        ("status code: 400 Bad Request: <Code>RequestTimeout</Code>", Outage),
+        ("status code: 403 Forbidden: <Code>AccessDenied</Code>", UserError),
+        ("Received redirect without LOCATION, this normally indicates an incorrectly configured region", UserError),
+    ],
+)
+def test_only_a_refusal_is_a_mistake(answer, kind):
+    assert isinstance(_explained(Exception(answer), Location.parse("s3://lab/a")), kind)
+
+
 def write_each_format(folder):
     folder.mkdir()
     (folder / "a.jsonl").write_bytes(json_lines(1))
@@ -188,7 +231,7 @@ def test_prepare_replaces_only_its_own_and_writes_the_index_last(bucket, monkeyp
         assert uploads[-2:] == [("a.bin", []), ("a.idx", [])]
     uploads.clear()
     prepare([text], f"{bucket.url}/a", BYTES)
-    assert not {"a.bin", "a.idx"} & dict(uploads).keys()
+    assert not {"a.bin", "a.idx", "a.crc32"} & dict(uploads).keys()
     bucket.put("text.jsonl", json_lines(3))
     with pytest.raises(UserError, match="may be the only copy"):
         prepare([text], f"{bucket.url}/a", BYTES)
