@@ -1,5 +1,6 @@
 """Which checkpoint a launch starts from. Nothing else looks for an earlier run."""
 
+import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR, Layers
 from primus_hybrid.config.saved import read_run_config
 from primus_hybrid.config.schema import Config, Start
-from primus_hybrid.errors import UserError
+from primus_hybrid.errors import JOB_ID, UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest
 
@@ -35,6 +36,8 @@ def _in_the_bucket(url: str) -> tuple[RunFolder, list[int]]:
     try:
         return run, RunFolder.parse(url)[0].saved_steps()
     except (Outage, UserError) as error:
+        if JOB_ID in os.environ and isinstance(error, Outage):
+            raise  # A scheduler's job waits for it.
         log.note(f"Whether {run} holds a run is not known. {error}")
         return run, []
 

@@ -14,7 +14,7 @@ from primus_hybrid.hardware.topology import this_host
 from primus_hybrid.launch.outcome import Kind, Outcome
 from primus_hybrid.run import RunFolder, attempts
 from primus_hybrid.run.attempts import Attempt, Times
-from primus_hybrid.run.claim import REFRESH_SECONDS, Claim
+from primus_hybrid.run.claim import REFRESH_SECONDS, Claim, FolderLost
 from primus_hybrid.run.uploader import RETRY_SECONDS, Uploader
 from primus_hybrid.training.job import Job
 
@@ -129,7 +129,7 @@ class RunOwner(contextlib.AbstractContextManager["RunOwner"]):
     def check(self) -> None:
         """Raises once the folder or the bucket is no longer this job's."""
         if self._has_lost_claim:
-            raise RunError(f"The run folder {self.run} was deleted, or taken by another job, during the run.")
+            raise FolderLost(f"The run folder {self.run} was deleted, or taken by another job, during the run.")
         if self._uploader and self._uploader.fatal:
             raise self._uploader.fatal
 
@@ -163,10 +163,12 @@ class RunOwner(contextlib.AbstractContextManager["RunOwner"]):
 
     def finish(self, outcome: Outcome) -> Outcome:
         """Waits for the upload. A run that has ended well has failed after all if its last checkpoint is not there."""
-        if not self._uploader or (outcome.is_failure and not self.has_folder()):
+        if not self._uploader or (outcome.kind != Kind.DONE and not self.has_folder()):
             return outcome
         try:
             self._uploader.finish(self._patience, self._last_step)
+        except FolderLost as error:
+            return outcome if outcome.is_failure else Outcome(Kind.FAILURE, f"{error} The same command goes on.")
         except RunError as error:
             return outcome if outcome.is_failure else Outcome.of(error)
         return outcome

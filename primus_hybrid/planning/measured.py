@@ -10,9 +10,10 @@ from pathlib import Path
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import comparable
 from primus_hybrid.config.schema import dotted
-from primus_hybrid.data.memo import default_cache_dir, digest
+from primus_hybrid.data.memo import digest
 from primus_hybrid.planning.machine import device_name
 from primus_hybrid.run.files import write_atomically
+from primus_hybrid.scratch import default_cache_dir
 
 _DECIDE_THE_SPEED = dotted(
     "seq_length precision recompute_granularity recompute_modules recompute_first_layers kernel_backend unfused "

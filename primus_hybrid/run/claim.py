@@ -24,6 +24,10 @@ REFRESH_SECONDS, STALE_SECONDS = 5, 30
 """How often a claim is refreshed, and after how long without that it counts as a dead job's."""
 
 
+class FolderLost(RunError):
+    pass
+
+
 def _in_use(run: RunFolder) -> UserError:
     return UserError(f"Another job is using {run}. Stop it, or give another run_dir.")
 
@@ -73,7 +77,7 @@ class HeldFolder(contextlib.AbstractContextManager["HeldFolder"]):
             if path.exists() and os.path.samestat(path.stat(), own):
                 return RunFolder(path)
         if not own.st_nlink:
-            raise RunError(f"The run folder {self._named} was deleted, or moved to another disk, during the run.")
+            raise FolderLost(f"The run folder {self._named} was deleted, or moved to another disk, during the run.")
         # Another node renamed it, and this one has not learnt the new name.
         return RunFolder(self.lasting_path)
 

@@ -179,6 +179,20 @@ def test_a_run_whose_last_checkpoint_is_lost_before_its_upload_has_failed(tmp_pa
     train(tmp_path, *SMALL, remote, prepare=lose_the_last_checkpoint).refused("step 8 was lost", code=1)
 
 
+def lose_the_folder_between_attempts():
+    def lose(owner):
+        shutil.rmtree(owner.run.path)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    plant("primus_hybrid.launch.owner.RunOwner.begin_attempt", lambda *_: True, lose)
+
+
+@pytest.mark.slow
+def test_sigterm_just_after_the_folder_is_lost_is_no_final_failure(tmp_path, remote):
+    result = train(tmp_path / "run", *SMALL, remote, "max_restarts=1", prepare=lose_the_folder_between_attempts)
+    assert result.code == 143
+
+
 def refuse_manifests(log):
     def refuse(place, _):
         with log.open("a") as file:

@@ -17,11 +17,11 @@ from torch.cuda import tunable
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.data.memo import default_cache_dir
 from primus_hybrid.kernels.gemm_accumulation import CHOICES
 from primus_hybrid.planning.machine import kernel_backend, runs_on_gpu
 from primus_hybrid.run import Record
 from primus_hybrid.run.files import write_atomically
+from primus_hybrid.scratch import default_cache_dir
 from primus_hybrid.training.callbacks import Callback
 from primus_hybrid.training.state import Training
 
