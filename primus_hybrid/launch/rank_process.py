@@ -39,7 +39,7 @@ class LauncherPipe:
         try:
             self._pipe.recv()
         except (EOFError, OSError):
-            return
+            os._exit(1)  # The launcher is gone, and a fork server may have outlived it.
         from primus_hybrid.compat.flight_recorder import collectives
 
         self.send(COLLECTIVES, collectives())
