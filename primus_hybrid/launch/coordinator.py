@@ -27,7 +27,7 @@ class Coordinator:
         self._clock, self._waiting_since = Stopwatch(), 0.0
         self._hosts: list[str] = []
         self._own_failure: Outcome | None = None
-        self._is_signalled = False
+        self._is_signalled = self._has_trained = False
 
     def advance(self, reports: dict[int, Report]) -> Order:
         """`reports` are by node, and include the first one's own."""
@@ -107,10 +107,11 @@ class Coordinator:
         lost = [node for node in self._lost(reports, BRIEF_SECONDS) if not self._has_ended(node, reports[node])]
         if not all(node in lost or report.has_ended for node, report in reports.items()):
             return
-        outcome, has_trained = self._cause(reports, lost), self.owner.has_trained
+        outcome = self._cause(reports, lost)
+        self._has_trained |= self.owner.has_trained
         self.owner.end_attempt(outcome)
         is_signalled = self._is_signalled or any(report.is_signalled for report in reports.values())
-        final_outcome = self.policy.final_outcome(outcome, has_trained, is_signalled)
+        final_outcome = self.policy.final_outcome(outcome, self._has_trained, is_signalled)
         if final_outcome:
             self._leave(final_outcome, reports)
             return

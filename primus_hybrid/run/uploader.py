@@ -13,7 +13,7 @@ from primus_hybrid.run.lease import Lease, LeaseLost
 from primus_hybrid.run.mirror import Mirror, Stamp, manifest_stamps
 from primus_hybrid.run.remote import RemoteRun
 
-POLL_SECONDS, RETRY_SECONDS, WARN_SECONDS = 0.2, 2, 600
+POLL_SECONDS, RETRY_SECONDS, WARN_SECONDS = 1, 2, 600
 
 
 class Uploader:

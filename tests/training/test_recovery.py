@@ -121,7 +121,7 @@ def exhaust_memory(*_):
 def test_a_lack_of_memory_is_tried_again_only_if_a_step_has_fitted(tmp_path):
     result = train(tmp_path / "first", *SMALL, prepare=partial(fault_at, [1], exhaust_memory))
     assert "start again" not in result.refused("Out of memory", code=1).out
-    train(tmp_path / "later", *SMALL, prepare=partial(fault_at, [4], exhaust_memory)).ok
+    train(tmp_path / "later", *SMALL, prepare=partial(fault_at, [3, 3], exhaust_memory)).ok
 
 
 def remove_the_folder(stepper, *_):
