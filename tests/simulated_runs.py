@@ -72,6 +72,8 @@ class Run:
 
 def forked(words=(), first="", alone=None, packages=()):
     """`primus-cli WORDS` after the Python code `first`, in a process that has its imports behind it."""
+    if list(words[:1]) == ["train"]:
+        words = [*words, "max_restarts=0"]  # A launcher would spawn a new process.
     server = _server(("--alone", str(alone)) if alone else (), tuple(packages))
     with tempfile.TemporaryDirectory() as folder:
         report, output = Path(folder, "report"), Path(folder, "output")

@@ -47,6 +47,8 @@ def _open(name: str | Path) -> RunFolder:
     folder, step = RunFolder.parse(name)
     if step is not None:
         raise UserError(f"A report is of a whole run, and not of one step. Give {folder}.")
+    if (folder.metrics_file.last() or {}).get("simulated"):
+        raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
     return folder
 
 
@@ -80,8 +82,6 @@ class RunData:
         steps, tokens = array("d"), array("d")
         rows, values = defaultdict[str, array](lambda: array("I")), defaultdict[str, array](lambda: array("d"))
         for row, last in enumerate(folder.metrics_file.read()):
-            if last.get("simulated"):
-                raise UserError(f"{folder} holds a simulated run, whose losses and speeds mean nothing. Leave it out.")
             step = last.pop("step")
             steps.append(step)
             tokens.append(last.pop("tokens", None) or config.tokens_after(step))

@@ -101,7 +101,8 @@ def signal_while_scoring():
 @pytest.mark.slow
 def test_a_signal_cuts_it_short_and_the_next_launch_makes_up_for_it(tmp_path):
     words = [*SMALL, *RECALL, "hybrid_layer_pattern=K-"]
-    assert "Stopped at step 2" in train(tmp_path, *words, prepare=signal_while_scoring).ok.out
+    result = train(tmp_path, *words, prepare=signal_while_scoring)
+    assert result.code == 143 and "Stopped at step 2" in result.out
     assert not evaluated(records(tmp_path)[-1])
     train(tmp_path, *words).ok
     assert [(record["step"], len(evaluated(record))) for record in records(tmp_path)] == [(1, 0), (2, 4), (3, 4)]

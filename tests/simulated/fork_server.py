@@ -42,7 +42,8 @@ def run(words, first, report, output):
         sys.stdout.flush()
 
 
-for line in sys.stdin:
-    if not (child := os.fork()):
-        os._exit(run(**json.loads(line)))
-    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+if __name__ == "__main__":
+    for line in sys.stdin:
+        if not (child := os.fork()):
+            os._exit(run(**json.loads(line)))
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

@@ -35,6 +35,7 @@ def test_it_is_not_resumed_loaded_exported_or_reported(simulated, tmp_path):
         ["generate", simulated, "--prompt", "a"],
         ["eval", simulated, "--text", "Hello"],
         ["report", simulated],
+        ["report", simulated, "--json"],
     ):
         cli(*words).refused("simulated run")
     assert contents(simulated) == before and not (tmp_path / "hf").exists()
