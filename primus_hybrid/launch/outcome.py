@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from primus_hybrid.bucket import Outage
 from primus_hybrid.errors import RunError, Terminated, TransientError, UserError
 from primus_hybrid.training.signals import Stopped
 
@@ -22,6 +23,7 @@ class Kind(enum.IntEnum):
     """A node is lost, or has corrupted weights."""
     FAILURE = enum.auto()
     OUT_OF_MEMORY = enum.auto()
+    OUTAGE = enum.auto()
     STOPPED_IN_START_UP = enum.auto()
     HANG = enum.auto()
     LOST_CONTACT = enum.auto()
@@ -29,7 +31,7 @@ class Kind(enum.IntEnum):
     """Finished, or saved and stopped."""
 
 
-TRANSIENT = (Kind.BAD_NODE, Kind.FAILURE, Kind.OUT_OF_MEMORY, Kind.HANG, Kind.LOST_CONTACT)
+TRANSIENT = (Kind.BAD_NODE, Kind.FAILURE, Kind.OUT_OF_MEMORY, Kind.OUTAGE, Kind.HANG, Kind.LOST_CONTACT)
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,8 @@ class Outcome:
     def of(cls, error: UserError | RunError) -> "Outcome":
         if isinstance(error, UserError):
             return cls(Kind.MISTAKE, str(error))
+        if isinstance(error, Outage):
+            return cls(Kind.OUTAGE, str(error))
         return cls(Kind.FAILURE if isinstance(error, TransientError) else Kind.FATAL, str(error))
 
     @property

@@ -63,6 +63,8 @@ class RestartPolicy:
             return outcome
         if outcome.kind == Kind.OUT_OF_MEMORY and not has_trained:
             return replace(outcome, kind=Kind.FATAL)
+        if outcome.kind == Kind.OUTAGE and not has_trained and JOB_ID not in os.environ:
+            return outcome  # A person who has just typed a wrong endpoint should hear of it at once.
         reason = self._reason_to_give_up()
         if reason:
             return _with(outcome, reason, Kind.FATAL)

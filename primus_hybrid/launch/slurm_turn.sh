@@ -91,7 +91,7 @@ follow_slurm() {
         job=$(scontrol show job "$SLURM_JOB_ID") && break
         sleep 10
     done
-    case $(job_field JobState) in RUNNING | SUSPENDED | "") return ;; esac
+    case $(job_field JobState) in RUNNING | SIGNALING | SUSPENDED | "") return ;; esac
     trap '' TERM
     if [ "$(job_field Restarts)" != "${SLURM_RESTART_COUNT:-0}" ]; then
         say "Slurm has put the job back into the queue."

@@ -123,7 +123,7 @@ class Job:
 
     def ending(self):
         """The job's last state, and the number of its turns."""
-        self.until(lambda: self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING"))
+        self.until(lambda: self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "NODE_FAIL"))
         return self.field("JobState"), self.log.count("\nturn ") + 1
 
 
