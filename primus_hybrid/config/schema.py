@@ -316,6 +316,10 @@ class ParallelConfig(Section):
     )
 
     @property
+    def timeout_seconds(self) -> float:
+        return 60 * self.distributed_timeout_minutes
+
+    @property
     def collective_timeout(self) -> datetime.timedelta:
         """It leaves the launcher time to find out which rank has hung, before the library ends those that wait."""
         return datetime.timedelta(minutes=self.distributed_timeout_minutes, seconds=15)

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from primus_hybrid.data.storage import sha256_of
 from primus_hybrid.errors import RunError, UserError
-from primus_hybrid.run.files import flush, flush_all, sha256_of
+from primus_hybrid.run.files import flush, flush_all
 from primus_hybrid.scratch import scratch_beside
 from primus_hybrid.units import some
 

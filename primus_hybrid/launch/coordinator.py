@@ -23,7 +23,7 @@ class Coordinator:
         self.topology, self.owner, self.policy = job.topology, owner, RestartPolicy(owner)
         self.order = Order()
         self.claim_file: str | None = None
-        self._patience = max(60 * job.config.parallel.distributed_timeout_minutes, 10)
+        self._patience = max(job.config.parallel.timeout_seconds, 10)
         self._clock, self._waiting_since = Stopwatch(), 0.0
         self._hosts: list[str] = []
         self._own_failure: Outcome | None = None
@@ -95,7 +95,7 @@ class Coordinator:
         outcomes = [report.outcome for report in present if report.outcome]
         states = [state for report in present for state in report.ranks]
         if states:
-            outcomes = [diagnosis(states, 60 * self.owner.config.parallel.distributed_timeout_minutes)]
+            outcomes = [diagnosis(states, self.owner.config.parallel.timeout_seconds)]
         if lost and [outcome.kind for outcome in outcomes] != [Kind.DONE] * len(present):
             host = self._hosts[lost[0]]
             outcomes.append(Outcome(Kind.BAD_NODE, f"Node {lost[0]} ({host}) was lost.", host))

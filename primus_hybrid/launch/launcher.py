@@ -95,7 +95,7 @@ class Launcher:
     def _await_first_order(self) -> Order:
         clock, topology = Stopwatch(), self.job.topology
         # The first node may be waiting for others, or downloading a checkpoint. If so, it has a limit of its own.
-        patience, heard_at = max(60 * self.job.config.parallel.distributed_timeout_minutes, 10), 0.0
+        patience, heard_at = max(self.job.config.parallel.timeout_seconds, 10), 0.0
         while not (order := self._exchange()):
             time.sleep(POLL_SECONDS)
             if self.coordinator or self.rendezvous.notes().get(0, (None, LOST_SECONDS))[1] < BRIEF_SECONDS:

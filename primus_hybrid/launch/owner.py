@@ -31,7 +31,7 @@ class RunOwner(contextlib.AbstractContextManager["RunOwner"]):
     def __init__(self, job: Job) -> None:
         self.config, self.run = job.config, job.config.run
         self.job_id = os.environ.get(JOB_ID) or uuid.uuid4().hex
-        self._patience = 60 * self.config.parallel.distributed_timeout_minutes
+        self._patience = self.config.parallel.timeout_seconds
         self._began: float | None = job.launched_at
         self._claim: Claim | None = None
         self._has_lost_claim = False

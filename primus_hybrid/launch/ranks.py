@@ -88,7 +88,7 @@ class LocalRanks(contextlib.AbstractContextManager["LocalRanks"]):
     def __init__(self, job: Job, claim_file: str | None, variables: dict[str, str], start_method: str) -> None:
         """`variables` are those that all of them share."""
         first = job.topology.node * job.topology.local_ranks
-        limit = 60 * job.config.parallel.distributed_timeout_minutes
+        limit = job.config.parallel.timeout_seconds
         self._ranks = [_Rank(first + index, limit) for index in range(job.topology.local_ranks)]
         self._clock = Stopwatch()
         self.times: Times | None = None

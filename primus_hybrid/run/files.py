@@ -1,7 +1,6 @@
 """Writing files so that a kill or a power cut never leaves half of one."""
 
 import errno
-import hashlib
 import os
 from pathlib import Path
 
@@ -33,11 +32,6 @@ def flush_all(path: Path) -> None:
     """Flushes a file, or a folder with all that it holds."""
     for part in (*path.rglob("*"), path):
         flush(part)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_atomically(path: Path, text: str) -> None:

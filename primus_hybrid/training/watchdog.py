@@ -27,7 +27,7 @@ class Supervisor(Protocol):
 class Watchdog:
     def __init__(self, settings: ParallelConfig, supervisor: Supervisor) -> None:
         self.supervisor = supervisor
-        self._floor, self._ceiling = settings.min_hang_seconds, 60 * settings.distributed_timeout_minutes
+        self._floor, self._ceiling = settings.min_hang_seconds, settings.timeout_seconds
         self._longest_step: float | None = None
         self._steps = 0
         self._step_began = 0.0

@@ -17,10 +17,11 @@ from primus_hybrid.config.resolve import load_with_values
 from primus_hybrid.config.schema import dotted
 from primus_hybrid.convert.destination import check_destination
 from primus_hybrid.convert.source import ModelSource
+from primus_hybrid.data.storage import sha256_of
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import RunError, UserError
 from primus_hybrid.run import RunFolder
-from primus_hybrid.run.files import sha256_of, write_atomically
+from primus_hybrid.run.files import write_atomically
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.teacher import deciding_settings, tensor_digest
 from primus_hybrid.upcycle.comparison import compare

@@ -69,7 +69,7 @@ class GemmTuning(Callback):
 
     def __init__(self, config: Config) -> None:
         self.is_due = _has_fixed_shapes(config) and os.environ.get("PRIMUS_AUTOTUNE") != "0"
-        self.seconds = 60 * config.parallel.distributed_timeout_minutes * SHARE_OF_TIMEOUT
+        self.seconds = config.parallel.timeout_seconds * SHARE_OF_TIMEOUT
         self._timer: threading.Timer | None = None
 
     def begin(self) -> None:
