@@ -18,6 +18,13 @@ class ModelConfig(Section):
         "`-` MLP, `E` MoE. A vertical bar ends a pipeline stage and `/` begins a multi-token prediction block.",
     )
     hidden_size: int = key(1024, FIXED, "Width of the residual stream.", least=1)
+    width: int | None = key(
+        None,
+        RESUME,
+        "Makes the model this wide. Head counts, MLPs and latents follow in proportion, and head sizes stay.",
+        least=1,
+        decides_losses=False,
+    )
     ffn_hidden_size: int = key(4096, FIXED, "Width of a dense MLP.", least=1)
     squared_relu: bool = key(False, FIXED, "MLPs and experts have two matrices and a squared ReLU in place of SwiGLU.")
     vocab_size: int = key(
@@ -27,7 +34,16 @@ class ModelConfig(Section):
         least=2,
     )
     untie_embeddings_and_output_weights: bool = key(False, FIXED, "Give the output head its own matrix.")
-    layernorm_epsilon: float = key(1e-6, FIXED, "Epsilon of every RMSNorm but MLA's latent ones.", above=0)
+    num_learned_positions: int | None = key(
+        None, FIXED, "Rows of a table of absolute positions that is added to the embedding, if any.", least=1
+    )
+    normalization: str = key(
+        "RMSNorm",
+        FIXED,
+        "`LayerNorm` subtracts the mean and adds a bias. Mamba2's gated norm is an RMSNorm in any case.",
+        choices=("RMSNorm", "LayerNorm"),
+    )
+    layernorm_epsilon: float = key(1e-6, FIXED, "Epsilon of every norm but MLA's latent ones.", above=0)
     layernorm_zero_centered_gamma: bool = key(
         False,
         FIXED,
@@ -76,6 +92,10 @@ class ModelConfig(Section):
     mamba_head_dim: int = key(64, FIXED, "Mamba2 channels per head.", least=1)
     mamba_state_dim: int = key(64, FIXED, "Mamba2 state size.", least=1)
     mamba_num_groups: int = key(8, FIXED, "Groups of Mamba2 heads that share B, C and a norm.", least=1)
+    mamba_pre_norm: bool = key(True, FIXED, "False gives Mamba2 the residual stream as it is, with no norm before it.")
+    mamba_layernorm_epsilon: float | None = key(
+        None, FIXED, "Epsilon of Mamba2's gated norm. Default: `layernorm_epsilon`.", above=0
+    )
 
     num_attention_heads: int = key(16, FIXED, "Heads of MLA and of grouped-query attention.", least=1)
     num_query_groups: int | None = key(
@@ -105,6 +125,7 @@ class ModelConfig(Section):
     qk_pos_emb_head_dim: int = key(32, FIXED, "MLA key channels that RoPE rotates, shared by all heads.", least=2)
     v_head_dim: int = key(64, FIXED, "MLA value channels per head.", least=1)
     mla_output_gate: bool = key(False, FIXED, "One sigmoid gate per head before MLA's output projection.")
+    mla_second_latent_norm: bool = key(False, FIXED, "Each of MLA's latents passes through two norms in a row.")
     mla_layernorm_epsilon: float = key(
         1e-6, FIXED, "Epsilon of MLA's latent norms; transformers fixes it at 1e-6.", above=0
     )
