@@ -29,6 +29,10 @@ OPTIONS += [
 ]
 OPTIONS += ["embedding_multiplier=3", "residual_multiplier=0.5", "logits_scaling=2", "qk_layernorm=false"]
 OPTIONS += ["attention_multiplier=2"]
+PRIMUS = ["model=hylo_llama_kda_tiny", "hybrid_layer_pattern=KM+EG*M-", "normalization=LayerNorm", "qk_layernorm=true"]
+PRIMUS += ["mla_second_latent_norm=true", "mamba_pre_norm=false", "mamba_layernorm_epsilon=1e-3"]
+PRIMUS += ["num_learned_positions=96", "num_experts=4", "moe_ffn_hidden_size=32"]
+"""The layers that only Primus's own models have."""
 MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
 """The threshold is one that some heads pass from the start."""
 COMMON = ["seq_length=64", "micro_batch_size=4", "eod_mask_loss=true", "clip_grad=0.5"]

@@ -36,7 +36,7 @@ _DELTA = (
 _KDA = (*_DELTA, "kda_two_stage_gates", "kda_safe_gate", "kda_lower_bound", "kda_gate_bias")
 _MAMBA = (
     *("linear_conv_kernel_dim", "mamba_expand", "mamba_num_heads", "mamba_head_dim", "mamba_state_dim"),
-    "mamba_num_groups",
+    *("mamba_num_groups", "mamba_pre_norm", "mamba_layernorm_epsilon"),
 )
 _POSITIONS = (
     *("num_attention_heads", "rope_type", "rotary_base", "rotary_scaling_factor", "original_max_position_embeddings"),
@@ -44,7 +44,7 @@ _POSITIONS = (
 )
 _MLA = (
     *(*_POSITIONS, "q_lora_rank", "kv_lora_rank", "qk_head_dim", "qk_pos_emb_head_dim", "v_head_dim"),
-    *("mla_output_gate", "mla_layernorm_epsilon"),
+    *("mla_output_gate", "mla_second_latent_norm", "mla_layernorm_epsilon"),
 )
 _ATTENTION = (
     *(*_POSITIONS, "num_query_groups", "kv_channels", "add_qkv_bias", "qk_layernorm", "qk_layernorm_across_heads"),

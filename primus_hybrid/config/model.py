@@ -53,7 +53,7 @@ class ModelConfig(Section):
     post_norm_attention_blocks: bool = key(
         False, FIXED, "Each `*` layer, and an MLP or MoE right after it, normalises its output and not its input."
     )
-    embedding_multiplier: float = key(1.0, FIXED, "Multiplies the embedding where it enters the stream.", above=0)
+    embedding_multiplier: float = key(1.0, FIXED, "Multiplies a token's embedding where it enters the stream.", above=0)
     residual_multiplier: float = key(1.0, FIXED, "Multiplies what each sublayer adds to the stream.", above=0)
     logits_scaling: float = key(1.0, FIXED, "Divides the logits.", above=0)
     init_method: str = key(
@@ -105,7 +105,7 @@ class ModelConfig(Section):
         None, FIXED, "Channels a head of `*` layers. Default: `hidden_size` / heads.", least=2
     )
     add_qkv_bias: bool = key(False, FIXED, "Biases on the queries, keys and values of `*` layers.")
-    qk_layernorm: bool = key(False, FIXED, "An RMSNorm of each query and key head of `*` layers, before RoPE.")
+    qk_layernorm: bool = key(False, FIXED, "A norm of each query and key head of `*` layers, before RoPE.")
     qk_layernorm_across_heads: bool = key(
         False, FIXED, "That norm takes all heads together, with a scale for each channel."
     )
@@ -174,6 +174,10 @@ class ModelConfig(Section):
     )
     moe_shared_swiglu_limits: list[float] = key([], FIXED, "The same for the shared expert.", least=0)
     mtp_loss_scaling_factor: float = key(0.1, RESUME, "Weight of the mean multi-token prediction loss.", least=0)
+
+    @property
+    def has_layer_norms(self) -> bool:
+        return self.normalization == "LayerNorm"
 
     @property
     def mamba_width(self) -> int:

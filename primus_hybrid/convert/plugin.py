@@ -24,4 +24,8 @@ def plugin_obstacle(model: ModelConfig) -> str:
     needs = [f"{name} of at most {most}" for layers, name, size, most in sizes if symbols & set(layers) and size > most]
     if symbols <= {"-", "E"}:
         needs.append("hybrid_layer_pattern with a mixer")
+    if model.has_layer_norms:
+        needs.append("normalization=RMSNorm")
+    if model.num_learned_positions:
+        needs.append("num_learned_positions=null")
     return f"The plugin needs {'; '.join(needs)}." if needs else ""

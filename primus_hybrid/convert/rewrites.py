@@ -198,8 +198,14 @@ def with_yarn_scale_in_queries(weights: Weights) -> Weights:
     return weights.edited(edit, mscale=(model.mscale - model.mscale_all_dim) / scale, mscale_all_dim=0.0)
 
 
+def within_learned_positions(weights: Weights) -> Weights:
+    """States no longer a context than the table of positions has."""
+    stated, positions = weights.model.max_position_embeddings, weights.model.num_learned_positions
+    return weights.with_settings(max_position_embeddings=min(stated, positions or stated))
+
+
 def with_latent_epsilon(weights: Weights, epsilon: float = TRANSFORMERS_LATENT_EPSILON) -> Weights:
-    """An RMSNorm gives the same result when its input grows by c and its epsilon by c squared."""
+    """A norm gives the same result when its input grows by c and its epsilon by c squared."""
     model = weights.model
     scale = math.sqrt(epsilon / model.mla_layernorm_epsilon)
 
@@ -208,6 +214,8 @@ def with_latent_epsilon(weights: Weights, epsilon: float = TRANSFORMERS_LATENT_E
         if symbol == "+" and name in ("q_a_proj", "kv_a_proj"):
             tensor = tensor.clone()
             tensor[: model.q_lora_rank if name == "q_a_proj" else model.kv_lora_rank] *= scale
+        if symbol == "+" and model.mla_second_latent_norm and name.startswith(("q_a_norm", "kv_a_norm")):
+            tensor = tensor * scale  # The first norm's result is the second's input.
         return tensor
 
     return weights.edited(edit, mla_layernorm_epsilon=epsilon)

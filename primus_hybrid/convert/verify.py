@@ -42,7 +42,8 @@ def verify(source: ModelSource, to: str, result: Path, dtype: str) -> tuple[floa
         return None, f"Not verified: {reason}."
     text_ids = source.tokenizer.encode_prompt(TEXT) if source.tokenizer else []
     filler = torch.randint(source.weights.model.vocab_size, (TOKENS,), generator=torch.Generator().manual_seed(0))
-    ids = torch.tensor([(text_ids + filler.tolist())[:TOKENS]])
+    length = min(TOKENS, source.weights.model.num_learned_positions or TOKENS)
+    ids = torch.tensor([(text_ids + filler.tolist())[:length]])
     expected, rounded = _source_logits(source, ids, ROUNDING[dtype])
     gc.collect()
     if to == "gguf":
@@ -65,7 +66,7 @@ def verify(source: ModelSource, to: str, result: Path, dtype: str) -> tuple[floa
 
     largest, limit = (found - expected).abs().max().item(), FP32_TOLERANCE + ROUNDING_MARGIN * error(rounded)
     summary = (
-        f"over {TOKENS} tokens the logits differ by at most {largest:.1e}, "
+        f"over {length} tokens the logits differ by at most {largest:.1e}, "
         f"and typically by {error(found):.1e} of their spread ({dtype} allows this model {limit:.1e})"
     )
     if not error(found) <= limit:

@@ -24,6 +24,7 @@ from primus_hybrid.evaluation.scorer import NotFinite, Scorer, UseLogits
 from primus_hybrid.kernels.cache import Cache
 from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.batch import MicroBatch
+from primus_hybrid.shapes import ModelShape
 from primus_hybrid.shapes.base import FP8_ALIGNMENT
 
 MOST_ROWS = 64
@@ -60,6 +61,10 @@ class _Row:
         return len(self.prompt.tokens) + self.prompt.max_new_tokens
 
 
+def check_generation(shape: ModelShape, tokens: int) -> None:
+    shape.check_length(tokens, "A prompt with its new tokens", "Shorten the prompt, or ask for fewer new tokens.")
+
+
 def _round_up(number: int, unit: int) -> int:
     return number + -number % unit
 
@@ -89,6 +94,8 @@ class Decoder:
         if not all(len(prompt.tokens) and prompt.max_new_tokens > 0 for prompt in prompts):
             raise ValueError("A prompt needs at least one token, and room for a new one.")
         rows = [_Row(index, prompt, list(prompt.tokens)) for index, prompt in enumerate(prompts)]
+        longest = max((row.most_tokens for row in rows), default=0)
+        check_generation(self.scorer.model.shape, longest)
         # Not in inference mode: a buffer that Megatron made there would fail in any later training.
         with self.scorer.evaluating():
             if self.cached:

@@ -46,7 +46,7 @@ def answer(
 ) -> list[dict[str, Any]]:
     """Continues or answers each, until a stop or for `most` tokens."""
     model = trained.load(trained.dtype if visible_gpus() else "fp32")
-    from primus_hybrid.evaluation.decoder import Decoder
+    from primus_hybrid.evaluation.decoder import Decoder, check_generation
     from primus_hybrid.evaluation.scorer import Scorer
 
     prompts = [
@@ -54,6 +54,7 @@ def answer(
         for question, own in zip(questions, prompt_seeds(seed, (it.ids for it in questions)), strict=True)
     ]
     longest = max(len(question.ids) for question in questions) + most
+    check_generation(model.shape, longest)
     # With a cache, a text need not fit into one pass.
     scorer = Scorer.for_length(model, longest if model.uncacheable_layers else 1)
     with tqdm(total=len(prompts), unit="prompt", leave=False, disable=(stream or len(prompts) == 1) or None) as bar:

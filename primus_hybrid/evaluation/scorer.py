@@ -66,6 +66,7 @@ class Scorer:
     @classmethod
     def for_length(cls, model: ParallelModel, length: int) -> "Scorer":
         """For samples and requests of up to `length` tokens, in one process."""
+        model.shape.check_seq_length(length)
         tokens = AUTO_TOKENS_ON_CPU if model.runtime.device.type == "cpu" else 4 * AUTO_TOKENS_ON_CPU
         return cls(model, max(length, tokens))
 
@@ -149,6 +150,8 @@ class Scorer:
             tokens[0, at:end], labels[0, 0, at:end] = request.tokens[:-1], request.tokens[1:]
             labels[1, 0, end - request.scored : end] = np.arange(place, place + request.scored)
             starts[0, end], at = True, end
+        if positions := self.model.shape.positions:  # What fills the row must stay within them too.
+            starts[0, at::positions] = True
         weights = (labels >= 0).astype(np.float32)
         return micro_batch(tokens, starts, self.config, self.model.runtime, make_targets=lambda *_: (labels, weights))
 

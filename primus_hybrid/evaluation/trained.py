@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import detected_hardware
+from primus_hybrid.config.resolve import with_values
 from primus_hybrid.data.paths import expanded, is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizer.loading import run_tokenizer
@@ -37,6 +38,8 @@ def open_trained(name: str) -> Trained:
     folder, _ = RunFolder.parse(name)
     config = read_run_config(folder)
     dtype = config.training.weights_dtype
+    if positions := config.model.num_learned_positions:  # An import has the default length, which may be longer.
+        config = with_values(config, {"training.seq_length": min(config.training.seq_length, positions)})
     return Trained(config, run_tokenizer(folder), dtype, lambda kind: load_model(name, precision=kind))
 
 

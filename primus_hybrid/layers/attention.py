@@ -1,7 +1,7 @@
 """The two softmax mixers: multi-head latent attention, and grouped-query attention."""
 
 from collections.abc import Sequence
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from primus_hybrid.compat.megatron import await_weights
 from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.logits import largest_logits
 from primus_hybrid.layers.base import Layer, LayerContext
+from primus_hybrid.layers.norms import normalise
 from primus_hybrid.layers.query_blocks import QueryBlocks
 from primus_hybrid.layers.rope import Rope, mla_softmax_scale
 from primus_hybrid.shapes import AttentionShape, MLAShape
@@ -85,19 +86,26 @@ class MLA(SoftmaxMixer):
         self.in_widths = self.widths(*inputs)
         self.in_proj = self.column(*inputs)
         if shape.q_rank:
-            self.q_a_norm = self.parameter("q_a_norm")
+            for name in shape.latent_norms("q"):
+                self.add_norm(name)
             self.q_b_proj = self.column("q_b_proj", from_latent=True)
-        self.kv_a_norm = self.parameter("kv_a_norm")
+        for name in shape.latent_norms("kv"):
+            self.add_norm(name)
         self.kv_b_proj = self.column("kv_b_proj", from_latent=True)
         self.o_proj = self.row("o_proj")
 
+    def _normed(self, x: Tensor, latent: Literal["q", "kv"]) -> Tensor:
+        for name in self.shape.latent_norms(latent):
+            x = normalise(self.kernels, x, *self.norm_tensors(name), self.context.model.mla_layernorm_epsilon)
+        return x
+
     def forward(self, x: Tensor, documents: Documents) -> Tensor:
-        shape, eps = self.shape, self.context.model.mla_layernorm_epsilon
+        shape = self.shape
         q, kv, *gate = self.project(self.in_proj, x, self.in_widths)
         if shape.q_rank:
-            q = self.q_b_proj(self.kernels.rms_norm(self.whole_latent(q), self.q_a_norm, eps))[0]
+            q = self.q_b_proj(self._normed(self.whole_latent(q), "q"))[0]
         latent, shared_key = self.whole_latent(kv).split([shape.kv_rank, shape.rope_dim], -1)
-        kv = self.kernels.rms_norm(latent, self.kv_a_norm, eps)
+        kv = self._normed(latent, "kv")
         if not self.is_decoding:
             kv = self.kv_b_proj(kv)[0]
         # Every context-parallel rank needs the one shared key at all positions, so each is sent a copy.
@@ -152,17 +160,20 @@ class GroupedQueryAttention(SoftmaxMixer):
         self.in_widths = self.widths(*inputs)
         self.in_proj = self.column(*inputs)
         self.qkv_bias = self.parameter("qkv_bias") if shape.bias else None
-        self.q_norm = self.parameter("q_norm") if shape.norm else None
-        self.k_norm = self.parameter("k_norm") if shape.norm else None
+        if shape.norm:
+            self.add_norm("q_norm")
+            self.add_norm("k_norm")
         self.o_proj = self.row("o_proj")
 
-    def _heads(self, x: Tensor, documents: Documents, norm: Tensor | None = None) -> Tensor:
+    def _heads(self, x: Tensor, documents: Documents, norm: str | None = None) -> Tensor:
         """[own tokens, 1, groups, channels] to [rows, length, own heads, a head's channels]."""
         x, head, eps = x.flatten(2), (-1, self.shape.head_dim), self.config.layernorm_epsilon
-        if norm is not None and self.shape.norm == "all":
-            x = self.norm_across_ranks(x, norm, eps)
-        elif norm is not None:
-            x = self.kernels.rms_norm(x.unflatten(-1, head), self.shared_by_heads(norm), eps).flatten(2)
+        if norm and self.shape.norm == "all":
+            weight, bias = self.norm_tensors(norm)
+            x = self.norm_across_ranks(x, weight, eps, bias)
+        elif norm and self.shape.norm == "head":
+            weight, bias = self.norm_tensors(norm, by_head=True)
+            x = normalise(self.kernels, x.unflatten(-1, head), weight, bias, eps).flatten(2)
         return self.to_heads(x, documents).unflatten(-1, head)
 
     def rotated(self, x: Tensor, documents: Documents) -> Tensor:
@@ -174,8 +185,8 @@ class GroupedQueryAttention(SoftmaxMixer):
         if self.qkv_bias is not None:
             qkv = qkv + self.qkv_bias
         q, k, v = qkv.unflatten(-1, (-1, sum(self.shape.group_rows))).split(self.shape.group_rows, -1)
-        q = self.rotated(self._heads(q, documents, self.q_norm), documents)
-        k = self.rotated(self._heads(k, documents, self.k_norm), documents)
+        q = self.rotated(self._heads(q, documents, "q_norm"), documents)
+        k = self.rotated(self._heads(k, documents, "k_norm"), documents)
         out = self.attend(q, k, self._heads(v, documents), documents)
         return self.o_proj(out * gate[0].sigmoid() if gate else out)[0]
 

@@ -27,6 +27,7 @@ from primus_hybrid.kernels import Documents, Kernels
 from primus_hybrid.kernels.cached import CachedKernels
 from primus_hybrid.kernels.shared_gradient import reshaped, split_projection
 from primus_hybrid.layers.linear import ColumnLinear, Fp8ColumnLinear, Fp8RowLinear, RowLinear
+from primus_hybrid.layers.norms import normalise
 from primus_hybrid.shapes import LayerShape, TensorSpec
 from primus_hybrid.shapes.base import FP8_ALIGNMENT, fp8_rows
 
@@ -118,6 +119,19 @@ class Layer(MegatronModule):
         self.adopt(parameter, *names)
         return parameter
 
+    def add_norm(self, name: str) -> None:
+        """Makes the parameters `name` and `name_bias`. The second is None unless the shape has a LayerNorm there."""
+        bias = f"{name}_bias"
+        self.register_parameter(name, self.parameter(name))
+        self.register_parameter(bias, self.parameter(bias) if bias in self.specs else None)
+
+    def norm_tensors(self, name: str, by_head: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The scale and the bias that `add_norm` made. `by_head` says that each rank applies them to its own heads."""
+        weight, bias = getattr(self, name), getattr(self, f"{name}_bias")
+        if not by_head:
+            return weight, bias
+        return self.shared_by_heads(weight), None if bias is None else self.shared_by_heads(bias)
+
     def column(self, *names: str, from_latent: bool = False) -> nn.Module:
         """The named matrices as one column-parallel linear, over the residual stream or over `whole_latent`."""
         config = self.config
@@ -199,14 +213,22 @@ class Layer(MegatronModule):
         """Marks a value that every rank applies to its own heads, so that its gradient is summed over the ranks."""
         return x if self.tp_group.size() == 1 else copy_to_tensor_model_parallel_region(x, self.tp_group)
 
-    def norm_across_ranks(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """One RMSNorm over the channels of all tensor-parallel ranks."""
-        ranks = self.tp_group.size()
+    def norm_across_ranks(self, x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
+        """One norm over the channels of all tensor-parallel ranks. With a bias it is a LayerNorm."""
+        ranks, dtype = self.tp_group.size(), x.dtype
         if ranks == 1:
-            return self.kernels.rms_norm(x, weight, eps)
+            return normalise(self.kernels, x, weight, bias, eps)
+        channels = x.shape[-1] * ranks
+
+        def mean(own_sum: Tensor) -> Tensor:
+            total = reduce_from_tensor_model_parallel_region(own_sum.clone(), self.tp_group)
+            return self.shared_by_heads(total) / channels
+
+        if bias is not None:
+            x = x - mean(x.sum(-1, keepdim=True, dtype=torch.float32))
         squares = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32).square()
-        squares = self.shared_by_heads(reduce_from_tensor_model_parallel_region(squares.clone(), self.tp_group))
-        return (x * (squares / (x.shape[-1] * ranks) + eps).rsqrt() * weight).to(x.dtype)
+        scaled = x * (mean(squares) + eps).rsqrt() * weight
+        return (scaled if bias is None else scaled + bias).to(dtype)
 
     def to_heads(self, x: Tensor, documents: Documents, widths: Sequence[int] | None = None) -> Tensor:
         """[own tokens, 1, channels] to [rows, length, own channels], by context parallelism's Ulysses all-to-all.

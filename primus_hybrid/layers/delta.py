@@ -7,6 +7,7 @@ from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.interface import GateActivation
 from primus_hybrid.kernels.shared_gradient import reshaped
 from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.layers.norms import normalise_then_gate
 from primus_hybrid.layers.state_passing import RecurrentMixer
 from primus_hybrid.shapes import DeltaShape, KDAShape
 
@@ -23,7 +24,7 @@ class DeltaMixer(RecurrentMixer):
         self.conv = self.parameter("q_conv", "k_conv", "v_conv")
         self.A_log = self.parameter("A_log")
         self.dt_bias = self.parameter("dt_bias")
-        self.o_norm = self.parameter("o_norm")
+        self.add_norm("o_norm")
         self.o_proj = self.row("o_proj")
 
     def scan(self, q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
@@ -55,10 +56,11 @@ class DeltaMixer(RecurrentMixer):
             2 * beta if self.context.model.linear_allow_neg_eigval else beta,
             documents,
         )
-        out = self.kernels.norm_then_gate(
+        out = normalise_then_gate(
+            self.kernels,
             self.to_tokens(out).unflatten(-1, (-1, self.value_dim)),
             reshaped(self.gate(gate), len(gate), 1, -1, self.value_dim),
-            self.shared_by_heads(self.o_norm),
+            *self.norm_tensors("o_norm", by_head=True),
             self.epsilon,
             self.gate_activation,
         )

@@ -16,6 +16,7 @@ class Mamba2(RecurrentMixer):
     def __init__(self, shape: Mamba2Shape, context: LayerContext) -> None:
         super().__init__(shape, context)
         self.shape = shape
+        self.epsilon = context.model.mamba_layernorm_epsilon or context.model.layernorm_epsilon
         convolved = sum(self.widths("x_proj", "B_proj", "C_proj"))
         self.in_widths = [*self.widths("z_proj"), convolved, *self.widths("dt_proj")]
         self.in_proj = self.column("z_proj", "x_proj", "B_proj", "C_proj", "dt_proj")
@@ -52,7 +53,7 @@ class Mamba2(RecurrentMixer):
             None if norm_adds_skip else self.for_own_heads(self.D),
             documents,
         )
-        y, eps = self.to_tokens(y), self.config.layernorm_epsilon
+        y, eps = self.to_tokens(y), self.epsilon
         if norm_adds_skip:
             y = self.kernels.skip_gate_norm(y, self.to_tokens(x), self.D, z, self.o_norm, eps, groups)
         elif groups:

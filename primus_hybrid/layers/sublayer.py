@@ -14,9 +14,10 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor, nn
 
 from primus_hybrid.config.kinds import kind_of
-from primus_hybrid.kernels import Documents, Kernels
+from primus_hybrid.kernels import Documents
 from primus_hybrid.kernels.fp8 import version_of
 from primus_hybrid.layers.base import LayerContext
+from primus_hybrid.layers.norms import Norm
 from primus_hybrid.shapes import AttentionShape, MLPShape, ModelShape, MoEShape
 
 
@@ -32,29 +33,13 @@ class PackedDocuments(PackedSeqParams):
         return cls("thd", offsets, offsets, max_seqlen_q=longest, max_seqlen_kv=longest, documents=documents)
 
 
-class RMSNorm(nn.Module):
-    def __init__(
-        self, kernels: Kernels, config: TransformerConfig, hidden_size: int, eps: float, fp32: bool = False
-    ) -> None:
-        super().__init__()
-        self.kernels, self.eps = kernels, eps
-        self.weight = nn.Parameter(torch.empty(hidden_size, dtype=torch.float32 if fp32 else config.params_dtype))
-        # Under sequence parallelism each rank sees its own tokens, and Megatron sums the gradients so marked.
-        self.weight.sequence_parallel = config.sequence_parallel  # type: ignore[attr-defined]
-
-    def forward(self, x: Tensor, addend: Tensor | None = None, with_sum: bool = False) -> Any:
-        if with_sum:
-            return self.kernels.add_rms_norm(x, addend, self.weight, self.eps)
-        return self.kernels.rms_norm(x, self.weight, self.eps)
-
-
 class StreamNorm:
     """Makes a norm of the residual stream. It is a class because Megatron's specs construct nothing else."""
 
     def __new__(cls, context: LayerContext, config: TransformerConfig, hidden_size: int, eps: float) -> Any:
-        fp32 = context.model.layernorm_zero_centered_gamma
-        if context.transformer_engine is None or fp32:
-            return RMSNorm(context.kernels, config, hidden_size, eps, fp32)
+        fp32, bias = context.model.layernorm_zero_centered_gamma, context.model.has_layer_norms
+        if context.transformer_engine is None or fp32 or bias:
+            return Norm(context.kernels, config, hidden_size, eps, fp32, bias)
         return context.transformer_engine.layer_norm(rms_norm=True)(config=config, hidden_size=hidden_size, eps=eps)
 
 
@@ -76,23 +61,27 @@ class Sublayer(MegatronModule):
         *before, own = (shape.mtp_blocks[depth] if is_mtp_layer else shape.layers)[:layer_number]
         mixer = before[-1] if before and isinstance(own, MLPShape | MoEShape) else own
         self.post_norm = context.model.post_norm_attention_blocks and isinstance(mixer, AttentionShape)
+        self.pre_norm = own.has_stream_norm() and not self.post_norm
         self.multiplier = context.model.residual_multiplier
         self.label = (f"mtp.{depth}." if is_mtp_layer else "") + f"layers.{layer_number - 1}"
         """How the names of its tensors begin."""
         self.place = layer_number - 1 + (len(shape.layers) + depth * len(shape.mtp_blocks[0]) if is_mtp_layer else 0)
         """Its index in the shape's `all_layers`."""
         self.recomputed = False
-        self.norm: Any = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
+        self.norm: Any = None
+        if self.pre_norm or self.post_norm:
+            self.norm = StreamNorm(context, config, config.hidden_size, config.layernorm_epsilon)
         self.layer = kind_of(own).layer_class(
             own, dataclasses.replace(context, layer_number=layer_number, in_mtp=is_mtp_layer)
         )
-        self.fused = context.transformer_engine is None and context.kernels.fuses("residual")
+        has_our_rms_norm = context.transformer_engine is None and not shape.layer_norms
+        self.fused = has_our_rms_norm and context.kernels.fuses("residual")
         self._next_norm: list[nn.Module] = []
         """Empty or one norm. A list keeps torch from taking it for a part of this module."""
 
     def precede(self, following: "Sublayer") -> None:
         """Lets the next sublayer's norm make this one's residual sum."""
-        self._next_norm = [] if following.post_norm else [following.norm]
+        self._next_norm = [following.norm] if following.pre_norm else []
 
     def _update(self, x: Tensor, documents: Documents | None) -> Tensor:
         update = self.norm(self.layer(x, documents)) if self.post_norm else self.layer(x, documents)
@@ -100,7 +89,7 @@ class Sublayer(MegatronModule):
 
     def update(self, hidden_states: Tensor, documents: Documents | None) -> Tensor:
         """What it adds to this stream."""
-        return self._update(hidden_states if self.post_norm else self.norm(hidden_states), documents)
+        return self._update(self.norm(hidden_states) if self.pre_norm else hidden_states, documents)
 
     def forward(self, hidden_states: Tensor, packed_seq_params: PackedDocuments, **_: Any) -> Tensor:
         step = partial(self._step, documents=packed_seq_params.documents)
@@ -118,7 +107,7 @@ class Sublayer(MegatronModule):
             return hidden_states + self.update(hidden_states, documents)
         # Megatron passes one tensor from sublayer to sublayer, so its norm rides on it. A hook may have changed it.
         normed, version = vars(hidden_states).pop("normed", (None, None))
-        if self.post_norm:
+        if not self.pre_norm:
             normed = hidden_states
         elif version != version_of(hidden_states):
             normed, hidden_states = self.norm(hidden_states, with_sum=True)

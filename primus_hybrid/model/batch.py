@@ -13,6 +13,7 @@ from primus_hybrid.kernels import Documents
 from primus_hybrid.layers.sublayer import PackedDocuments
 from primus_hybrid.model.runtime import Runtime
 from primus_hybrid.model.targets import isolated, masked, padded_positions, targets
+from primus_hybrid.shapes import ModelShape
 
 
 @dataclass
@@ -56,6 +57,8 @@ def micro_batch(
         return share if device.type == "cpu" else share.pin_memory().to(device, non_blocking=True)
 
     inputs, documents = tokens[:, :-1], Documents(torch.from_numpy(boundaries), device)
+    if config.model.num_learned_positions:
+        ModelShape.from_model(config.model).check_length(documents.longest, "A text", "Give a shorter one.")
     if padding is not None and padding.any():
         is_padded = padded_positions(padding)
         documents.padding = send(torch.from_numpy(is_padded), device)

@@ -88,7 +88,8 @@ def kernel_uses(config: Config, runtime: Runtime, loss: Loss | None = None, pack
     uses = recorder.uses
     if config.training.eval_tasks and not model.uncacheable_layers:
         length = batch.tokens.numel()
-        batch.packed = PackedDocuments.of(Cache(1, length, length, device).extend([length], length))
+        real = min(length, model.shape.positions or length)
+        batch.packed = PackedDocuments.of(Cache(1, length, length, device).extend([real], length))
         with model.decoding():
             for chunk in stages(batch):
                 model.run_stage(chunk, batch, lambda head: None, mtp=False)

@@ -67,11 +67,12 @@ class ParallelModel:
                     self.megatron,
                     spec,
                     padded_vocab_size(self.shape.vocab_size, groups.tp.size()),
-                    config.training.seq_length,
+                    self.shape.positions or config.training.seq_length,
                     hybrid_layer_pattern=megatron_pattern(config),
                     pre_process=groups.pp.rank() == 0 and index == 0,
                     post_process=groups.pp.rank() == groups.pp.size() - 1 and index == count - 1,
                     share_embeddings_and_output_weights=self.shape.tied,
+                    position_embedding_type="learned_absolute" if self.shape.positions else "none",
                     pg_collection=groups,
                     vp_stage=index if count > 1 else None,
                 )
@@ -79,6 +80,8 @@ class ParallelModel:
             ]
         for chunk in self.chunks:
             drop_unused_head(chunk)
+            if chunk.pre_process and self.shape.positions:  # Megatron makes this table in fp32.
+                chunk.embedding.position_embeddings.to(self.megatron.params_dtype)
             if chunk.pre_process and self.megatron.recompute_granularity:
                 recompute_after_frozen_embedding(chunk)
         recomputed = recomputed_layers(config)
@@ -181,6 +184,16 @@ class ParallelModel:
             whole.setdefault(name, torch.full(self.specs[name].shape, torch.nan))[region.slices] = values
         return whole
 
+    def positions(self, batch: MicroBatch) -> Tensor:
+        """[1, T] for the embedding. Where none are learned, the tokens stand in for what Megatron asks for."""
+        if not self.shape.positions:
+            return batch.tokens
+        documents = batch.packed.documents
+        assert documents
+        shares = documents.positions.view(-1, 1, batch.tokens.numel())
+        # In decoding, each context-parallel rank has whole rows of its own.
+        return shares[self.runtime.groups.cp.rank() if len(shares) > 1 else 0]
+
     def run_stage(self, chunk: nn.Module, batch: MicroBatch, finish: Callable[[Head], Any], mtp: bool = True) -> Any:
         """The last stage gives what `finish` makes of its head, and every other stage the residual stream."""
 
@@ -196,10 +209,9 @@ class ParallelModel:
                 states += joined.chunk(1 + len(self.shape.mtp_blocks))[1:]
             return finish(Head(states, weight, self.config, self.runtime))
 
-        # There is no position embedding, so the tokens stand in for the positions that Megatron asks for.
         return chunk(
             batch.tokens,
-            batch.tokens,
+            self.positions(batch),
             None,
             packed_seq_params=batch.packed,
             compute_mtp_loss=False,

@@ -13,6 +13,8 @@ from primus_hybrid.shapes import TensorSpec
 
 _RENAMES = (
     (r"^decoder\.|\.weight$|\.word_embeddings|\.mtp_model_layer", ""),
+    (r"^embedding\.position_embeddings", "position_embedding"),
+    (r"norm\.bias$", "norm_bias"),
     (r"^output_layer", "output"),
     (r"^mtp\.layers", "mtp"),
     (r"final_layernorm", "final_norm"),

@@ -63,7 +63,7 @@ def transformer_config(config: Config, transformer_engine: bool) -> TransformerC
         kv_channels=attention.head_dim,
         is_hybrid_model=True,
         transformer_impl="transformer_engine" if transformer_engine else "local",
-        normalization="RMSNorm",
+        normalization=model.normalization,
         layernorm_epsilon=model.layernorm_epsilon,
         gated_linear_unit=True,
         activation_func=F.silu,

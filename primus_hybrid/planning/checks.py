@@ -5,10 +5,12 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.planning.frozen import rate_multipliers, trained_parameters
 from primus_hybrid.planning.layout import check_layout
 from primus_hybrid.planning.teacher import check_teacher_layout
+from primus_hybrid.shapes import ModelShape
 
 
 def check_run(config: Config, ranks: int) -> None:
-    """The layout of the model and of its teacher, and the patterns that name tensors."""
+    """The length and the layout of the model and of its teacher, and the patterns that name tensors."""
+    ModelShape.from_model(config.model).check_seq_length(config.training.seq_length)
     check_layout(config, ranks)
     if config.training.teacher:
         check_teacher_layout(config, ranks)

@@ -80,6 +80,8 @@ class Holdings:
         mtp_projections = len(shape.mtp_blocks) * 2 * shape.hidden**2 / self.tp if last else 0
         dense = sum(self._local_size(spec) for spec in specs if not spec.experts)
         dense += sum(table for name, held in tables.items() if held and name not in self.frozen) + mtp_projections
+        positions = (shape.positions or 0) * shape.hidden if first else 0
+        dense += 0 if "position_embedding" in self.frozen else positions
         experts = sum(self._local_size(spec) for spec in specs if spec.experts)
         in_layers = sum(self._local_size(spec) for layer, _ in self._layers(device) for spec in layer.specs.values())
         updated = dense + experts
@@ -90,7 +92,7 @@ class Holdings:
         by_adam = min(updated, dense + experts - sum(map(self._local_size, self._under_muon(device))))
         state = by_adam * ADAMW.bytes_per_parameter(self.itemsize)
         state += (updated - by_adam) * MUON.bytes_per_parameter(self.itemsize)
-        weights = (in_layers + sum(tables.values()) * table + mtp_projections) * self.itemsize
+        weights = (in_layers + sum(tables.values()) * table + positions + mtp_projections) * self.itemsize
         if self.fp8 and self.transformer_engine:
             # It keeps each of the layers' matrices twice more, by rows and by columns.
             weights += 2 * in_layers

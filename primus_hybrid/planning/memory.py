@@ -55,7 +55,7 @@ class MemoryModel(Holdings):
         stream = work.stream_tokens * self.shape.hidden * work.itemsize
         own = layer.activations(work)
         # The norm keeps its input and the first projection the norm's output.
-        kept = own.kept + 2 * stream
+        kept = own.kept + (2 if layer.has_stream_norm() else 1) * stream
         if not passes.backward:
             return Activations(0, kept + stream)
         if len(passes.without_gradient) == len(layer.specs) and not self.fp8:  # A frozen GEMM keeps no input.

@@ -51,10 +51,11 @@ def _passes(shape: ModelShape, frozen: frozenset[str], aligned: tuple[int, ...])
         return (Passes(),) * len(shape.all_layers)
     prefixes = [f"layers.{index}." for index in range(len(shape.layers))]
     prefixes += [f"mtp.{depth}.layers.{at}." for depth, it in enumerate(shape.mtp_blocks) for at in range(len(it))]
-    found, backward = [], "embedding" not in frozen
+    found, backward = [], not shape.input_tables().keys() <= frozen
     for index, (prefix, layer) in enumerate(zip(prefixes, shape.all_layers, strict=True)):
         still = _without_gradient(prefix, layer, frozen)
-        backward |= len(still) < len(layer.specs) or f"{prefix}norm" not in frozen or index >= len(shape.layers)
+        norm_learns = any(prefix + name not in frozen for name in shape.sublayer_norm(layer))
+        backward |= len(still) < len(layer.specs) or norm_learns or index >= len(shape.layers)
         found.append(Passes(index in aligned, index in aligned, still) if aligned else Passes(True, backward, still))
     return tuple(found)
 

@@ -103,6 +103,7 @@ def check_teacher_layout(config: Config, ranks: int) -> None:
     ):
         raise UserError(f"The teacher {name} has experts, so tensor_model_parallel_size needs sequence_parallel=true.")
     try:
+        ModelShape.from_model(teacher.model).check_seq_length(config.training.seq_length)
         check_layout(teacher, ranks)
     except UserError as error:
         raise UserError(f"The teacher {name} takes the student's layout, and for it {error}") from None

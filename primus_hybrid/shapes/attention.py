@@ -11,7 +11,7 @@ from primus_hybrid.shapes.base import (
     TensorSpec,
     Traffic,
     Workload,
-    norm_spec,
+    norm_specs,
     output_spec,
     rows_spec,
 )
@@ -62,6 +62,8 @@ class MLAShape(SoftmaxShape):
     rope_dim: int
     value_dim: int
     gate: bool
+    second_norm: bool = False
+    layer_norm: bool = False
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
@@ -74,18 +76,36 @@ class MLAShape(SoftmaxShape):
             model.qk_pos_emb_head_dim,
             model.v_head_dim,
             model.mla_output_gate,
+            model.mla_second_latent_norm,
+            model.has_layer_norms,
         )
 
     @property
     def key_dim(self) -> int:
         return self.nope_dim + self.rope_dim
 
+    def latent_norms(self, latent: Literal["q", "kv"]) -> tuple[str, ...]:
+        """The norms that this latent passes, in order."""
+        first, second = f"{latent}_a_norm", f"{latent}_b_norm"
+        return (first, second) if self.second_norm else (first,)
+
+    def _norm_specs(self, latent: Literal["q", "kv"], rank: int) -> dict[str, TensorSpec]:
+        specs: dict[str, TensorSpec] = {}
+        for name in self.latent_norms(latent):
+            specs |= norm_specs(name, rank, self.layer_norm)
+        return specs
+
+    @property
+    def _normed(self) -> int:
+        """Channels that the latents' norms take, all told."""
+        return ((self.q_rank or 0) + self.kv_rank) * len(self.latent_norms("kv"))
+
     def tensors(self) -> dict[str, TensorSpec]:
         queries = self.num_heads * self.key_dim
         if self.q_rank:
             tensors = {
                 "q_a_proj": TensorSpec((self.q_rank, self.hidden)),
-                "q_a_norm": norm_spec(self.q_rank),
+                **self._norm_specs("q", self.q_rank),
                 "q_b_proj": TensorSpec((queries, self.q_rank)),
             }
         else:
@@ -95,7 +115,7 @@ class MLAShape(SoftmaxShape):
         latent, head = (self.kv_rank, self.rope_dim), (self.nope_dim, self.value_dim)
         return tensors | {
             "kv_a_proj": TensorSpec((sum(latent), self.hidden), interleaved=latent),
-            "kv_a_norm": norm_spec(self.kv_rank),
+            **self._norm_specs("kv", self.kv_rank),
             "kv_b_proj": TensorSpec((self.num_heads * sum(head), self.kv_rank), interleaved=head),
             "o_proj": output_spec(self.hidden, self.num_heads * self.value_dim),
         }
@@ -111,16 +131,16 @@ class MLAShape(SoftmaxShape):
 
     def traffic(self, work: Workload) -> Traffic:
         """RoPE, the copies that join and pad q, k and v, and the latents' norms."""
-        attended, latents = self.num_heads * max(self.key_dim, self.value_dim), (self.q_rank or 0) + self.kv_rank
+        attended = self.num_heads * max(self.key_dim, self.value_dim)
         gate = 8 * self.num_heads * self.value_dim if self.gate else 0
-        return Traffic(work.bytes(14 * attended + gate + 5 * latents * work.tp))
+        return Traffic(work.bytes(14 * attended + gate + 5 * self._normed * work.tp))
 
     def activations(self, work: Workload) -> Activations:
         heads, latents = self.num_heads, (self.q_rank or 0) + self.kv_rank
         # The kernel takes q, k and v at one width and keeps them with its output. Latents are whole on every rank.
         attended = 4 * heads * max(self.key_dim, self.value_dim)
         gate = heads * self.value_dim if self.gate else 0
-        kept = attended + gate + (2 * latents + self.rope_dim) * work.tp
+        kept = attended + gate + (self._normed + latents + self.rope_dim) * work.tp
         more = self.by_blocks(work, attended // 4, copies=self.value_dim != self.key_dim)
         if work.gpu:
             # The output projection reads the kernel's own output, unless that is padded or on another rank.
@@ -143,10 +163,11 @@ class AttentionShape(SoftmaxShape):
     bias: bool = False
     gate: bool = False
     norm: Literal["head", "all"] | None = None
-    """What one RMSNorm of the queries, or of the keys, takes."""
+    """What one norm of the queries, or of the keys, takes."""
     fp32_norm: bool = False
     unrotated: int = 0
     window: int = 0
+    layer_norm: bool = False
 
     @classmethod
     def from_model(cls, model: ModelConfig, index: int = 0) -> Self:
@@ -164,6 +185,7 @@ class AttentionShape(SoftmaxShape):
             model.layernorm_zero_centered_gamma,
             head_dim - int(head_dim * model.rotary_percent),
             windows[index % len(windows)],
+            model.qk_layernorm and model.has_layer_norms,
         )
 
     @property
@@ -179,7 +201,7 @@ class AttentionShape(SoftmaxShape):
             tensors["g_proj"] = TensorSpec((width, self.hidden))
         for name, heads in (("q_norm", self.num_heads), ("k_norm", self.groups)) if self.norm else ():
             size, split = (heads * self.head_dim, 0) if self.norm == "all" else (self.head_dim, None)
-            tensors[name] = norm_spec(size, split, self.fp32_norm)
+            tensors |= norm_specs(name, size, self.layer_norm, split, self.fp32_norm)
         return tensors | {"o_proj": output_spec(self.hidden, width)}
 
     def heads(self) -> dict[str, int]:

@@ -68,6 +68,16 @@ def norm_spec(width: int, split: int | None = None, fp32: bool = False) -> Tenso
     return TensorSpec((width,), split, "ones", fp32=fp32)
 
 
+def norm_specs(
+    name: str, width: int, layer_norm: bool, split: int | None = None, fp32: bool = False
+) -> dict[str, TensorSpec]:
+    """The scale of a norm, and the bias if it is a LayerNorm."""
+    specs = {name: norm_spec(width, split, fp32)}
+    if layer_norm:
+        specs[f"{name}_bias"] = TensorSpec((width,), split, "zeros", fp32=fp32)
+    return specs
+
+
 def fp8_rows(parts: Sequence[tuple[TensorSpec, tuple[int, ...]]]) -> int:
     """How many of a fused matrix's first rows are multiplied in FP8, given each part with its shape on this rank."""
     suited = takewhile(lambda part: not (part[0].precise or part[0].elementwise), parts)
@@ -158,6 +168,10 @@ class LayerShape(ABC):
     def traffic(self, work: Workload) -> Traffic:
         """With all fusions on. By default, what is kept is written once and read twice."""
         return Traffic(3 * self.activations(work).kept)
+
+    def has_stream_norm(self) -> bool:
+        """Whether its sublayer has a norm. Without one, the layer reads the residual stream as it is."""
+        return True
 
     def heads(self) -> dict[str, int]:
         """The head counts, by setting, that TP x CP must divide."""

@@ -25,6 +25,7 @@ class Mamba2Shape(LayerShape):
     state: int
     groups: int
     conv_width: int
+    pre_norm: bool = True
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
@@ -35,6 +36,7 @@ class Mamba2Shape(LayerShape):
             model.mamba_state_dim,
             model.mamba_num_groups,
             model.linear_conv_kernel_dim,
+            model.mamba_pre_norm,
         )
 
     @property
@@ -55,6 +57,9 @@ class Mamba2Shape(LayerShape):
             "o_norm": norm_spec(self.inner, split=0),
             "o_proj": TensorSpec((self.hidden, self.inner), split=1),
         }
+
+    def has_stream_norm(self) -> bool:
+        return self.pre_norm
 
     def heads(self) -> dict[str, int]:
         if self.groups == 1:  # The ranks compute its B and C in shares, and gather them.

@@ -1,7 +1,7 @@
 """Shapes of KDA and Gated DeltaNet."""
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar, Self
 
@@ -13,7 +13,7 @@ from primus_hybrid.shapes.base import (
     Traffic,
     Workload,
     conv_spec,
-    norm_spec,
+    norm_specs,
     output_spec,
     rows_spec,
 )
@@ -39,6 +39,7 @@ class DeltaShape(LayerShape):
     key_dim: int
     value_dim: int
     conv_width: int
+    layer_norm: bool = field(default=False, kw_only=True)
 
     decays_by_channel: ClassVar[bool]
 
@@ -80,7 +81,7 @@ class DeltaShape(LayerShape):
             },
             "b_proj": rows_spec(self.value_heads, self.hidden),
             "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
-            "o_norm": norm_spec(self.value_dim),
+            **norm_specs("o_norm", self.value_dim, self.layer_norm),
             "o_proj": output_spec(self.hidden, self.values),
         }
 
@@ -123,10 +124,12 @@ class DeltaShape(LayerShape):
         few = (2 if decays else 4) * heads + (0 if fused else 2 * self.key_heads)
         # Around it are the projection, the gates' inputs, and the output before and after the gate.
         around = self.projected_width() + self._gates_beside_the_projection(work) + 2 * self.values
+        if self.layer_norm:  # It is not fused with the gate, so their product keeps both factors.
+            around += 2 * self.values
         # KDA's peak is where it makes the fp32 gradients of q, k, the decay and both factors.
         gradients = 6 * keys + 4 * heads * work.chunk if decays else 4 * keys + 2 * self.values
         scratch = 2 * states + self.values + gradients + 4 * extra
-        if fused and work.cp == 1 and not self._gates_beside_the_projection(work):
+        if fused and work.cp == 1 and not self.layer_norm and not self._gates_beside_the_projection(work):
             # The gate's gradient is written into the whole projection's, which then exists during the scan's.
             scratch += self.projected_width() - self.values
         if work.keep_scan_states:
@@ -157,7 +160,7 @@ class DeltaShape(LayerShape):
 
     def _gates_beside_the_projection(self, work: Workload) -> int:
         """Channels of the gates' inputs that are kept as tensors of their own. FLA's gated norm copies its gate."""
-        return self.values if "gates" in work.unfused else 0
+        return self.values if "gates" in work.unfused and not self.layer_norm else 0
 
     def fp8_saving(self) -> int:
         return self.values
@@ -202,7 +205,8 @@ class KDAShape(DeltaShape):
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
         lower_bound = model.kda_lower_bound if model.kda_safe_gate else None
-        return cls(*cls.sizes(model), model.kda_two_stage_gates, lower_bound, model.kda_gate_bias)
+        gates = model.kda_two_stage_gates, lower_bound, model.kda_gate_bias
+        return cls(*cls.sizes(model), *gates, layer_norm=model.has_layer_norms)
 
     @property
     def decays(self) -> int:
@@ -232,7 +236,7 @@ class GDNShape(DeltaShape):
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
-        return cls(*cls.sizes(model))
+        return cls(*cls.sizes(model), layer_norm=model.has_layer_norms)
 
     def tensors(self) -> dict[str, TensorSpec]:
         return super().tensors() | {

@@ -7,8 +7,9 @@ from typing import Self
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.errors import UserError
 from primus_hybrid.shapes.attention import AttentionShape
-from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_spec, rows_spec
+from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_specs, rows_spec
 from primus_hybrid.shapes.feed_forward import MoEShape
 
 _KNOWN: dict[str, "ModelShape"] = {}
@@ -29,6 +30,9 @@ class ModelShape:
     layers: tuple[LayerShape, ...]
     mtp_blocks: tuple[tuple[LayerShape, ...], ...]
     fp32_norms: bool = False
+    layer_norms: bool = False
+    positions: int | None = None
+    """Rows of the table of learned positions, if there is one."""
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> "ModelShape":
@@ -52,10 +56,34 @@ class ModelShape:
             )
 
         pattern = model.pattern
+        if model.num_learned_positions and pattern.mtp_depth:
+            raise UserError(
+                "Megatron-Core's multi-token prediction takes no learned positions. Give num_learned_positions=null, "
+                "or leave the blocks after / out of hybrid_layer_pattern."
+            )
         layers = shapes(pattern.trunk)
         blocks = tuple(shapes(pattern.mtp) for _ in range(pattern.mtp_depth))
         tied = not model.untie_embeddings_and_output_weights
-        return cls(model.hidden_size, model.vocab_size, tied, layers, blocks, model.layernorm_zero_centered_gamma)
+        return cls(
+            model.hidden_size,
+            model.vocab_size,
+            tied,
+            layers,
+            blocks,
+            model.layernorm_zero_centered_gamma,
+            model.has_layer_norms,
+            model.num_learned_positions,
+        )
+
+    def check_length(self, tokens: int, what: str, remedy: str) -> None:
+        """Refuses a text that goes beyond the learned positions."""
+        if self.positions and tokens > self.positions:
+            raise UserError(
+                f"{what} needs {tokens} positions, but the model has num_learned_positions={self.positions}. {remedy}"
+            )
+
+    def check_seq_length(self, length: int) -> None:
+        self.check_length(length, f"seq_length={length}", f"Give a seq_length of at most {self.positions}.")
 
     @property
     def all_layers(self) -> tuple[LayerShape, ...]:
@@ -65,24 +93,36 @@ class ModelShape:
         """Every tensor by its checkpoint name, a layer's experts as one entry."""
         return self._specs
 
+    def _norm(self, name: str) -> dict[str, TensorSpec]:
+        return norm_specs(name, self.hidden, self.layer_norms, fp32=self.fp32_norms)
+
+    def sublayer_norm(self, layer: LayerShape) -> dict[str, TensorSpec]:
+        """The tensors that a sublayer has beside those of its layer."""
+        return self._norm("norm") if layer.has_stream_norm() else {}
+
+    def input_tables(self) -> dict[str, TensorSpec]:
+        """The tensors from which the residual stream begins."""
+        tables = {"embedding": rows_spec(self.vocab_size, self.hidden)}
+        if self.positions:
+            tables["position_embedding"] = rows_spec(self.positions, self.hidden, split=None)
+        return tables
+
     @cached_property
     def _specs(self) -> dict[str, TensorSpec]:
-        norm = norm_spec(self.hidden, fp32=self.fp32_norms)
-
         def stack(prefix: str, layers: tuple[LayerShape, ...]) -> dict[str, TensorSpec]:
             return {
                 f"{prefix}layers.{index}.{name}": spec
                 for index, layer in enumerate(layers)
-                for name, spec in ({"norm": norm} | layer.specs).items()
+                for name, spec in (self.sublayer_norm(layer) | layer.specs).items()
             }
 
-        table = rows_spec(self.vocab_size, self.hidden)
-        specs = {"embedding": table, **stack("", self.layers), "final_norm": norm}
+        specs = self.input_tables() | stack("", self.layers) | self._norm("final_norm")
         if not self.tied:
-            specs["output"] = table
+            specs["output"] = specs["embedding"]
         for depth, block in enumerate(self.mtp_blocks):
             prefix = f"mtp.{depth}."
-            specs |= {prefix + name: norm for name in ("enorm", "hnorm", "final_norm")}
+            for name in ("enorm", "hnorm", "final_norm"):
+                specs |= self._norm(prefix + name)
             specs |= {prefix + "eh_proj": TensorSpec((self.hidden, 2 * self.hidden)), **stack(prefix, block)}
         return specs
 

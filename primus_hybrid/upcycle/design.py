@@ -34,6 +34,12 @@ def require_a_transformer(teacher: ModelConfig, name: str) -> None:
             f"{name} has post_norm_attention_blocks, and a recurrent layer normalises its input. Give a Transformer "
             "whose norms come first."
         )
+    if teacher.has_layer_norms:
+        raise UserError(
+            f"{name} has normalization=LayerNorm, and the new layers are fitted to RMSNorms. Give a model with those."
+        )
+    if teacher.num_learned_positions:
+        raise UserError(f"{name} has num_learned_positions, which calibration leaves out. Give a model without them.")
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ YARN = {
     "mscale": 1.3,
     "mscale_all_dim": 0.7,
 }
+PRIMUS = {"normalization": "LayerNorm", "num_learned_positions": 80, "mla_second_latent_norm": True}
+PRIMUS |= {"mla_layernorm_epsilon": 0.1, "mamba_pre_norm": False, "mamba_layernorm_epsilon": 0.05}
 LIMITS = {"moe_swiglu_limits": [0.5, 0.0, 0.8], "moe_shared_swiglu_limits": [0.0, 0.7, 0.4]}
 
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from convert_cases import LLAMA3, YARN, our_model, random_ids, random_weights, slow_but, tiny_config
+from convert_cases import LLAMA3, PRIMUS, YARN, our_model, random_ids, random_weights, slow_but, tiny_config
 from transformers import AutoModel, AutoModelForCausalLM, Trainer, TrainingArguments
 from transformers.models.mamba2 import modeling_mamba2
 
@@ -57,6 +57,12 @@ CASES = {
         | {"linear_conv_kernel_dim": 3, "mla_output_gate": True, "mla_layernorm_epsilon": 0.1},
     ),
     "one window": ("*GM*", {"attention_windows": [7]}),
+    "Primus's layers": ("KM+-G*", PRIMUS | {"qk_layernorm": True, "embedding_multiplier": 2.0}),
+    "learned positions without attention": ("MG", PRIMUS | {"linear_allow_neg_eigval": True}),
+    "two RMSNorms on one latent": (
+        "M+",
+        {"mla_second_latent_norm": True, "q_lora_rank": None, "mla_output_gate": True, "mla_layernorm_epsilon": 0.1},
+    ),
 }
 
 
@@ -66,7 +72,7 @@ def case(name):
     return config, random_weights(config)
 
 
-@pytest.mark.parametrize("name", slow_but(CASES, "post-norm", "grouped KDA keys"))
+@pytest.mark.parametrize("name", slow_but(CASES, "post-norm", "grouped KDA keys", "Primus's layers"))
 @torch.no_grad()
 def test_each_option_gives_the_engines_logits_with_and_without_a_cache(name):
     config, weights = case(name)
@@ -97,6 +103,32 @@ def test_a_padded_batch_generates_through_windows_what_the_engine_predicts(atten
     for row, padding in enumerate((0, 4)):
         expected = engine.logits(output.sequences[row, None, padding:-1])[0, -16:]
         torch.testing.assert_close(torch.stack(output.logits, 1)[row], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_learned_positions_pass_over_padding_and_end_with_their_table():
+    config, weights = case("learned positions without attention")
+    model, ids = hf_model(weights), random_ids(2, 9)
+    mask = torch.ones_like(ids)
+    mask[1, :4] = 0
+    options = {"output_logits": True, "return_dict_in_generate": True, "pad_token_id": 0}
+    output = model.generate(ids, attention_mask=mask, max_new_tokens=5, **options)
+    expected = our_model(config, weights).logits(output.sequences[1:, 4:-1])[0]
+    torch.testing.assert_close(torch.stack(output.logits, 1)[1], expected[-5:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(ids, attention_mask=mask).logits[1, 4:], expected[:5], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="num_learned_positions=80"):
+        model(random_ids(1, 81))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_primus_layers_come_back_from_their_folder(tmp_path):
+    (config, weights), ids = case("Primus's layers"), random_ids()
+    write_hf(weights, None, tmp_path / "hf", "fp32", native=True)
+    expected, back = our_model(config, weights).logits(ids), read_hf(tmp_path / "hf")
+    config.model = back.model
+    torch.testing.assert_close(our_model(config, back).logits(ids), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("preset", ["kda_tiny", "hylo_llama_kda_tiny", "kimi_linear_tiny", "ling_tiny"])

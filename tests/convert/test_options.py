@@ -15,6 +15,7 @@ from primus_hybrid.convert.hf.export import hf_model
 from primus_hybrid.convert.hf.forms import choose_form
 from primus_hybrid.convert.targets import REMOTE_CODE, reachable_targets
 from primus_hybrid.errors import UserError
+from primus_hybrid.shapes import ModelShape
 
 SMALL = {"hidden_size": 64, "ffn_hidden_size": 32, "kv_channels": 16, "num_attention_heads": 4, "num_query_groups": 2}
 SMALL |= {"moe_ffn_hidden_size": 32, "rotary_base": 100.0, "mamba_head_dim": 16, "num_experts": 8}
@@ -28,7 +29,8 @@ VALUES = {
     **{"embedding_multiplier": 2.0, "residual_multiplier": 0.7, "logits_scaling": 2.0, "attention_multiplier": 0.4},
     **{"attention_windows": [5], "moe_swiglu_limits": [0.5], "moe_shared_swiglu_limits": [0.5], "rotary_percent": 0.5},
     **{"linear_layernorm_epsilon": 0.01, "moe_latent_size": 32, "moe_router_topk_scaling_factor": 1.7},
-    **{"mamba_num_heads": 12},
+    **{"mamba_num_heads": 12, "mamba_pre_norm": False, "mamba_layernorm_epsilon": 0.01},
+    **{"normalization": "LayerNorm", "num_learned_positions": 128},
 }
 # Every target takes these over, checks them by itself, or computes the same whatever they are.
 CARRIED = {
@@ -44,7 +46,7 @@ CARRIED = {
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     *("num_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_router_topk"),
     *("moe_router_num_groups", "moe_router_group_topk", "moe_router_bias_update_rate", "moe_aux_loss_coeff"),
-    "mtp_loss_scaling_factor",
+    *("mtp_loss_scaling_factor", "width"),
 }
 
 
@@ -61,6 +63,7 @@ def variants(model: ModelConfig):
         changed = dataclasses.replace(model, **change)
         try:
             check_model(changed)
+            ModelShape.from_model(changed)
         except UserError:
             continue
         yield change, changed
@@ -82,6 +85,28 @@ def test_each_option_is_honoured_or_refused(tmp_path, preset, pattern):
             write_gguf(weights, None, tmp_path / "model.gguf", "fp32")
             found = llama_logits.run_llama_cpp(tmp_path / "model.gguf", ids[0].tolist())[0]
             assert (torch.from_numpy(found) - expected[0]).abs().max() < 1e-3, change
+
+
+@pytest.mark.parametrize(
+    "preset, name, value",
+    [
+        ("llama_tiny", "normalization", "LayerNorm"),
+        ("gdn_tiny", "num_learned_positions", 128),
+        ("ling_tiny", "mla_second_latent_norm", True),
+        ("mamba_tiny", "mamba_pre_norm", False),
+        ("nemotron_h_tiny", "mamba_layernorm_epsilon", 0.01),
+    ],
+)
+def test_a_layer_of_primus_goes_to_no_stock_class_and_no_gguf(preset, name, value):
+    model = tiny_config(preset, **{name: value}).model
+    assert choose_form(model).model_type == REMOTE_CODE
+    assert f"needs {name}=" in reachable_targets(model)["gguf"]
+
+
+def test_a_setting_that_changes_nothing_keeps_the_stock_class():
+    plain = tiny_config("mamba_tiny").model
+    model = dataclasses.replace(plain, mamba_layernorm_epsilon=plain.layernorm_epsilon, mla_second_latent_norm=True)
+    assert choose_form(model).model_type == "mamba2" and reachable_targets(model)["gguf"] is None
 
 
 @pytest.mark.parametrize("preset", PUBLIC)

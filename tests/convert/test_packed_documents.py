@@ -37,6 +37,15 @@ def alone(model, documents):
     return torch.cat([model(ids[None], use_cache=False).logits[0] for ids in documents])
 
 
+@pytest.mark.slow
+@torch.no_grad()
+def test_learned_positions_begin_anew_with_each_document():
+    model, texts = model_of("G-", num_learned_positions=max(LENGTHS)), documents()
+    for marks in MARKS.values():
+        found = model(**packed(texts, **marks), use_cache=False).logits[0]
+        torch.testing.assert_close(found, alone(model, texts), atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("marks", slow_but(MARKS, "positions"))
 @torch.no_grad()
 def test_each_document_has_the_logits_that_it_has_alone(marks):

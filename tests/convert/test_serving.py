@@ -102,6 +102,7 @@ def test_validate_names_each_engine_with_its_size_and_obstacle():
         *({"kv_channels": size} for size in (512, 520)),
         *({"kv_lora_rank": rank} for rank in (496, 504)),
         {"kv_lora_rank": 512, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128},
+        *({"normalization": "LayerNorm"}, {"num_learned_positions": 64}, {"mla_second_latent_norm": True}),
     ],
     ids=str,
 )

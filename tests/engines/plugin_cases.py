@@ -40,6 +40,11 @@ STACKS = {
         | {"kda_two_stage_gates": False, "kda_safe_gate": True, "kda_lower_bound": -2.0, "kda_gate_bias": True}
         | {"linear_value_head_dim": 8, "linear_layernorm_epsilon": 1e-3, "linear_conv_kernel_dim": 3},
     ),
+    "Primus's Mamba2 hybrid": (
+        "M+-MG",
+        {"mamba_pre_norm": False, "mamba_layernorm_epsilon": 0.05}
+        | {"mla_second_latent_norm": True, "mla_layernorm_epsilon": 0.1},
+    ),
     "narrow KDA keys": (
         "K-",
         {"linear_num_key_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 16, "kda_gate_bias": True}

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 from convert_cases import tiny_config
-from primus_hybrid_vllm.refusals import RULES, refusals
+from primus_hybrid_vllm.refusals import MIXERS, RULES, refusals
 from support import ROOT
 
 from primus_hybrid.config.model import ModelConfig
@@ -38,12 +38,18 @@ def named(pattern, ranks=1, **settings):
     return [sentence.split()[0].split("=")[0] for sentence in refusals(stated, ranks)]
 
 
-@pytest.mark.parametrize("name", [name for _, name, *_ in RULES])
+@pytest.mark.parametrize("name", [name for symbols, name, *_ in RULES if symbols != MIXERS])
 def test_a_rule_names_its_setting_and_spares_other_layers(name):
     pattern, ranks, passes, fails = EDGES[name]
     assert named(pattern, ranks, **{name: passes}) == []
     assert named(pattern, ranks, **{name: fails}) == [name]
     assert named("*" if set(pattern) & set("KGM") else "G", ranks, **{name: fails}) == []
+
+
+@pytest.mark.parametrize("mixer", MIXERS)
+def test_layer_norms_and_learned_positions_are_refused_beside_any_mixer(mixer):
+    assert named(mixer, normalization="LayerNorm") == ["normalization"]
+    assert named(mixer, num_learned_positions=64) == ["num_learned_positions"]
 
 
 def test_a_wide_latent_needs_the_mla_kernels():

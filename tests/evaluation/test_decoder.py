@@ -93,10 +93,10 @@ def test_a_stack_of_all_mixers_decodes_and_leaves_nothing_that_training_cannot_u
 @pytest.mark.slow
 def test_every_family_and_the_rarer_options():
     from layout_runs import MIXED as LING
-    from layout_runs import OPTIONS
+    from layout_runs import OPTIONS, PRIMUS
 
     assert {path.stem for path in (ROOT / "primus_hybrid/presets/model").glob("*_tiny.yaml")} == set(ALL_FAMILIES)
-    rare = [LING, OPTIONS, [*MIXED, "linear_allow_neg_eigval=true", "kernel_backend=reference"]]
+    rare = [LING, OPTIONS, PRIMUS, [*MIXED, "linear_allow_neg_eigval=true", "kernel_backend=reference"]]
     on_ranks(1, check_alone, *([f"model={name}"] for name in ALL_FAMILIES), *rare)
 
 
@@ -114,6 +114,11 @@ def check_each(cases, outcomes):
 
 def check_layout(ranks, layout, cases):
     on_ranks(1, check_each, cases, on_ranks(ranks, decode_each, [[*words, *layout] for words in cases]))
+
+
+@pytest.mark.slow
+def test_learned_positions_under_context_parallelism():
+    check_layout(*LAYOUTS["CP by heads"], [[*MIXED, "hybrid_layer_pattern=G+", "num_learned_positions=96"]])
 
 
 @pytest.mark.slow

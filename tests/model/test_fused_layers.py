@@ -33,6 +33,7 @@ OPTIONS = (
     "qk_layernorm=true",
 )
 OPTIONS += ("layernorm_zero_centered_gamma=true", "attention_output_gate=true", "linear_allow_neg_eigval=true")
+OPTIONS += ("mamba_pre_norm=false", "mla_second_latent_norm=true")
 BEYOND_THE_HEADS = ["context_parallel_size=2", "linear_cp_mode=chunkwise", ONE_MICRO_BATCH]
 
 

@@ -1,7 +1,7 @@
 """Every layout against one process from the same seed: losses, gradient norms and each gradient tensor."""
 
 import pytest
-from layout_runs import MIXED, MUON, OPTIONS, assert_replicas_identical, assert_same, one_process, trajectory
+from layout_runs import MIXED, MUON, OPTIONS, PRIMUS, assert_replicas_identical, assert_same, one_process, trajectory
 from support import FAMILIES, PUBLIC_FAMILIES, on_ranks
 
 TP, PP = "tensor_model_parallel_size=2", "pipeline_model_parallel_size=2"
@@ -76,6 +76,20 @@ def test_the_stack_of_all_mixers_matches_one_process(layout):
 @pytest.mark.parametrize("layout", ["TPxCP", "PPxEP"])
 def test_the_stack_of_rare_options_matches_one_process(layout):
     assert_same_under_muon(OPTIONS, layout)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ranks", "model", "layout"),
+    [
+        (4, [], [TP, CP, SP, RECOMPUTE, "linear_cp_mode=chunkwise"]),
+        (4, [], [PP, INTERLEAVED, EP, "micro_batch_size=2", "overlap_param_gather=true", BUCKETS]),
+        (4, ["hybrid_layer_pattern=KM+*G", "qk_layernorm_across_heads=true"], [TP, CP, "linear_cp_mode=headwise"]),
+    ],
+    ids=["TPxCP", "PPxEP", "TPxCP without SP"],
+)
+def test_the_layers_of_primus_match_one_process(ranks, model, layout):
+    assert_same(ranks, [*PRIMUS, *model, *MUON], layout)
 
 
 def test_every_family_has_a_layout():

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from layout_runs import objective_of
+from layout_runs import PRIMUS, objective_of
 from support import FAMILIES, PUBLIC_FAMILIES, on_ranks
 from teacher_cases import random_run
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -102,6 +102,13 @@ def predicted_over_measured(family, size, variant):
 @pytest.mark.parametrize(("family", "size", "variant"), list(cases()))
 def test_predicted_memory_is_within_a_tenth_of_the_measured_peak(family, size, variant):
     assert predicted_over_measured(family, size, variant) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.slow
+def test_so_is_that_of_the_layers_of_primus():
+    overrides = [*PRIMUS, "mock_data=true", *SIZES["long"], "num_learned_positions=8192"]
+    predicted = MemoryModel(load_config("quickstart", overrides), 1, gpu=False).peak(2).total
+    assert predicted / max(on_ranks(1, measured_peak, overrides)) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.slow

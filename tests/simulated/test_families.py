@@ -29,6 +29,7 @@ def test_each_family(model):
         ["mock_data=false"],
         ["reset_at_documents=false"],
         ["attention_windows=[24]"],
+        ["normalization=LayerNorm", "mla_second_latent_norm=true", "num_learned_positions=4096"],
         ["unfused=[convolution]"],
         ["unfused=[gates,residual,rope,loss]"],
     ],

@@ -115,7 +115,7 @@ def write_hf(
             fields[name] = value
     (folder / "config.json").write_text(json.dumps(fields, indent=2, sort_keys=True) + "\n")
     if tokenizer:
-        tokenizer.save(folder)
+        _within_positions(tokenizer, form.model).save(folder)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
     if model_type == REMOTE_CODE:
         shutil.copyfile(Path(__file__).with_name("modeling_primus_hybrid.py"), folder / "modeling_primus_hybrid.py")
@@ -124,6 +124,15 @@ def write_hf(
     for file in shards:
         shutil.copymode(folder / "README.md", folder / file)
     return model_type
+
+
+def _within_positions(tokenizer: Tokenizer, model: ModelConfig) -> Tokenizer:
+    """Tools cut texts to the tokenizer's `model_max_length`."""
+    positions = model.num_learned_positions
+    if not positions:
+        return tokenizer
+    stated = tokenizer.settings.get("model_max_length") or positions
+    return tokenizer.with_settings({"model_max_length": min(stated, positions)})
 
 
 def _unshared(tensor: torch.Tensor, others: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -5,6 +5,7 @@ M Mamba2, + latent attention, * grouped-query attention, - MLP, E mixture of exp
 """
 
 import copy
+from collections.abc import Callable
 from fractions import Fraction
 from types import SimpleNamespace
 from typing import Any
@@ -35,9 +36,14 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("add_qkv_bias", "qk_layernorm", "qk_layernorm_across_heads", "attention_output_gate")),
     **dict.fromkeys(("attention_multiplier", "attention_windows")),
     **dict.fromkeys(("moe_shared_expert_gate", "moe_latent_size", "moe_router_pre_softmax")),
+    **dict.fromkeys(("num_learned_positions", "mla_second_latent_norm", "mamba_layernorm_epsilon")),
     "moe_router_score_function": "sigmoid",
+    "normalization": "RMSNorm",
+    "mamba_pre_norm": True,
 }
 """What holds where `settings` says nothing."""
+_LATENT_EPSILON = 1e-6
+"""Of MLA's norms, as in transformers. The export has scaled the weights to it."""
 
 
 def _settings(config: "PrimusHybridConfig") -> SimpleNamespace:
@@ -89,7 +95,7 @@ def _layer_config(config: PrimusHybridConfig, symbol: str) -> Any:
         heads = s.mamba_num_heads or s.mamba_expand * s.hidden_size // s.mamba_head_dim
         inner = mamba2.Mamba2Config(
             **common | {"hidden_size": heads * s.mamba_head_dim},
-            layer_norm_epsilon=s.layernorm_epsilon,
+            layer_norm_epsilon=s.mamba_layernorm_epsilon or s.layernorm_epsilon,
             expand=1,
             num_heads=heads,
             head_dim=s.mamba_head_dim,
@@ -120,6 +126,46 @@ class RMSNorm(llama.LlamaRMSNorm):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return super().forward(hidden_states).to(hidden_states.dtype)
+
+
+class LayerNorm(nn.LayerNorm):
+    """It works in fp32, whatever the types of its scale and its input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        scale, bias = self.weight.float(), self.bias.float()
+        return nn.functional.layer_norm(x.float(), self.normalized_shape, scale, bias, self.eps).to(x.dtype)
+
+
+class GatedLayerNorm(LayerNorm):
+    def __init__(self, s: SimpleNamespace, activation: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(s.linear_value_head_dim, s.linear_layernorm_epsilon or s.layernorm_epsilon)
+        self.activation = activation
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        return (super().forward(x.float()) * self.activation(gate.float())).to(x.dtype)
+
+
+def _norm(s: SimpleNamespace, size: int, epsilon: float | None = None) -> LayerNorm | RMSNorm:
+    kind = LayerNorm if s.normalization == "LayerNorm" else RMSNorm
+    return kind(size, epsilon or s.layernorm_epsilon)
+
+
+def _latent_norm(s: SimpleNamespace, rank: int) -> nn.Module:
+    first = _norm(s, rank, _LATENT_EPSILON)
+    return nn.Sequential(first, _norm(s, rank, _LATENT_EPSILON)) if s.mla_second_latent_norm else first
+
+
+def _replace_norms(s: SimpleNamespace, symbol: str, mixer: nn.Module) -> None:
+    """The classes and norms that we borrow have one RMSNorm in each place."""
+    is_layer_norm = s.normalization == "LayerNorm"
+    if symbol == "K" and is_layer_norm:
+        mixer.o_norm = GatedLayerNorm(s, torch.sigmoid)
+    if symbol == "G" and is_layer_norm:
+        mixer.norm = GatedLayerNorm(s, nn.functional.silu)
+    if symbol == "+" and (is_layer_norm or s.mla_second_latent_norm):
+        mixer.kv_a_layernorm = _latent_norm(s, s.kv_lora_rank)
+        if s.q_lora_rank:
+            mixer.q_a_layernorm = _latent_norm(s, s.q_lora_rank)
 
 
 class ForgetGate(nn.Module):
@@ -238,15 +284,13 @@ class Attention(nn.Module):
             nn.Linear(s.hidden_size, count * size, bias=bool(s.add_qkv_bias)) for count in (heads, groups, groups)
         )
         self.q_norm, self.k_norm = (
-            RMSNorm(size * (count if s.qk_layernorm_across_heads else 1), s.layernorm_epsilon)
-            if s.qk_layernorm
-            else None
+            _norm(s, size * (count if s.qk_layernorm_across_heads else 1)) if s.qk_layernorm else None
             for count in (heads, groups)
         )
         self.g_proj = nn.Linear(s.hidden_size, heads * size, bias=False) if s.attention_output_gate else None
         self.o_proj = nn.Linear(heads * size, s.hidden_size, bias=False)
 
-    def _heads(self, x: Tensor, norm: RMSNorm | None = None) -> Tensor:
+    def _heads(self, x: Tensor, norm: LayerNorm | RMSNorm | None = None) -> Tensor:
         if norm is not None:
             x = norm(x.unflatten(-1, (-1, len(norm.weight)))).flatten(2)
         return x.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
@@ -408,7 +452,7 @@ class Sublayer(GradientCheckpointingLayer):
         self.post_norm = s.post_norm_attention_blocks and (before[-1:] if self.symbol in "-E" else self.symbol) == "*"
         self.multiplier, self.window = s.residual_multiplier, _windows(config.settings)[index]
         self.cache_index = sum(symbol not in "-E" for symbol in before)
-        self.norm = RMSNorm(s.hidden_size, s.layernorm_epsilon)
+        self.norm = _norm(s, s.hidden_size) if self.symbol != "M" or s.mamba_pre_norm else nn.Identity()
         self.module: Any
         if self.symbol in "-E":
             self.module = _mlp(s, s.hidden_size, s.ffn_hidden_size) if self.symbol == "-" else Experts(config, index)
@@ -421,6 +465,7 @@ class Sublayer(GradientCheckpointingLayer):
             "*": Attention,
         }[self.symbol]
         self.module = mixer(config if self.symbol in "K*" else _layer_config(config, self.symbol), self.cache_index)
+        _replace_norms(s, self.symbol, self.module)
 
     def _branch(self, hidden: Tensor, inputs: dict[str, Any]) -> Tensor:
         output = self.module(hidden, **inputs)
@@ -456,15 +501,49 @@ class PrimusHybridModel(PrimusHybridPreTrainedModel):
         s = _settings(config)
         pattern, self.multiplier = s.hybrid_layer_pattern, s.embedding_multiplier
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        positions = s.num_learned_positions
+        self.embed_positions = nn.Embedding(positions, config.hidden_size) if positions else None
         self.layers: Any = nn.ModuleList(Sublayer(config, index) for index in range(len(pattern)))
-        self.norm = RMSNorm(config.hidden_size, s.layernorm_epsilon)
+        self.norm = _norm(s, config.hidden_size)
         self.rotary = nn.ModuleDict(
             {symbol: llama.LlamaRotaryEmbedding(_layer_config(config, symbol)) for symbol in "+*" if symbol in pattern}
         )
         if s.layernorm_zero_centered_gamma:
-            norms = r"(?:^|model\.|\d\.|[qk]_)norm\.weight"  # Those of the stream, of queries and of keys.
+            norms = r"(?:^|model\.|\d\.|[qk]_)norm\.(?:weight|bias)"  # Of the stream, of queries and of keys.
             self._keep_in_fp32_modules_strict = [*self._keep_in_fp32_modules_strict, norms]
         self.post_init()
+
+    def _tokens_before(self, cache: Cache | None, new: int) -> int:
+        """Of each row. A cache counts them only for attention, so one without any is given a counter."""
+        if cache is None:
+            return 0
+        for layer in self.layers:
+            if layer.symbol in "+*":
+                return cache.get_seq_length(layer.cache_index)
+        before = vars(cache).get("tokens_seen", 0) if cache.has_previous_state() else 0
+        vars(cache)["tokens_seen"] = before + new
+        return before
+
+    def _positions(
+        self, hidden: Tensor, mask: Any, given: Tensor | None, cache: Cache | None, documents: PackedDocuments | None
+    ) -> Tensor:
+        """Each token's place in its document. Padding takes none."""
+        if documents is not None:
+            places = [torch.ones_like(rows).cumsum(1) - 1 for rows in documents.rows]
+            return documents.join(places, hidden.shape[:2])
+        length = hidden.shape[1]
+        before = self._tokens_before(cache, length)
+        if given is not None:
+            return given
+        if isinstance(mask, Tensor) and mask.ndim == 2:
+            return (mask.long().cumsum(1) - 1).clamp(min=0)[:, -length:]
+        return torch.arange(before, before + length, device=hidden.device)[None]
+
+    def _learned(self, table: nn.Embedding, positions: Tensor) -> Tensor:
+        needed, rows = int(positions.max()) + 1, table.num_embeddings
+        if needed > rows:
+            raise ValueError(f"This text needs {needed} positions, but the model has num_learned_positions={rows}.")
+        return table(positions)
 
     def _layer_inputs(self, layer: Sublayer, position_ids: Tensor | None, masks: dict[str, Any]) -> dict[str, Any]:
         if layer.symbol in "-E":
@@ -531,6 +610,9 @@ class PrimusHybridModel(PrimusHybridPreTrainedModel):
             inputs = {kind: self._packed_inputs(kinds[kind], hidden, position_ids, documents) for kind in kinds}
         else:
             raise ValueError("A row with several documents takes no cache, and only an attention_mask of padding.")
+        if self.embed_positions is not None:
+            positions = self._positions(hidden, attention_mask, position_ids, cache, documents)
+            hidden = hidden + self._learned(self.embed_positions, positions).to(hidden.device)
         wanted = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         states = [hidden]
         for layer in self.layers:

@@ -22,6 +22,7 @@ from primus_hybrid.convert.hf.stored import StoredTensors
 from primus_hybrid.convert.naming import Naming
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import UserError
+from primus_hybrid.shapes import ModelShape
 
 _HEAD = "lm_head.weight"
 _LEFT_OUT = {
@@ -109,11 +110,12 @@ def _other_tensors(folder: Path, stored: StoredTensors, expected: set[str]) -> N
 
 def _sublayers_that_act(weights: Weights) -> list[Slot]:
     """Layers of zeros would get no gradient, and only cost time. Beside post-norm blocks, a layer's place matters."""
-    trunk = weights.model.pattern.trunk
+    trunk, shape = weights.model.pattern.trunk, ModelShape.from_model(weights.model)
 
     def acts(index: int, symbol: str) -> bool:
         matrix = {"-": "down_proj", "E": "router"}.get(symbol, "o_proj")
-        return any(weights.read(f"layers.{index}.{name}").any() for name in ("norm", matrix))
+        norm = shape.sublayer_norm(shape.layers[index])
+        return any(weights.read(f"layers.{index}.{name}").any() for name in (*norm, matrix))
 
     everything: list[Slot] = [(symbol, index) for index, symbol in enumerate(trunk)]
     if weights.model.post_norm_attention_blocks:

@@ -45,7 +45,7 @@ class Align(TaughtObjective):
         """A mixer's backward pass follows its forward pass at once, so only one layer's activations are alive."""
         teacher, students, documents = self.teacher.chunks[0], model.chunks[0].decoder.layers, batch.packed.documents
         weights, is_first = self._own_tokens(batch)
-        stream, errors = teacher.embedding(batch.tokens, batch.tokens), []
+        stream, errors = teacher.embedding(batch.tokens, self.teacher.positions(batch)), []
         for index, sublayer in enumerate(teacher.decoder.layers):
             with torch.no_grad():
                 wanted = sublayer.update(stream, documents)

@@ -45,8 +45,8 @@ def fused(names: Iterable[str], layer: Any) -> Slots:
 
 
 def norm(name: str, layer: nn.Module) -> Slots:
-    """A norm whose scale each rank holds in full."""
-    return {f"{name}.weight": into(layer.weight, layer.get_parameter("weight").shape)}
+    """The scales of any number of norms in a row, which each rank holds in full."""
+    return {f"{name}.{own}": into(scale, scale.shape) for own, scale in layer.named_parameters()}
 
 
 def prefixed(prefix: str, slots: Slots) -> Slots:

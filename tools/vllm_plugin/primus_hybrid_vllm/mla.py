@@ -14,9 +14,15 @@ from primus_hybrid_vllm import loading
 from primus_hybrid_vllm.attention import PLAIN, PagedAttention
 from primus_hybrid_vllm.config import settings_of
 from primus_hybrid_vllm.rope import rope_parameters
+from primus_hybrid_vllm.settings import Settings
 
 LATENT_EPSILON = 1e-6
 """transformers has no setting for it, so an export scales its latents to this one."""
+
+
+def _latent_norm(s: Settings, rank: int) -> nn.Module:
+    first = RMSNorm(rank, LATENT_EPSILON)
+    return nn.Sequential(first, RMSNorm(rank, LATENT_EPSILON)) if s.mla_second_latent_norm else first
 
 
 class AbsorbedAttention(nn.Module):
@@ -82,12 +88,12 @@ class LatentAttention(nn.Module):
         self.has_query_rank = s.q_lora_rank is not None
         if self.has_query_rank:
             self.q_a_proj = ReplicatedLinear(hidden, s.q_lora_rank, **PLAIN, prefix=f"{prefix}.q_a_proj")
-            self.q_a_layernorm = RMSNorm(s.q_lora_rank, LATENT_EPSILON)
+            self.q_a_layernorm = _latent_norm(s, s.q_lora_rank)
         self.q_proj = ColumnParallelLinear(
             s.q_lora_rank or hidden, heads * query_size, **PLAIN, prefix=f"{prefix}.q_proj"
         )
         self.kv_a_proj = ReplicatedLinear(hidden, s.latent_size, **PLAIN, prefix=f"{prefix}.kv_a_proj")
-        self.kv_a_layernorm = RMSNorm(self.rank, LATENT_EPSILON)
+        self.kv_a_layernorm = _latent_norm(s, self.rank)
         self.g_proj = None
         if s.mla_output_gate:
             self.g_proj = ColumnParallelLinear(hidden, heads, **PLAIN, prefix=f"{prefix}.g_proj")

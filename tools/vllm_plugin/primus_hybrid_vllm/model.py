@@ -61,7 +61,7 @@ class Sublayer(nn.Module):
         in_attention_block = symbol == "*" or (symbol in "-E" and before.endswith("*"))
         self.post_norm = s.post_norm_attention_blocks and in_attention_block
         self.takes_positions, self.multiplier = symbol in "+*", s.residual_multiplier
-        self.norm = rms_norm(s, s.hidden_size)
+        self.norm = rms_norm(s, s.hidden_size) if symbol != "M" or s.mamba_pre_norm else nn.Identity()
         self.module = _build(vllm_config, index, ropes, f"{prefix}.module")
 
     def forward(self, hidden: Tensor, positions: Tensor) -> Tensor:

@@ -62,7 +62,7 @@ class Mamba2(MambaMixer2):
             n_groups=s.mamba_num_groups,
             num_heads=s.mamba_heads,
             head_dim=s.mamba_head_dim,
-            rms_norm_eps=s.layernorm_epsilon,
+            rms_norm_eps=s.mamba_layernorm_epsilon or s.layernorm_epsilon,
             model_config=vllm_config.model_config,
             cache_config=vllm_config.cache_config,
             prefix=prefix,

@@ -23,7 +23,10 @@ def _splits(symbols: str, name: str, attribute: str | None = None) -> Rule:
     return Rule(symbols, name, holds, "must be a multiple of the tensor-parallel size")
 
 
+MIXERS = "KGM+*"
 RULES = (
+    Rule(MIXERS, "normalization", lambda s, _: s.normalization == "RMSNorm", "is not built"),
+    Rule(MIXERS, "num_learned_positions", lambda s, _: not s.num_learned_positions, "is not built"),
     Rule("+*", "rope_type", lambda s, _: s.rope_type in ("none", "rope", "yarn", "llama3"), "is not known"),
     Rule(
         "E",
@@ -103,7 +106,7 @@ def refusals(stated: Mapping[str, Any], tensor_parallel_size: int = 1) -> list[s
     s = Settings.read(stated)
     if others := sorted(set(s.hybrid_layer_pattern) - set("KGM+*-E")):
         return [f"hybrid_layer_pattern has {symbol}, for which the plugin has no layer." for symbol in others]
-    if not s.has("KGM+*"):
+    if not s.has(MIXERS):
         return ["hybrid_layer_pattern has no mixer."]
     return [
         f"{name}={getattr(s, name)} {sentence}."

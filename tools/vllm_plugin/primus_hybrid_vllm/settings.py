@@ -7,7 +7,7 @@ from typing import Any
 UNREAD = frozenset(
     (
         # They only steer training.
-        *("preset", "init_method", "init_method_std", "mtp_loss_scaling_factor"),
+        *("preset", "width", "init_method", "init_method_std", "mtp_loss_scaling_factor"),
         *("moe_router_bias_update_rate", "moe_aux_loss_coeff"),
         # The export has folded this one into the weights.
         "mla_layernorm_epsilon",
@@ -79,7 +79,12 @@ class Settings:
     post_norm_attention_blocks: bool = False
     linear_allow_neg_eigval: bool = False
     linear_layernorm_epsilon: float | None = None
+    normalization: str = "RMSNorm"
+    num_learned_positions: int | None = None
+    mla_second_latent_norm: bool = False
     mamba_num_heads: int | None = None
+    mamba_pre_norm: bool = True
+    mamba_layernorm_epsilon: float | None = None
     add_qkv_bias: bool = False
     qk_layernorm: bool = False
     qk_layernorm_across_heads: bool = False

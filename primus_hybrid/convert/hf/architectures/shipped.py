@@ -9,11 +9,12 @@ from primus_hybrid.convert import rewrites
 from primus_hybrid.convert.abilities import swiglu_limits
 from primus_hybrid.convert.hf import names
 from primus_hybrid.convert.hf.architectures.record import Architecture, Fields, same
-from primus_hybrid.convert.naming import Naming, Table, prefixed
+from primus_hybrid.convert.naming import Naming, Rule, Table, prefixed
 from primus_hybrid.convert.rope import NO_ROPE_FACTOR, rope_parameters
 from primus_hybrid.convert.targets import REMOTE_CODE
+from primus_hybrid.convert.weights import Weights
 from primus_hybrid.errors import UserError
-from primus_hybrid.shapes import KDAShape
+from primus_hybrid.shapes import KDAShape, MLAShape
 
 _FIELDS = same("vocab_size", "hidden_size", "max_position_embeddings")
 _MOE = names.LING_MOE | names.modules("shared_gate", "latent_down_proj", "latent_up_proj")
@@ -30,17 +31,41 @@ def _kda(layer: KDAShape) -> Table:
     }
 
 
+def _mla(layer: MLAShape) -> Table:
+    if not layer.second_norm:
+        return names.MLA
+    table = {theirs: ours for theirs, ours in names.MLA.items() if "layernorm" not in theirs}
+    for latent in ("q", "kv"):
+        table[f"{latent}_a_layernorm.0.weight"] = f"{latent}_a_norm"
+        table[f"{latent}_a_layernorm.1.weight"] = f"{latent}_b_norm"
+    return table
+
+
+def _with_norm_biases(table: Table) -> Table:
+    """A LayerNorm's bias lies beside its scale."""
+    rows = dict(table)
+    for theirs, row in table.items():
+        ours = row.ours[0] if isinstance(row, Rule) else row
+        if ours.endswith("norm"):
+            rows[theirs.removesuffix("weight") + "bias"] = f"{ours}_bias"
+    return rows
+
+
+def _sublayer(table: Table) -> Table:
+    return _with_norm_biases(names.sublayer("module.", table, "norm"))
+
+
 _NAMING = Naming(
-    names.top(),
+    _with_norm_biases(names.top() | {"model.embed_positions.weight": "position_embedding"}),
     names.LAYERS,
     {
-        "K": lambda layer: names.sublayer("module.", _kda(layer), "norm"),
-        "G": lambda layer: names.sublayer("module.", names.qwen_gdn(layer), "norm"),
-        "M": lambda layer: names.sublayer("module.", names.mamba2(layer), "norm"),
-        "+": lambda _: names.sublayer("module.", names.MLA, "norm"),
-        "*": lambda layer: names.sublayer("module.", names.attention(layer), "norm"),
-        "-": lambda _: names.sublayer("module.", names.MLP, "norm"),
-        "E": lambda _: names.sublayer("module.", _MOE, "norm"),
+        "K": lambda layer: _sublayer(_kda(layer)),
+        "G": lambda layer: _sublayer(names.qwen_gdn(layer)),
+        "M": lambda layer: _sublayer(names.mamba2(layer)),
+        "+": lambda layer: _sublayer(_mla(layer)),
+        "*": lambda layer: _sublayer(names.attention(layer)),
+        "-": lambda _: _sublayer(names.MLP),
+        "E": lambda _: _sublayer(_MOE),
     },
     paired=False,
 )
@@ -73,6 +98,10 @@ def _write(model: ModelConfig) -> Fields:
     }
 
 
+def _rewrite(weights: Weights) -> Weights:
+    return rewrites.within_learned_positions(rewrites.with_latent_epsilon(weights))
+
+
 RECORDS = (
     Architecture(
         REMOTE_CODE,
@@ -81,7 +110,7 @@ RECORDS = (
         _FIELDS,
         _read,
         _write,
-        rewrites.with_latent_epsilon,
+        _rewrite,
         spellings=("auto_map", "layer_types", "num_hidden_layers", "sliding_window"),
     ),
 )
