@@ -31,6 +31,7 @@ from primus_hybrid.config.pattern import Pattern
 from primus_hybrid.config.saved import is_saved_config, saved_provenance
 from primus_hybrid.config.schema import Config, HardwareConfig, bare_name, default_value
 from primus_hybrid.config.values import flatten, setting_name
+from primus_hybrid.config.width import check_saved_width, widened
 from primus_hybrid.errors import UserError
 from primus_hybrid.hardware.devices import detected_profile
 from primus_hybrid.run import RunFolder
@@ -56,6 +57,7 @@ def _saved_config(document: Document, path: Path) -> Layers:
         # First, because an unknown mixer is the cause of any unknown option.
         Pattern.parse(str(model["hybrid_layer_pattern"]))
     provenance = saved_provenance(document, str(path))
+    check_saved_width(provenance.resolved, str(path))
     # What it left to a rule stays so, even if the run that it resumes or branches from has a stated value.
     left_open = {name: None for name in provenance.derived if default_value(name) is None}
     layers = replace(provenance.layers, saved=provenance.layers.saved | left_open)
@@ -236,4 +238,4 @@ def read_layers(
     if not layers.values.get(RUN_DIR):
         run_dir = default_run_dir(path, Resolver(layers.values), command_line.presets.get("model"))
         layers = layers.then(Layers(defaults={RUN_DIR: run_dir}))
-    return layers
+    return widened(layers)

@@ -13,6 +13,7 @@ PRESET = "model.preset"
 PRESET_KEYS = {"model": PRESET, "hardware": "hardware.profile"}
 """The groups of presets, and the setting that holds the name of the chosen one."""
 ENVIRONMENT = "hardware.environment"
+WIDTH = "model.width"
 RUN_DIR, REMOTE_RUN_DIR = "checkpoint.run_dir", "checkpoint.remote_run_dir"
 SUPERSEDES = {
     "training.train_tokens": "training.train_iters",
@@ -50,6 +51,8 @@ class Layers:
     """Whether it was named without a path, so that the overlay of the GPU applies."""
     exports: dict[str, str] = field(default_factory=dict)
     """A Primus file's variables."""
+    unscaled: Values = field(default_factory=dict)
+    """The values that `width` scales, as they were before. The user's are here if an earlier source gave them."""
 
     @property
     def values(self) -> Values:
@@ -74,6 +77,9 @@ class Layers:
         if is_another_run and self.saved.get(REMOTE_RUN_DIR) and REMOTE_RUN_DIR not in replaced:
             log.note("The saved remote_run_dir is left out, because it belongs to the saved run_dir.")
             replaced.add(REMOTE_RUN_DIR)
+        unscaled = self.unscaled
+        if WIDTH in later.user and not self.user.get(WIDTH):
+            unscaled = {name: value for name, value in self.user.items() if name.startswith("model.")} | unscaled
         return Layers(
             defaults=without(self.defaults, replaced) | later.defaults,
             saved=without(self.saved, replaced) | later.saved,
@@ -84,6 +90,7 @@ class Layers:
             experiment=self.experiment if later.experiment == "" else later.experiment,
             by_name=self.by_name or later.by_name,
             exports=self.exports | later.exports,
+            unscaled=without(unscaled, replaced) | later.unscaled,
         )
 
 

@@ -1,11 +1,34 @@
 """Layer patterns, in Megatron-Core's symbols."""
 
+import re
 from dataclasses import dataclass
 
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.errors import UserError
 
 MAX_LAYERS = 4096
+_INNERMOST_GROUP = re.compile(r"\(([^()0-9]+)\)\*([1-9][0-9]{0,8})(?![0-9])")
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_LAYERS:
+        raise UserError(f"hybrid_layer_pattern has {length} symbols; the limit is {MAX_LAYERS}.")
+
+
+def expanded(written: str) -> str:
+    """The pattern with each `(GROUP)*N` written out. A `*` anywhere else is an attention layer."""
+    text = written
+    _check_length(len(text))
+    while group := _INNERMOST_GROUP.search(text):
+        before, after, count = text[: group.start()], text[group.end() :], int(group[2])
+        _check_length(len(before) + len(group[1]) * count + len(after))
+        text = before + group[1] * count + after
+    if re.search(r"[()0-9]", text):
+        raise UserError(
+            f"hybrid_layer_pattern {written!r}: a repeat is some layers in brackets, a * and a count of at least 1, "
+            "as in (K-K-K-+-)*7."
+        )
+    return text
 
 
 @dataclass(frozen=True)
@@ -18,9 +41,7 @@ class Pattern:
 
     @classmethod
     def parse(cls, text: str) -> "Pattern":
-        if len(text) > MAX_LAYERS:
-            raise UserError(f"hybrid_layer_pattern has {len(text)} symbols; the limit is {MAX_LAYERS}.")
-        trunk, *blocks = text.split("/")
+        trunk, *blocks = expanded(text).split("/")
         unknown = sorted(set(trunk.replace("|", "") + "".join(blocks)) - set(KINDS))
         if unknown:
             known = ", ".join(f"{symbol} ({kind.name})" for symbol, kind in KINDS.items())

@@ -29,6 +29,7 @@ from primus_hybrid.config.schema import (
 )
 from primus_hybrid.config.start import find_start
 from primus_hybrid.config.values import flatten, setting_name, setting_value
+from primus_hybrid.config.width import at_width, widened
 from primus_hybrid.errors import UserError
 
 PROGRAM = "the program's config"
@@ -66,6 +67,7 @@ def resolve_config(layers: Layers, start: Start | None) -> Config:
     else:
         given = continued_values(layers, start)
         stated |= start.config.stated & set(inherited_values(layers, start))
+    given = at_width(given, layers.user)  # An earlier run may have brought the model, or the width.
     resolver = Resolver(given | {RUN_DIR: _run_dir(layers, given, start)}, start, stated)
     values = {name: resolver[name] for name in SETTINGS}
     config = _frozen(values, Provenance(layers, {}, stated, frozenset(resolver.derived - _DECIDED_ONCE), start))
@@ -94,7 +96,7 @@ def layers_of(config: Config) -> Layers:
             name = setting_name(f"{section_name}.{setting}", PROGRAM)
             if setting in section.assigned() or value != config.provenance.resolved.get(name, default_value(name)):
                 assigned[name] = setting_value(name, value, PROGRAM)
-    return config.provenance.layers.then(Layers(user=assigned))
+    return widened(config.provenance.layers.then(Layers(user=assigned)))
 
 
 def finish(config: Config, *, resume: bool = True) -> Config:

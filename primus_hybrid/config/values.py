@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from primus_hybrid.bucket import Location, is_url, refuse_credentials
 from primus_hybrid.config.files import parse_yaml
 from primus_hybrid.config.layers import Values
+from primus_hybrid.config.pattern import expanded
 from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
 from primus_hybrid.config.unknown import advice
 from primus_hybrid.data.blend import as_words, may_be_data, name_and_path
@@ -162,6 +163,8 @@ def setting_value(name: str, value: Any, where: str) -> Any:
         raise UserError(f"{where}: {name} must be {expected}, not {value!r}.") from None
     if kind is str:
         converted = {c.lower(): c for c in SETTINGS[name].metadata["choices"]}.get(converted.lower(), converted)
+    if name == "model.hybrid_layer_pattern":
+        converted = expanded(converted)
     if name in HOME_RELATIVE:
         converted = [os.path.expanduser(path) for path in converted] if container else os.path.expanduser(converted)
     for item in converted if container else [converted]:

@@ -123,12 +123,21 @@ def _note_other_unused_settings(config: Config) -> None:
         log.note(f"iterations_to_skip names step {late[0]}, which lies after the run's last.")
 
 
+def _note_scaled_sizes(config: Config) -> None:
+    layers = config.provenance.layers
+    scaled = [name for name, size in layers.unscaled.items() if layers.user.get(name, size) != size]
+    if scaled:
+        sizes = ", ".join(f"{bare_name(name)} from {layers.unscaled[name]} to {config[name]}" for name in scaled)
+        log.note(f"width={config.model.width} scales the sizes that you gave before it: {sizes}.")
+
+
 def note_settings(config: Config) -> None:
     start = config.start
     if start and start.kind == "resume":
         _note_kept_values(config, start)
     if start and start.kind == "load":
         _note_loaded_model(config, start)
+    _note_scaled_sizes(config)
     _note_schedule(config)
     _note_unused_optimizer_settings(config)
     _note_unused_data_settings(config)
