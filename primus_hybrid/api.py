@@ -232,6 +232,8 @@ def export(
     verify: bool = True,
     overwrite: bool = False,
     trust_remote_code: bool = False,
+    config: str | Path | None = None,
+    weights_only: bool = False,
 ) -> "Conversion":
     """Writes what `primus-cli convert` does. The result's fields are those that `--json` prints."""
     if verify:
@@ -248,6 +250,8 @@ def export(
         verify=verify,
         overwrite=overwrite,
         trust_remote_code=trust_remote_code,
+        config=config,
+        weights_only=weights_only,
     )
 
 

@@ -1,6 +1,7 @@
 """Checkpoints: fp32 tensors by name, readable in any layout and without running any code from them."""
 
-from primus_hybrid.checkpoint.reader import Checkpoint, open_checkpoint
+from primus_hybrid.checkpoint.opening import open_checkpoint
+from primus_hybrid.checkpoint.reader import Checkpoint
 from primus_hybrid.checkpoint.writer import TensorShard, write_imported_run
 from primus_hybrid.run.checkpoints import WEIGHT, Manifest
 

@@ -30,7 +30,8 @@ class GrownCheckpoint(Checkpoint):
         self, source: Checkpoint, model: ModelConfig, trained_rows: int, fresh: Sequence[int], seed: int
     ) -> None:
         """The tensors get the shapes of `model`. `config` and `manifest` stay those of the run that is loaded."""
-        super().__init__(source.run, source.step)
+        self.run, self.step, self.folder = source.run, source.step, source.folder
+        self.config, self.manifest = source.config, source.manifest
         self.specs = ModelShape.from_model(model).tensors()
         self._source, self._trained_rows, self._fresh, self._seed = source, trained_rows, fresh, seed
         self._statistics: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}

@@ -54,6 +54,10 @@ class Checkpoint:
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
 
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Checks this rank's share of the files."""
+        self.manifest.verify(self.folder, rank, ranks)
+
     @property
     def origins(self) -> list[str]:
         """Sentences on where the weights came from, before this run's own steps."""
@@ -68,14 +72,15 @@ class Checkpoint:
     def history(self) -> list[str]:
         """The same up to this step."""
         unit = "synthetic tokens" if self.config.data.mock_data else "tokens"
-        tokens = f"{self.config.tokens_after(self.step):,} {unit}"
+        first = self.manifest.primus_steps
+        tokens = f"{self.config.tokens_after(self.step) - self.config.tokens_after(first):,} {unit}"
         own = "It was then trained on" if self.origins else "It was pretrained from random weights on"
         training = self.config.training
         taught = ""
         if training.teacher:
             objective = without_markup(training.objective)
             taught = f", with the objective {objective} and the teacher {quoted_name(training.teacher)}"
-        return [*self.origins, f"{own} {tokens} with primus-hybrid{taught}."] if self.step else self.origins
+        return [*self.origins, f"{own} {tokens} with primus-hybrid{taught}."] if self.step > first else self.origins
 
     @cached_property
     def specs(self) -> dict[str, TensorSpec]:
@@ -146,14 +151,3 @@ def _by_tensor(contents: Iterable[Stored]) -> dict[str, dict[Region, list[Stored
     for stored in sorted(contents, key=lambda stored: stored.start):
         index[stored.tensor].setdefault(stored.box, []).append(stored)
     return index
-
-
-def open_checkpoint(reference: str | Path) -> Checkpoint:
-    """The checkpoint `RUN@STEP`, or the newest one of `RUN`, with its files verified."""
-    run, step = RunFolder.locate_step(reference)
-    try:
-        checkpoint = Checkpoint(run, step)
-        checkpoint.manifest.verify(checkpoint.folder)
-    except DamagedCheckpoint as damage:
-        raise DamagedCheckpoint(f"{damage} {run.recovery_advice(step)}") from None
-    return checkpoint

@@ -1,7 +1,11 @@
 """Writing one file of a checkpoint, and a whole run from imported weights."""
 
+import dataclasses
+import itertools
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +13,9 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from tqdm import tqdm
 
+from primus_hybrid.checkpoint.reader import Checkpoint
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config import Config, config_yaml
 from primus_hybrid.errors import RunError, UserError
@@ -17,8 +23,10 @@ from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import WEIGHT, Manifest, commit, file_record
 from primus_hybrid.run.files import UNFINISHED, flush, needs_a_person, write_atomically, write_error
 from primus_hybrid.shapes import ModelShape
+from primus_hybrid.shapes.optimizer import ADAMW
 
-IMPORT_FILE_BYTES = 1 << 29
+IMPORT_FILE_BYTES = 1 << 28
+IMPORT_THREADS = 3
 
 
 @dataclass
@@ -53,26 +61,57 @@ def write_file(run: RunFolder, step: int, number: int, shards: list[TensorShard]
     return {path.name: file_record(path)}
 
 
+def _write_run(run: RunFolder, config: Config, manifest: Manifest, shards: Iterable[TensorShard]) -> None:
+    """A few files are in memory at a time, each of them written and hashed by a thread of its own."""
+    run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
+    files: list[Future[dict[str, dict[str, Any]]]] = []
+    pending: list[TensorShard] = []
+    pending_bytes = 0
+    with ThreadPoolExecutor(IMPORT_THREADS) as threads:
+        for shard in itertools.chain(shards, [None]):
+            if shard:
+                pending.append(shard)
+                pending_bytes += sum(values.nbytes for values in shard.values.values())
+            if pending and (not shard or pending_bytes >= IMPORT_FILE_BYTES):
+                if len(files) >= IMPORT_THREADS:
+                    files[-IMPORT_THREADS].result()
+                files.append(threads.submit(write_file, run, manifest.step, len(files), pending))
+                pending, pending_bytes = [], 0
+    for file in files:
+        manifest.files |= file.result()
+    write_atomically(run.config_file, config_yaml(config))
+    commit(run, manifest)
+
+
 def write_imported_run(
     folder: Path, config: Config, tensors: Iterable[tuple[str, Tensor]], origins: list[str] | None = None
 ) -> None:
-    """Makes `folder` a run whose step 0 holds these weights, one tensor in memory at a time plus one file's worth."""
+    """Makes `folder` a run whose step 0 holds these weights."""
     missing = ModelShape.from_model(config.model).tensors()
-    run, manifest = RunFolder(folder), Manifest(step=0, origins=origins)
-    run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
-    pending: list[TensorShard] = []
-    pending_bytes = 0
-    for name, tensor in tensors:
-        if name not in missing or tuple(tensor.shape) != missing.pop(name).shape:
-            raise UserError(f"The model has no place for {name} of shape {tuple(tensor.shape)}.")
-        pending.append(
-            TensorShard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()})
-        )
-        pending_bytes += 4 * tensor.numel()
-        if pending_bytes >= IMPORT_FILE_BYTES or not missing:
-            manifest.files |= write_file(run, 0, len(manifest.files), pending)
-            pending, pending_bytes = [], 0
-    if missing:
-        raise UserError(f"The weights lack {next(iter(missing))} and {len(missing) - 1} more tensors.")
-    write_atomically(run.config_file, config_yaml(config))
-    commit(run, manifest)
+
+    def shards() -> Iterator[TensorShard]:
+        for name, tensor in tensors:
+            if name not in missing or tuple(tensor.shape) != missing.pop(name).shape:
+                raise UserError(f"The model has no place for {name} of shape {tuple(tensor.shape)}.")
+            yield TensorShard(name, Region.whole(tuple(tensor.shape)), 0, {WEIGHT: tensor.float().flatten().clone()})
+        if missing:
+            raise UserError(f"The weights lack {next(iter(missing))} and {len(missing) - 1} more tensors.")
+
+    _write_run(RunFolder(folder), config, Manifest(step=0, origins=origins), shards())
+
+
+def write_copy(folder: Path, config: Config, checkpoint: Checkpoint) -> None:
+    """Makes `folder` a run that holds this checkpoint in our format, with AdamW's state if it has that."""
+
+    def shards() -> Iterator[TensorShard]:
+        for name, spec in tqdm(checkpoint.specs.items(), "Writing", unit="tensor", disable=None, leave=False):
+            whole = Region.whole(spec.shape)
+            kinds = (WEIGHT, *ADAMW.states) if checkpoint.has_state(name) else (WEIGHT,)
+            # Each run but the last fills a file, which can hold only one run of a tensor.
+            length = math.ceil(IMPORT_FILE_BYTES / (4 * len(kinds)))
+            for start in range(0, whole.size, length):
+                count = min(length, whole.size - start)
+                values = {kind: checkpoint.read_run(name, kind, whole, start, count) for kind in kinds}
+                yield TensorShard(name, whole, start, values)
+
+    _write_run(RunFolder(folder), config, dataclasses.replace(checkpoint.manifest, files={}), shards())

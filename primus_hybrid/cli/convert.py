@@ -1,4 +1,4 @@
-"""Export a run to transformers or GGUF, or import a transformers or FLA model."""
+"""Export a run to transformers or GGUF, or import a model of transformers, FLA or Primus."""
 
 import argparse
 import dataclasses
@@ -7,7 +7,11 @@ import shlex
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", metavar="SOURCE", help="RUN, RUN@STEP, a model's folder, or its Hugging Face name")
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="RUN, RUN@STEP, Primus's checkpoints, a model's folder, or its Hugging Face name",
+    )
     parser.add_argument("--to", required=True, choices=("hf", "gguf", "checkpoint"))
     parser.add_argument("--out", required=True, metavar="PATH", help="a folder, or for gguf a file")
     parser.add_argument(
@@ -23,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--tokenizer", help="for a source that has none: `bytes`, a Hugging Face name, or a folder")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the tokenizer")
+    parser.add_argument("--config", metavar="FILE", help="the Primus file of a checkpoint that has no saved arguments")
+    parser.add_argument("--weights-only", action="store_true", help="leave out the optimizer of Primus's checkpoint")
     parser.add_argument("--no-verify", action="store_true", help="do not reload the result and compare its logits")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier result at PATH")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
@@ -41,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         verify=not args.no_verify,
         overwrite=args.overwrite,
         trust_remote_code=args.trust_remote_code,
+        config=args.config,
+        weights_only=args.weights_only,
     )
     if args.json:
         print(json.dumps(dataclasses.asdict(result)))
@@ -49,5 +57,7 @@ def run(args: argparse.Namespace) -> None:
     result.print_notes()
     if not result.has_tokenizer:
         print("The source has no tokenizer, so the result has none. --tokenizer adds one.")
-    if args.to == "checkpoint":
+    if result.step:
+        print(f"Go on after step {result.step} with:", shlex.quote(f"branch={result.out}"))
+    elif args.to == "checkpoint":
         print("Train on from it with:", shlex.quote(f"load={result.out}"))

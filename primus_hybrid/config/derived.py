@@ -106,7 +106,7 @@ def _sequence_parallel(run: Resolver, value: bool) -> bool:
 def _vocab_size(run: Resolver, value: int) -> int:
     """Trained weights have their rows, and a new run has its tokenizer's. The user may ask a new run for more."""
     asked = value if "model.vocab_size" in run.stated and not run.earlier else 0
-    if run.start and (run["load"] or not run["mock_data"]):
+    if run.start and (run["load"] or run.start.began_in_primus or not run["mock_data"]):
         return max(asked, run.start.config.model.vocab_size)
     reads_bytes = not run["mock_data"] and run["tokenizer_model"] == "bytes"
     return max(asked, BYTE_VOCABULARY) if reads_bytes else value

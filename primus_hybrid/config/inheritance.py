@@ -81,6 +81,8 @@ def continued_values(layers: Layers, start: Start) -> Values:
     """The three layers as one. A default of ours that has changed since a run began applies to new runs only."""
     asked = asked_values(layers, start)
     values = _of_the_launch(layers.defaults) | inherited_values(layers, start) | asked
+    if start.kind == "branch":  # A Primus file gives it as a default, which a resume passes over.
+        values["checkpoint.branch"] = layers.values["checkpoint.branch"]
     if start.kind == "branch" and not asked.get("optimizer.lr_decay_iters"):
         # An annealing branch decays until its own last step, whatever its parent planned.
         given, parent = Resolver(values, start), start.config

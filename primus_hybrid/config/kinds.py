@@ -31,7 +31,7 @@ def _loaded(given: type | str, package: str) -> Any:
 
 _DELTA = (
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
-    *("linear_conv_kernel_dim", "linear_allow_neg_eigval", "linear_layernorm_epsilon"),
+    *("linear_conv_kernel_dim", "linear_allow_neg_eigval", "linear_layernorm_epsilon", "linear_normalization"),
 )
 _KDA = (*_DELTA, "kda_two_stage_gates", "kda_safe_gate", "kda_lower_bound", "kda_gate_bias")
 _MAMBA = (

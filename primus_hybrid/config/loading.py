@@ -5,7 +5,7 @@ from pathlib import Path
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import PRESET, Layers, Values, without
 from primus_hybrid.config.saved import read_run_config
-from primus_hybrid.config.schema import Config
+from primus_hybrid.config.schema import Config, Start, default_value
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 
@@ -98,22 +98,24 @@ def has_imported_bias(source: Config) -> bool:
     return has_bias and not source.training.train_iters
 
 
-def _model_and_tokenizer(layers: Layers, source: Config, has_tokenizer: bool) -> Values:
+def _model_and_tokenizer(layers: Layers, start: Start) -> Values:
+    source = start.config
     values: Values = {_BIAS_RATE: source[_BIAS_RATE]}
-    if PRESET not in layers.user:
+    if PRESET not in layers.user or start.is_primus_step:
         values |= {name: value for name, value in source.values().items() if name.startswith("model.")}
         values["model.hybrid_layer_pattern"] = source.model.hybrid_layer_pattern.replace("|", "")
     if layers.defaults.get("model.rope_type") == "yarn":
         # No shipped preset has YaRN, so a shipped experiment that does is one that extends the loaded run.
         values = without(values, _YARN)
-    if has_tokenizer:
+    names_a_tokenizer = start.is_primus_step and source.data.tokenizer_model != default_value("data.tokenizer_model")
+    if start.run.tokenizer_folder.is_dir() or names_a_tokenizer:
         values["data.tokenizer_model"] = source.data.tokenizer_model
     return values
 
 
-def loaded_values(layers: Layers, run: RunFolder, source: Config) -> Values:
-    """The three layers as one, at the first launch of a run that loads `run`. Later launches resume."""
-    loaded = _model_and_tokenizer(layers, source, run.tokenizer_folder.is_dir())
+def loaded_values(layers: Layers, start: Start) -> Values:
+    """The three layers as one, at the first launch of a run that loads another. Later launches resume."""
+    source, loaded = start.config, _model_and_tokenizer(layers, start)
     values = layers.defaults | loaded | layers.saved | layers.user
     given = Resolver(values)
     adjusted = _longer_context(layers, given, source) | _qk_clip(layers, given, source)

@@ -79,6 +79,12 @@ class ModelConfig(Section):
     linear_value_head_dim: int = key(64, FIXED, "KDA and GDN value channels per head.", least=1)
     linear_conv_kernel_dim: int = key(4, FIXED, "Width of the convolution in KDA, GDN and Mamba2.", least=2)
     linear_allow_neg_eigval: bool = key(False, FIXED, "KDA's and GDN's beta is twice the sigmoid.")
+    linear_normalization: str | None = key(
+        None,
+        FIXED,
+        "The kind of KDA's and GDN's output norm. Default: `normalization`.",
+        choices=("RMSNorm", "LayerNorm"),
+    )
     linear_layernorm_epsilon: float | None = key(
         None, FIXED, "Epsilon of KDA's and GDN's output norm. Default: `layernorm_epsilon`.", above=0
     )
@@ -178,6 +184,10 @@ class ModelConfig(Section):
     @property
     def has_layer_norms(self) -> bool:
         return self.normalization == "LayerNorm"
+
+    @property
+    def has_linear_layer_norms(self) -> bool:
+        return (self.linear_normalization or self.normalization) == "LayerNorm"
 
     @property
     def mamba_width(self) -> int:

@@ -15,6 +15,8 @@ from primus_hybrid.config.schema import BARE_NAMES
 from primus_hybrid.config.unknown import advice
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.errors import UserError
+from primus_hybrid.primus_format import holds_checkpoints, holds_weights_only
+from primus_hybrid.run import RunFolder
 
 RUN_FOLDER_KEYS = ("workspace", "work_group", "user_name", "exp_name")
 
@@ -123,11 +125,42 @@ def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> None:
     log.note("--data_path is Primus's folder for caches, and has no effect here. data_cache_path moves ours.")
 
 
-def _drop_own_checkpoints(settings: dict[str, Any], flat: dict[str, Any], run_dir: str) -> None:
-    """Megatron resumes by a `load` that names the place where the run saves."""
-    own = {Path(str(place)).resolve() for place in (flat.get("save"), Path(run_dir, "checkpoints")) if place}
-    if settings.get("load") and Path(str(settings["load"])).resolve() in own:
-        log.note(f"load: {settings.pop('load')} is where this run saves. It resumes from there without being told.")
+def _is_ours(run: RunFolder) -> bool:
+    return bool(run.place) or run.config_file.is_file()
+
+
+def _start(flat: dict[str, Any], run_dir: str, is_typed: bool) -> dict[str, Any]:
+    """The `load` or `branch` that leads to a checkpoint of Primus's, if any. It then replaces the file's own `load`.
+
+    Megatron goes on from `load`, unless `finetune` is set. As for any run here, the run's own checkpoints come first.
+    `is_typed` says that `load` is from the command line, which wins over those.
+    """
+    own = [Path(run_dir, "checkpoints")]
+    if keys.plain(flat.get("save")):
+        own.append(Path(str(flat["save"])).expanduser())
+    saved = next((str(place) for place in own if holds_checkpoints(place)), None)
+    load = flat.pop("load", None)
+    if load is None or keys.plain(load) is None:
+        return {"branch": saved} if saved else {}
+    source = RunFolder.named(load)[0]
+    if any(source.is_same(RunFolder(place)) for place in own):
+        if not saved:
+            log.note(f"load: {load} is where this run saves. It resumes from there without being told.")
+        return {"branch": load if holds_checkpoints(source.path) else saved} if saved else {}
+    if saved and not is_typed:
+        log.note(f"load: {load} is left out, because the run has saved in {saved} since.")
+        return {"branch": saved}
+    if _is_ours(source):
+        flat["load"] = load
+        return {}
+    return {"load" if keys.plain(flat.get("finetune")) or holds_weights_only(source.path) else "branch": load}
+
+
+def _named_by_mixer(preset: str, pattern: str) -> str:
+    """Older files take the Mamba2 hybrid's model for every mixer, and choose theirs by `spec`."""
+    mixers = {"K": "kda", "G": "gdn"}
+    named = (preset.replace("hylo_llama_mamba", f"hylo_llama_{mixers[it]}") for it in mixers if it in pattern)
+    return next((name for name in named if name in catalog.preset_names("model")), preset)
 
 
 def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, list[tuple[str, str]]]:
@@ -143,27 +176,34 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     _data_path(flat, dict(overrides), where)
     ours = []
     for name, text in overrides:
-        if name in keys.SPECIAL and name != "wandb_project":
+        if (keys.is_special(name) and name != "wandb_project") or (name == "load" and keys.plain(text)):
             flat[name] = text
         elif name != "data_path":
             ours.append((name, text))
-    for name in [name for name in flat if name not in keys.SPECIAL and name not in BARE_NAMES]:
+    for name in [name for name in flat if not keys.is_special(name) and name not in BARE_NAMES]:
         raise UserError(f"{where}: unknown key {name!r}. {advice(name, [*keys.SPECIAL, *BARE_NAMES])}")
 
-    defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)}
+    stack = _stack(flat, catalog.preset_values("model", preset), where)
+    preset = _named_by_mixer(preset, stack["hybrid_layer_pattern"])
     run_dir = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))
-    settings = {"run_dir": run_dir} | _stack(flat, catalog.preset_values("model", preset), where)
+    # As a default, it says nothing any more once the run has saved here.
+    start = _start(flat, run_dir, is_typed="load" in dict(overrides))
+    defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)} | start
+    # What merely repeats the preset is not the user's wish, and gives way to a checkpoint's model.
+    of_preset = catalog.preset_values("model", preset)
+    settings = {"run_dir": run_dir} | {name: value for name, value in stack.items() if value != of_preset.get(name)}
     # Primus writes null for "as Megatron does it", which is what leaving a key out means here.
-    settings |= {name: value for name, value in flat.items() if name not in keys.SPECIAL and value is not None}
-    settings |= keys.renamed(flat, where)
-    _drop_own_checkpoints(settings, flat, run_dir)
+    settings |= {name: value for name, value in flat.items() if not keys.is_special(name) and value is not None}
+    settings |= keys.renamed(flat, where, of_preset)
+    if "branch" in start and keys.plain(settings.pop("no_load_optim", None)):
+        log.note("finetune and no_load_optim are for another run's weights. This run goes on with its optimizer.")
 
     unused = keys.without_effect(flat)
     if "platform" in document:
         unused.append("platform")
     if unused:
         log.note(f"These Primus keys have no effect here: {', '.join(unused)}.")
-    if preset in keys.DIFFERENCES:
+    if preset in keys.DIFFERENCES and not start:
         log.note(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
     given = flat | {name.rpartition(".")[2]: text for name, text in overrides}
     if str(given.get("optimizer")).lower() == "muon":

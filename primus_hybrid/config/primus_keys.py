@@ -42,12 +42,11 @@ MEGATRON_LINEAR_SIZES = {
 FIXED: dict[str, tuple[Any, ...]] = {
     "swiglu": (True,),
     "add_bias_linear": (False,),
-    "normalization": ("RMSNorm",),
     "is_hybrid_model": (True,),
     "hidden_dropout": (0,),
     "attention_dropout": (0,),
     "use_short_conv": (True,),
-    "position_embedding_type": ("none", "rope"),
+    "position_embedding_type": ("none", "rope", "learned_absolute"),
     "group_query_attention": (False,),
     "num_query_groups": (),
     "fla_cache_dir": (),
@@ -62,13 +61,17 @@ NO_EFFECT = (
     *("create_attention_mask_in_dataloader", "empty_unused_memory_level", "barrier_with_L1_time"),
     *("check_for_nan_in_loss_and_grad", "log_avg_skip_iterations", "log_avg_reset_interval", "stderr_sink_level"),
     *("tensorboard_dir", "tensorboard_log_interval", "use_pytorch_profiler", "ckpt_format", "no_save_optim"),
-    *("no_save_rng", "no_load_rng", "disable_last_saving", "test_data_path", "use_fla_data", "use_fla_triton_kda"),
-    *("use_fla_kda_in_kernel_gate", "use_fla_fused_swiglu", "use_fla_fused_rmsnorm", "use_fla_fused_gated_norm"),
-    *("use_fla_short_conv", "fla_mla_attn", "fused_ce_chunks", "use_fla_fused_norm_gated", "fused_ce_mode"),
-    *("enable_primus_turbo", "use_turbo_attention", "use_turbo_grouped_gemm", "empty_cache_interval", "extends"),
+    *("no_save_rng", "no_load_rng", "disable_last_saving", "test_data_path", "fla_mla_attn"),
+    *("enable_primus_turbo", "empty_cache_interval", "extends"),
     *("norm_epsilon", "mamba_expand", "bases", "auto_continue_train", "add_position_embedding"),
-    *("use_rotary_position_embeddings", "backend_path", "export_config"),
+    *("use_rotary_position_embeddings", "backend_path", "export_config", "keep_explicit_save_path"),
+    *("te_ce_overwrite_input", "cross_entropy_loss_fusion", "cross_entropy_fusion_impl", "kda_in_proj_pad_multiple"),
+    *("disable_mlflow", "generate_tracelens_report", "disable_compile_dependencies", "disable_profiler_activity_cpu"),
+    *("dataloader_mp_context", "pp_warmup", "log_throughput", "log_max_attention_logit", "auto_detect_ckpt_format"),
+    *("dist_ckpt_optim_fully_reshardable", "no_fp8_weight_transpose_cache"),
 )
+NO_EFFECT_FAMILIES = ("use_fla_", "use_turbo_", "fused_ce_", "mlflow_", "torch_profiler_", "use_rocm_mem_", "manual_gc")
+"""Beginnings of the names of switches for Primus's kernels and logs. Each of its releases adds some."""
 STACK = ("spec", "num_layers", "hybrid_attention_ratio", "hybrid_override_pattern", "multi_latent_attention")
 YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", "original_max_position_embeddings")
 RENAMED = ("save", "finetune", "bf16", "fp8", "profile", "wandb_project", "disable_wandb", "disable_tensorboard")
@@ -89,6 +92,15 @@ DIFFERENCES = {
     "hylo_llama_mamba_3B": _ONE_LATENT_NORM,
     "hylo_llama_mamba_8B": f"an MLP width of 14336 instead of 14436, and {_ONE_LATENT_NORM}",
 }
+
+
+def _has_no_effect(name: str) -> bool:
+    return name in NO_EFFECT or name.startswith(NO_EFFECT_FAMILIES)
+
+
+def is_special(name: str) -> bool:
+    """Whether this is a key of Primus's that has another meaning here, or none."""
+    return name in SPECIAL or _has_no_effect(name)
 
 
 def run_folder_defaults(path: Path) -> dict[str, str]:
@@ -113,13 +125,13 @@ def _logs_to_wandb(flat: dict[str, Any]) -> bool:
 
 
 def without_effect(flat: dict[str, Any]) -> list[str]:
-    idle = [name for name in flat if name in NO_EFFECT]
+    idle = [name for name in flat if _has_no_effect(name)]
     if "wandb_project" in flat and not _logs_to_wandb(flat):
         idle.append("wandb_project (without disable_wandb: false)")
     return idle
 
 
-def renamed(flat: dict[str, Any], where: str) -> dict[str, Any]:
+def renamed(flat: dict[str, Any], where: str, preset: dict[str, Any]) -> dict[str, Any]:
     """Our settings for the keys that Primus spells or means differently."""
     given = {name: plain(value) for name, value in flat.items()}
     for name, allowed in FIXED.items():
@@ -134,6 +146,8 @@ def renamed(flat: dict[str, Any], where: str) -> dict[str, Any]:
     if given.get("rotary_scaling_factor") not in (None, 1):
         yarn = {name: flat[name] for name in YARN if given.get(name) is not None}
         settings |= {"rope_type": "yarn", "mscale_all_dim": 1} | yarn
+    if given.get("position_embedding_type") == "learned_absolute":
+        settings["num_learned_positions"] = flat.get("max_position_embeddings") or preset["max_position_embeddings"]
     if "save" in given:
         settings["save_checkpoints"] = given["save"] is not None
     if given.get("finetune") or (given.get("finetune") is False and given.get("no_load_optim") is None):

@@ -62,7 +62,7 @@ def resolve_config(layers: Layers, start: Start | None) -> Config:
     if not start:
         given = layers.values
     elif start.kind == "load":
-        given = loaded_values(layers, start.run, start.config)
+        given = loaded_values(layers, start)
         stated |= stated_through_load(given, start.config)
     else:
         given = continued_values(layers, start)

@@ -232,6 +232,9 @@ class OptimizerConfig(Section):
         "Step at which the decay ends. Default: `train_tokens`, or else the first launch's last step.",
         least=1,
     )
+    lr_lag_iters: int = key(
+        0, RESUME, "Steps by which the schedule lags. A run from Primus has 1, since Megatron's first step has rate 0."
+    )
     lr_decay_style: str = key(
         "cosine", RESUME, "`WSD` is warm-up, stable, linear decay.", choices=("cosine", "WSD", "linear", "constant")
     )
@@ -494,6 +497,17 @@ class Start:
     """None if it is damaged, which the ranks then report."""
     saved_steps: tuple[int, ...] = ()
     """All that a resumed run has."""
+    is_primus_folder: bool = False
+    """Whether the checkpoint is in one of Primus's formats. No config, tokenizer or metrics lie beside it."""
+
+    @property
+    def began_in_primus(self) -> bool:
+        return bool(self.manifest and self.manifest.primus)
+
+    @property
+    def is_primus_step(self) -> bool:
+        """Whether Primus made this very step, which may have been converted since. It has no position in our data."""
+        return bool(self.manifest and self.manifest.primus.get("step") == self.step)
 
     @property
     def continues(self) -> bool:

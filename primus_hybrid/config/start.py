@@ -4,11 +4,13 @@ import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from primus_hybrid import log
 from primus_hybrid.bucket import Location, Outage, is_url
 from primus_hybrid.config.derived import Resolver
-from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR, Layers
+from primus_hybrid.config.layers import PRESET, REMOTE_RUN_DIR, RUN_DIR, Layers
+from primus_hybrid.config.primus_run import earlier_run, is_primus_folder, open_saved_run
 from primus_hybrid.config.saved import read_run_config
 from primus_hybrid.config.schema import Config, Start
 from primus_hybrid.errors import JOB_ID, UserError
@@ -42,11 +44,15 @@ def _in_the_bucket(url: str) -> tuple[RunFolder, list[int]]:
         return run, []
 
 
+def _from_primus(kind: Literal["branch", "load"], reference: str, layers: Layers) -> Start:
+    run, step = RunFolder.named(reference)
+    saved = open_saved_run(run, step)
+    config, manifest = earlier_run(saved, layers)
+    return Start(kind, run, saved.iteration, config, manifest, is_primus_folder=True)
+
+
 def _branch(reference: str) -> Start:
     parent, step = RunFolder.locate_step(reference)
-    if not step:
-        load = shlex.quote(f"load={parent}")
-        raise UserError(f"branch={reference}: those are weights, and not a step of a run. Use {load} instead.")
     # The config under which the parent took its next step, so that an unchanged branch logs the same losses.
     return Start("branch", parent, step, read_run_config(parent, step + 1), _manifest(parent, step))
 
@@ -56,6 +62,20 @@ def _load(reference: str) -> Start:
         raise UserError(f"load={reference}: there is no run with a checkpoint there. Give a run folder, or RUN@STEP.")
     source, step = RunFolder.locate_step(reference)
     return Start("load", source, step, read_run_config(source, step), _manifest(source, step))
+
+
+def _from_another_run(kind: Literal["branch", "load"], reference: str, layers: Layers) -> Start:
+    if is_primus_folder(RunFolder.named(reference)[0]):
+        start = _from_primus(kind, reference, layers)
+    else:
+        start = _branch(reference) if kind == "branch" else _load(reference)
+    if kind == "branch" and not start.step:
+        load = shlex.quote(f"load={start.run}")
+        raise UserError(f"branch={reference}: those are weights, and not a step of a run. Use {load} instead.")
+    if start.is_primus_step:
+        # Primus builds other models than ours of the same names, so a preset gives this one nothing but its name.
+        start.config.model.preset = layers.user.get(PRESET, start.config.model.preset)
+    return start
 
 
 def find_start(layers: Layers, may_resume: bool = True) -> Start | None:
@@ -74,9 +94,9 @@ def find_start(layers: Layers, may_resume: bool = True) -> Start | None:
         if steps:
             return _resume(run, steps)
     if branch:
-        return _branch(branch)
+        return _from_another_run("branch", branch, layers)
     if load:
-        return _load(load)
+        return _from_another_run("load", load, layers)
     return None
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 
 from primus_hybrid import log
-from primus_hybrid.checkpoint import open_checkpoint
+from primus_hybrid.checkpoint import Checkpoint, open_checkpoint
 from primus_hybrid.checkpoint.reader import quoted_name
 from primus_hybrid.config.loading import exported_length
 from primus_hybrid.config.model import ModelConfig
@@ -16,7 +16,7 @@ from primus_hybrid.convert.hf.stored import WEIGHT_FILES, shards_of
 from primus_hybrid.convert.weights import Weights
 from primus_hybrid.data import format_1
 from primus_hybrid.data.paths import is_hub_name
-from primus_hybrid.data.tokenizer import Tokenizer, load_tokenizer
+from primus_hybrid.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from primus_hybrid.data.tokenizer.core import difference
 from primus_hybrid.data.tokenizer.loading import holds_a_tokenizer, locate
 from primus_hybrid.data.tokenizer.settings import read_generation
@@ -68,7 +68,7 @@ NO_LIMIT = 10**12
 @dataclass(frozen=True)
 class ModelSource:
     folder: Path
-    step: int | None
+    checkpoint: Checkpoint | None
     """None for a transformers folder."""
     weights: Weights
     tokenizer: Tokenizer | None
@@ -80,7 +80,7 @@ class ModelSource:
     """The `seq_length` of the run, or 0 for imported weights."""
 
     def __str__(self) -> str:
-        return str(self.folder) if self.step is None else f"{self.folder}@{self.step}"
+        return f"{self.folder}@{self.checkpoint.step}" if self.checkpoint else str(self.folder)
 
 
 def _public_name(folder: Path) -> str:
@@ -119,27 +119,46 @@ def _checked_against_own(named: Tokenizer, folder: Path, is_run: bool) -> Tokeni
     return named
 
 
-def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remote_code: bool = False) -> ModelSource:
+def _primus_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> str | None:
+    """Primus saves only its name. It may be gated or on another machine, and the weights can do without it."""
+    name = checkpoint.config.data.tokenizer_model
+    if not checkpoint.manifest.primus or name == BYTES:
+        return None
+    try:
+        load_tokenizer(name, trust_remote_code=trust_remote_code)
+    except UserError as error:
+        log.note(f"Primus trained with the tokenizer {name}, which is left out. {error}")
+        return None
+    return name
+
+
+def open_source(
+    name: str | Path | Checkpoint, tokenizer_name: str | None = None, trust_remote_code: bool = False
+) -> ModelSource:
     """`RUN`, `RUN@STEP`, a folder with config.json or a Hub name. `tokenizer_name` stands in for its own tokenizer."""
-    folder = download(str(name)) if is_hub_name(name) else Path(name).expanduser()
-    if (folder / "config.json").is_file():
+    checkpoint = name if isinstance(name, Checkpoint) else None
+    if not isinstance(name, Checkpoint):
+        folder = download(str(name)) if is_hub_name(name) else Path(name).expanduser()
+        checkpoint = None if (folder / "config.json").is_file() else open_checkpoint(name)
+    if not checkpoint:
         weights = read_hf(folder)
-        step, dtype, tokenizer_folder, length = None, "fp32", folder, 0
+        dtype, tokenizer_folder, length = "fp32", folder, 0
         history = [f"Its weights were imported from {quoted_name(_public_name(folder))}."]
     else:
-        checkpoint = open_checkpoint(name)
-        folder, step, tokenizer_folder = checkpoint.run.path, checkpoint.step, checkpoint.run.tokenizer_folder
+        folder, tokenizer_folder = checkpoint.run.path, checkpoint.run.tokenizer_folder
         weights, history = Weights(checkpoint.config.model, checkpoint.read), checkpoint.history
         dtype = checkpoint.config.training.weights_dtype
         length = checkpoint.config.training.seq_length if checkpoint.config.training.train_iters else 0
         weights = weights.with_settings(max_position_embeddings=exported_length(checkpoint.config))
     if tokenizer_name is None and holds_a_tokenizer(tokenizer_folder):
         tokenizer_name = str(tokenizer_folder)
+    if tokenizer_name is None and checkpoint:
+        tokenizer_name = _primus_tokenizer(checkpoint, trust_remote_code)
     tokenizer = None
     if tokenizer_name:
         loaded = load_tokenizer(tokenizer_name, trust_remote_code=trust_remote_code)
         if holds_a_tokenizer(tokenizer_folder) and Path(tokenizer_name) != tokenizer_folder:
-            loaded = _checked_against_own(loaded, tokenizer_folder, is_run=step is not None)
+            loaded = _checked_against_own(loaded, tokenizer_folder, is_run=bool(checkpoint))
         # The model's own stop tokens beat those of the model that the tokenizer came with.
         tokenizer = _with_length(loaded, weights.model, length).with_settings({}, read_generation(tokenizer_folder))
         stop = tokenizer.generation.get("eos_token_id")
@@ -150,4 +169,4 @@ def open_source(name: str | Path, tokenizer_name: str | None = None, trust_remot
             f"The tokenizer {tokenizer_name} has {tokenizer.vocab_size} ids, but the model in {folder} has only "
             f"{weights.model.vocab_size}. Name the model's own with --tokenizer."
         )
-    return ModelSource(folder, step, weights, tokenizer, dtype, history, length)
+    return ModelSource(folder, checkpoint, weights, tokenizer, dtype, history, length)

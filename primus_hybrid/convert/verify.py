@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from primus_hybrid.checkpoint import Checkpoint, open_checkpoint
 from primus_hybrid.convert.gguf import llama_logits
 from primus_hybrid.convert.hf.architectures import ARCHITECTURES
 from primus_hybrid.convert.hf.configs import model_class
@@ -18,7 +19,7 @@ from primus_hybrid.convert.targets import REMOTE_CODE
 from primus_hybrid.data.tokenizer.core import SAMPLE_TEXT as TEXT
 from primus_hybrid.errors import RunError
 from primus_hybrid.hardware.memory import free_host_memory
-from primus_hybrid.model.loading import load_model
+from primus_hybrid.model.loading import model_of
 from primus_hybrid.shapes import ModelShape
 
 TOKENS = 80
@@ -54,7 +55,7 @@ def verify(source: ModelSource, to: str, result: Path, dtype: str) -> tuple[floa
     else:
         if to == "hf" and source.tokenizer and _transformers_ids(result) != text_ids + source.tokenizer.appended:
             raise RunError("transformers tokenizes text differently from the run's tokenizer. Nothing was written.")
-        forward, _ = _hf_model(result, ours=True) if to == "hf" else _run_model(result)
+        forward, _ = _hf_model(result, ours=True) if to == "hf" else _run_model(open_checkpoint(result))
         found = forward(ids)
 
     def error(logits: Tensor) -> float:
@@ -83,13 +84,13 @@ def _obstacle(source: ModelSource, to: str) -> str | None:
         return f"that takes about {needed / 2**30:.0f} GiB of free memory"
     if to == "gguf" and not llama_logits.is_installed():
         return "that takes llama.cpp (pip install llama-cpp-python)"
-    if source.step is None and ARCHITECTURES[read_hf_config(source.folder).model_type].classes is None:
+    if not source.checkpoint and ARCHITECTURES[read_hf_config(source.folder).model_type].classes is None:
         return "FLA's own classes do not run on a CPU"
     return None
 
 
 def _source_logits(source: ModelSource, ids: Tensor, noise: float) -> tuple[Tensor, Tensor]:
-    forward, weights = _hf_model(source.folder) if source.step is None else _run_model(str(source))
+    forward, weights = _run_model(source.checkpoint) if source.checkpoint else _hf_model(source.folder)
     exact = forward(ids)
     if not noise:
         return exact, exact
@@ -105,8 +106,8 @@ def _transformers_ids(folder: Path) -> list[int]:
     return tokenizer(TEXT).input_ids
 
 
-def _run_model(run: str | Path) -> Model:
-    model = load_model(run, cpu=True)
+def _run_model(checkpoint: Checkpoint) -> Model:
+    model = model_of(checkpoint, cpu=True)
     return model.logits, model.parameters()
 
 

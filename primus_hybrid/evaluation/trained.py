@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from primus_hybrid.compat.quiet import import_megatron
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.compose import detected_hardware
+from primus_hybrid.config.primus_run import is_primus_folder
 from primus_hybrid.config.resolve import with_values
 from primus_hybrid.data.paths import expanded, is_hub_name
 from primus_hybrid.data.tokenizer import Tokenizer
@@ -33,7 +34,7 @@ class Trained:
 
 def open_trained(name: str) -> Trained:
     """The weights are read later, so that other mistakes show first."""
-    if (expanded(name) / "config.json").is_file() or is_hub_name(name):
+    if (expanded(name) / "config.json").is_file() or is_hub_name(name) or is_primus_folder(RunFolder.named(name)[0]):
         return _exported(name)
     folder, _ = RunFolder.parse(name)
     config = read_run_config(folder)

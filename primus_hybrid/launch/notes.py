@@ -2,7 +2,7 @@
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
-from primus_hybrid.config.changes import shown
+from primus_hybrid.config.changes import changes_between, shown
 from primus_hybrid.config.compose import experiments_batch
 from primus_hybrid.config.inheritance import inherited_values
 from primus_hybrid.config.kinds import unused_options
@@ -50,6 +50,22 @@ def _note_loaded_model(config: Config, start: Start) -> None:
             f"{SCALINGS[model.rope_type]} extends {model.original_max_position_embeddings} positions, and exports "
             f"will state {model.max_position_embeddings}."
         )
+
+
+def _note_primus(config: Config, start: Start) -> None:
+    assert start.manifest
+    if start.continues:
+        differences = "; ".join(["the kernels round differently", *start.manifest.primus["differences"]])
+        log.note(f"This goes on from Primus's iteration {start.step} in {start.run}. From here on, {differences}.")
+    elif start.step:
+        log.note(f"This starts at step 1 from Primus's iteration {start.step}. branch= would go on with its schedule.")
+    layers = config.provenance.layers
+    if PRESET in layers.user:
+        preset = Config.of(layers.values)
+        changes = {name: new for name, (_, new) in changes_between(preset, config).items() if name.startswith("model.")}
+        as_built = ", ".join(f"{bare_name(name)}={shown(value)}" for name, value in changes.items())
+        if as_built:
+            log.note(f"The model is the one that Primus built. Unlike {config.model.preset}, it has {as_built}.")
 
 
 def _note_schedule(config: Config) -> None:
@@ -135,6 +151,8 @@ def note_settings(config: Config) -> None:
     start = config.start
     if start and start.kind == "resume":
         _note_kept_values(config, start)
+    if start and start.is_primus_step:
+        _note_primus(config, start)
     if start and start.kind == "load":
         _note_loaded_model(config, start)
     _note_scaled_sizes(config)

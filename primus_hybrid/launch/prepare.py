@@ -84,6 +84,8 @@ def _check_synthetic_tokens(config: Config) -> None:
         return
     if config.checkpoint.load:
         run = f"the model of load={config.checkpoint.load}"
+    elif start and start.is_primus_step:
+        run = f"the model of {start}"
     elif config.data.valid_data_path:
         run = "a run that has valid_data_path"
     elif steps > SYNTHETIC_STEPS:

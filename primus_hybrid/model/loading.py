@@ -17,6 +17,7 @@ from primus_hybrid.planning.machine import apply_environment, check_back_ends, r
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from primus_hybrid.checkpoint import Checkpoint
     from primus_hybrid.model.model import ParallelModel
 
 
@@ -75,7 +76,10 @@ def load_model(run: str | Path, *, precision: str = "fp32", cpu: bool = False) -
     """The whole model of `RUN` or `RUN@STEP` in this one process, whatever layout trained it."""
     from primus_hybrid.checkpoint import open_checkpoint
 
-    checkpoint = open_checkpoint(run)
+    return model_of(open_checkpoint(run), precision, cpu)
+
+
+def model_of(checkpoint: "Checkpoint", precision: str = "fp32", cpu: bool = False) -> "ParallelModel":
     model = _whole_model(checkpoint.config, precision, cpu)
     model.fill(model.values_in(checkpoint))
     return model

@@ -27,9 +27,15 @@ def tokenizer_holder(config: Config) -> RunFolder | None:
     return start.run if start and start.run.tokenizer_folder.is_dir() else None
 
 
+def borrowed_weights(config: Config) -> str | None:
+    """The source of trained weights that may have come without their tokenizer: a loaded model, or Primus's."""
+    start = config.start
+    return config.checkpoint.load or (str(start.run) if start and start.is_primus_step else None)
+
+
 def embedding_rows(config: Config, tokenizer_size: int) -> int:
     """One for each id, and the spare rows that trained weights have or that the user asks for."""
-    keeps_rows = config.checkpoint.load or tokenizer_holder(config) or VOCABULARY in config.stated
+    keeps_rows = borrowed_weights(config) or tokenizer_holder(config) or VOCABULARY in config.stated
     return max(tokenizer_size, config.model.vocab_size if keeps_rows else 0)
 
 
@@ -39,12 +45,13 @@ def tokenizer_name(config: Config, sidecars: Iterable[tuple[Place, dict]]) -> st
     if KEY in config.stated:
         return name
     recorded = next(filter(None, (recorded_tokenizer(*pair) for pair in sidecars)), None)
-    size = config.model.vocab_size if config.checkpoint.load else given.get("model.vocab_size")
+    source = borrowed_weights(config)
+    size = config.model.vocab_size if source else given.get("model.vocab_size")
     if (recorded or name) != "bytes" or size == BYTE_VOCABULARY:
         return recorded or name
-    if config.checkpoint.load:
+    if source:
         raise UserError(
-            f"{config.checkpoint.load} has no tokenizer, and its model has {size:,} tokens. Give the one that it was "
+            f"{source} has no tokenizer, and its model has {size:,} tokens. Give the one that it was "
             "trained with as tokenizer_model=NAME."
         )
     if not recorded and KEY not in given:

@@ -82,6 +82,12 @@ class Manifest:
     """The states of a program's callbacks, by their names. Left out when it is empty."""
     revision: int = 0
     """Which corrections of the losses the release that saved it had, as `training.corrections` counts them."""
+    primus: dict[str, Any] = field(default_factory=dict)
+    """Of a run that began in Primus: its last `step` there, the `samples` until then, and the `differences` here."""
+
+    @property
+    def primus_steps(self) -> int:
+        return self.primus.get("step", 0)
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
@@ -98,7 +104,7 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         values = dataclasses.asdict(self)
-        for name in ("simulated", "late_starts", "callbacks", "revision"):
+        for name in ("simulated", "late_starts", "callbacks", "revision", "primus"):
             if not values[name]:
                 del values[name]
         write_atomically(folder / MANIFEST, json.dumps(values | {"sha256": _digest(values)}, indent=1) + "\n")

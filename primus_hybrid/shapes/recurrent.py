@@ -206,7 +206,7 @@ class KDAShape(DeltaShape):
     def from_model(cls, model: ModelConfig) -> Self:
         lower_bound = model.kda_lower_bound if model.kda_safe_gate else None
         gates = model.kda_two_stage_gates, lower_bound, model.kda_gate_bias
-        return cls(*cls.sizes(model), *gates, layer_norm=model.has_layer_norms)
+        return cls(*cls.sizes(model), *gates, layer_norm=model.has_linear_layer_norms)
 
     @property
     def decays(self) -> int:
@@ -236,7 +236,7 @@ class GDNShape(DeltaShape):
 
     @classmethod
     def from_model(cls, model: ModelConfig) -> Self:
-        return cls(*cls.sizes(model), layer_norm=model.has_layer_norms)
+        return cls(*cls.sizes(model), layer_norm=model.has_linear_layer_norms)
 
     def tensors(self) -> dict[str, TensorSpec]:
         return super().tensors() | {

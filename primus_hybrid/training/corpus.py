@@ -26,7 +26,7 @@ from primus_hybrid.data.stream import TRAINING, VALIDATION
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.data.tokenizing import RECORDS_VERSION
 from primus_hybrid.errors import UserError
-from primus_hybrid.planning.vocabulary import tokenizer_holder
+from primus_hybrid.planning.vocabulary import borrowed_weights, tokenizer_holder
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest
 from primus_hybrid.training.tokenizer import choose_tokenizer, too_few_ids, vocabulary_for
@@ -134,7 +134,9 @@ def _format_1_state(run: RunFolder, manifest: Manifest) -> DataState:
 def last_manifest(config: Config) -> tuple[RunFolder, Manifest] | None:
     """Of the run that this one goes on with. All steps of a run say the same about its data."""
     start = config.start
-    return (start.run, start.manifest) if start and start.continues and start.step and start.manifest else None
+    if not (start and start.continues and start.step and start.manifest) or start.is_primus_step:
+        return None
+    return start.run, start.manifest
 
 
 def _format_1_paths(config: Config) -> tuple[list[str | None], list[str]]:
@@ -268,7 +270,7 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
     tokenizer, name = choose_tokenizer(config, [shard for it in found for shard in it.prepared], is_format_1)
     assert tokenizer is not None
     vocab_size = vocabulary_for(config, tokenizer, name)
-    if config.checkpoint.load:
+    if borrowed_weights(config):
         train.doubts += too_few_ids(config, tokenizer, name)
     kept_day = _first_day(config)
     day = kept_day or today()

@@ -1,5 +1,7 @@
 """What a run says about its data before step 1."""
 
+import math
+
 from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.repeats import REPEATS
@@ -67,6 +69,36 @@ def note_positions(config: Config, corpus: Corpus, done: int) -> None:
         f"{it.name} goes on after {it.offset:,} samples" if it.offset else f"{it.name} begins" for it in stage.shares
     ]
     log.note(f"In the new blend, {some(where)}.")
+
+
+def _new_epochs(seen: float, first: float, last: float) -> float:
+    """How much of a source the epochs from `first` to `last` show for the first time, in expectation.
+
+    Another order has shown `seen` epochs. Each of our epochs is shuffled anew, so a sample that the rest of the first
+    one leaves out may come in the second.
+    """
+    turn = math.floor(first) + 1
+    in_this_epoch = min(last, turn) - first
+    in_the_next = min(max(last - turn, 0), 1) * (1 - in_this_epoch)
+    return max(1 - seen, 0) * (in_this_epoch + in_the_next)
+
+
+def note_repeats_after_primus(config: Config, corpus: Corpus, done: int, primus_samples: int) -> None:
+    """The samples that Primus drew are a random part of the data, and not the beginning of our order."""
+    blend, first, last = corpus.train, used_up(config, done), used_up(config, config.training.train_iters or 0)
+    order = "From here on, the data comes in another order than Primus's."
+    if not isinstance(blend, BlendedSamples):
+        log.note(
+            f"{order} These are new synthetic tokens, so 0% of the remaining {last - first:,} samples are repeats."
+        )
+        return
+    stage, new = corpus.state.stages[-1], 0.0
+    for source, *counts in zip(blend.sources, *map(stage.positions, (primus_samples, first, last)), strict=True):
+        new += _new_epochs(*map(source.epochs, counts)) / source.epochs(1)
+    log.note(
+        f"{order} If Primus read the same data, about {max(1 - new / (last - first), 0):.0%} of the remaining "
+        f"{last - first:,} samples will be repeats."
+    )
 
 
 def whole_account(config: Config, corpus: Corpus) -> list[str]:

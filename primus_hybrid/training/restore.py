@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from primus_hybrid import log
 from primus_hybrid.checkpoint import Checkpoint
+from primus_hybrid.checkpoint.primus import PrimusCheckpoint
 from primus_hybrid.config import Config
 from primus_hybrid.config.schema import Start
 from primus_hybrid.errors import UserError
@@ -39,7 +40,7 @@ def _verified(run: RunFolder, step: int, cpu_group: dist.ProcessGroup) -> Checkp
     )
     try:
         checkpoint, own = Checkpoint(run, step), ""
-        checkpoint.manifest.verify(checkpoint.folder, cpu_group.rank(), cpu_group.size())
+        checkpoint.verify(cpu_group.rank(), cpu_group.size())
     except DamagedCheckpoint as error:
         own = str(error)
     if damage := next(filter(None, from_all_ranks(own, cpu_group)), None):
@@ -82,6 +83,20 @@ def _newest_whole(start: Start, cpu_group: dist.ProcessGroup) -> Checkpoint:
     raise UserError(f"{damaged[0][1]} No earlier one is whole. Restore it from a backup, or give another run_dir.")
 
 
+def _of_primus(config: Config, start: Start, cpu_group: dist.ProcessGroup) -> Checkpoint:
+    """Each rank maps the files, and later reads its own share from them."""
+    step, mistake = from_all_ranks(start.step, cpu_group)[0], None
+    with_optimizer = start.kind == "branch" or not config.checkpoint.no_load_optim
+    try:
+        checkpoint = PrimusCheckpoint(start.run, step, config.provenance.layers, with_optimizer)
+        checkpoint.verify(cpu_group.rank(), cpu_group.size())
+    except UserError as error:
+        mistake = error
+    raise_together(mistake, cpu_group)
+    require_the_same({f"the checkpoint of step {step}": checkpoint.manifest.digest}, cpu_group, SAME_FILES)
+    return checkpoint
+
+
 def open_checkpoint_of(config: Config, cpu_group: dist.ProcessGroup) -> Checkpoint | None:
     """The checkpoint of the config's start, verified. Its step may differ from the one that was found before."""
     start = config.start
@@ -91,6 +106,8 @@ def open_checkpoint_of(config: Config, cpu_group: dist.ProcessGroup) -> Checkpoi
         return _newest_whole(start, cpu_group)
     named_step = RunFolder.named(config[f"checkpoint.{start.kind}"])[1]
     require_the_same({"the step that is named": named_step}, cpu_group, SAME_FILES)
+    if start.is_primus_folder:
+        return _of_primus(config, start, cpu_group)
     # The source may be saving meanwhile, so one rank's step holds for all.
     return _named_step(start.run, from_all_ranks(start.step, cpu_group)[0], cpu_group)
 

@@ -11,10 +11,12 @@ from primus_hybrid.config.inheritance import asked_values
 from primus_hybrid.config.keys import BRANCH
 from primus_hybrid.config.layers import Layers, without
 from primus_hybrid.config.loading import EXTENSION, SCALINGS
+from primus_hybrid.config.primus_run import note_left_out, open_saved_run
 from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.saved import trained_config
 from primus_hybrid.config.schema import Start, bare_name, decides_losses, is_path, on_change
 from primus_hybrid.errors import UserError
+from primus_hybrid.primus_format.names import sections
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
 from primus_hybrid.training.schedule import scheduled_rate
@@ -181,6 +183,8 @@ def check_changes(config: Config, start: Start) -> None:
         raise UserError(f"{start.run} holds imported or averaged weights, not a run to resume. {_use_load(start.run)}")
     changes = changes_since(start, config)
     fixed = {name: pair for name, pair in changes.items() if is_fixed(name)}
+    if start.is_primus_step:  # The order of the data begins here, so whatever decides it is still free.
+        fixed = {name: pair for name, pair in fixed.items() if not name.startswith(("data.", "training.seed"))}
     if fixed:
         raise _another_run(start, described(fixed))
     for_a_branch = {name: pair for name, pair in changes.items() if on_change(name) == BRANCH and not is_path(name)}
@@ -247,10 +251,24 @@ def _check_loaded(config: Config, start: Start) -> None:
         log.note(f"The loaded run was trained with {pair[0]}, so this one, with {pair[1]}, takes its weights alone.")
 
 
+def _check_primus(config: Config, start: Start) -> None:
+    """Refuses tensors that do not make up the model, before any rank starts."""
+    assert start.manifest
+    if start.is_primus_folder:
+        shapes = {name: spec.shape for name, spec in ModelShape.from_model(start.config.model).tensors().items()}
+        saved = open_saved_run(start.run, start.step)
+        note_left_out([*sections(saved.weights, shapes)[1], *saved.left_out])
+    style = start.manifest.primus.get("unknown_decay_style")
+    if style and start.continues and "optimizer.lr_decay_style" not in config.stated:
+        raise UserError(f"{start} has the schedule {style}, which does not exist here. Give another lr_decay_style.")
+
+
 def check_start(config: Config) -> None:
     """All that the settings alone show to be wrong with where the run starts."""
     start = config.start
     _check_sources(config, start)
+    if start and start.is_primus_step:
+        _check_primus(config, start)
     if start and start.kind == "load":
         _check_loaded(config, start)
     elif start:

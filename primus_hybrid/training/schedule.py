@@ -12,7 +12,7 @@ def learning_rate(settings: OptimizerConfig, step: int, clock: Callable[[int], f
     `clock` says how far the schedule has come after a step.
     """
     warmup, end, floor = settings.lr_warmup_iters or 0, settings.lr_decay_iters or 0, settings.min_lr or 0
-    if step <= warmup:
+    if warmup and step <= warmup:
         return settings.lr * clock(step) / clock(warmup)
     if settings.lr_decay_style == "constant":
         return settings.lr
@@ -28,6 +28,7 @@ def learning_rate(settings: OptimizerConfig, step: int, clock: Callable[[int], f
 def scheduled_rate(config: Config, step: int) -> float:
     """A schedule in tokens goes by the tokens, so that a branch with another global batch keeps its parent's curve."""
     timeline, training = config.timeline, config.training
+    step = max(step - config.optimizer.lr_lag_iters, 0)
     whole = timeline.step_of(math.ceil((training.train_tokens or 0) / training.seq_length))
     if timeline.earlier and whole == config.optimizer.lr_decay_iters:
         return learning_rate(config.optimizer, step, lambda step: timeline.samples(step) / timeline.batch_of(1))

@@ -12,9 +12,10 @@ from primus_hybrid import log
 from primus_hybrid.checkpoint import Checkpoint
 from primus_hybrid.config import Config
 from primus_hybrid.config.changes import changes_between, described
+from primus_hybrid.config.keys import LAUNCH
 from primus_hybrid.config.resolve import with_values
 from primus_hybrid.config.saved import trained_config
-from primus_hybrid.config.schema import Start
+from primus_hybrid.config.schema import Start, on_change
 from primus_hybrid.errors import UserError
 from primus_hybrid.kernels.host import tune_process
 from primus_hybrid.model.build import build
@@ -35,7 +36,7 @@ from primus_hybrid.training.callbacks.validation import Validation, is_validated
 from primus_hybrid.training.console import Console, kernel_summary, note_machine, summary
 from primus_hybrid.training.corpus import Corpus, open_corpus
 from primus_hybrid.training.corrections import note_corrections
-from primus_hybrid.training.data_table import note_positions, warn_of_repeats, whole_account
+from primus_hybrid.training.data_table import note_positions, note_repeats_after_primus, warn_of_repeats, whole_account
 from primus_hybrid.training.folder import begin, write_account
 from primus_hybrid.training.job import Job
 from primus_hybrid.training.restore import Progress, open_checkpoint_of, read_progress
@@ -108,6 +109,9 @@ def _restore_progress(
             log.note("The data and seed are those of the loaded run, so its samples repeat. Another seed avoids that.")
         return Progress()
     resume.check_changes(config, start)  # Again, because a damaged checkpoint may have made way for an older one.
+    if start.is_primus_step:
+        note_repeats_after_primus(config, corpus, start.step, manifest.primus["samples"])
+        return Progress(start.step)
     resume.check_contents(config, start, corpus.fingerprints, corpus.fingerprints_in(manifest))
     corpus.go_on_from(config, start.run, manifest)
     note_positions(config, corpus, start.step)
@@ -143,6 +147,8 @@ def _note_changes(config: Config, corpus: Corpus) -> None:
     if pair:
         log.note(f"The parent was trained with {pair[0]}, so the optimizer's state starts afresh.")
     changes = resume.changes_since(start, config)
+    if start.is_primus_step:  # Its checkpoint does not say how it was launched, nor what we derive.
+        changes = {name: pair for name, pair in changes.items() if on_change(name) != LAUNCH and pair[0] is not None}
     if changes:
         log.note(f"Changed after step {start.step}: {described(changes)}.")
 
@@ -221,6 +227,7 @@ def run_rank(job: Job, claim_file: str | None, supervisor: Supervisor) -> str:
             "fingerprints": corpus.fingerprints | ({"teacher": teacher.fingerprint} if teacher else {}),
             "data": corpus.state.saved(),
             "origins": _origins(config, checkpoint),
+            "primus": checkpoint.manifest.primus if checkpoint and progress.step else {},
         }
         own_callbacks = [*tuning, *_own_callbacks(config, corpus), *evaluation]
         stop_reason = Trainer(training, job, progress, manifest_fields, own_callbacks).run()

@@ -46,6 +46,8 @@ def step_samples(reference: str) -> dict[str, Any]:
     config = config_at(run)
     if not step or step > (config.training.train_iters or 0):
         raise UserError(f"Name a step from 1 to {config.training.train_iters or 0}, as in {run}@1.")
+    if config.start and config.start.manifest and step <= config.start.manifest.primus_steps:
+        raise UserError(f"Primus made step {step} of {run}, in another order of the data. Name a later step.")
     config.checkpoint.run_dir = str(run.path)
     indices = range(config.timeline.samples(step - 1), config.timeline.samples(step))
     corpus = read_corpus(config)

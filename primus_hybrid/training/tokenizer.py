@@ -19,7 +19,14 @@ from primus_hybrid.data.tokenizer.core import difference, only_adds_tokens
 from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.planning.frozen import frozen_tensors
-from primus_hybrid.planning.vocabulary import KEY, VOCABULARY, embedding_rows, tokenizer_holder, tokenizer_name
+from primus_hybrid.planning.vocabulary import (
+    KEY,
+    VOCABULARY,
+    borrowed_weights,
+    embedding_rows,
+    tokenizer_holder,
+    tokenizer_name,
+)
 from primus_hybrid.run import RunFolder
 
 MOST_SPARE_ROWS = 2048
@@ -95,11 +102,12 @@ def choose_tokenizer(config: Config, shards: Sequence[Shard], is_format_1: bool)
 def vocabulary_for(config: Config, tokenizer: Tokenizer, name: str) -> int:
     """The rows of the run's embedding."""
     start, rows = config.start, embedding_rows(config, tokenizer.vocab_size)
-    if start and config.checkpoint.load and not tokenizer_holder(config):
+    source = borrowed_weights(config)
+    if start and source and not tokenizer_holder(config):
         loaded = start.config.model.vocab_size
         if tokenizer.vocab_size > loaded:  # Nothing shows that the first ids mean what they did.
             raise UserError(
-                f"{name} has {tokenizer.vocab_size} tokens, but the model of {config.checkpoint.load} has {loaded}. "
+                f"{name} has {tokenizer.vocab_size} tokens, but the model of {source} has {loaded}. "
                 "Give the tokenizer_model that belongs to it."
             )
     asked = config.provenance.layers.user.get(VOCABULARY)

@@ -220,7 +220,7 @@ class Recipe:
         with log.captured():  # Calibration says the notes on the teacher and the text.
             source, tokenizer = open_teacher(self.source, self.request)
             # A run that is still training must be the same teacher in every stage.
-            teacher = self.source if source.step is None else str(source)
+            teacher = str(source) if source.checkpoint else self.source
             text = self._text(tokenizer)
             planned = stages(self.budget, text.request.seq_length)
             record = self._claim(self._arguments(source, teacher, text, planned))
