@@ -195,7 +195,8 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     # Primus writes null for "as Megatron does it", which is what leaving a key out means here.
     settings |= {name: value for name, value in flat.items() if not keys.is_special(name) and value is not None}
     settings |= keys.renamed(flat, where, of_preset)
-    if "branch" in start and keys.plain(settings.pop("no_load_optim", None)):
+    if "branch" in start and keys.plain(settings.get("no_load_optim")):
+        del settings["no_load_optim"]
         log.note("finetune and no_load_optim are for another run's weights. This run goes on with its optimizer.")
 
     unused = keys.without_effect(flat)

@@ -65,15 +65,18 @@ def _starts(weights: Weights, masters: FlatValues) -> dict[str, int]:
 
     Where a bucket ends is not saved. If that matters to the next parameter, its master shows which place is right.
     """
+
+    def holds(start: int, weight: StoredTensor) -> bool:
+        return start + weight.size <= masters.size and masters.part(start, weight.size).rounds_to(weight.values)
+
     starts, bucket, end = {}, 0, 0
     for name, weight in reversed(weights.items()):
         start = end + -(end - bucket) % ALIGNMENT
-        fits = start + weight.size <= masters.size
-        if start > end and not (fits and masters.part(start, weight.size).rounds_to(weight.values)):
+        if start > end and not holds(start, weight):
+            if not holds(end, weight):
+                raise wrong_master(name)
             start = bucket = end
         starts[name], end = start, start + weight.size
-        if end > masters.size:
-            raise wrong_master(name)
     if end != masters.size:
         raise UserError(f"The optimizer has state for {masters.size:,} values, but the model's take {end:,}.")
     return starts

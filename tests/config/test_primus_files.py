@@ -89,7 +89,27 @@ def experiment(folder, model="hylo_kda_1B_hybrid"):
 
 
 def test_every_key_of_primus_is_known():
-    assert set(EVERY_KEY.split()) <= primus_keys.SPECIAL | set(BARE_NAMES)
+    assert [name for name in EVERY_KEY.split() if not primus_keys.is_special(name) and name not in BARE_NAMES] == []
+
+
+def test_the_keys_of_primus_s_later_releases_are_named_as_having_no_effect(tmp_path):
+    later = ["te_ce_overwrite_input", "kda_in_proj_pad_multiple", "use_fla_fused_swiglu_linear", "mlflow_upload_logs"]
+    with log.captured() as notes:
+        load_config(experiment(tmp_path), [f"{name}=1" for name in later])
+    assert all(name in notes.texts[0] for name in later)
+
+
+def test_an_older_kda_file_is_named_after_its_mixer_and_not_after_the_model_that_it_borrows(tmp_path):
+    (tmp_path / "old.yaml").write_text(
+        EXPERIMENT.replace("MODEL", "zebra_llama_1B").replace("SPEC", "kda_hybrid_stack_spec")
+    )
+    assert load_config(tmp_path / "old.yaml").model == load_config(experiment(tmp_path)).model
+
+
+def test_a_file_may_ask_for_layer_norms_and_learned_positions(tmp_path):
+    words = ["--normalization", "LayerNorm", "--position_embedding_type", "learned_absolute"]
+    model = load_config(experiment(tmp_path), words).model
+    assert (model.normalization, model.num_learned_positions) == ("LayerNorm", 8192)
 
 
 def test_a_file_means_what_it_does_in_primus(tmp_path, monkeypatch):
@@ -129,10 +149,9 @@ def test_the_ratio_places_attention_as_primus_does():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("--normalization LayerNorm", "would change the maths"),
         ("--hidden_dropout 0.1", "would change the maths"),
         ("--add_bias_linear", "would change the maths"),
-        ("--position_embedding_type learned_absolute", "would change the maths"),
+        ("--position_embedding_type relative", "would change the maths"),
         ("--use_short_conv False", "would change the maths"),
         ("--multi_latent_attention false", "MLA"),
         ("--spec gpt_layer_spec", "not a hybrid stack"),

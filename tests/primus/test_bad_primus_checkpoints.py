@@ -113,7 +113,7 @@ ONES = torch.ones(32, dtype=torch.bfloat16)
         ([], {"decoder.layers.1.mlp.linear_fc2.bias": ONES}, {}, "decoder.layers.1.mlp.linear_fc2.bias"),
         ([], {"decoder.layers.4.self_attention.linear_qkv.weight": ONES}, {}, "self_attention.linear_qkv.weight"),
         ([], {"decoder.final_norm.weight": ONES.to(torch.uint8)}, {}, "not in bf16"),
-        ([], {}, {"linear_num_key_heads": 4}, "conv1d.weight"),
+        ([], {}, {"linear_num_key_heads": 4}, "in_proj.weight of the checkpoint has the shape (88, 32)"),
         ([], {}, {"swiglu": False}, "swiglu=False"),
         ([], {}, {"layernorm_zero_centered_gamma": True}, "layernorm_zero_centered_gamma=True"),
         ([], {}, {"tensor_model_parallel_size": 2}, "tensor_model_parallel_size=2"),
