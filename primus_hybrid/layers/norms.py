@@ -15,8 +15,9 @@ def normalise(kernels: Kernels, x: Tensor, weight: Tensor, bias: Tensor | None, 
     """Over the last dimension."""
     if bias is None:
         return kernels.rms_norm(x, weight, eps)
-    # The scale may be in fp32 in a bf16 run, and a GPU's kernel takes one type.
-    return F.layer_norm(x.to(weight.dtype), weight.shape, weight, bias, eps).to(x.dtype)
+    # A CPU's kernel would sum the gradients of the scale and the bias in bf16. A GPU's takes one type for all three.
+    dtype = torch.float32 if x.is_cpu else weight.dtype
+    return F.layer_norm(x.to(dtype), weight.shape, weight.to(dtype), bias.to(dtype), eps).to(x.dtype)
 
 
 def normalise_then_gate(

@@ -33,7 +33,8 @@ OPTIONS = (
     "qk_layernorm=true",
 )
 OPTIONS += ("layernorm_zero_centered_gamma=true", "attention_output_gate=true", "linear_allow_neg_eigval=true")
-OPTIONS += ("mamba_pre_norm=false", "mla_second_latent_norm=true")
+# With one Mamba2 head in a group, its norm would leave D hardly any gradient to compare.
+OPTIONS += ("mamba_pre_norm=false", "mamba_head_dim=8", "mla_second_latent_norm=true")
 BEYOND_THE_HEADS = ["context_parallel_size=2", "linear_cp_mode=chunkwise", ONE_MICRO_BATCH]
 
 

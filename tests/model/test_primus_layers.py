@@ -97,6 +97,18 @@ def test_each_latent_passes_its_a_norm_and_then_its_b_norm():
     torch.testing.assert_close(found.transpose(0, 1), expected, atol=1e-5, rtol=0)
 
 
+def test_a_layer_norm_in_bf16_sums_its_gradients_over_many_tokens_exactly():
+    from primus_hybrid.layers.norms import normalise
+
+    generator = torch.Generator().manual_seed(0)
+    x, d_out = (torch.randn(16384, 16, generator=generator).add(0.3).bfloat16() for _ in range(2))
+    wide, narrow = nn.LayerNorm(16), nn.LayerNorm(16).bfloat16()
+    wide(x.float()).backward(d_out.float())
+    normalise(None, x, narrow.weight, narrow.bias, narrow.eps).backward(d_out)
+    for ours, right in zip(narrow.parameters(), wide.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, right.grad.bfloat16())
+
+
 UNUSED_NORM = 2 * 2048
 """Primus keeps a LayerNorm that nothing reads in each KDA mixer of these sizes."""
 AS_BUILT = [
