@@ -86,7 +86,7 @@ class LatentAttention(nn.Module):
         self.rope, self.rank, self.plain, self.rotated = rope, s.kv_lora_rank, s.qk_head_dim, s.qk_pos_emb_head_dim
         hidden, heads, query_size = s.hidden_size, s.num_attention_heads, self.plain + self.rotated
         self.has_query_rank = s.q_lora_rank is not None
-        if self.has_query_rank:
+        if s.q_lora_rank is not None:
             self.q_a_proj = ReplicatedLinear(hidden, s.q_lora_rank, **PLAIN, prefix=f"{prefix}.q_a_proj")
             self.q_a_layernorm = _latent_norm(s, s.q_lora_rank)
         self.q_proj = ColumnParallelLinear(
