@@ -15,7 +15,8 @@ class ModelConfig(Section):
         "",
         FIXED,
         "One symbol per sublayer: `K` KDA, `G` Gated DeltaNet, `M` Mamba2, `+` MLA, `*` grouped-query attention, "
-        "`-` MLP, `E` MoE. A vertical bar ends a pipeline stage and `/` begins a multi-token prediction block.",
+        "`-` MLP, `E` MoE. A vertical bar ends a pipeline stage and `/` begins a multi-token prediction block. "
+        "`(GROUP)*N` repeats a group.",
     )
     hidden_size: int = key(1024, FIXED, "Width of the residual stream.", least=1)
     width: int | None = key(
@@ -35,7 +36,11 @@ class ModelConfig(Section):
     )
     untie_embeddings_and_output_weights: bool = key(False, FIXED, "Give the output head its own matrix.")
     num_learned_positions: int | None = key(
-        None, FIXED, "Rows of a table of absolute positions that is added to the embedding, if any.", least=1
+        None,
+        FIXED,
+        "Rows of a table of absolute positions that is added to the embedding, if any. They count from the start "
+        "of each isolated document, and limit `seq_length`.",
+        least=1,
     )
     normalization: str = key(
         "RMSNorm",

@@ -21,7 +21,7 @@ _NAMES = (
     *("add_qkv_bias", "qk_layernorm", "qk_layernorm_across_heads", "attention_output_gate", "rotary_percent"),
     *("post_norm_attention_blocks", "moe_shared_expert_gate", "moe_latent_size", "moe_router_score_function"),
     *("moe_router_pre_softmax", "moe_router_topk_scaling_factor", "normalization", "num_learned_positions"),
-    *("mla_second_latent_norm", "mamba_pre_norm", "mamba_layernorm_epsilon"),
+    *("mla_second_latent_norm", "mamba_pre_norm", "mamba_layernorm_epsilon", "linear_normalization"),
 )
 PLAIN: dict[str, Any] = {name: getattr(ModelConfig(), name) for name in _NAMES}
 """A target holds each of these at this value only, unless it says otherwise."""
@@ -33,6 +33,7 @@ def options_in_effect(model: ModelConfig, symbols: str) -> dict[str, Any]:
     is_plain = {name: not any(getattr(model, name)) for name in LIMITS} | {
         "attention_windows": not any(layer.window for layer in layers if isinstance(layer, AttentionShape)),
         "linear_layernorm_epsilon": model.linear_layernorm_epsilon == model.layernorm_epsilon,
+        "linear_normalization": model.linear_normalization == model.normalization,
         "mamba_layernorm_epsilon": model.mamba_layernorm_epsilon == model.layernorm_epsilon,
         "rotary_percent": model.rope_type == "none",
     }

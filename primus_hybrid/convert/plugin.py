@@ -26,6 +26,8 @@ def plugin_obstacle(model: ModelConfig) -> str:
         needs.append("hybrid_layer_pattern with a mixer")
     if model.has_layer_norms:
         needs.append("normalization=RMSNorm")
+    elif model.has_linear_layer_norms and symbols & set("KG"):
+        needs.append("linear_normalization=RMSNorm")
     if model.num_learned_positions:
         needs.append("num_learned_positions=null")
     return f"The plugin needs {'; '.join(needs)}." if needs else ""

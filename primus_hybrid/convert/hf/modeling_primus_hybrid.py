@@ -37,6 +37,7 @@ _OPTIONS: dict[str, Any] = {
     **dict.fromkeys(("attention_multiplier", "attention_windows")),
     **dict.fromkeys(("moe_shared_expert_gate", "moe_latent_size", "moe_router_pre_softmax")),
     **dict.fromkeys(("num_learned_positions", "mla_second_latent_norm", "mamba_layernorm_epsilon")),
+    "linear_normalization": None,
     "moe_router_score_function": "sigmoid",
     "normalization": "RMSNorm",
     "mamba_pre_norm": True,
@@ -157,7 +158,7 @@ def _latent_norm(s: SimpleNamespace, rank: int) -> nn.Module:
 
 def _replace_norms(s: SimpleNamespace, symbol: str, mixer: nn.Module) -> None:
     """The classes and norms that we borrow have one RMSNorm in each place."""
-    is_layer_norm = s.normalization == "LayerNorm"
+    is_layer_norm = ((s.linear_normalization if symbol in "KG" else None) or s.normalization) == "LayerNorm"
     if symbol == "K" and is_layer_norm:
         mixer.o_norm = GatedLayerNorm(s, torch.sigmoid)
     if symbol == "G" and is_layer_norm:

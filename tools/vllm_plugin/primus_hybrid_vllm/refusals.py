@@ -26,6 +26,7 @@ def _splits(symbols: str, name: str, attribute: str | None = None) -> Rule:
 MIXERS = "KGM+*"
 RULES = (
     Rule(MIXERS, "normalization", lambda s, _: s.normalization == "RMSNorm", "is not built"),
+    Rule("KG", "linear_normalization", lambda s, _: s.linear_normalization in (None, "RMSNorm"), "is not built"),
     Rule(MIXERS, "num_learned_positions", lambda s, _: not s.num_learned_positions, "is not built"),
     Rule("+*", "rope_type", lambda s, _: s.rope_type in ("none", "rope", "yarn", "llama3"), "is not known"),
     Rule(

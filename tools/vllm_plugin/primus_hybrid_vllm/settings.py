@@ -80,6 +80,7 @@ class Settings:
     linear_allow_neg_eigval: bool = False
     linear_layernorm_epsilon: float | None = None
     normalization: str = "RMSNorm"
+    linear_normalization: str | None = None
     num_learned_positions: int | None = None
     mla_second_latent_norm: bool = False
     mamba_num_heads: int | None = None
