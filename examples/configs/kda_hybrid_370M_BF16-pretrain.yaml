@@ -7,12 +7,13 @@ data:
   eod_mask_loss: true
 training:
   seq_length: 8192
-  global_batch_size: 32
+  global_batch_size: auto
   train_tokens: 10B
   precision: bf16
 optimizer:
-  lr: 2.0e-4
+  optimizer: muon
+  lr: auto
   lr_warmup_tokens: 52_428_800
-  weight_decay: 0.1
+  weight_decay: auto
 checkpoint:
   keep_last: 3

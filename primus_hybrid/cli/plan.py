@@ -31,9 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _figures(plan: "Plan", asked: "Config", speed: "Forecast") -> dict[str, Any]:
     from primus_hybrid.planning.frozen import trained_parameters
-    from primus_hybrid.planning.layout import passes_state, staged_pattern
+    from primus_hybrid.planning.layout import passes_state, planned_steps, staged_pattern
     from primus_hybrid.planning.passes import step_flops
     from primus_hybrid.planning.plan import layout_overrides
+    from primus_hybrid.planning.recipe import rule_values
     from primus_hybrid.shapes import ModelShape
 
     config, training = plan.config, plan.config.training
@@ -43,6 +44,9 @@ def _figures(plan: "Plan", asked: "Config", speed: "Forecast") -> dict[str, Any]
         tokens = training.train_tokens or tokens
     seconds = tokens / speed.tokens_per_s / plan.ranks
     hours = seconds * plan.ranks / 3600
+
+    timeline, steps = config.timeline, planned_steps(config)
+    first_steps = [1, *(last + 1 for last, _ in timeline.earlier if last < steps)]
 
     def around(value: float) -> list[float]:
         return [value / speed.spread, value * speed.spread]
@@ -66,6 +70,11 @@ def _figures(plan: "Plan", asked: "Config", speed: "Forecast") -> dict[str, Any]
         "max_micro_batch_size": plan.max_micro_batch_size,
         "keep_scan_states": plan.keep_scan_states,
         "global_batch_size": training.global_batch_size,
+        "batches": [{"first_step": step, "global_batch_size": timeline.batch_of(step)} for step in first_steps],
+        "steps": steps,
+        "lr": config.optimizer.lr,
+        "weight_decay": config.optimizer.weight_decay,
+        "rule": dataclasses.asdict(rule_values(config)),
         "tokens": tokens,
         "estimated_seconds": seconds,
         "estimated_seconds_range": around(seconds),
@@ -111,6 +120,20 @@ def _scan_states(plan: "Plan") -> str:
     return f"{text} (keep_scan_states={json.dumps(plan.keep_scan_states)}{chosen})"
 
 
+def _show_recipe(config: "Config", f: dict[str, Any]) -> None:
+    from primus_hybrid.config.schedules import described_weights
+    from primus_hybrid.units import count
+
+    print(f"schedule: {f['steps']:,} steps, with a global batch of {config.timeline.described(f['steps'])}")
+    for step, weights in config.blend_changes:
+        print(f"blend: after step {step:,}, {described_weights(weights)}")
+    rule = f["rule"]
+    values = [f"{name}={f[name]} (rule: {rule[name]})" for name in ("lr", "weight_decay", "global_batch_size")]
+    print(f"recipe: {', '.join(values)}")
+    beyond = "" if rule["in_range"] else ", which is outside the range that it was fitted on"
+    print(f"rule: {rule['name']} for {count(rule['parameters'])} parameters and {count(rule['tokens'])} tokens{beyond}")
+
+
 def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
     from primus_hybrid.hardware.devices import GIB
     from primus_hybrid.planning.layout import micro_batch_sizes
@@ -125,7 +148,10 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
         print(f"objective: {plan.config.training.objective}; the figures include the teacher, {teacher}")
     print(f"compute: {f['flops_per_token'] / 1e9:.3g} GFLOP per token at seq_length={plan.config.training.seq_length}")
     print(f"hardware: {plan.ranks} x {f['hardware']}, budget {plan.budget}, of which {USABLE_SHARE:.0%} is for tensors")
-    print(f"layout: {f['overrides']} global_batch_size={f['global_batch_size']}")
+    schedule = plan.config.training.step_batch_size_schedule
+    batch = f'step_batch_size_schedule="{schedule}"' if schedule else f"global_batch_size={f['global_batch_size']}"
+    print(f"layout: {f['overrides']} {batch}")
+    _show_recipe(plan.config, f)
     if f["linear_cp_mode"] == "chunkwise":
         print("context: the recurrent layers pass their state on (linear_cp_mode=chunkwise)")
     takes_fla = gpu and plan.config.training.kernel_backend in ("auto", "fla")

@@ -63,13 +63,14 @@ def run(args: argparse.Namespace) -> None:
     best = tune(config, ranks, machine_budget(config, ranks), args.steps, show)
     measured = {
         "training.micro_batch_size": best.micro_batch_size,
-        "training.global_batch_size": config.training.global_batch_size,
         "annotation.source": "measured",
         "annotation.gpus": ranks,
         "annotation.peak_gib": round(best.memory_bytes / GIB, 2),
         "annotation.tokens_per_s": round(best.tokens_per_s, 1),
         "annotation.trial": trial_name(as_tried(best), ranks, measurement(best)),
     }
+    if not config.training.step_batch_size_schedule:  # A batch in the overlay would replace it.
+        measured["training.global_batch_size"] = config.training.global_batch_size
     if best.keep_scan_states != config.training.keep_scan_states:
         measured["training.keep_scan_states"] = best.keep_scan_states
     text = overlay_yaml(args.config, args.overrides, measured, args.config_dir)

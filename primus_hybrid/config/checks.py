@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from primus_hybrid.bucket import Location, refuse_url
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
+from primus_hybrid.config.schedules import BATCH_SCHEDULE, BLEND_SCHEDULE, blend_schedule
 from primus_hybrid.config.schema import Config, bare_name
+from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.errors import UserError
+from primus_hybrid.units import some
 
 
 def _require(holds: bool, message: str) -> None:
@@ -159,6 +162,23 @@ def _check_places(config: Config) -> None:
         _require(config.checkpoint.save_checkpoints, "With save_checkpoints=false, remote_run_dir gets nothing.")
 
 
+def _check_schedules(config: Config) -> None:
+    for name in (BATCH_SCHEDULE, BLEND_SCHEDULE):
+        _require(config[name] != "", f"{bare_name(name)} is empty, as an unset variable leaves it. Give null for none.")
+    if not config.data.blend_schedule:
+        return
+    entries = blend_schedule(config.data.blend_schedule, config.training.seq_length)
+    if config.data.mock_data:
+        return
+    sources = [source.name for source in parse_blend(config.data.train_data_path)]
+    for name in (name for _, weights in entries for name in weights):
+        _require(
+            name in sources,
+            f"blend_schedule names {name}, but the sources of train_data_path are {some(sources)}. Add it there as "
+            f"{name}=PATH, with the weight 0 if it begins later.",
+        )
+
+
 def check(config: Config) -> None:
     check_model(config.model)
     _check_places(config)
@@ -174,6 +194,7 @@ def check(config: Config) -> None:
         "train_data_path is empty, as an unset variable leaves it. Give the data, or mock_data=true for synthetic "
         "tokens.",
     )
+    _check_schedules(config)
     split = config.data.split
     check_split(split)
     _require(

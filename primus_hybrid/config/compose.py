@@ -17,6 +17,7 @@ from primus_hybrid.config.derived import Resolver, default_run_dir
 from primus_hybrid.config.files import HYDRA_VARIABLE, Ancestry, substitute
 from primus_hybrid.config.interpolation import names_a_setting, value_or_reference
 from primus_hybrid.config.layers import (
+    BATCH,
     PRESET,
     PRESET_KEYS,
     REMOTE_RUN_DIR,
@@ -37,7 +38,6 @@ from primus_hybrid.hardware.devices import detected_profile
 from primus_hybrid.run import RunFolder
 
 COMMAND_LINE = "command line"
-_BATCH = "training.global_batch_size"
 _LARGEST_MICRO_BATCH = "training.max_micro_batch_size"
 Document = dict[str, Any]
 
@@ -187,18 +187,18 @@ def _with_overlay(layers: Layers) -> Layers:
     overlay = _Reader(None).experiment(path).values
     sizes = {_LARGEST_MICRO_BATCH: overlay["training.micro_batch_size"]}
     if Resolver(layers.values)["mock_data"]:
-        sizes[_BATCH] = overlay[_BATCH]
+        sizes[BATCH] = overlay[BATCH]
     saved = layers.saved
     if saved.get(_LARGEST_MICRO_BATCH) is None and _LARGEST_MICRO_BATCH not in layers.stated:
         saved = without(saved, {_LARGEST_MICRO_BATCH})  # It was saved on a machine without this GPU.
     return replace(layers, defaults=layers.defaults | sizes, saved=saved)
 
 
-def experiments_batch(layers: Layers) -> int | None:
+def experiments_batch(layers: Layers) -> int | str | None:
     """The global batch of the shipped experiment itself, if the run's comes from us too."""
-    if not layers.by_name or _BATCH in layers.saved | layers.user:
+    if not layers.by_name or BATCH in layers.saved | layers.user:
         return None
-    return _Reader(None).experiment(catalog.EXPERIMENTS / f"{layers.experiment}.yaml").values.get(_BATCH)
+    return _Reader(None).experiment(catalog.EXPERIMENTS / f"{layers.experiment}.yaml").values.get(BATCH)
 
 
 def read_layers(
@@ -230,6 +230,8 @@ def read_layers(
     layers = layers.then(replace(command_line, by_name=is_bare_name))
     if "training.earlier_batches" in layers.user:
         raise UserError("earlier_batches is the record of a branch's past. Give global_batch_size instead.")
+    if "optimizer.keeps_token_schedule" in layers.user:
+        raise UserError("keeps_token_schedule is the record of a run's past. Leave it out.")
 
     presets = reader.hardware(layers)
     if "model" in layers.presets:

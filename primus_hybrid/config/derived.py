@@ -6,9 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from primus_hybrid.config import step_law
+from primus_hybrid.config.checks import check_model
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.layers import Values
-from primus_hybrid.config.schema import BARE_NAMES, Start, bare_name, default_value
+from primus_hybrid.config.schedules import batch_schedule
+from primus_hybrid.config.schema import BARE_NAMES, SETTINGS, Config, Start, bare_name, default_value
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.data.blend import name_and_path, root_of
 from primus_hybrid.errors import UserError
@@ -46,7 +49,12 @@ class Resolver:
         value, bare = self.given.get(name, default_value(name)), bare_name(name)
         if isinstance(value, Reference):
             value = value.resolve(name, self.__getitem__)
-        if bare in _CORRECTIONS:
+        if bare == "global_batch_size" and self["step_batch_size_schedule"]:
+            return batch_schedule(self["step_batch_size_schedule"], self["seq_length"])[-1][1]
+        if bare in _WHEN_AUTO and value == "auto":
+            earlier = self.earlier
+            ruled = earlier[name] if earlier and name in earlier.derived else _WHEN_AUTO[bare](self)
+        elif bare in _CORRECTIONS:
             ruled = _CORRECTIONS[bare](self, value)
         else:
             ruled = _WHEN_EMPTY[bare](self) if value is None and bare in _WHEN_EMPTY else value
@@ -54,9 +62,19 @@ class Resolver:
             self.derived.add(name)
         return ruled
 
+    @property
+    def timeline(self) -> Timeline:
+        schedule = self["step_batch_size_schedule"]
+        return Timeline.of(self["earlier_batches"], self["global_batch_size"], schedule, self["seq_length"])
+
+    @property
+    def has_new_batches(self) -> bool:
+        """Whether it asks for other global batches than the earlier run did."""
+        names = ("training.global_batch_size", "training.step_batch_size_schedule")
+        return self.earlier is not None and any(self[name] != self.earlier[name] for name in names)
+
     def steps(self, tokens: int) -> int:
-        timeline = Timeline.of(self["earlier_batches"], self["global_batch_size"])
-        return timeline.step_of(math.ceil(tokens / self["seq_length"]))
+        return self.timeline.step_of(math.ceil(tokens / self["seq_length"]))
 
     def whole_schedule(self) -> int | None:
         return self.steps(self["train_tokens"]) if self["train_tokens"] else None
@@ -77,18 +95,35 @@ def _lr_decay_iters(run: Resolver) -> int:
     earlier = run.earlier
     if not (earlier and earlier.optimizer.lr_decay_iters):
         return planned
-    budget = (run["train_tokens"], run["global_batch_size"])
-    is_new_budget = budget != (earlier.training.train_tokens, earlier.training.global_batch_size)
+    is_new_budget = run["train_tokens"] != earlier.training.train_tokens or run.has_new_batches
     if run.branch_step and run["train_tokens"] and is_new_budget:
         return planned
     return earlier.optimizer.lr_decay_iters
 
 
+def _keeps_token_schedule(run: Resolver, _: bool) -> bool:
+    """Another `train_tokens` does not move the end of the decay, and so must not change its curve."""
+    earlier, end = run.earlier, run["lr_decay_iters"]
+    if not (earlier and earlier.has_token_schedule and end == earlier.optimizer.lr_decay_iters):
+        return False
+    return end != run.whole_schedule() and run.timeline.samples(end) == earlier.timeline.samples(end)
+
+
+def _lr_wsd_decay_iters(run: Resolver) -> int | None:
+    """The fewest last steps that hold the tokens."""
+    if not run["lr_wsd_decay_tokens"]:
+        return None
+    end, timeline = run["lr_decay_iters"], run.timeline
+    stable_samples = max(timeline.samples(end) - math.ceil(run["lr_wsd_decay_tokens"] / run["seq_length"]), 0)
+    stable_steps = timeline.step_of(stable_samples + 1) - 1
+    return end - stable_steps
+
+
 def _earlier_batches(run: Resolver, _: list[int]) -> list[int]:
     if not run.earlier:
         return []
-    if run.branch_step:
-        return run.earlier.timeline.flat_until(run.branch_step, run["global_batch_size"])
+    if run.branch_step and run.has_new_batches:
+        return run.earlier.timeline.flat_until(run.branch_step)
     return run.earlier.training.earlier_batches
 
 
@@ -128,9 +163,28 @@ def _keep_scan_states(run: Resolver, value: bool | str) -> bool | str:
 
 
 def _eval_samples(run: Resolver) -> int:
-    return run["eval_iters"] * Timeline.of(run["earlier_batches"], run["global_batch_size"]).batch_of(1)
+    return run["eval_iters"] * run.timeline.batch_of(1)
 
 
+def _auto_batch(run: Resolver) -> int:
+    if not run["train_tokens"]:
+        raise UserError("global_batch_size=auto follows from the run's tokens. Give train_tokens, such as 10B.")
+    return step_law.global_batch_size(run["train_tokens"], run["seq_length"])
+
+
+def _auto_lr(run: Resolver) -> float:
+    model = Config.of({name: run[name] for name in SETTINGS if name.startswith("model.")}).model
+    check_model(model)
+    tokens = run["train_tokens"] or run.timeline.samples(run["train_iters"]) * run["seq_length"]
+    return step_law.learning_rate(step_law.counted_parameters(model), tokens)
+
+
+_WHEN_AUTO: dict[str, Callable[[Resolver], Any]] = {
+    "global_batch_size": _auto_batch,
+    "lr": _auto_lr,
+    "weight_decay": lambda _: step_law.WEIGHT_DECAY,
+}
+"""Asked once. A resume and a branch keep the answer."""
 _WHEN_EMPTY: dict[str, Callable[[Resolver], Any]] = {
     "mock_data": lambda run: not run["train_data_path"],
     "train_iters": _train_iters,
@@ -138,12 +192,14 @@ _WHEN_EMPTY: dict[str, Callable[[Resolver], Any]] = {
     "min_lr": lambda run: float(f"{run['lr'] / 10:.12g}"),
     "lr_warmup_iters": lambda run: run.steps(run["lr_warmup_tokens"]),
     "lr_decay_iters": _lr_decay_iters,
+    "lr_wsd_decay_iters": _lr_wsd_decay_iters,
     "profile_step_end": lambda run: run["profile_step_start"],
 }
 _CORRECTIONS: dict[str, Callable[[Resolver, Any], Any]] = {
     "vocab_size": _vocab_size,
     "loaded_context_length": lambda run, value: value if run["load"] else None,
     "earlier_batches": _earlier_batches,
+    "keeps_token_schedule": _keeps_token_schedule,
     "sequence_parallel": _sequence_parallel,
     "transformer_impl": _transformer_impl,
     "keep_scan_states": _keep_scan_states,

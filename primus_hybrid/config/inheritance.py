@@ -2,9 +2,10 @@
 
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.keys import LAUNCH
-from primus_hybrid.config.layers import PRESET, REMOTE_RUN_DIR, RUN_DIR, SUPERSEDES, Layers, Values, without
+from primus_hybrid.config.layers import BATCH, PRESET, REMOTE_RUN_DIR, RUN_DIR, SUPERSEDES, Layers, Values, without
 from primus_hybrid.config.loading import DECIDED_BY_LOAD
 from primus_hybrid.config.objectives import needs_of
+from primus_hybrid.config.schedules import BATCH_SCHEDULE, BLEND_SCHEDULE
 from primus_hybrid.config.schema import BARE_NAMES, Config, Start, on_change
 from primus_hybrid.run import RunFolder
 
@@ -61,6 +62,10 @@ def inherited_values(layers: Layers, start: Start) -> Values:
 
     changed = {name for name, value in asked.items() if value != earlier[name]}
     dropped |= {SUPERSEDES[name] for name in changed if name in SUPERSEDES}
+    if BATCH in asked:  # Even if it is the last of the schedule.
+        dropped.add(BATCH_SCHEDULE)
+    if start.kind == "branch" and "data.train_data_path" in changed:
+        dropped.add(BLEND_SCHEDULE)
     if PRESET in changed:
         dropped |= set(_of_the_model(values))
     if "training.objective" in changed:
@@ -71,7 +76,9 @@ def inherited_values(layers: Layers, start: Start) -> Values:
 
 
 def _asks_for_a_decay(layers: Layers, given: Resolver, parent: Config) -> bool:
-    names = [BARE_NAMES["lr_decay_style"], BARE_NAMES["lr_wsd_decay_iters"]]
+    steps = BARE_NAMES["lr_wsd_decay_iters"]
+    length = steps if given.given.get(steps) or not given["lr_wsd_decay_tokens"] else BARE_NAMES["lr_wsd_decay_tokens"]
+    names = [BARE_NAMES["lr_decay_style"], length]
     is_changed = any(given[name] != parent[name] for name in names)
     is_restated = given["lr_decay_style"] == "WSD" and any(name in layers.user for name in names)
     return is_changed or is_restated

@@ -35,12 +35,14 @@ def key(
     is_path: bool = False,
     decides_losses: bool = True,
     is_reported: bool = True,
+    may_be_auto: bool = False,
 ) -> Any:
     """Declares a setting.
 
     `is_path`: it names files, which may move, so their content is compared and not their name.
     `decides_losses`: false for a setting that is inherited, but whose value alone does not change a step's loss.
     `is_reported`: false for a setting whose change is not worth naming.
+    `may_be_auto`: it may be given as `auto`, and a resolved config holds the number that stands for that.
     """
     metadata = {
         "on_change": on_change,
@@ -52,6 +54,7 @@ def key(
         "is_path": is_path,
         "decides_losses": decides_losses and on_change != LAUNCH,
         "is_reported": is_reported,
+        "may_be_auto": may_be_auto,
     }
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)

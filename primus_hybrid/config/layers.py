@@ -13,12 +13,14 @@ PRESET = "model.preset"
 PRESET_KEYS = {"model": PRESET, "hardware": "hardware.profile"}
 """The groups of presets, and the setting that holds the name of the chosen one."""
 ENVIRONMENT = "hardware.environment"
-WIDTH = "model.width"
+WIDTH, BATCH = "model.width", "training.global_batch_size"
 RUN_DIR, REMOTE_RUN_DIR = "checkpoint.run_dir", "checkpoint.remote_run_dir"
 SUPERSEDES = {
     "training.train_tokens": "training.train_iters",
     "training.eval_iters": "training.eval_samples",
     "optimizer.lr_warmup_tokens": "optimizer.lr_warmup_iters",
+    "optimizer.lr_wsd_decay_tokens": "optimizer.lr_wsd_decay_iters",
+    BATCH: "training.step_batch_size_schedule",
     "data.train_data_path": "data.mock_data",
     "checkpoint.load": "checkpoint.branch",
 }

@@ -8,7 +8,7 @@ from typing import Any
 from primus_hybrid.config.files import MAX_SAVED_BYTES, dump_yaml, read_yaml
 from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.layers import Layers, Values, without
-from primus_hybrid.config.schema import BARE_NAMES, SETTINGS, Config, Provenance, Start, bare_name
+from primus_hybrid.config.schema import BARE_NAMES, BY_THE_RULE, SETTINGS, Config, Provenance, Start, bare_name
 from primus_hybrid.config.values import flatten
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
@@ -77,7 +77,7 @@ def saved_provenance(document: dict[str, Any], where: str) -> Provenance:
             derived.add(name)
         else:
             stated.add(name)
-    saved = without(values, derived)
+    saved = without(values, derived) | {name: "auto" for name in BY_THE_RULE if name in derived}
     layers = Layers(
         saved=saved,
         stated_in_saved=frozenset(stated & set(saved)),

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import datetime
+import math
 from dataclasses import InitVar, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -12,6 +13,7 @@ from primus_hybrid.config.kinds import unused_options
 from primus_hybrid.config.layers import Layers, Values
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.config.objectives import NEXT_TOKEN, Needs, needs_of
+from primus_hybrid.config.schedules import Weights, blend_schedule
 from primus_hybrid.config.timeline import Timeline
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest, Retention
@@ -40,6 +42,11 @@ class DataConfig(Section):
         "Files, folders, globs or Megatron prefixes, each as `PATH` or `NAME=PATH`, and after a weight or not.",
         is_path=True,
         decides_losses=False,
+    )
+    blend_schedule: str | None = key(
+        None,
+        BRANCH,
+        "Changes of the blend at counts of tokens, as `8B:web=0.3,code=0.7`. A source that an entry omits gets 0.",
     )
     valid_data_path: list[str] = key(
         [], RESUME, "Validation data, in the same forms.", is_path=True, decides_losses=False
@@ -92,7 +99,12 @@ class DataConfig(Section):
 @dataclass
 class TrainingConfig(Section):
     seq_length: int = key(2048, FIXED, "Tokens per sample.", least=1)
-    global_batch_size: int = key(8, BRANCH, "Samples per step, over all devices.", least=1)
+    global_batch_size: int = key(
+        8, BRANCH, "Samples per step, over all devices; `auto` asks Step Law.", least=1, may_be_auto=True
+    )
+    step_batch_size_schedule: str | None = key(
+        None, BRANCH, "The global batch from each count of tokens on, as `0:64 1B:128`. It wins over the one above."
+    )
     micro_batch_size: int | str = key(
         "auto", LAUNCH, "Samples that a device holds at once; `auto` asks the planner.", least=1
     )
@@ -222,7 +234,7 @@ class TrainingConfig(Section):
 
 @dataclass
 class OptimizerConfig(Section):
-    lr: float = key(2e-4, RESUME, "Peak learning rate.", least=0)
+    lr: float = key(2e-4, RESUME, "Peak learning rate; `auto` asks Step Law.", least=0, may_be_auto=True)
     min_lr: float | None = key(None, RESUME, "Final learning rate. Default: a tenth of `lr`.", least=0)
     lr_warmup_tokens: int = key(0, RESUME, "Length of the linear warm-up in tokens.", least=0)
     lr_warmup_iters: int | None = key(None, RESUME, "The same in steps; wins over the tokens.", least=0)
@@ -235,11 +247,23 @@ class OptimizerConfig(Section):
     lr_decay_style: str = key(
         "cosine", RESUME, "`WSD` is warm-up, stable, linear decay.", choices=("cosine", "WSD", "linear", "constant")
     )
+    lr_wsd_decay_tokens: int | None = key(None, RESUME, "Length of WSD's decay in tokens.", least=1)
     lr_wsd_decay_iters: int | None = key(
-        None, RESUME, "Steps of WSD's decay. Default: a fifth of `lr_decay_iters`.", least=1
+        None, RESUME, "The same in steps; wins over the tokens. Default: a fifth of `lr_decay_iters`.", least=1
+    )
+    keeps_token_schedule: bool = key(
+        False,
+        RESUME,
+        "Set by a resume or a branch: the decay ends where an earlier `train_tokens` put it, and still goes by tokens.",
+        decides_losses=False,
+        is_reported=False,
     )
     weight_decay: float = key(
-        0.1, RESUME, "Applies to matrices; never to norms, biases, `A_log`, `dt_bias` or `D`.", least=0
+        0.1,
+        RESUME,
+        "Applies to matrices; never to norms, biases, `A_log`, `dt_bias` or `D`. `auto` is Step Law's.",
+        least=0,
+        may_be_auto=True,
     )
     adam_beta1: float = key(0.9, RESUME, "AdamW's first moment.", least=0, below=1)
     adam_beta2: float = key(0.95, RESUME, "AdamW's second moment.", least=0, below=1)
@@ -581,14 +605,48 @@ class Config:
 
     @property
     def timeline(self) -> Timeline:
-        return Timeline.of(self.training.earlier_batches, self.training.global_batch_size)
+        training = self.training
+        schedule = training.step_batch_size_schedule
+        return Timeline.of(training.earlier_batches, training.global_batch_size, schedule, training.seq_length)
+
+    @property
+    def steps_done(self) -> int:
+        """Before this launch."""
+        inherited = self.training.earlier_batches[-2] if self.training.earlier_batches else 0
+        return max(inherited, self.start.step if self.start and self.start.continues else 0)
+
+    @property
+    def coming_batches(self) -> list[int]:
+        """Each global batch from this launch's first step on. The layout must suit them all."""
+        return self.timeline.batches_after(self.steps_done)
+
+    @property
+    def blend_changes(self) -> list[tuple[int, Weights]]:
+        """Each entry of `blend_schedule`, with the step after which it holds."""
+        text = self.data.blend_schedule
+        entries = blend_schedule(text, self.training.seq_length) if text and not self.data.mock_data else ()
+        return [(self.timeline.step_of(samples), weights) for samples, weights in entries]
+
+    @property
+    def budget_steps(self) -> int:
+        """The steps that `train_tokens` takes, or 0."""
+        return self.timeline.step_of(math.ceil((self.training.train_tokens or 0) / self.training.seq_length))
+
+    @property
+    def has_token_schedule(self) -> bool:
+        """Whether the learning rate's curve lies over the tokens, and not over the steps."""
+        return self.budget_steps == self.optimizer.lr_decay_iters or self.optimizer.keeps_token_schedule
 
     @property
     def tokens_per_step(self) -> int:
+        """At the final global batch."""
         return self.training.global_batch_size * self.training.seq_length
 
     def tokens_after(self, step: int) -> int:
         return self.timeline.samples(step) * self.training.seq_length
+
+    def tokens_in(self, step: int) -> int:
+        return self.timeline.batch_of(step) * self.training.seq_length
 
 
 SETTINGS: dict[str, dataclasses.Field] = {
@@ -599,6 +657,8 @@ SETTINGS: dict[str, dataclasses.Field] = {
 """Every setting by its dotted name."""
 BARE_NAMES = {name.partition(".")[2]: name for name in SETTINGS}
 SECTIONS = tuple(section.name for section in dataclasses.fields(Config))
+BY_THE_RULE = tuple(name for name, setting in SETTINGS.items() if setting.metadata["may_be_auto"])
+"""The settings whose `auto` is Step Law's value."""
 REGISTERED: set[str] = set()
 """The settings that are options of registered mixers."""
 

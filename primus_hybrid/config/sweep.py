@@ -14,6 +14,7 @@ from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.layers import REMOTE_RUN_DIR, RUN_DIR, Layers
 from primus_hybrid.config.overrides import split_overrides, unquoted
 from primus_hybrid.config.resolve import resolve_config
+from primus_hybrid.config.schedules import BLEND_SCHEDULE
 from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
 from primus_hybrid.config.start import find_start
 from primus_hybrid.config.values import setting_value
@@ -22,6 +23,7 @@ from primus_hybrid.errors import UserError
 MOST_RUNS = 1000
 _VALUE = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^]]*\]|\$\{[^}]*\}|[^,])*""")
 """Up to the next comma outside quotes and brackets."""
+_WEIGHT = re.compile(r"\s*[\w.+-]+=")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,11 @@ def _choices(key: str, text: str) -> list[str]:
         return [str(n) for n in range(int(numbers[1]), int(numbers[2]), int(numbers[3] or 1))[: MOST_RUNS + 1]]
     if inner := re.fullmatch(r"choice\((.*)\)", text):
         text = inner[1]
-    parts, at = [], 0
+    parts: list[str] = []
+    at = 0
     while at <= len(text) and (part := _VALUE.match(text, at)):
-        parts.append(part[0].strip())
+        is_next_weight = parts and BARE_NAMES.get(key, key) == BLEND_SCHEDULE and _WEIGHT.match(part[0])
+        parts.append(f"{parts.pop()},{part[0]}" if is_next_weight else part[0].strip())
         at = part.end() + 1
     setting = SETTINGS.get(BARE_NAMES.get(key, key))
     is_list = setting is not None and typing.get_origin(setting.type) is list

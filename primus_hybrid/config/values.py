@@ -17,6 +17,7 @@ from primus_hybrid.bucket import Location, is_url, refuse_credentials
 from primus_hybrid.config.files import parse_yaml
 from primus_hybrid.config.layers import Values
 from primus_hybrid.config.pattern import expanded
+from primus_hybrid.config.schedules import MAGNITUDES
 from primus_hybrid.config.schema import BARE_NAMES, SECTIONS, SETTINGS, Variable
 from primus_hybrid.config.unknown import advice
 from primus_hybrid.data.blend import as_words, may_be_data, name_and_path
@@ -26,7 +27,6 @@ HOME_RELATIVE = {name for name in SETTINGS if name.endswith(("_path", "run_dir",
 """Settings in which `~` is the home folder."""
 _PATTERN_LISTS = ("optimizer.freeze", "optimizer.lr_multipliers")
 _IN_BUCKETS = ("data.train_data_path", "data.valid_data_path", "data.tokenizer_model")
-_MAGNITUDES = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -57,7 +57,7 @@ def _scalar(kind: type, value: Any) -> Any:
         return _BOOLEANS[text.lower()]
     if kind is int:
         suffix = text[-1] if text[-1:].isalpha() else ""
-        number = Decimal(text.removesuffix(suffix)) * _MAGNITUDES[suffix]
+        number = Decimal(text.removesuffix(suffix)) * MAGNITUDES[suffix]
         if abs(number) >= 2**63 or number != int(number):
             raise ValueError
         return int(number)
@@ -151,7 +151,8 @@ def setting_value(name: str, value: Any, where: str) -> Any:
             raise UserError(f"{where}: {name} needs a value.")
     if name in _IN_BUCKETS:
         refuse_credentials(str(value), f"{where}: {name}")
-    may_be_auto = kinds[1:] == (str,)  # Declared as `int | str` or `bool | str`.
+    stays_auto = kinds[1:] == (str,)  # Declared as `int | str` or `bool | str`.
+    may_be_auto = stays_auto or SETTINGS[name].metadata["may_be_auto"]
     if may_be_auto and value == "auto":
         return value
     item_kind = typing.get_args(kind)[0] if container else kind

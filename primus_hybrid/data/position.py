@@ -1,4 +1,4 @@
-"""Where each source stands in a run whose branches have changed the blend. Checkpoints keep this record."""
+"""Where each source stands in a run whose branches or schedule change the blend. Checkpoints keep this record."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -68,6 +68,7 @@ class DataState:
     """Checkpoints store it under these names."""
 
     stages: list[BlendStage] = field(default_factory=list)
+    """Also those that a schedule has yet to reach."""
     released_validation: list[str] = field(default_factory=list)
     """The paths of validation that are read as format 1 read them."""
     day: str | None = None
@@ -83,6 +84,13 @@ class DataState:
 
     def saved(self) -> dict[str, Any]:
         return asdict(self)
+
+    def until(self, samples: int) -> "DataState":
+        """Without the blends that have given none of the run's first samples."""
+        return replace(self, stages=[self.stages[0], *(stage for stage in self.stages[1:] if stage.first < samples)])
+
+    def ends_with(self, stage: BlendStage) -> bool:
+        return self.differs_only_in((), stage, is_weighted=True)
 
     def _standing(self, samples: int) -> dict[tuple[str, int], SourceState]:
         """Every source that the run has ever had, by its content and, where that is in a blend twice, its turn."""

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -234,6 +235,28 @@ class BlendedSamples(Samples):
     def place(self, index: int) -> SampleOrigin:
         source, position = self._source_of(index)
         return source.place(position)
+
+
+class StagedSamples(Samples):
+    """Blends that take over from each other, each at its `first`."""
+
+    def __init__(self, blends: Sequence[BlendedSamples], fingerprint: str) -> None:
+        self.blends, self.fingerprint = blends, fingerprint
+        self.seq_length, self.num_tokens = blends[0].seq_length, blends[0].num_tokens
+        self.samples_per_pass = blends[0].samples_per_pass
+        self.is_in_bucket = any(blend.is_in_bucket for blend in blends)
+
+    def _blend_of(self, index: int) -> BlendedSamples:
+        return self.blends[bisect_right(self.blends, index, lo=1, key=lambda blend: blend.first) - 1]
+
+    def sample(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._blend_of(index).sample(index)
+
+    def row(self, index: int) -> Rows:
+        return self._blend_of(index).row(index)
+
+    def place(self, index: int) -> SampleOrigin:
+        return self._blend_of(index).place(index)
 
 
 def packed(

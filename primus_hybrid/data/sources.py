@@ -109,14 +109,16 @@ class Sources:
         is_format_1: Callable[[int, Source], bool] = lambda place, source: False,
         long_conversations: str = "cut",
         trust_shards: bool = False,
+        read_later: Collection[str] = (),
     ) -> None:
-        """`validated` and `trained` are as for `list_files`."""
+        """`validated` and `trained` are as for `list_files`. `read_later` names sources to open even at weight 0."""
         forget_listings()
         self._trusts_shards = trust_shards
         self.cache, self.split, self.purpose = cache_folder(cache_dir), tuple(split), purpose
-        self._blend = parse_blend(words)
+        blend = parse_blend(words)
+        self._unread = [source for source in blend if source.weight == 0 and source.name not in read_later]
         self.sources: list[OpenSource] = []
-        for place, source in enumerate(source for source in self._blend if source.weight != 0):
+        for place, source in enumerate(source for source in blend if source not in self._unread):
             is_old = is_format_1(place, source)
             if is_old:
                 listing = format_1.list_source(source, purpose)
@@ -200,7 +202,7 @@ class Sources:
         day: str | None = None,
     ) -> list[OpenSource]:
         """`day` is the date that a chat template takes for today's."""
-        for unread in (source for source in self._blend if source.weight == 0):
+        for unread in self._unread:
             log.note(f"{unread} has the weight 0, and is not read.")
         check_tokenizer(self.prepared, tokenizer)
         for shard in self.prepared:

@@ -6,9 +6,10 @@ from primus_hybrid.config.changes import shown
 from primus_hybrid.config.compose import experiments_batch
 from primus_hybrid.config.inheritance import inherited_values
 from primus_hybrid.config.kinds import unused_options
-from primus_hybrid.config.layers import PRESET
+from primus_hybrid.config.layers import BATCH, PRESET
 from primus_hybrid.config.loading import SCALINGS, has_imported_bias
 from primus_hybrid.config.schema import Start, bare_name, decides_losses, default_value
+from primus_hybrid.launch.recipe_notes import note_recipe
 from primus_hybrid.planning.frozen import idle_multipliers
 
 SHORT_WARMUP_STEPS = 100
@@ -34,8 +35,10 @@ def _note_kept_values(config: Config, start: Start) -> None:
         otherwise = layers.values.get(name, default_value(name))
         if (name, value, otherwise) == ("data.long_conversations", "cut", "auto"):
             continue  # Both give the same samples.
+        if name == BATCH and config.training.step_batch_size_schedule:
+            continue
         if value != otherwise and (decides_losses(name) or name == "training.train_iters"):
-            log.note(f"The run keeps its {bare_name(name)} of {shown(value)}, not {shown(otherwise)}.")
+            log.note(f"The run keeps its {bare_name(name)} of {shown(config[name])}, not {shown(otherwise)}.")
 
 
 def _note_loaded_model(config: Config, start: Start) -> None:
@@ -69,7 +72,8 @@ def _note_schedule(config: Config) -> None:
             "lr_warmup_iters sets it."
         )
     batch = experiments_batch(config.provenance.layers)
-    if batch not in (None, training.global_batch_size):
+    is_the_overlays = BATCH not in config.derived and not training.step_batch_size_schedule
+    if is_the_overlays and batch not in (None, training.global_batch_size):
         log.note(
             f"global_batch_size={training.global_batch_size} is the GPU overlay's, which only synthetic tokens get. "
             f"With train_data_path it is {batch}."
@@ -89,7 +93,9 @@ def _note_unused_optimizer_settings(config: Config) -> None:
     elif not optimizer.clips_logits and stated("qk_clip_"):
         log.note(f"Without qk_clip=true, nothing reads {stated('qk_clip_')}.")
     if optimizer.lr_decay_style != "WSD" and stated("lr_wsd_"):
-        log.note("Without lr_decay_style=WSD, nothing reads lr_wsd_decay_iters.")
+        log.note(f"Without lr_decay_style=WSD, nothing reads {stated('lr_wsd_')}.")
+    elif stated("lr_wsd_decay_tokens") and "optimizer.lr_wsd_decay_iters" not in config.derived:
+        log.note("lr_wsd_decay_iters is given, so lr_wsd_decay_tokens is not read.")
     for text in idle_multipliers(config):
         log.note(text)
 
@@ -139,6 +145,7 @@ def note_settings(config: Config) -> None:
         _note_loaded_model(config, start)
     _note_scaled_sizes(config)
     _note_schedule(config)
+    note_recipe(config)
     _note_unused_optimizer_settings(config)
     _note_unused_data_settings(config)
     _note_other_unused_settings(config)

@@ -21,7 +21,14 @@ ONLY_THERE = "If only the nodes have it, add --force."
 
 def data_paths(config: Config) -> list[str]:
     blends = [] if config.data.mock_data else [config.data.train_data_path, config.data.valid_data_path]
-    sources = [source for words in blends if words for source in parse_blend(words) if source.weight != 0]
+    scheduled = {name for _, weights in config.blend_changes for name in weights if weights[name]}
+    sources = [
+        source
+        for words in blends
+        if words
+        for source in parse_blend(words)
+        if source.weight != 0 or source.name in scheduled
+    ]
     return [path for source in sources for path in source.paths]
 
 

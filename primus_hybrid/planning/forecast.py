@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from primus_hybrid.config import Config
+from primus_hybrid.planning.layout import mean_batch
 from primus_hybrid.planning.measured import nearest_measurement
 from primus_hybrid.planning.plan import Plan, with_training
 from primus_hybrid.planning.rates import assumption, spread
@@ -22,7 +24,7 @@ class Forecast:
 
 
 def estimated(plan: Plan) -> Forecast:
-    speed = plan.config.tokens_per_step / plan.step_seconds / plan.ranks
+    speed = mean_batch(plan.config) * plan.config.training.seq_length / plan.step_seconds / plan.ranks
     return Forecast(speed, spread(plan.config, plan.ranks), False, assumption(plan.config))
 
 
@@ -31,14 +33,14 @@ def forecast(plan: Plan, gpu: bool) -> Forecast:
     if not measured:
         return estimated(plan)
 
-    def model_speed(micro_batch_size: int, global_batch_size: int) -> float:
-        config = with_training(plan.config, global_batch_size=global_batch_size)
-        return global_batch_size / SpeedModel(config, plan.ranks, gpu).step_seconds(micro_batch_size)
+    def model_speed(config: Config, micro_batch_size: int) -> float:
+        return mean_batch(config) / SpeedModel(config, plan.ranks, gpu).step_seconds(micro_batch_size)
 
     speed, tried = measured.tokens_per_s, (measured.micro_batch_size, measured.global_batch_size)
-    planned = plan.micro_batch_size, plan.config.training.global_batch_size
+    planned = plan.micro_batch_size, mean_batch(plan.config)
     basis = f"the {speed:,.0f} tokens/s/device that tune measured at micro_batch_size={measured.micro_batch_size}"
     if planned != tried:
-        speed *= model_speed(*planned) / model_speed(*tried)
+        trial = with_training(plan.config, global_batch_size=measured.global_batch_size, step_batch_size_schedule=None)
+        speed *= model_speed(plan.config, plan.micro_batch_size) / model_speed(trial, measured.micro_batch_size)
         basis += f" and global_batch_size={measured.global_batch_size}, scaled to these batches"
     return Forecast(speed, MEASURED_SPREAD, True, basis)

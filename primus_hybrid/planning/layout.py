@@ -75,6 +75,19 @@ def data_parallel_size(config: Config, ranks: int) -> int:
     return ranks // config.parallel.ranks_per_replica
 
 
+def mean_batch(config: Config) -> float:
+    """Over the steps that the run has yet to do. A step's time is linear in its batch, so this gives the mean time."""
+    timeline, done = config.timeline, config.steps_done
+    last = max(planned_steps(config), done + 1)
+    return (timeline.samples(last) - timeline.samples(done)) / (last - done)
+
+
+def planned_steps(config: Config) -> int:
+    """With no data a run stops early, but a plan is for its whole budget of tokens."""
+    last = config.training.train_iters or 0
+    return (config.budget_steps or last) if "training.train_iters" in config.derived else last
+
+
 def recomputed_layers(config: Config) -> list[bool]:
     """For each sublayer of the trunk and then of every MTP block, whether it is recomputed."""
     training, pattern = config.training, staged_pattern(config)
@@ -191,10 +204,10 @@ def _check_fp8(config: Config, ranks: int) -> None:
 
 
 def micro_batch_sizes(config: Config, ranks: int) -> list[int]:
-    """The micro-batch sizes that make up the global batch on these ranks."""
+    """The micro-batch sizes that make up each coming global batch on these ranks."""
     # The interleaved schedule takes micro-batches in rounds of one a device.
     rounds = config.parallel.pipeline_model_parallel_size if virtual_stages(config) > 1 else 1
-    share, rest = divmod(config.training.global_batch_size, data_parallel_size(config, ranks) * rounds)
+    share, rest = divmod(math.gcd(*config.coming_batches), data_parallel_size(config, ranks) * rounds)
     return [] if rest else [size for size in divisors(share) if _suits_fp8(config, size)]
 
 
@@ -218,13 +231,17 @@ def check_layout(config: Config, ranks: int) -> None:
         )
     _check_fp8(config, ranks)
     replicas, allowed = data_parallel_size(config, ranks), micro_batch_sizes(config, ranks)
-    batch, micro = training.global_batch_size, training.micro_batch_size
+    micro = training.micro_batch_size
     if not allowed or micro not in ("auto", *allowed):
         rounds = parallel.pipeline_model_parallel_size if virtual_stages(config) > 1 else 1
         unit = replicas * rounds * (1 if micro == "auto" else int(micro))
         interleaved = f" x {rounds} interleaved devices" if rounds > 1 else ""
         other = f", or a micro_batch_size among {_listed(allowed)}" if allowed else ""
+        batch = next((size for size in config.coming_batches if size % unit), training.global_batch_size)
+        subject, kind = f"global_batch_size={batch}", "global_batch_size"
+        if training.step_batch_size_schedule:
+            subject, kind = f"The batch of {batch} in step_batch_size_schedule", "batch"
         raise UserError(
-            f"global_batch_size={batch} is no multiple of micro_batch_size ({micro}) x {replicas} data-parallel "
-            f"rank(s){interleaved}. Use a global_batch_size such as {batch + -batch % unit}{other}."
+            f"{subject} is no multiple of micro_batch_size ({micro}) x {replicas} data-parallel "
+            f"rank(s){interleaved}. Use a {kind} such as {batch + -batch % unit}{other}."
         )

@@ -164,7 +164,7 @@ class MemoryModel(Holdings):
         # Between stages, the teacher's stream travels joined to the student's.
         joined = stream * (1 + self.teacher.shape.hidden / self.shape.hidden) if self.teacher else 0
         kept = [sum(layer.kept for layer in stage) + stream + joined * min(self.pp - 1, 2) for stage in stages]
-        rows = self.config.training.global_batch_size // data_parallel_size(self.config, self.ranks)
+        rows = max(self.config.coming_batches) // data_parallel_size(self.config, self.ranks)
         micro_batches = max(rows // work.rows, 1)
         in_flight = self._in_flight_bytes(device, micro_batches, kept)
         # Going backward, a layer's scratch comes on top of what it and the layers before it kept.

@@ -8,6 +8,7 @@ from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
 from primus_hybrid.planning.layout import (
     GPUS_PER_NODE,
     data_parallel_size,
+    mean_batch,
     recomputed_layers,
     staged_pattern,
 )
@@ -55,7 +56,7 @@ class SpeedModel:
         pp, ep = parallel.pipeline_model_parallel_size, parallel.expert_model_parallel_size
         shape, length = ModelShape.from_model(config.model), training.seq_length
         self.gpu, self.tokens_per_row = gpu, length / cp
-        self.rows = training.global_batch_size / data_parallel_size(config, ranks)
+        self.rows = mean_batch(config) / data_parallel_size(config, ranks)
         rates, work = Rates.of(config), row_workload(config, gpu)
         stream = shape.hidden * (4 if training.precision == "fp32" else 2)
 

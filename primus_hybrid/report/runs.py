@@ -12,6 +12,7 @@ import numpy as np
 
 from primus_hybrid.config import Config, read_run_config
 from primus_hybrid.config.changes import changes_between, described
+from primus_hybrid.config.schedules import described_weights
 from primus_hybrid.config.schema import decides_losses
 from primus_hybrid.errors import UserError
 from primus_hybrid.report.goodput import TimeAccount, goodput
@@ -30,9 +31,21 @@ class Event:
     text: str
 
 
+def _scheduled_events(config: Config, steps: range) -> list[Event]:
+    """The changes that the config's schedules make after these steps."""
+    timeline = config.timeline
+    changes = [(step, f"the blend is {described_weights(weights)}") for step, weights in config.blend_changes]
+    if config.training.step_batch_size_schedule:
+        changes += [(step, f"the global batch is {timeline.batch_of(step + 1)}") for step, _ in timeline.earlier]
+    return [Event(step, "change", f"After this step: {text}.") for step, text in changes if step and step in steps]
+
+
 def _config_events(folder: RunFolder, config: Config) -> list[Event]:
     steps, events = folder.config_changes(), []
     configs = [*(read_run_config(folder, step) for step in steps), config]
+    last_step = (folder.metrics_file.last() or {}).get("step", 0)
+    for held, (first, end) in zip(configs, pairwise([0, *steps, last_step]), strict=True):
+        events += _scheduled_events(held, range(first, end))
     for step, (before, after) in zip(steps, pairwise(configs), strict=True):
         changes = changes_between(before, after)
         if changes.pop("checkpoint.branch", None):

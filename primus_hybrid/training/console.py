@@ -7,6 +7,7 @@ from tqdm import tqdm
 
 from primus_hybrid import log
 from primus_hybrid.config import Config
+from primus_hybrid.config.schedules import described_weights
 from primus_hybrid.hardware.devices import GIB
 from primus_hybrid.kernels.check import KernelCheck
 from primus_hybrid.planning.frozen import frozen_tensors, trained_parameters
@@ -89,14 +90,18 @@ def summary(plan: Plan, corpus: Corpus, with_optimizer_state: bool) -> str:
         tokenizer = corpus.tokenizer
         marks = f"begin with {tokenizer.decode(tokenizer.start)} and " if tokenizer.start else ""
         data = f"tokenizer {corpus.tokenizer_name}; documents {marks}end with {tokenizer.eod_token}"
-        data = "\n  ".join([data, *table(config, corpus)])
+        changes = [f"after step {step:,}: {described_weights(weights)}" for step, weights in config.blend_changes]
+        data = "\n  ".join([data, *table(config, corpus), *changes])
+    batch = str(training.global_batch_size)
+    if training.step_batch_size_schedule:
+        batch = f"({config.timeline.described(training.train_iters or 0)})"
     lines = {
         "model": f"{config.model.preset}, {staged_pattern(config)}, {shape.parameters():,} parameters{active}",
         "hardware": f"{plan.ranks} x {device_name(config)} (profile {config.hardware.profile}), "
         f"{kernel_backend(config)} kernels, {linears} linears, budget {plan.budget}",
         "layout": f"{layout}, {training.precision}, about {plan.memory.total / GIB:.2f} GiB per device{states}",
         "data": data,
-        "schedule": f"{training.train_iters:,} steps of {training.global_batch_size} x {training.seq_length} in "
+        "schedule": f"{training.train_iters:,} steps of {batch} x {training.seq_length} in "
         f"micro-batches of {plan.micro_batch_size}, {count(tokens)} tokens",
         **({"objective": _objective(config)} if training.teacher else {}),
         "optimizer": _optimizer(config, shape),
@@ -156,20 +161,22 @@ class Console:
 
     def start(self, config: Config, step: int) -> None:
         self._first, self._last, self._every = step + 1, config.training.train_iters or 0, config.logging.log_interval
+        self._timeline = config.timeline
         if self.speaks and sys.stdout.isatty() and not is_simulated():
             layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
             self._bar = tqdm(total=self._last, initial=step, file=sys.stdout, bar_format=layout, dynamic_ncols=True)
 
     def _progress(self, record: Record) -> None:
-        step = record["step"]
+        step, samples = record["step"], self._timeline.samples
         # The first step compiles and warms up, and says little about the rest.
         if not self._since:
-            self._since, self._first, pace = time.monotonic(), step, record["seconds"]
+            self._since, self._first = time.monotonic(), step
+            seconds_per_sample = record["seconds"] / self._timeline.batch_of(step)
         else:
-            pace = (time.monotonic() - self._since) / (step - self._first)
+            seconds_per_sample = (time.monotonic() - self._since) / (samples(step) - samples(self._first))
         speed = (
             f"{record['tokens_per_s_per_device']:,.0f} tokens/s/device  {record['tflops']:.3g} TFLOP/s  "
-            f"{duration(pace * (self._last - step))} left"
+            f"{duration(seconds_per_sample * (samples(self._last) - samples(step)))} left"
         )
         if self._bar is not None:
             self._bar.set_description_str(f"loss {record['loss']:.4f}  {speed}", refresh=False)

@@ -1,6 +1,7 @@
 """A run's tokenizer and samples."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,18 +9,19 @@ import numpy as np
 
 from primus_hybrid import log
 from primus_hybrid.config import Config, read_run_config
+from primus_hybrid.config.schedules import Weights
 from primus_hybrid.config.start import config_at
 from primus_hybrid.data import format_1
 from primus_hybrid.data.blend import Source, parse_blend
 from primus_hybrid.data.chat.template import ChatTemplate, tells_the_date, template_digest, today
 from primus_hybrid.data.doubts import TRAIN_ON_HELD_OUT, TRUST_SHARDS, Doubt, refuse_unless_meant
-from primus_hybrid.data.order import taken
+from primus_hybrid.data.order import hash_integers, taken
 from primus_hybrid.data.overlap import held_out_in_training
 from primus_hybrid.data.position import BlendStage, DataState
 from primus_hybrid.data.provenance import missing_start
 from primus_hybrid.data.ranges import patiently_if_unattended
 from primus_hybrid.data.repeats import WithRepeats, from_the_corpus
-from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, SyntheticSamples, packed
+from primus_hybrid.data.samples import BlendedSamples, PackedSamples, Samples, StagedSamples, SyntheticSamples, packed
 from primus_hybrid.data.sources import OpenSource, Sources
 from primus_hybrid.data.storage import canonical
 from primus_hybrid.data.stream import TRAINING, VALIDATION
@@ -36,6 +38,24 @@ VALIDATION_SEED = 0
 """Validation draws the same samples from all over its data in every run, so that runs compare."""
 
 
+Validated = list[tuple[PackedSamples, int]]
+"""Each source, and how many of its samples a validation covers."""
+
+
+@dataclass(frozen=True)
+class Blend:
+    """The weights of `train_data_path`, or of one entry of `blend_schedule`."""
+
+    after_step: int
+    samples: BlendedSamples
+    """As a run would have them that began with this blend."""
+    valid: Validated
+
+    @property
+    def sources(self) -> list[OpenSource]:
+        return [samples.source for samples in self.samples.sources]
+
+
 @dataclass
 class Corpus:
     tokenizer: Tokenizer | None
@@ -44,8 +64,10 @@ class Corpus:
     """Without the generated repeats, which `samples` adds."""
     vocab_size: int
     """The model's."""
-    valid: list[tuple[PackedSamples, int]] = field(default_factory=list)
-    """Each source, and how many of its samples a validation covers."""
+    blends: list[Blend] = field(default_factory=list)
+    """In the order of their steps. Synthetic tokens have none."""
+    valid: Validated = field(default_factory=list)
+    """At the launch's first step."""
     state: DataState = field(default_factory=DataState)
     has_conversations: bool = False
     doubts: list[Doubt] = field(default_factory=list)
@@ -67,7 +89,13 @@ class Corpus:
 
     @property
     def _sources(self) -> list[OpenSource]:
-        return [samples.source for samples in self.train.sources] if isinstance(self.train, BlendedSamples) else []
+        return list({source.spec.name: source for blend in self.blends for source in blend.sources}.values())
+
+    def blend_at(self, step: int) -> Blend:
+        return next(blend for blend in reversed(self.blends) if blend.after_step < step)
+
+    def validated_at(self, step: int) -> Validated:
+        return self.blend_at(step).valid
 
     def _corrected(self, manifest: Manifest) -> list[str]:
         return DataState.read(manifest.data).corrected(self._sources) if manifest.data else []
@@ -92,9 +120,8 @@ class Corpus:
 
     def go_on_from(self, config: Config, run: RunFolder, manifest: Manifest) -> None:
         """Puts each source where that checkpoint left it."""
-        if not isinstance(self.train, BlendedSamples):
+        if not self.blends:
             return
-        sources, training = self._sources, config.training
         is_same = manifest.fingerprints.get("data") == self.train.fingerprint
         if is_same and not manifest.data:
             return
@@ -104,12 +131,28 @@ class Corpus:
                 f"An earlier version misread {some(corrected)}. From step {manifest.step + 1} on the run reads it "
                 "rightly, so its samples and losses differ from that version's. CHANGELOG.md lists the corrections."
             )
-        if not is_same:
-            earlier = earlier.then(self.state.stages[0], used_up(config, manifest.step), corrected)
-        last = earlier.stages[-1]
-        self.train = last.blend(sources, training.seq_length, training.seed)
-        stage = BlendStage.of(self.train, [share.number for share in last.shares])
-        self.state = replace(self.state, stages=[*earlier.stages[:-1], stage])
+        self.lay_out(config, manifest.step, earlier.until(used_up(config, manifest.step)), corrected)
+
+    def lay_out(self, config: Config, done: int, state: DataState, corrected: Collection[str] = ()) -> None:
+        """Joins the blends of the steps after `done` to those in `state`, for a branch and a schedule alike."""
+        training, coming = config.training, []
+        for step in sorted({max(blend.after_step, done) for blend in self.blends}):
+            blend = self.blend_at(step + 1)
+            wanted = BlendStage.of(blend.samples)
+            if not state.stages:
+                state = replace(state, stages=[wanted])
+                coming.append(blend.samples)
+                continue
+            if not state.ends_with(wanted):
+                state = state.then(wanted, used_up(config, step), () if coming else corrected)
+            elif coming:
+                continue
+            *before, last = state.stages
+            coming.append(last.blend(blend.sources, training.seq_length, training.seed))
+            state = replace(state, stages=[*before, BlendStage.of(coming[-1], [share.number for share in last.shares])])
+        self.train = StagedSamples(coming, self.train.fingerprint)
+        self.state = replace(self.state, stages=state.stages)
+        self.valid = self.validated_at(done + 1)
 
 
 def used_up(config: Config, step: int) -> int:
@@ -174,7 +217,7 @@ def _upgrade_advice(config: Config, tokenizer: Tokenizer) -> str | None:
     )
 
 
-def _validated(sources: list[PackedSamples], wanted: int) -> list[tuple[PackedSamples, int]]:
+def _validated(sources: list[PackedSamples], wanted: int) -> Validated:
     blend = BlendedSamples(sources)
     counts = taken(min(wanted, blend.samples_per_pass), blend.cumulative_weights)
     if sum(counts) >= len(sources):
@@ -224,8 +267,45 @@ def _find(config: Config, old_paths: list[str | None], old_valid_paths: list[str
         is_format_1=is_format_1,
         long_conversations=data.long_conversations,
         trust_shards=data.trust_shards,
+        read_later={name for _, weights in config.blend_changes for name in weights if weights[name]},
     )
+    if config.blend_changes and any(source.is_format_1 for source in train.sources):
+        raise UserError(
+            "blend_schedule cannot go on with the sources of a run of format 1. Change the blend with a branch that "
+            "gives train_data_path."
+        )
     return train, valid if config.training.eval_samples else None
+
+
+def _weighted(sources: list[OpenSource], weights: Weights) -> list[OpenSource]:
+    named = [source for source in sources if weights.get(source.spec.name)]
+    return [replace(source, spec=replace(source.spec, weight=weights[source.spec.name])) for source in named]
+
+
+def _blends(config: Config, train: Sources, valid: Sources | None) -> list[Blend]:
+    """The share that `split` holds out is validated with the weights that train."""
+    training = config.training
+
+    def validated(sources: list[OpenSource], share: int) -> Validated:
+        return _validated(packed(sources, share, training.seq_length, VALIDATION_SEED), training.eval_samples or 0)
+
+    changes = [(step, _weighted(train.sources, weights)) for step, weights in config.blend_changes]
+    first = [source for source in train.sources if source.spec.weight != 0]
+    fixed = validated(valid.sources, TRAINING) if valid else []
+    validates_split = not valid and any(config.data.split[1:2]) and training.eval_samples
+    return [
+        Blend(
+            step,
+            BlendedSamples(packed(sources, TRAINING, training.seq_length, training.seed)),
+            validated(sources, VALIDATION) if validates_split else fixed,
+        )
+        for step, sources in [(0, first), *changes]
+    ]
+
+
+def _fingerprint(blends: list[Blend]) -> str:
+    each = [blend.samples.fingerprint for blend in blends]
+    return each[0] if len(each) == 1 else f"{hash_integers(*each):016x}"
 
 
 def _has_trained_on(config: Config, corpus: Corpus) -> bool:
@@ -251,7 +331,7 @@ def open_corpus(config: Config) -> Corpus:
 
 
 def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Corpus:
-    """Text is prepared by whichever process asks first. The blend is as a new run has it, until `go_on_from`.
+    """Text is prepared by whichever process asks first. The blends are as a new run has them, until `go_on_from`.
 
     `old_paths` stands in for what the run's last blend says in `SourceState.released_path`.
     """
@@ -284,18 +364,15 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
     has_conversations = any(sources.has_conversations for sources in found)
     if has_conversations and not data.reset_at_documents:
         log.note("Conversations are isolated, whatever reset_at_documents says.")
-    blend = BlendedSamples(packed(train.sources, TRAINING, training.seq_length, training.seed))
-    state = DataState(
-        [BlendStage.of(blend)], old_valid_paths, day if has_conversations and tells_the_date(tokenizer) else kept_day
-    )
-    corpus = Corpus(tokenizer, name, blend, vocab_size, state=state, has_conversations=has_conversations)
-    if valid or (any(data.split[1:2]) and training.eval_samples):
-        held_out = packed(
-            (valid or train).sources, TRAINING if valid else VALIDATION, training.seq_length, VALIDATION_SEED
-        )
+    blends = _blends(config, train, valid)
+    state = DataState([], old_valid_paths, day if has_conversations and tells_the_date(tokenizer) else kept_day)
+    unjoined = StagedSamples([blends[0].samples], _fingerprint(blends))
+    corpus = Corpus(tokenizer, name, unjoined, vocab_size, blends, state=state, has_conversations=has_conversations)
+    corpus.lay_out(config, 0, state)
+    if corpus.valid:
         corpus.doubts += held_out_in_training(train, valid)
-        corpus.valid = _validated(held_out, training.eval_samples or 0)
-    for samples in blend.sources:
+    trained = {it.source.spec.name: it for blend in blends for it in blend.samples.sources}.values()
+    for samples in trained:
         samples.report_packing()
     for samples, _ in corpus.valid:
         samples.report_packing(", in validation")
@@ -307,5 +384,5 @@ def read_corpus(config: Config, old_paths: list[str | None] | None = None) -> Co
         for doubt in lacking_the_start:
             log.warn(doubt.finding)
     if data.long_conversations == "auto":
-        corpus.doubts += [doubt for samples in blend.sources for doubt in samples.too_long()]
+        corpus.doubts += [doubt for samples in trained for doubt in samples.too_long()]
     return corpus

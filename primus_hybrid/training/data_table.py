@@ -1,9 +1,11 @@
 """What a run says about its data before step 1."""
 
+from collections import defaultdict
+
 from primus_hybrid import log
 from primus_hybrid.config import Config
 from primus_hybrid.data.repeats import REPEATS
-from primus_hybrid.data.samples import BlendedSamples, PackedSamples
+from primus_hybrid.data.samples import PackedSamples, StagedSamples
 from primus_hybrid.training.corpus import Corpus, used_up
 from primus_hybrid.units import some
 
@@ -13,16 +15,24 @@ MANY_EPOCHS = 4
 
 
 def _epochs(config: Config, corpus: Corpus) -> list[tuple[PackedSamples, float, float]]:
-    """Each training source, its share, and its passes by the run's last step."""
-    blend = corpus.train
-    if not isinstance(blend, BlendedSamples):
+    """Each training source, its share of the blends that the run has yet to finish, and its passes by the last step."""
+    if not isinstance(corpus.train, StagedSamples):
         return []
-    ends = corpus.state.stages[-1].positions(used_up(config, config.training.train_iters or 0))
-    each = (1 - config.data.repeat_share) / blend.cumulative_weights[-1]
-    return [
-        (source, weight * each, source.epochs(end))
-        for source, weight, end in zip(blend.sources, blend.weights, ends, strict=True)
-    ]
+    blends = corpus.train.blends
+    stages = corpus.state.stages[-len(blends) :]
+    last = max(used_up(config, config.training.train_iters or 0), blends[0].first + 1)
+    ends = [*(min(blend.first, last) for blend in blends[1:]), last]
+    sources: dict[str, PackedSamples] = {}
+    shares, positions = defaultdict[str, float](float), defaultdict[str, int](int)
+    for blend, stage, end in zip(blends, stages, ends, strict=True):
+        sources |= {share.name: source for share, source in zip(stage.shares, blend.sources, strict=True)}
+        if end <= blend.first:
+            continue
+        part = (1 - config.data.repeat_share) * (end - blend.first) / (last - blends[0].first)
+        for share, position in zip(stage.shares, stage.positions(end), strict=True):
+            shares[share.name] += part * share.weight / blend.cumulative_weights[-1]
+            positions[share.name] = position
+    return [(source, shares[name], source.epochs(positions[name])) for name, source in sources.items()]
 
 
 def _row(role: str, source: PackedSamples, share: float, epochs: float) -> list[str]:
@@ -59,10 +69,10 @@ def warn_of_repeats(config: Config, corpus: Corpus) -> None:
 
 
 def note_positions(config: Config, corpus: Corpus, done: int) -> None:
-    """Where the sources stand, for a branch that has just changed the blend."""
-    if len(corpus.state.stages) < 2 or corpus.state.stages[-1].first != used_up(config, done):
+    """Where the sources stand, if the blend changes with the launch's first step."""
+    stage = next((stage for stage in corpus.state.stages[1:] if stage.first == used_up(config, done)), None)
+    if not stage:
         return
-    stage = corpus.state.stages[-1]
     where = [
         f"{it.name} goes on after {it.offset:,} samples" if it.offset else f"{it.name} begins" for it in stage.shares
     ]
@@ -72,7 +82,7 @@ def note_positions(config: Config, corpus: Corpus, done: int) -> None:
 def whole_account(config: Config, corpus: Corpus) -> list[str]:
     """Every source and every file that is left out, however many there are."""
     sources = [source for source, _, _ in _epochs(config, corpus)] + [source for source, _ in corpus.valid]
-    listings = {id(source.source): source.source for source in sources}.values()
+    listings = {id(source.source.listing): source.source for source in sources}.values()
     left_out = [
         f"Left out of {source.spec.name}, as {reason}: {path}"
         for source in listings

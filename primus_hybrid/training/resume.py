@@ -13,7 +13,7 @@ from primus_hybrid.config.layers import Layers, without
 from primus_hybrid.config.loading import EXTENSION, SCALINGS
 from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.saved import trained_config
-from primus_hybrid.config.schema import Start, bare_name, decides_losses, is_path, on_change
+from primus_hybrid.config.schema import BY_THE_RULE, Start, bare_name, decides_losses, is_path, on_change
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.shapes import ModelShape
@@ -84,7 +84,7 @@ def _another_run(start: Start, cause: str) -> UserError:
 def check_contents(config: Config, start: Start, now: dict[str, str], before: dict[str, str]) -> None:
     """Refuses other data or another tokenizer, by their fingerprints. A branch may change the blend."""
     changes = changes_between(trained_config(start), config)
-    has_new_blend = "data.train_data_path" in changes and not config.data.mock_data
+    has_new_blend = bool(changes.keys() & {"data.train_data_path", "data.blend_schedule"}) and not config.data.mock_data
     for kind, name in (("tokenizer", "data.tokenizer_model"), ("data", "data.train_data_path")):
         is_new_blend = kind == "data" and has_new_blend
         if before.get(kind) == now.get(kind) or (is_new_blend and start.kind == "branch"):
@@ -114,7 +114,8 @@ def _states_end_of_decay(config: Config, start: Start) -> bool:
 def _check_annealing(config: Config, start: Start) -> None:
     """A branch's new decay must begin at its parent's learning rate, unless the user has set its end or its peak."""
     ours, parents = config.optimizer, start.config.optimizer
-    has_new_length = ours.lr_wsd_decay_iters not in (None, parents.lr_wsd_decay_iters)
+    length = f"optimizer.lr_wsd_decay_{'tokens' if 'optimizer.lr_wsd_decay_iters' in config.derived else 'iters'}"
+    has_new_length = config[length] not in (None, start.config[length])
     steps_left = (config.training.train_iters or 0) - start.step
     rate = scheduled_rate(start.config, start.step)
     remedy = f"To decay from there, give lr_decay_style=WSD lr_wsd_decay_iters={steps_left}"
@@ -122,7 +123,7 @@ def _check_annealing(config: Config, start: Start) -> None:
         remedy += f" lr={rate:.4g} min_lr={min(parents.min_lr or 0, rate / 10):.4g} lr_warmup_iters=0"
     if has_new_length and ours.lr_decay_style != "WSD":
         raise UserError(
-            f"lr_wsd_decay_iters has no effect on the {ours.lr_decay_style} schedule of {start.run}, whose learning "
+            f"{bare_name(length)} has no effect on the {ours.lr_decay_style} schedule of {start.run}, whose learning "
             f"rate is {rate:.3g} at step {start.step}. {remedy}."
         )
     has_new_last_step = config.training.train_iters != start.config.training.train_iters
@@ -157,7 +158,7 @@ def _check_finished(config: Config, start: Start, changes: Changes) -> None:
     lengths = {name: pair for name, pair in changes.items() if bare_name(name) in ("train_tokens", "train_iters")}
     if lengths:
         # A resume keeps the end of its decay, where a new run of this length would have had another.
-        kept = without(config.values(), config.derived | {"checkpoint.load", "checkpoint.branch"})
+        kept = without(config.values(), config.derived - set(BY_THE_RULE) | {"checkpoint.load", "checkpoint.branch"})
         new_run = resolve_config(Layers(saved=kept), None)
         last = config.training.train_iters or 0
         if any(scheduled_rate(new_run, step) != scheduled_rate(config, step) for step in (last, last // 2 + 1)):

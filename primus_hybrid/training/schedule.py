@@ -25,10 +25,18 @@ def learning_rate(settings: OptimizerConfig, step: int, clock: Callable[[int], f
     return floor + (settings.lr - floor) * left
 
 
+def _goes_by_tokens(config: Config, step: int) -> bool:
+    """In a run whose length is in steps, a warm-up or a final decay may still be stated in tokens."""
+    if config.has_token_schedule:
+        return True
+    if step <= (config.optimizer.lr_warmup_iters or 0):
+        return bool(config.training.step_batch_size_schedule) and "optimizer.lr_warmup_iters" in config.derived
+    return config.optimizer.lr_decay_style == "WSD" and "optimizer.lr_wsd_decay_iters" in config.derived
+
+
 def scheduled_rate(config: Config, step: int) -> float:
-    """A schedule in tokens goes by the tokens, so that a branch with another global batch keeps its parent's curve."""
-    timeline, training = config.timeline, config.training
-    whole = timeline.step_of(math.ceil((training.train_tokens or 0) / training.seq_length))
-    if timeline.earlier and whole == config.optimizer.lr_decay_iters:
+    """A schedule in tokens goes by the tokens, so that a change of the global batch keeps its curve."""
+    timeline = config.timeline
+    if timeline.earlier and _goes_by_tokens(config, step):
         return learning_rate(config.optimizer, step, lambda step: timeline.samples(step) / timeline.batch_of(1))
     return learning_rate(config.optimizer, step)

@@ -43,7 +43,7 @@ class Stepper:
         self.model, self.optimizer, self.samples, self.objective = model, optimizer, samples, objective or Objective()
         self.config, self.groups, self.device = model.config, model.runtime.groups, model.runtime.device
         self.micro_batch_size = int(self.config.training.micro_batch_size)
-        self.own_rows = self.config.training.global_batch_size // self.groups.dp.size()
+        self._timeline = self.config.timeline
         self.expert_loads = torch.zeros(len(model.routers), device=self.device)
         """For each of the model's routers, the busiest expert's tokens over the mean in the last step."""
         self._clip = QKClip(model)
@@ -57,8 +57,9 @@ class Stepper:
 
     def read_ahead(self, step: int) -> Future[Rows]:
         if step not in self._ahead:
-            first = self.config.timeline.samples(step - 1) + self.groups.dp.rank() * self.own_rows
-            self._ahead = {step: self._reader.submit(self.samples.rows, first, self.own_rows)}
+            own_rows = self._timeline.batch_of(step) // self.groups.dp.size()
+            first = self._timeline.samples(step - 1) + self.groups.dp.rank() * own_rows
+            self._ahead = {step: self._reader.submit(self.samples.rows, first, own_rows)}
         return self._ahead[step]
 
     def _micro_batch(self, rows: Rows, rows_that_count: int | None = None) -> MicroBatch:
@@ -69,7 +70,7 @@ class Stepper:
 
     def _split(self, rows: Rows) -> list[MicroBatch]:
         size, rows = self.micro_batch_size, rows.with_prompts() if self.objective.learns_prompts else rows
-        return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, self.own_rows, size)]
+        return [self._micro_batch(rows.part(slice(at, at + size))) for at in range(0, len(rows.tokens), size)]
 
     def _scale_aux_loss(self, rows: Rows, batches: list[MicroBatch]) -> Tensor | int:
         """Sets the routers' `aux_loss_scale`, and gives the number of unpadded tokens in the global batch.
@@ -78,7 +79,7 @@ class Stepper:
         scored tokens. The scale is the ratio of the two.
         """
         if not (self.model.routers and self.config.model.moe_aux_loss_coeff):
-            return self.config.tokens_per_step
+            return len(rows.tokens) * self.groups.dp.size() * self.config.training.seq_length
         counts = torch.zeros(2, dtype=torch.int64, device=self.device)
         counts[0] += sum(batch.weights[0].ne(0).sum() for batch in batches)
         if self.groups.cp.rank() == 0:  # The others have the same rows.
@@ -196,7 +197,8 @@ class Stepper:
 
         Before each batch, `may_go_on` hears of any fault in this rank's data. If it says no, there is no result.
         """
-        size, dp, own = self.micro_batch_size, self.groups.dp, self.own_rows // self.micro_batch_size
+        size, dp = self.micro_batch_size, self.groups.dp
+        own = self._timeline.batch // (dp.size() * size)
         # A micro-batch holds one source: its number, the first sample, and how many rows count.
         work = [(at, first, count - first) for at, (_, count) in enumerate(sources) for first in range(0, count, size)]
         work += [(0, 0, 0)] * (-len(work) % (own * dp.size()))

@@ -6,7 +6,7 @@ import numpy as np
 
 from primus_hybrid.config import read_run_config
 from primus_hybrid.config.start import config_at
-from primus_hybrid.data.samples import BlendedSamples, Samples
+from primus_hybrid.data.samples import Samples, StagedSamples
 from primus_hybrid.data.tokenizer import Tokenizer
 from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
@@ -54,14 +54,12 @@ def step_samples(reference: str) -> dict[str, Any]:
             raise UserError(f"The data at {' '.join(config.data.train_data_path)} is not what {run} was trained on.")
         corpus.go_on_from(config, *found)
     first = used_up(config, step - 1)
-    if isinstance(corpus.train, BlendedSamples) and first < corpus.train.first:
+    if isinstance(corpus.train, StagedSamples) and first < corpus.train.blends[0].first:
         stage = next(stage for stage in reversed(corpus.state.stages) if stage.first <= first)
         config.data = read_run_config(run, step).data
-        earlier = read_corpus(config, [share.released_path for share in stage.shares]).train
-        assert isinstance(earlier, BlendedSamples)
-        if [source.stream.identity for source in earlier.sources] != [share.identity for share in stage.shares]:
+        earlier = read_corpus(config, [share.released_path for share in stage.shares]).blend_at(step)
+        if [source.stream.identity for source in earlier.samples.sources] != [it.identity for it in stage.shares]:
             raise UserError(f"The data of step {step} is not what {run} was trained on.")
-        sources = [source.source for source in earlier.sources]
-        corpus.train = stage.blend(sources, config.training.seq_length, config.training.seed)
+        corpus.train = stage.blend(earlier.sources, config.training.seq_length, config.training.seed)
     samples = corpus.samples(config)
     return {"run": str(run), "step": step, "samples": [_sample(samples, corpus.tokenizer, index) for index in indices]}

@@ -153,7 +153,7 @@ class Trainer:
 
     def _step(self) -> Record:
         step = self.training.step
-        self.watchdog.begin_step(step)
+        self.watchdog.begin_step(step, self.config.tokens_in(step))
         self.stepper.timer.begin_step()
         self._call("before_step")
         lr = scheduled_rate(self.config, step)
@@ -175,7 +175,7 @@ class Trainer:
             self.watchdog.end_step()
             record |= {"loss": result.loss, "grad_norm": result.grad_norm, **result.extras}
             record |= {"skipped": True, "skip_reason": result.skip_reason} if result.skip_reason else {}
-            record |= self._speeds(self.clock.lap(step, self.data_stall)) | {"data_stall_s": self.data_stall}
+            record |= self._speeds(step, self.clock.lap(step, self.data_stall)) | {"data_stall_s": self.data_stall}
         record |= {"save_stall_s": self.save_stall} if self.save_stall else {}
         self.save_stall = 0.0
         self._call("after_update", record)
@@ -186,8 +186,8 @@ class Trainer:
         interval = self.config.logging.diagnostics_interval
         return bool(self.job.callbacks or (interval and step % interval == 0))
 
-    def _speeds(self, seconds: float) -> Record:
-        speed, ranks = self.config.tokens_per_step / seconds, self.training.cpu_group.size()
+    def _speeds(self, step: int, seconds: float) -> Record:
+        speed, ranks = self.config.tokens_in(step) / seconds, self.training.cpu_group.size()
         return {
             "seconds": seconds,
             "tokens_per_s": speed,

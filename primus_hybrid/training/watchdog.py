@@ -30,6 +30,7 @@ class Watchdog:
         self._floor, self._ceiling = settings.min_hang_seconds, settings.timeout_seconds
         self._longest_step: float | None = None
         self._steps = 0
+        self._most_tokens = 1
         self._step_began = 0.0
         self._before = self._now = "start-up", self._ceiling
 
@@ -48,7 +49,11 @@ class Watchdog:
         """To the work before the last `beat`."""
         self._expect(*self._before)
 
-    def begin_step(self, step: int) -> None:
+    def begin_step(self, step: int, tokens: int = 1) -> None:
+        """A step with more tokens than any before may take that much longer."""
+        if self._longest_step is not None and tokens > self._most_tokens:
+            self._longest_step *= tokens / self._most_tokens
+        self._most_tokens = max(self._most_tokens, tokens)
         longest = self._longest_step
         seconds = self._ceiling if longest is None else max(LONGEST_STEPS * longest, self._floor)
         self._expect(f"step {step}", min(seconds, self._ceiling))

@@ -25,7 +25,7 @@ class Validation(Callback):
 
     def __init__(self, corpus: Corpus) -> None:
         assert corpus.tokenizer
-        self.sources, self.sizes = corpus.valid, TextSizes(corpus.tokenizer)
+        self.corpus, self.sizes = corpus, TextSizes(corpus.tokenizer)
 
     def after_step(self, training: Training, record: Record) -> None:
         def may_go_on(fault: UserError | Outage | None) -> bool:
@@ -35,9 +35,10 @@ class Validation(Callback):
 
         if not is_validated(training.config, training.step):
             return
-        sums = training.stepper.validate(self.sources, self.sizes.of_targets, may_go_on)
+        sources = self.corpus.validated_at(training.step)
+        sums = training.stepper.validate(sources, self.sizes.of_targets, may_go_on)
         if sums is not None:
-            endings = ["", *(f"/{samples.source.spec.name}" for samples, _ in self.sources)]
+            endings = ["", *(f"/{samples.source.spec.name}" for samples, _ in sources)]
             for ending, (nats, tokens, size) in zip(endings, [sums.sum(0).tolist(), *sums.tolist()], strict=True):
                 record[f"val_loss{ending}"] = _ratio(nats, tokens)
                 record[f"val_bits_per_byte{ending}"] = _ratio(nats / math.log(2), size)
