@@ -50,9 +50,10 @@ def _scaled_sizes(model: Resolver, width: int, kept: Collection[str]) -> Values:
 
     heads_by_expansion = Fraction(model["mamba_expand"] * model["hidden_size"], model["mamba_head_dim"])
     for heads_name, groups_name in _GROUPS_OF_HEADS.items():
-        heads, groups = model[heads_name] or heads_by_expansion, model[groups_name]
-        if heads_name not in kept or not model[heads_name]:
-            heads = _nearest_multiple(heads * ratio, groups if groups and groups_name in kept else 1)
+        heads, groups = model[heads_name], model[groups_name]
+        if not (heads and heads_name in kept):
+            unit = groups if groups and groups_name in kept else 1
+            heads = _nearest_multiple((heads or heads_by_expansion) * ratio, unit)
         sizes[heads_name] = heads
         if groups:
             sizes[groups_name] = _nearest_divisor(groups * ratio, heads)

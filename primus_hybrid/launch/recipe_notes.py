@@ -1,7 +1,5 @@
 """What a user should know about a run's schedules and its `auto` values."""
 
-from itertools import pairwise
-
 from primus_hybrid import log
 from primus_hybrid.config import Config, step_law
 from primus_hybrid.config.layers import BATCH
@@ -16,7 +14,7 @@ def _note_unreached_entries(config: Config, name: str, firsts: list[int]) -> Non
     """`firsts` are the samples from which the entries hold."""
     timeline, training = config.timeline, config.training
     steps = [timeline.step_of(first) for first in firsts]
-    for first, (step, next_step) in zip(firsts, pairwise([*steps, None]), strict=True):
+    for first, step, next_step in zip(firsts, steps, [*steps[1:], None], strict=True):
         entry = f"The entry of {bare_name(name)} at {count(first * training.seq_length)} tokens"
         if step >= (training.train_iters or 0):
             log.note(f"{entry} lies after the start of the run's last step.")
