@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 
 from primus_hybrid.data.storage import sha256_of
 from primus_hybrid.errors import RunError, UserError
+from primus_hybrid.run.checkpoints import DamagedCheckpoint, Manifest, file_record
 from primus_hybrid.run.files import flush, flush_all
 from primus_hybrid.scratch import scratch_beside
 from primus_hybrid.units import some
@@ -30,13 +31,31 @@ def _own_files(folder: Path, kind: str) -> set[str]:
         return set()
 
 
+def _has_own_checksum(name: str) -> bool:
+    """A checkpoint's manifest has those of its tensors, which are too large to hash twice."""
+    return name.startswith("checkpoints/") and name.endswith(".safetensors")
+
+
+def _is_as_its_manifest_says(path: Path) -> bool:
+    try:
+        return Manifest.read(path.parent).files.get(path.name) == file_record(path)
+    except DamagedCheckpoint:
+        return False
+
+
 def _edited_files(folder: Path, names: list[str]) -> list[str]:
     """Those that have changed since the marker was written. One without checksums tells that by its own time."""
-    marker, others = folder / MARKER, [name for name in names if name != MARKER]
+    marker = folder / MARKER
     checksums = json.loads(marker.read_bytes()).get("sha256")
-    if isinstance(checksums, dict):
-        return [name for name in others if sha256_of(folder / name) != checksums.get(name)]
-    return [name for name in others if (folder / name).stat().st_mtime > marker.stat().st_mtime]
+
+    def is_edited(name: str) -> bool:
+        if _has_own_checksum(name):
+            return not _is_as_its_manifest_says(folder / name)
+        if isinstance(checksums, dict):
+            return sha256_of(folder / name) != checksums.get(name)
+        return (folder / name).stat().st_mtime > marker.stat().st_mtime
+
+    return [name for name in names if name != MARKER and is_edited(name)]
 
 
 def _refuse_the_users_files(out: Path, names: list[str], what: str) -> None:
@@ -71,7 +90,8 @@ def check_destination(out: Path, kind: str, overwrite: bool) -> None:
 
 def _mark(folder: Path, kind: str) -> None:
     names = _files(folder)
-    marker = {"kind": kind, "files": names, "sha256": {name: sha256_of(folder / name) for name in names}}
+    checksums = {name: sha256_of(folder / name) for name in names if not _has_own_checksum(name)}
+    marker = {"kind": kind, "files": names, "sha256": checksums}
     (folder / MARKER).write_text(json.dumps(marker, indent=1) + "\n")
 
 

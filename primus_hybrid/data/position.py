@@ -100,6 +100,10 @@ class DataState:
                 standing[key] = replace(share, offset=position)
         return standing
 
+    def positions(self, samples: int) -> dict[str, int]:
+        """How many each source, by its name, has given once the run has used up so many."""
+        return {share.name: share.offset for share in self.until(samples)._standing(samples).values()}
+
     def corrected(self, sources: Sequence[OpenSource]) -> list[str]:
         """The names of the sources that give other samples than in this run, because they are now read rightly."""
         if self.records_version == RECORDS_VERSION or not self.stages:

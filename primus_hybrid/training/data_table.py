@@ -94,16 +94,17 @@ def _new_epochs(seen: float, first: float, last: float) -> float:
 
 def note_repeats_after_primus(config: Config, corpus: Corpus, done: int, primus_samples: int) -> None:
     """The samples that Primus drew are a random part of the data, and not the beginning of our order."""
-    blend, first, last = corpus.train, used_up(config, done), used_up(config, config.training.train_iters or 0)
+    first, last = used_up(config, done), used_up(config, config.training.train_iters or 0)
     order = "From here on, the data comes in another order than Primus's."
-    if not isinstance(blend, BlendedSamples):
-        log.note(
-            f"{order} These are new synthetic tokens, so 0% of the remaining {last - first:,} samples are repeats."
-        )
+    if config.data.mock_data:
+        log.note(f"{order} The tokens are synthetic, so 0% of the remaining {last - first:,} samples are repeats.")
         return
-    stage, new = corpus.state.stages[-1], 0.0
-    for source, *counts in zip(blend.sources, *map(stage.positions, (primus_samples, first, last)), strict=True):
-        new += _new_epochs(*map(source.epochs, counts)) / source.epochs(1)
+    theirs, ours = corpus.state.positions(primus_samples), corpus.state.positions(first)
+    new = 0.0
+    for source, _, epochs in _epochs(config, corpus):
+        name = source.source.spec.name
+        seen, begun = source.epochs(theirs.get(name, 0)), source.epochs(ours.get(name, 0))
+        new += _new_epochs(seen, begun, epochs) / source.epochs(1)
     log.note(
         f"{order} If Primus read the same data, about {max(1 - new / (last - first), 0):.0%} of the remaining "
         f"{last - first:,} samples will be repeats."
