@@ -12,6 +12,7 @@ training:
   precision: bf16
 optimizer:
   optimizer: muon
+  muon_normalize_rows: true
   lr: auto
   lr_warmup_tokens: 52_428_800
   weight_decay: auto

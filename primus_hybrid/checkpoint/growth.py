@@ -36,6 +36,9 @@ class GrownCheckpoint(Checkpoint):
         self._source, self._trained_rows, self._fresh, self._seed = source, trained_rows, fresh, seed
         self._statistics: dict[tuple[str, str], tuple[Tensor, Tensor]] = {}
 
+    def holds(self, name: str) -> bool:
+        return self._source.holds(name)
+
     def has_state(self, name: str) -> bool:
         return self._source.has_state(name)
 

@@ -1,7 +1,6 @@
 """A checkpoint of Primus's, read in place under our names."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,25 +11,13 @@ from primus_hybrid.checkpoint.reader import Checkpoint
 from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.config.layers import Layers
 from primus_hybrid.config.primus_run import earlier_run, open_saved_run
-from primus_hybrid.errors import UserError
 from primus_hybrid.primus_format.names import sections
-from primus_hybrid.primus_format.state import wrong_master
+from primus_hybrid.primus_format.state import of_the_optimizer, wrong_master
 from primus_hybrid.primus_format.tensors import FlatValues
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import WEIGHT
 
 VERIFYING_THREADS = 4
-
-
-@contextlib.contextmanager
-def _of_the_optimizer() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        raise type(error)(
-            f"{error}\nTo take the weights without the optimizer, give load= with no_load_optim=true, or convert "
-            "with --weights-only."
-        ) from None
 
 
 class PrimusCheckpoint(Checkpoint):
@@ -48,13 +35,10 @@ class PrimusCheckpoint(Checkpoint):
         self.left_out = [*unused, *saved.left_out]
         self._weights = {name: tensor.values for name, tensor in saved.weights.items()}
         self._has_state = self.manifest.optimizer_steps is not None
-        with _of_the_optimizer():
-            self._state = (
-                saved.state() if self._has_state else {name: {WEIGHT: it} for name, it in self._weights.items()}
-            )
+        self._state = saved.state() if self._has_state else {name: {WEIGHT: it} for name, it in self._weights.items()}
 
     def _check_master(self, name: str) -> None:
-        with _of_the_optimizer():
+        with of_the_optimizer():
             if not self._state[name][WEIGHT].rounds_to(self._weights[name]):
                 raise wrong_master(name)
 
@@ -68,6 +52,9 @@ class PrimusCheckpoint(Checkpoint):
             checks += [partial(self._check_master, name) for name in self._weights]
         with ThreadPoolExecutor(VERIFYING_THREADS) as threads:
             list(threads.map(lambda check: check(), checks[rank::ranks]))
+
+    def holds(self, name: str) -> bool:
+        return name in self._sections
 
     def has_state(self, name: str) -> bool:
         return self._has_state

@@ -106,6 +106,9 @@ class Checkpoint:
     def _index(self) -> dict[str, dict[Region, list[Stored]]]:
         return _by_tensor(self.contents())
 
+    def holds(self, name: str) -> bool:
+        return name in self._index
+
     def has_state(self, name: str) -> bool:
         """Whether the optimizer's state of this tensor is there. A frozen tensor has none."""
         return any(runs[0].has_state for runs in self._index.get(name, {}).values())

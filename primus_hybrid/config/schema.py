@@ -280,6 +280,9 @@ class OptimizerConfig(Section):
     muon_extra_scale_factor: float = key(
         0.2, RESUME, "Root mean square of Muon's update over `lr`. 0.2 is near AdamW's.", above=0
     )
+    muon_normalize_rows: bool = key(
+        False, RESUME, "NorMuon: divide each row of Muon's update by its running root mean square."
+    )
     qk_clip: bool | None = key(
         None,
         RESUME,

@@ -13,6 +13,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from torch import Tensor
 
 from primus_hybrid.checkpoint import WEIGHT, Checkpoint, TensorShard
+from primus_hybrid.checkpoint.region import Region
 from primus_hybrid.compat.cpu import passing_for_cuda
 from primus_hybrid.compat.megatron import (
     DataParallel,
@@ -259,7 +260,15 @@ class Optimizer:
         self.model.for_each_slice(load_one)
         for chunk in self.chunks if self.distributed else ():
             chunk.start_param_sync(force_sync=True)
+        for name, moments in self._row_moments().items() if with_state else ():
+            if checkpoint.holds(name):
+                moments.copy_(checkpoint.read(name, region=Region.whole(tuple(moments.shape))))
         self._adam.set_steps(lambda name: self.steps_taken - self.late_starts.get(name, 0))
+
+    def _row_moments(self) -> dict[str, Tensor]:
+        """NorMuon's on this rank. A checkpoint holds them as tensors of their own."""
+        moments = self._muon.row_moments if self._muon else {}
+        return {f"{name}.row_moments": values.view(-1) for name, values in moments.items()}
 
     def local_states(self) -> Iterator[tuple[ParamSlice, int, dict[str, Tensor]]]:
         """Each slice with its `_local_state`. Over all ranks, each value comes exactly once.
@@ -282,3 +291,5 @@ class Optimizer:
         for part, offset, state in self.local_states():
             unrounded = self._unrounded.get(part.name)
             yield TensorShard(part.name, part.region, offset, state if unrounded is None else {WEIGHT: unrounded})
+        for name, moments in self._row_moments().items():
+            yield TensorShard(name, Region.whole(tuple(moments.shape)), 0, {WEIGHT: moments})

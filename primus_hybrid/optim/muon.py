@@ -15,6 +15,9 @@ from primus_hybrid.shapes import TensorSpec
 QUINTIC = (3.4445, -4.7750, 2.0315)
 """Muon's usual coefficients. They trade convergence for speed: singular values end between about 0.7 and 1.2."""
 SMALLEST_NORM = 1e-7
+ROW_BETA = 0.95
+"""The decay of NorMuon's running mean square of each row."""
+ROW_EPSILON = 1e-8
 
 
 def orthogonalised(x: Tensor, steps: int) -> Tensor:
@@ -28,6 +31,15 @@ def orthogonalised(x: Tensor, steps: int) -> Tensor:
         gram = torch.baddbmm(gram, gram, gram, beta=cubic, alpha=quintic)
         x = torch.baddbmm(x, gram, x, beta=linear)
     return x
+
+
+def normalise_rows(updates: Tensor, moments: Tensor) -> None:
+    """NorMuon, in place on [matrices, rows, columns] and its rows' second moments. Each matrix keeps its norm."""
+    squares = torch.linalg.vector_norm(updates, dim=2, keepdim=True, dtype=torch.float32).square()
+    moments.lerp_(squares / updates.shape[2], 1 - ROW_BETA)
+    factors = 1 / (moments.sqrt() + ROW_EPSILON)
+    before, after = squares.sum(1, keepdim=True), (squares * factors.square()).sum(1, keepdim=True)
+    updates *= factors * (before / after.clamp(min=SMALLEST_NORM**2)).sqrt()
 
 
 def _logical(matrix: Tensor, spec: TensorSpec) -> tuple[Tensor, ...]:
@@ -51,6 +63,12 @@ class Muon:
         self.settings, self.specs, self.empty = settings, specs, empty
         self.shards = {shard.name: shard for shard in shards}
         self.exchange = Exchange({shard.name: place for shard, place in shards.items()}, specs, group)
+        owned = (name for round_ in self.exchange.rounds for _, name, _ in round_.received)
+        self.row_moments = {
+            name: empty.new_zeros(specs[name].shape[0], 1, dtype=torch.float32)
+            for name in (owned if settings.muon_normalize_rows else ())
+        }
+        """NorMuon's state. It lies with the one rank that orthogonalises the matrix."""
 
     def step(self, lr: float) -> None:
         if own := list(self.shards.values()):
@@ -71,18 +89,20 @@ class Muon:
 
     def _apply(self, round_: Round, lr: float) -> None:
         matrices = self.exchange.gather(round_, self._directions(round_))
-        by_shape = defaultdict(list)
+        by_shape, moments = defaultdict(list), defaultdict(list)
         for name, matrix in matrices.items():
-            for view in _logical(matrix, self.specs[name]):
+            for index, view in enumerate(_logical(matrix, self.specs[name])):
                 by_shape[view.shape].append(view)
-        for views in by_shape.values():
-            self._orthogonalise(views)
+                if self.row_moments:
+                    moments[view.shape].append(_logical(self.row_moments[name], self.specs[name])[index])
+        for shape, views in by_shape.items():
+            self._orthogonalise(views, moments[shape])
         updates = self.exchange.scatter(round_, matrices, self.empty)
         for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
             shard = self.shards[name]
             shard.weight.add_(update, alpha=-lr * shard.factor)
 
-    def _orthogonalise(self, views: list[Tensor]) -> None:
+    def _orthogonalise(self, views: list[Tensor], moments: list[Tensor]) -> None:
         """In place. Scaled by the root of the longer side, an orthogonal matrix has a root mean square of 1."""
         repeats, rows, columns = views[0].shape
         is_tall, steps = repeats * rows > columns, self.settings.muon_num_ns_steps
@@ -90,5 +110,9 @@ class Muon:
             results = orthogonalised(torch.stack(views).flatten(1, 2).mT, steps).mT
         else:
             results = orthogonalised(torch.stack(views).flatten(1, 2), steps)
+        if moments:
+            stacked = torch.stack(moments)
+            normalise_rows(results, stacked.flatten(1, 2))
+            torch._foreach_copy_(moments, stacked.unbind())
         scale = self.settings.muon_extra_scale_factor * math.sqrt(max(repeats * rows, columns))
         torch._foreach_copy_(views, results.mul_(scale).unflatten(1, (repeats, rows)).unbind())

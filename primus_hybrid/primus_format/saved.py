@@ -12,7 +12,15 @@ from primus_hybrid.primus_format.archive import Block, Inert, load_archive, read
 from primus_hybrid.primus_format.folder import RELEASE
 from primus_hybrid.primus_format.names import table_of
 from primus_hybrid.primus_format.sharded import Sharded, fused, read_sharded
-from primus_hybrid.primus_format.state import FLOATS, State, Weights, flat_state, grouped_state, named_state
+from primus_hybrid.primus_format.state import (
+    FLOATS,
+    State,
+    Weights,
+    flat_state,
+    grouped_state,
+    named_state,
+    of_the_optimizer,
+)
 from primus_hybrid.primus_format.tensors import StoredTensor
 from primus_hybrid.run.checkpoints import WEIGHT
 from primus_hybrid.units import some
@@ -42,7 +50,7 @@ class SavedRun:
     find_state: Callable[[Weights], State]
 
     def state(self) -> State:
-        with reading(self.folder):
+        with of_the_optimizer(), reading(self.folder):
             return self.find_state(self.weights)
 
 

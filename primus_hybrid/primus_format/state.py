@@ -1,5 +1,7 @@
 """AdamW's fp32 masters and moments by parameter. Megatron's default formats save them without names."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from primus_hybrid.errors import UserError
@@ -16,6 +18,18 @@ Weights = dict[str, StoredTensor]
 """By Primus's names, in the order of its parameters."""
 State = dict[str, dict[str, FlatValues]]
 """For each parameter, its master under `WEIGHT`, and its moments."""
+
+
+@contextlib.contextmanager
+def of_the_optimizer() -> Iterator[None]:
+    """Adds the remedy to a refusal that concerns the optimizer alone."""
+    try:
+        yield
+    except UserError as error:
+        raise type(error)(
+            f"{error}\nTo take the weights without the optimizer, give load= with no_load_optim=true, or convert "
+            "with --weights-only."
+        ) from None
 
 
 def wrong_master(name: str) -> UserError:

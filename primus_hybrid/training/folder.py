@@ -1,6 +1,7 @@
 """Making a run's folder ready for a launch, without losing what earlier launches left there."""
 
 import itertools
+import shlex
 import shutil
 
 from primus_hybrid import log
@@ -11,6 +12,7 @@ from primus_hybrid.config.schema import Start
 from primus_hybrid.data.tokenizer import FILES, Tokenizer
 from primus_hybrid.data.tokenizer.loading import run_tokenizer
 from primus_hybrid.errors import UserError
+from primus_hybrid.primus_format import holds_checkpoints
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest, remove_unfinished
 from primus_hybrid.run.files import write_atomically
@@ -32,6 +34,11 @@ def _check_for_foreign_files(run: RunFolder) -> None:
 def check_run_dir(config: Config) -> None:
     """Refuses a folder in which this launch would replace something that it cannot make again."""
     run, steps = config.run, config.start.saved_steps if config.start else ()
+    if not config.start and holds_checkpoints(run.path) and "checkpoint.branch" not in config.stated:
+        raise UserError(
+            f"run_dir {run} holds checkpoints of Primus's. To go on from them, give "
+            f"{shlex.quote(f'branch={run.checkpoints_folder}')}; to start afresh, another run_dir or branch=null."
+        )
     if not steps:
         _check_for_foreign_files(run)
         if run.has_own_config() and has_saved(run, read_run_config(run).values()):

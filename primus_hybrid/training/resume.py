@@ -253,12 +253,14 @@ def _check_loaded(config: Config, start: Start) -> None:
 
 
 def _check_primus(config: Config, start: Start) -> None:
-    """Refuses tensors that do not make up the model, before any rank starts."""
+    """Refuses tensors that do not make up the model and its optimizer, before any rank starts."""
     assert start.manifest
     if start.is_primus_folder:
         shapes = {name: spec.shape for name, spec in ModelShape.from_model(start.config.model).tensors().items()}
         saved = open_saved_run(start.run, start.step)
         note_left_out([*sections(saved.weights, shapes)[1], *saved.left_out])
+        if start.manifest.optimizer_steps and (start.continues or not config.checkpoint.no_load_optim):
+            saved.state()
     style = start.manifest.primus.get("unknown_decay_style")
     if style and start.continues and "optimizer.lr_decay_style" not in config.stated:
         raise UserError(f"{start} has the schedule {style}, which does not exist here. Give another lr_decay_style.")

@@ -96,6 +96,42 @@ def test_each_matrix_moves_as_torchs_muon_moves_it_alone():
     assert [(name, ours) for name, ours, _ in errors if not ours < 1e-4] == []
 
 
+def normuon_errors():
+    """torch's Muon gives the orthogonal update. NorMuon's paper (arXiv 2510.05491) says what becomes of it."""
+    settings = ["optimizer=muon", "muon_normalize_rows=true", "qk_clip=false", "clip_grad=0", "weight_decay=0"]
+    stepper = stepper_of(*EVERY_LAYER, *settings)
+    model, start, gradients = stepper.model, masters(stepper.optimizer), []
+    for step in (1, 2, 3):
+        stepper.train(step, RATE)
+        gradients.append(model.whole_tensors(lambda param: getattr(param, "main_grad", None)))
+    ours, errors = masters(stepper.optimizer), []
+    for name in (name for name in gradients[0] if not re.fullmatch(WITH_ADAMW, name)):
+        for rows in rows_of_each_matrix(name, len(start[name]), model.config.model):
+            update = torch.zeros_like(start[name][rows])
+            muon = torch.optim.Muon([update], lr=RATE, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+            epsilon = 1e-8 * RATE * 0.2 * max(update.shape) ** 0.5  # torch's update has been scaled by this.
+            expected = plain = second_moment = 0
+            for of_a_step in gradients:
+                update.zero_().grad = of_a_step[name][rows]
+                with mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone):
+                    muon.step()
+                second_moment = 0.95 * second_moment + 0.05 * update.double().square().mean(1, keepdim=True)
+                normalised = update / (second_moment.sqrt() + epsilon)
+                expected, plain = (
+                    expected + (normalised * update.norm() / normalised.norm()).nan_to_num(),
+                    plain + update,
+                )
+            moved = ours[name][rows] - start[name][rows]
+            errors.append((name, *(float((moved - x).norm() / x.norm()) for x in (expected, plain))))
+    return errors
+
+
+def test_normuon_evens_out_the_rows_of_torchs_update_and_keeps_its_norm():
+    errors = on_ranks(1, normuon_errors)[0]
+    assert [(name, error) for name, error, _ in errors if not error < 1e-4] == []
+    assert max(from_muon for *_, from_muon in errors) > 0.1
+
+
 def test_in_bf16_it_rounds_no_worse_than_torchs():
     """The iteration magnifies rounding, so two runs in bf16 can be a tenth apart and are each held against fp32."""
     errors = on_ranks(1, errors_against_torch, "bf16")[0]

@@ -111,9 +111,10 @@ def in_small_rounds(overrides):
 
 
 @pytest.mark.slow
-def test_muon_gives_the_same_in_many_rounds_as_in_one():
-    outcomes = on_ranks(4, in_small_rounds, [*MIXED, *MUON, TP, EP, BUCKETS])
-    expected = one_process(*MIXED, *MUON)[0]
+def test_normuon_gives_the_same_in_many_rounds_as_in_one():
+    model = [*MIXED, *MUON, "muon_normalize_rows=true"]
+    outcomes = on_ranks(4, in_small_rounds, [*model, TP, EP, BUCKETS])
+    expected = one_process(*model)[0]
     assert [result.loss for result in outcomes[0][0]] == pytest.approx([it.loss for it in expected], abs=1e-5)
     assert_replicas_identical(outcomes)
 

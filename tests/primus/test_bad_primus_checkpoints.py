@@ -88,10 +88,18 @@ def test_the_optimizer_of_another_run_is_refused_and_the_weights_can_still_be_ha
     refused(folder, "decoder.layers.1.mlp.linear_fc2.weight", "do not round", "--weights-only")
     words = ["train", "--config", "quickstart", *EXACT, f"run_dir={tmp_path / 'run'}"]
     cli(*words, f"branch={folder}").refused("do not round", "no_load_optim=true")
-    assert not (tmp_path / "run").exists()
+    assert [path.name for path in (tmp_path / "run").rglob("*") if path.is_file()] == [".lock"]
     assert logit_error(weights_only(folder), KDA[0]) < 1e-4
     shutil.copyfile(SAMPLES / MAMBA / FLAT, folder / FLAT)
     refused(folder, "optimizer")
+
+
+def test_a_launch_refuses_a_missing_optimizer_before_it_makes_a_folder(tmp_path):
+    (copy_of(KDA[1], tmp_path / "a") / FLAT).unlink()
+    words = ["train", "--config", "quickstart", f"run_dir={tmp_path / 'run'}", "mock_data=true"]
+    cli(*words, f"branch={tmp_path / 'a'}").refused("distrib_optim.pt", "no_load_optim=true")
+    cli(*words, f"load={tmp_path / 'a'}", "no_load_optim=true", "--dry-run").ok
+    assert not (tmp_path / "run").exists()
 
 
 def changed(weights, removed=(), **added):

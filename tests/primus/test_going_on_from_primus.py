@@ -213,6 +213,13 @@ def test_where_a_primus_file_starts(overrides, words, kind, tmp_path):
     assert config.checkpoint.no_load_optim == (kind == "load")
 
 
+def test_no_other_config_starts_afresh_in_primus_s_run_folder_without_being_told(tmp_path):
+    copy_of(KDA[0], tmp_path / "run" / "checkpoints")
+    with pytest.raises(UserError, match=r"holds checkpoints of Primus's.* branch="):
+        notes_of("quickstart", f"run_dir={tmp_path / 'run'}")
+    assert notes_of("quickstart", f"run_dir={tmp_path / 'run'}", "branch=null") == []
+
+
 def test_what_a_primus_file_states_must_be_the_checkpoint_s_model(tmp_path):
     with pytest.raises(UserError, match="ffn_hidden_size was 48 and is 64"):
         notes_of(primus_file(tmp_path / "a.yaml", load=str(SAMPLES / KDA[0]), ffn_hidden_size=64))

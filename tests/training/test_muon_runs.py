@@ -9,7 +9,7 @@ from primus_hybrid.config.resolve import finish
 from primus_hybrid.errors import UserError
 
 JOB = ["model=ling_tiny", "hybrid_layer_pattern=KE+-", "train_iters=6", "save_interval=3", "adam_eps=1e-6"]
-MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2"]
+MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2", "muon_normalize_rows=true"]
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +63,12 @@ def test_a_matrix_saves_one_momentum_and_the_logit_is_logged_at_its_interval(who
 def test_a_skipped_step_does_not_cost_a_clip(tmp_path, whole):
     train(tmp_path / "run", f"branch={whole}@3", "iterations_to_skip=[4]").ok
     assert [record["step"] for record in records(tmp_path / "run") if "max_attention_logit" in record] == [2, 5]
+
+
+def test_normuon_may_begin_or_end_at_a_resume(tmp_path, whole):
+    train(tmp_path / "run", f"branch={whole}@3", "muon_normalize_rows=false", "exit_interval=4").ok
+    assert "muon_normalize_rows was false" in train(tmp_path / "run", "muon_normalize_rows=true").ok.out
+    assert losses(tmp_path / "run")[:4] == losses(whole)[:4] and losses(tmp_path / "run")[4] != losses(whole)[4]
 
 
 def test_a_branch_goes_on_exactly(tmp_path, whole):
