@@ -62,13 +62,13 @@ def note_left_out(names: list[str]) -> None:
 
 def _described(saved: SavedRun, layers: Layers | None) -> Args:
     """For a checkpoint without arguments, the config stands in for them. Its keys have Megatron's names."""
-    if not (layers and PRESET in layers.user):
+    if not (layers and PRESET in layers.stated):
         raise UserError(
             f"{saved.folder} holds no arguments, so its model is not known. Give its Primus file as --config."
         )
     given = Resolver(layers.values)
     args = {bare_name(name): given[name] for name in SETTINGS if not name.startswith("hardware.")}
-    if "model.layernorm_epsilon" not in layers.user:
+    if "model.layernorm_epsilon" not in layers.stated:
         args["layernorm_epsilon"] = MEGATRON_EPSILON  # Primus does not read the one in its model files.
     return args | {"bf16": args["precision"] != "fp32", "tokenizer_type": "HuggingFaceTokenizer"}
 

@@ -128,7 +128,11 @@ def _read_torch(folder: Path) -> SavedRun:
             return grouped_state(weights, adam, optimizer.get("fp32_from_fp16_params", []))
         return flat_state(weights, _flat_buffers(folder / "mp_rank_00" / "distrib_optim.pt"))
 
-    tensors = {name: StoredTensor.whole(name, it) for name, it in main["model"].items() if isinstance(it, Block)}
+    tensors = {
+        name: StoredTensor.whole(name, it) if isinstance(it, Block) else StoredTensor(name, (), "unknown", ())
+        for name, it in main["model"].items()
+        if it is not None
+    }
     saved = _saved_run(folder, main, tensors, find_state)
     if split := _model_parallel_sizes(saved.args):
         raise _split(folder, split)
@@ -147,22 +151,28 @@ def _split(folder: Path, sign: str) -> UserError:
     )
 
 
-def _sharded_state(weights: Weights, tensors: dict[str, StoredTensor], named: re.Pattern[str]) -> State:
+def _by_kind(tensors: dict[str, StoredTensor], pattern: re.Pattern[str]) -> dict[str, dict[str, StoredTensor]]:
+    """For an optimizer that saves the names of its parameters."""
     by_kind: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
-    buckets: dict[str, dict[str, dict[int, StoredTensor]]] = defaultdict(lambda: defaultdict(dict))
     for name, tensor in tensors.items():
-        if match := named.fullmatch(name):
-            by_kind[_kind(match["kind"])][match["name"]] = tensor
-        elif match := _BUCKET.fullmatch(name):
-            buckets[match[1]][_kind(match[3])][int(match[2])] = tensor
-        else:
+        match = pattern.fullmatch(name)
+        if not match:
             raise UserError(
                 f"The optimizer's {name} cannot be placed. Under TP or PP, have Primus save with "
                 "dist_ckpt_optim_fully_reshardable: true."
             )
-    by_kind.pop("step", None)
-    if not buckets:
-        return named_state(weights, {kind: fused(own) for kind, own in by_kind.items()})
+        by_kind[_kind(match["kind"])][match["name"]] = tensor
+    return {kind: fused(own) for kind, own in by_kind.items() if kind != "step"}
+
+
+def _torch_dist_state(weights: Weights, tensors: dict[str, StoredTensor]) -> State:
+    buckets: dict[str, dict[str, dict[int, StoredTensor]]] = defaultdict(lambda: defaultdict(dict))
+    for name, tensor in tensors.items():
+        if match := _BUCKET.fullmatch(name):
+            buckets[match[1]][_kind(match[3])][int(match[2])] = tensor
+    named = _by_kind({name: it for name, it in tensors.items() if not _BUCKET.fullmatch(name)}, _KIND_THEN_NAME)
+    if named:
+        return named_state(weights, named)
     buffers = {
         dtype: {kind: StoredTensor.joined(kind, [own[at] for at in sorted(own)]) for kind, own in kinds.items()}
         for dtype, kinds in buckets.items()
@@ -170,46 +180,53 @@ def _sharded_state(weights: Weights, tensors: dict[str, StoredTensor], named: re
     return flat_state(weights, buffers)
 
 
-def _from_shards(folder: Path, common: dict[str, Any], sharded: Sharded, named: re.Pattern[str]) -> SavedRun:
+def _fsdp_state(weights: Weights, tensors: dict[str, StoredTensor]) -> State:
+    """Megatron-FSDP saves its masters as the model."""
+    return named_state(weights, {WEIGHT: weights} | _by_kind(tensors, _NAME_THEN_KIND))
+
+
+def _from_shards(
+    folder: Path, common: dict[str, Any], sharded: Sharded, find_state: Callable[[Weights, Weights], State]
+) -> SavedRun:
     of_optimizer = {name: it for name, it in sharded.tensors.items() if name.startswith("optimizer.")}
     of_model = {re.sub(r"^model\.(module\.)*", "", name): it for name, it in sharded.tensors.items()}
     tensors = fused({name: it for name, it in of_model.items() if name not in of_optimizer})
-    saved = _saved_run(folder, common, tensors, lambda weights: _sharded_state(weights, of_optimizer, named))
+    common = dict.fromkeys(name for name in sharded.objects if _NO_PARAMETER.fullmatch(name)) | common
+    saved = _saved_run(folder, common, tensors, lambda weights: find_state(weights, of_optimizer))
     # The index lists the tensors in the order in which the ranks wrote them.
     return replace(saved, weights={name: saved.weights[name] for name in table_of(saved.weights)})
 
 
-def _read_torch_dist(folder: Path) -> SavedRun:
-    sharded, common = read_sharded(folder), load_archive(folder / "common.pt")
+def _read_torch_dist(folder: Path, sharded: Sharded) -> SavedRun:
+    common = load_archive(folder / "common.pt")
     if load := sharded.objects.get("optimizer.distributed.dp_group_idx_0.optimizer/shard_0_1"):
         common["optimizer"] = load()[0]
-    common |= dict.fromkeys(name for name in sharded.objects if name.startswith("rng_state"))
-    return _from_shards(folder, common, sharded, _KIND_THEN_NAME)
+    return _from_shards(folder, common, sharded, _torch_dist_state)
 
 
-def _read_fsdp_dtensor(folder: Path) -> SavedRun:
+def _read_fsdp_dtensor(folder: Path, sharded: Sharded) -> SavedRun:
     """All that is saved is in the shards, under the dotted path of its place in Megatron's dictionary."""
-    sharded = read_sharded(folder)
 
     def under(prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): load() for name, load in sharded.objects.items() if name.startswith(prefix)}
 
-    if "iteration" not in sharded.objects:
-        return _read_torch_dist(folder)  # It names the file that is missing.
-    common = {name: load() for name, load in sharded.objects.items() if name in ("args", "iteration")}
-    common = {"args": under("args."), "opt_param_scheduler": under("opt_param_scheduler.")} | common
-    first_group = next((name for name in sharded.objects if re.match(r"optimizer\..*\.betas$", name)), None)
-    if first_group:
-        steps = (it for name, it in sharded.tensors.items() if re.match(r"optimizer\.state\..*\.step$", name))
-        step = next((tensor.chunks[0].open() for tensor in steps), None)
-        common["optimizer"] = {"param_groups": [{"step": step} | under(first_group.removesuffix("betas"))]}
-    return _from_shards(folder, common, sharded, _NAME_THEN_KIND)
+    common: dict[str, Any] = {"args": under("args."), "opt_param_scheduler": under("opt_param_scheduler.")}
+    common["iteration"] = folder.name.removeprefix("iter_")
+    common |= {name: sharded.objects[name]() for name in ("args", "iteration") if name in sharded.objects}
+    state = {name: tensor for name, tensor in sharded.tensors.items() if name.startswith("optimizer.")}
+    if state:
+        step = next((tensor.chunks[0].open() for name, tensor in state.items() if name.endswith(".step")), None)
+        groups = (name.removesuffix("betas") for name in sharded.objects if re.match(r"optimizer\..*\.betas$", name))
+        first_group = next(map(under, groups), {})
+        common["optimizer"] = {"param_groups": [{"step": step} | first_group]}
+    return _from_shards(folder, common, sharded, _fsdp_state)
 
 
 def read_saved_run(folder: Path) -> SavedRun:
     """Reads no values of a tensor."""
     with reading(folder):
-        if (folder / "common.pt").exists():
-            return _read_torch_dist(folder)
-        is_sharded = (folder / ".metadata").exists() or any(folder.glob("*.distcp"))
-        return _read_fsdp_dtensor(folder) if is_sharded else _read_torch(folder)
+        if not (folder / ".metadata").exists() and not any(folder.glob("*.distcp")):
+            return _read_torch(folder)
+        sharded = read_sharded(folder)
+        is_fsdp = any(name.startswith("model.") for name in sharded.tensors)
+        return _read_fsdp_dtensor(folder, sharded) if is_fsdp else _read_torch_dist(folder, sharded)

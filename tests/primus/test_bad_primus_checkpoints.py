@@ -83,9 +83,9 @@ def test_a_changed_byte_is_refused_or_changes_nothing(tmp_path):
 def test_the_optimizer_of_another_run_is_refused_and_the_weights_can_still_be_had(tmp_path):
     weights = weights_of(KDA[0])
     state = random_state(weights)
-    state["decoder.layers.1.mlp.linear_fc2.weight"]["param"][5, 7] *= 1.01
+    state["decoder.layers.3.mlp.linear_fc1.weight"]["param"][5, 7] *= 1.01
     folder = write_torch(tmp_path / "a", KDA[0], weights, state)
-    refused(folder, "decoder.layers.1.mlp.linear_fc2.weight", "do not round", "--weights-only")
+    refused(folder, "decoder.layers.3.mlp.linear_fc1.weight", "do not round", "--weights-only")
     words = ["train", "--config", "quickstart", *EXACT, f"run_dir={tmp_path / 'run'}"]
     cli(*words, f"branch={folder}").refused("do not round", "no_load_optim=true")
     assert [path.name for path in (tmp_path / "run").rglob("*") if path.is_file()] == [".lock"]
@@ -121,6 +121,7 @@ ONES = torch.ones(32, dtype=torch.bfloat16)
         ([], {"decoder.layers.1.mlp.linear_fc2.bias": ONES}, {}, "decoder.layers.1.mlp.linear_fc2.bias"),
         ([], {"decoder.layers.4.self_attention.linear_qkv.weight": ONES}, {}, "self_attention.linear_qkv.weight"),
         ([], {"decoder.final_norm.weight": ONES.to(torch.uint8)}, {}, "not in bf16"),
+        ([], {"decoder.scale": ONES.to(torch.float8_e4m3fn)}, {}, "decoder.scale of"),
         ([], {}, {"linear_num_key_heads": 4}, "in_proj.weight of the checkpoint has the shape (88, 32)"),
         ([], {}, {"swiglu": False}, "swiglu=False"),
         ([], {}, {"layernorm_zero_centered_gamma": True}, "layernorm_zero_centered_gamma=True"),

@@ -213,6 +213,13 @@ def test_where_a_primus_file_starts(overrides, words, kind, tmp_path):
     assert config.checkpoint.no_load_optim == (kind == "load")
 
 
+def test_the_config_that_a_job_gets_goes_on_as_the_file_does(tmp_path):
+    file = primus_file(tmp_path / "mine.yaml", save=str(SAMPLES / KDA[1]))
+    (tmp_path / "job.yaml").write_text(cli("train", "--config", file, "--dry-run").ok.out)
+    assert any("goes on from Primus's iteration 3" in note for note in notes_of(tmp_path / "job.yaml"))
+    assert load_config(tmp_path / "job.yaml").model == load_config(file).model
+
+
 def test_no_other_config_starts_afresh_in_primus_s_run_folder_without_being_told(tmp_path):
     copy_of(KDA[0], tmp_path / "run" / "checkpoints")
     with pytest.raises(UserError, match=r"holds checkpoints of Primus's.* branch="):
