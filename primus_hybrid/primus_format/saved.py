@@ -68,7 +68,7 @@ def _plain(values: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _adam(optimizer: dict[str, Any]) -> dict[str, Any]:
+def _adam(optimizer: dict[str, Any] | None) -> dict[str, Any]:
     """torch counts the steps for each parameter, and Transformer Engine for each group."""
     if not optimizer:
         return {}
