@@ -17,6 +17,21 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s"
 
 
+def rounded(value: float) -> str:
+    """To three digits, which is more than an estimate deserves."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def device_hours(profile: str) -> str:
+    return "rank-hours" if profile == "cpu" else "GPU-hours"
+
+
+def aligned(table: list[list[str]]) -> list[str]:
+    """The first column to the left, and the others to the right."""
+    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for label, *cells in table]
+
+
 def some(names: Sequence[object], most: int = 8) -> str:
     listed = ", ".join(map(str, names[:most]))
     return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed

@@ -76,11 +76,6 @@ def name_width(names: list[str]) -> int:
     return max(len(name) for name in [header(0).split("  ")[0], *names])
 
 
-def aligned(table: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-    return ["  ".join([label.ljust(first), *map(str.rjust, cells, widths)]) for label, *cells in table]
-
-
 def verdict(status: str) -> str:
     return "FAILED" if status == "failed" else status
 

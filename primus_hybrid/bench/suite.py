@@ -11,6 +11,7 @@ from primus_hybrid.bench.matrix import Case
 from primus_hybrid.bench.process import Children, Failure
 from primus_hybrid.bench.runner import run_case
 from primus_hybrid.bench.shapes import describe_shape, read_shapes
+from primus_hybrid.units import aligned
 
 Say = Callable[[str], None]
 ROUNDS = 3
@@ -79,7 +80,7 @@ def _replay_lines(timed: list[dict[str, Any]], shapes: list[dict[str, Any]], rou
     first, (least, most) = timed[0], timed[0]["total_seconds_range"]
     ratios = (f"{entry['total_seconds'] / first['total_seconds']:.2f}" for entry in timed)
     table.append([f"relative to {first['name']}", "", *ratios])
-    return results.aligned(table) + [
+    return aligned(table) + [
         f"The ranges of {entry['name']} and {first['name']} overlap, so this does not show which is faster."
         for entry in timed[1:]
         if entry["total_seconds_range"][0] <= most and least <= entry["total_seconds_range"][1]

@@ -1,4 +1,4 @@
-"""The steps and seconds that variants of a run need to reach the first variant's final validation loss."""
+"""The steps, tokens and seconds that variants of a run need to reach the first variant's final validation loss."""
 
 import shlex
 import statistics
@@ -12,20 +12,27 @@ from primus_hybrid.bench.process import Children, Failure, Refused, trial
 from primus_hybrid.config import Config
 from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.overrides import split_overrides
+from primus_hybrid.config.validation import other_measure, require_validation
 from primus_hybrid.data.blend import parse_blend
 from primus_hybrid.data.files import Purpose, list_files
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.dry_run import dry_run
 from primus_hybrid.planning.machine import requested_topology
-from primus_hybrid.run import Record
+from primus_hybrid.run.curves import Point, arrival, curve
+from primus_hybrid.units import aligned
 
 VALIDATIONS = 20
 OWN = {"save_checkpoints": "false", "tensorboard": "false", "diagnostics_interval": "0"}
-SAME_MEASURE = (
-    *("data.valid_data_path", "data.split", "data.tokenizer_model", "data.eod_mask_loss", "data.reset_at_documents"),
-    *("training.seq_length", "training.eval_samples"),
-)
-"""Validation losses that differ in one of these are not the same quantity."""
+COLUMNS = {
+    "final_val_loss": ("final val_loss", ".4f"),
+    "steps": ("steps", ".0f"),
+    "tokens": ("tokens", ".3g"),
+    "seconds": ("seconds", ".1f"),
+    "steps_ratio": ("gain in steps", ".2f"),
+    "tokens_ratio": ("gain in tokens", ".2f"),
+    "seconds_ratio": ("gain in seconds", ".2f"),
+}
+"""The title and the format of each figure."""
 
 
 @dataclass(frozen=True)
@@ -62,15 +69,10 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
     if len(set(names)) < max(len(names), 2):
         raise UserError("Give at least two different --variants, such as: --variants optimizer=adam optimizer=muon")
     stated = [[*common, *_words(name)] for name in names]
-    for key in sorted(set().union(*map(_keys, stated)) & {"seed", "run_dir", *OWN}):
-        raise UserError(f"The comparison sets {key} itself. {'Give --seeds' if key == 'seed' else 'Leave it out'}.")
+    for own in sorted(set().union(*map(_keys, stated)) & {"seed", "run_dir", *OWN}):
+        raise UserError(f"The comparison sets {own} itself. {'Give --seeds' if own == 'seed' else 'Leave it out'}.")
     first = dry_run(read_layers(experiment, stated[0]), nproc)
-    if (
-        first.data.mock_data
-        or not first.training.eval_samples
-        or not (first.data.valid_data_path or any(first.data.split[1:2]))
-    ):
-        raise UserError("Time to loss needs validation data. Give train_data_path, and valid_data_path or split.")
+    require_validation(first, "Time to loss")
     interval = max((first.training.train_iters or 0) // VALIDATIONS, 1)
     variants = []
     for name, words in zip(names, stated, strict=True):
@@ -78,27 +80,15 @@ def make_variants(experiment: str, common: Sequence[str], names: Sequence[str], 
         samples = {} if "eval_iters" in _keys(_words(name)) else {"eval_samples": first.training.eval_samples}
         words = _over(words, OWN | samples | {"eval_interval": interval})
         config = dry_run(read_layers(experiment, words), nproc)
-        for key in SAME_MEASURE if first.data.valid_data_path else (*SAME_MEASURE, "data.train_data_path"):
-            if config[key] != first[key]:
-                raise UserError(
-                    f"`{name}` has another {key.partition('.')[2]} than `{names[0]}`, so their validation losses "
-                    "cannot be compared. Give every variant the same."
-                )
+        if key := other_measure(first, config):
+            raise UserError(
+                f"`{name}` has another {key} than `{names[0]}`, so their validation losses cannot be compared. "
+                "Give every variant the same."
+            )
         _require_files(config.data.train_data_path, "train")
         _require_files(config.data.valid_data_path, "validate")
         variants.append(Variant(name, ["--config", experiment, *words], config))
     return variants
-
-
-def curve(records: Sequence[Record]) -> list[dict[str, Any]]:
-    """Each validation, with the training time before it. Step 1 compiles, so it counts as a median step."""
-    times = [record.get("seconds", 0.0) for record in records]
-    times[0] = statistics.median(times[1:] or times)
-    return [
-        {"step": record["step"], "seconds": sum(times[: index + 1]), "val_loss": record["val_loss"]}
-        for index, record in enumerate(records)
-        if record.get("val_loss") is not None
-    ]
 
 
 def _train(variant: Variant, seed: int, nproc: int | None, children: Children) -> dict[str, Any]:
@@ -107,7 +97,7 @@ def _train(variant: Variant, seed: int, nproc: int | None, children: Children) -
         ranks = requested_topology(variant.config, nproc).local_ranks
         with trial(children, [*variant.words, f"seed={seed}"], ranks) as folder:
             records = list(folder.metrics_file.read())
-        points = curve(records) if records else []
+        points = curve(records)
         if not points or points[-1]["step"] != variant.config.training.train_iters:
             raise Failure("it has no finite validation loss at its last step")
     except Refused as refusal:
@@ -126,12 +116,12 @@ def summarise(runs: Sequence[dict[str, Any]], names: Sequence[str]) -> list[dict
     curves = {(run["variant"], run["seed"]): run["curve"] for run in runs if run["status"] == "ok"}
     targets = {seed: points[-1]["val_loss"] for (name, seed), points in curves.items() if name == names[0]}
 
-    def arrival(name: str, seed: int) -> dict[str, Any] | None:
-        return next((point for point in curves.get((name, seed), []) if point["val_loss"] <= targets[seed]), None)
+    def arrived(name: str, seed: int) -> Point | None:
+        return arrival(curves.get((name, seed), []), targets[seed])
 
     summaries = []
     for name in names:
-        arrivals = [(arrival(name, seed), arrival(names[0], seed)) for seed in targets]
+        arrivals = [(arrived(name, seed), arrived(names[0], seed)) for seed in targets]
         pairs = [(own, first) for own, first in arrivals if own and first]
         counted = pairs if len(pairs) == len(targets) else []
         summaries.append(
@@ -139,11 +129,13 @@ def summarise(runs: Sequence[dict[str, Any]], names: Sequence[str]) -> list[dict
                 "name": name,
                 "seeds": len(targets),
                 "reached": len(pairs),
-                "missed_seeds": [seed for seed in targets if (name, seed) in curves and not arrival(name, seed)],
+                "missed_seeds": [seed for seed in targets if (name, seed) in curves and not arrived(name, seed)],
                 "final_val_loss": _spread([points[-1]["val_loss"] for (it, _), points in curves.items() if it == name]),
                 "steps": _spread([own["step"] for own, _ in counted]),
+                "tokens": _spread([own["tokens"] for own, _ in counted]),
                 "seconds": _spread([own["seconds"] for own, _ in counted]),
                 "steps_ratio": _spread([first["step"] / own["step"] for own, first in counted]),
+                "tokens_ratio": _spread([first["tokens"] / own["tokens"] for own, first in counted]),
                 "seconds_ratio": _spread([first["seconds"] / own["seconds"] for own, first in counted]),
             }
         )
@@ -154,10 +146,9 @@ def lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
     def cell(spread: dict[str, float] | None, style: str) -> str:
         return "-" if spread is None else "{mean:{0}} ({least:{0}}-{most:{0}})".format(style, **spread)
 
-    columns = {"final_val_loss": ".4f", "steps": ".0f", "seconds": ".1f", "steps_ratio": ".2f", "seconds_ratio": ".2f"}
-    table = [["mean (least-most)", "reached", "final val_loss", "steps", "seconds", "gain in steps", "gain in seconds"]]
+    table = [["mean (least-most)", "reached", *(title for title, _ in COLUMNS.values())]]
     for it in summaries:
-        cells = (cell(it[key], style) for key, style in columns.items())
+        cells = (cell(it[key], style) for key, (_, style) in COLUMNS.items())
         table.append([it["name"], f"{it['reached']} of {it['seeds']}", *cells])
     missed = [
         f"`{it['name']}` never reached the final loss of `{summaries[0]['name']}` with seed "
@@ -165,7 +156,7 @@ def lines(summaries: Sequence[dict[str, Any]]) -> list[str]:
         for it in summaries
         if it["missed_seeds"]
     ]
-    return [*results.aligned(table), *missed]
+    return [*aligned(table), *missed]
 
 
 def compare(

@@ -21,7 +21,7 @@ from primus_hybrid.simulation import refuse_simulation
 
 COMMANDS = (
     *("train", "prepare", "tokenizer", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
-    *("presets", "validate", "plan", "tune", "slurm", "kubernetes", "doctor", "bench"),
+    *("presets", "validate", "plan", "tune", "ladder", "slurm", "kubernetes", "doctor", "bench"),
 )
 
 
@@ -97,7 +97,7 @@ def _dispatch(words: list[str]) -> None:
         parser.print_help()
         return
     if hasattr(args, "overrides"):
-        args.overrides = rest
+        args.overrides = [*args.overrides, *rest]
     elif rest:
         raise UserError(
             f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."

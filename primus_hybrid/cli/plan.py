@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from primus_hybrid.cli.options import add_config, positive
+from primus_hybrid.units import device_hours, rounded
 
 if TYPE_CHECKING:
     from primus_hybrid.config import Config
@@ -85,11 +86,6 @@ def _figures(plan: "Plan", asked: "Config", speed: "Forecast") -> dict[str, Any]
         "speed_is_measured": speed.is_measured,
         "assumption": speed.assumption,
     }
-
-
-def _rounded(value: float) -> str:
-    """To three digits, which is more than an estimate deserves."""
-    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _with_range(figures: dict[str, Any], name: str, shown: Callable[[float], str], unit: str = "") -> str:
@@ -166,8 +162,8 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
         print(f"fits: yes, up to micro_batch_size={usable}{more}")
     else:
         print(f"fits: no. {remedy(plan, gpu)}")
-    print(f"speed: {_with_range(f, 'estimated_tokens_per_s_per_device', _rounded, ' tokens/s/device')}")
-    print(f"cost: {_with_range(f, 'estimated_gpu_hours', _rounded, ' GPU-hours' if gpu else ' rank-hours')}")
+    print(f"speed: {_with_range(f, 'estimated_tokens_per_s_per_device', rounded, ' tokens/s/device')}")
+    print(f"cost: {_with_range(f, 'estimated_gpu_hours', rounded, ' ' + device_hours(f['hardware']))}")
     time = _with_range(f, "estimated_seconds", duration)
     print(f"time: {time} for {count(f['tokens'])} tokens, assuming {f['assumption']}")
     if not f["speed_is_measured"]:
@@ -175,21 +171,17 @@ def _show(plan: "Plan", f: dict[str, Any], gpu: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    import math
-
     from primus_hybrid.config.compose import read_layers
-    from primus_hybrid.hardware.devices import GIB, visible_gpus
-    from primus_hybrid.launch.prepare import AssumedMachine, prepare_config, prepare_run
+    from primus_hybrid.hardware.devices import GIB
+    from primus_hybrid.launch.prepare import AssumedMachine, planned_ranks, prepare_config, prepare_run
     from primus_hybrid.planning.forecast import estimated, forecast
-    from primus_hybrid.planning.layout import fewest_ranks
     from primus_hybrid.planning.machine import check_back_ends, profile_budget
     from primus_hybrid.planning.plan import search_layouts
     from primus_hybrid.planning.rates import assumption
     from primus_hybrid.units import duration
 
     def ranks_of(config: "Config") -> int:
-        here = len(visible_gpus()) if config.hardware.detected else 0
-        return args.gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
+        return planned_ranks(config, args.gpus)
 
     layers = read_layers(args.config, args.overrides, args.config_dir)
     # A search tries other layouts, so the config's own need not be possible.
@@ -222,7 +214,7 @@ def run(args: argparse.Namespace) -> None:
     else:
         print(f"{'estimated':>12} {'GPU-hours':>10} {'GiB':>6}  overrides")
         for f in found:
-            cost = f"{duration(f['estimated_seconds']):>12} {_rounded(f['estimated_gpu_hours']):>10}"
+            cost = f"{duration(f['estimated_seconds']):>12} {rounded(f['estimated_gpu_hours']):>10}"
             print(f"{cost} {f['memory_bytes'] / GIB:6.1f}  {f['overrides']}")
         print(f"Times assume {assumption(config)}. Without --search, plan gives a layout's range.")
     _show_rejected(rejected)

@@ -14,6 +14,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,12 +32,26 @@ from primus_hybrid.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from primus_hybrid.config import Config
-    from primus_hybrid.config.layers import Layers
+    from primus_hybrid.config.sweep import Combination
+
+
+@dataclass(frozen=True)
+class PreparedJob:
+    """Nothing of it is written yet."""
+
+    frozen: dict[Path, str]
+    """The text of each run's config, by its file."""
+    script: str
+    out: Path | None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     add_multirun(parser)
+    add_job_arguments(parser)
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_size(parser)
     parser.add_argument("--time", default="24:00:00", help="time limit of one turn in the queue (default: 24:00:00)")
     parser.add_argument("--partition", "-p", help="default: the cluster's")
@@ -114,15 +130,18 @@ def _shell_code(setup: str) -> str:
     return setup
 
 
-def _script(args: argparse.Namespace, config: "Config", frozen: Path, frozen_text: str) -> str:
+def _script(
+    args: argparse.Namespace, runs: Sequence["Combination"], configs: Sequence["Config"], frozen: dict[Path, str]
+) -> str:
     from primus_hybrid.launch.container import Container, folders_to_write, paths_to_read
     from primus_hybrid.launch.slurm import QueuedRun, batch_script
     from primus_hybrid.launch.submission import train_command
 
+    config = configs[0]
     options, container = _sbatch_options(args, config), None
     python = os.path.expanduser(args.python or (sys.executable if args.container is None else "python3"))
     if args.container is not None:
-        folders = folders_to_write(config)
+        folders = list(dict.fromkeys(folder for each in configs for folder in folders_to_write(each)))
         _make(folders)
         paths = [*folders, *paths_to_read(config, python)]
         container = Container.around(config, args.container, args.container_engine, paths, args.mount)
@@ -131,10 +150,13 @@ def _script(args: argparse.Namespace, config: "Config", frozen: Path, frozen_tex
                 log.note(f"{path} does not exist here. The job fails unless the nodes have it.")
     elif args.container_engine or args.mount:
         raise UserError("--container-engine and --mount belong to --container. Give --container IMAGE too.")
-    command = [*train_command(config, python, os.environ, args.force), "--config", str(frozen.absolute())]
-    setup = [_shell_code(text) for text in args.setup]
-    queued = QueuedRun(config.run, args.gpus_per_node, frozen, frozen_text if config.checkpoint.remote_run_dir else "")
-    return batch_script(command, options, queued, setup, container)
+    queued = []
+    for run, each, (file, text) in zip(runs, configs, frozen.items(), strict=True):
+        arguments = ["--config", str(file.absolute()), *([f"branch={run.branch}"] if run.branch else [])]
+        spare = text if each.checkpoint.remote_run_dir else ""
+        queued.append(QueuedRun(each.run, args.gpus_per_node, file, spare, arguments, each.training.train_iters or 0))
+    command = train_command(config, python, os.environ, args.force)
+    return batch_script(command, options, queued, [_shell_code(text) for text in args.setup], container)
 
 
 def _submit(script: str) -> None:
@@ -144,43 +166,45 @@ def _submit(script: str) -> None:
         raise RunError("sbatch refused the job, for the reason above.")
 
 
-def _runs(args: argparse.Namespace) -> list[tuple["Layers", Path | None]]:
-    """Each with the file for its script."""
-    from primus_hybrid.config.compose import read_layers
-    from primus_hybrid.config.sweep import combinations
-
-    if not args.multirun:
-        return [(read_layers(args.config, args.overrides, args.config_dir), args.out)]
-    if not (args.out or args.submit):
-        raise UserError("-m makes a script for each run. Add --submit, or --out job.sh to write them as job-NAME.sh.")
-    runs = combinations(args.config, args.overrides, args.config_dir)
-    return [
-        (run.layers, args.out and args.out.with_name(f"{args.out.stem}-{run.name}{args.out.suffix}")) for run in runs
-    ]
-
-
-def _job(args: argparse.Namespace, layers: "Layers", out: Path | None) -> tuple[Path, str, str, Path | None]:
-    """The frozen config's file and text, and the script's text and file. Nothing of them is written yet."""
+def prepare_job(args: argparse.Namespace, runs: Sequence["Combination"], name: str) -> PreparedJob:
+    """One job that trains the runs in turn. A `name` tells its file from those of other jobs."""
     from primus_hybrid.launch.submission import frozen_config, prepare_for_a_queue
 
-    config = prepare_for_a_queue(layers, args.nodes * args.gpus_per_node, args.force)
-    frozen, text = frozen_config(config)
-    script = _script(args, config, frozen, text)
+    configs = [prepare_for_a_queue(run.layers, args.nodes * args.gpus_per_node, args.force) for run in runs]
+    frozen = dict(map(frozen_config, configs))
+    script = _script(args, runs, configs, frozen)
+    out = args.out.with_name(f"{args.out.stem}-{name}{args.out.suffix}") if args.out and name else args.out
     refuse_to_replace(out, script, args.overwrite)
-    return frozen, text, script, out
+    return PreparedJob(frozen, script, out)
+
+
+def hand_over(args: argparse.Namespace, jobs: Sequence[PreparedJob]) -> None:
+    """Freezes the configs, and then writes, prints or submits each script."""
+    for job in jobs:
+        for file, text in job.frozen.items():
+            _make([file.parent])
+            file.write_text(text, encoding="utf-8")
+        if job.out:
+            job.out.write_text(job.script, encoding="utf-8")
+            print(f"Wrote {job.out}.", flush=True)
+        elif not args.submit:
+            print(job.script, end="")
+        if args.submit:
+            _submit(job.script)
+
+
+def _runs(args: argparse.Namespace) -> list["Combination"]:
+    from primus_hybrid.config.compose import read_layers
+    from primus_hybrid.config.sweep import Combination, combinations
+
+    if not args.multirun:
+        return [Combination("", read_layers(args.config, args.overrides, args.config_dir))]
+    if not (args.out or args.submit):
+        raise UserError("-m makes a script for each run. Add --submit, or --out job.sh to write them as job-NAME.sh.")
+    return combinations(args.config, args.overrides, args.config_dir)
 
 
 def run(args: argparse.Namespace) -> None:
-    with log.captured() as notes:
-        jobs = [_job(args, layers, out) for layers, out in _runs(args)]
-    notes.show()
-    for frozen, text, script, out in jobs:
-        _make([frozen.parent])
-        frozen.write_text(text, encoding="utf-8")
-        if out:
-            out.write_text(script, encoding="utf-8")
-            print(f"Wrote {out}.", flush=True)
-        elif not args.submit:
-            print(script, end="")
-        if args.submit:
-            _submit(script)
+    with log.each_once():
+        jobs = [prepare_job(args, [run], run.name) for run in _runs(args)]
+    hand_over(args, jobs)

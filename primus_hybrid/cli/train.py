@@ -51,14 +51,15 @@ def _train(args: argparse.Namespace) -> None:
     from primus_hybrid.launch.prepare import ThisMachine
     from primus_hybrid.launch.rank import notes_of_the_leader
     from primus_hybrid.launch.start import launch
-    from primus_hybrid.launch.sweep import run_sweep
+    from primus_hybrid.launch.sweep import check_sweep, run_sweep
 
     machine = ThisMachine(args.nproc, args.force)
     if args.multirun:
         with log.captured() as notes:
             runs = combinations(args.config, args.overrides, args.config_dir)
         notes.show()
-        run_sweep(runs, machine)
+        refusal = "-m runs on one node, with our own launcher. `primus-cli slurm -m` makes a job for each run."
+        run_sweep(runs, check_sweep(runs, machine, refusal), machine)
         return
     with notes_of_the_leader():
         layers = read_layers(args.config, args.overrides, args.config_dir)

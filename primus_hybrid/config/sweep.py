@@ -19,6 +19,7 @@ from primus_hybrid.config.schema import BARE_NAMES, SETTINGS
 from primus_hybrid.config.start import find_start
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.errors import UserError
+from primus_hybrid.run import RunFolder
 
 MOST_RUNS = 1000
 _VALUE = re.compile(r"""(?:'[^']*'|"[^"]*"|\[[^]]*\]|\$\{[^}]*\}|[^,])*""")
@@ -31,6 +32,27 @@ class Combination:
     name: str
     """Of its folder. It depends on the values alone, so a sweep may be reordered or widened and still resumes."""
     layers: Layers
+    """Without the `branch`, so that they can be checked before the parent has trained."""
+    parent: tuple[RunFolder, int] | None = None
+    """An earlier run of the sweep, and its step from which this one branches."""
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(Resolver(self.layers.values)["run_dir"]))
+
+    @property
+    def branch(self) -> str | None:
+        return f"{self.parent[0]}@{self.parent[1]}" if self.parent else None
+
+
+def in_folder(layers: Layers, common: Layers, name: str) -> Layers:
+    """The layers, with the folder of that name below the `run_dir` of `common`, and below its bucket."""
+    given = Resolver(common.values)
+    refuse_url(given["run_dir"], "run_dir")
+    folders = {RUN_DIR: str(Path(given["run_dir"], name))}
+    if given["remote_run_dir"]:
+        folders[REMOTE_RUN_DIR] = str(Location.parse(given["remote_run_dir"]) / name)
+    return layers.then(Layers(user=folders))
 
 
 def _choices(key: str, text: str) -> list[str]:
@@ -84,12 +106,7 @@ def combinations(source: str, overrides: Sequence[str], config_dir: Path | None 
             raise UserError(f"The sweep gives {name} twice. Remove one.")
         is_default_folder = RUN_DIR in layers.defaults
         common = read_layers(source, fixed, config_dir) if is_default_folder else layers
-        given = Resolver(common.values)
-        refuse_url(given["run_dir"], "run_dir")
-        folders = {RUN_DIR: str(Path(given["run_dir"], name))}
-        if given["remote_run_dir"]:
-            folders[REMOTE_RUN_DIR] = str(Location.parse(given["remote_run_dir"]) / name)
-        runs[name] = layers.then(Layers(user=folders))
+        runs[name] = in_folder(layers, common, name)
     return [Combination(name, layers) for name, layers in _validating_alike(runs, swept).items()]
 
 

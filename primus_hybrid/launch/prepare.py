@@ -19,6 +19,7 @@ from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.start import find_start
 from primus_hybrid.data.ranges import patiently_if_unattended
 from primus_hybrid.errors import UserError
+from primus_hybrid.hardware.devices import visible_gpus
 from primus_hybrid.launch.notes import note_settings
 from primus_hybrid.launch.teacher import with_teacher, with_teacher_if_here
 from primus_hybrid.model.objectives import Objective
@@ -59,6 +60,12 @@ def likely_ranks(config: Config, nproc: int | None = None) -> int:
     if is_elsewhere and config.training.micro_batch_size == "auto" and micro_batch_sizes(config, whole_nodes):
         return whole_nodes
     return ranks
+
+
+def planned_ranks(config: Config, gpus: int | None) -> int:
+    """Those that a cost is estimated for: the user's, the overlay's, the GPUs here, or the layout's."""
+    here = len(visible_gpus()) if config.hardware.detected else 0
+    return gpus or config.annotation.gpus or math.lcm(here or 1, fewest_ranks(config))
 
 
 def _check_objective(config: Config, objective: Objective | None) -> None:

@@ -38,6 +38,9 @@ class QueuedRun:
     config_file: Path
     spare_config: str = ""
     """That file's text, for a run that can go on after its folder is lost."""
+    arguments: Sequence[str] = ()
+    """Its own part of the job's command."""
+    last_step: int = 0
 
 
 def _directive(option: str) -> str:
@@ -80,7 +83,7 @@ def _prologue(setup: Sequence[str]) -> str:
     return _SETUP.format(commands="\n".join(commands), folder=shlex.quote(str(Path.cwd()))) if commands else ""
 
 
-def _turn_variables(run: QueuedRun) -> str:
+def _turn_variables(run: QueuedRun, is_last: bool) -> str:
     files = {
         "run_dir": run.folder.path,
         "config_file": run.config_file,
@@ -89,26 +92,31 @@ def _turn_variables(run: QueuedRun) -> str:
         "bad_nodes_file": run.folder.bad_nodes_file,
     }
     values = {name: str(path.absolute()) for name, path in files.items()} | {"spare_config": run.spare_config}
+    values["last_checkpoint"] = "" if is_last else str(run.folder.step_folder(run.last_step).absolute())
     return "".join(f"{name}={shlex.quote(value)}\n" for name, value in values.items())
 
 
 def batch_script(
     command: Sequence[str],
     options: Sequence[str],
-    run: QueuedRun | None = None,
+    runs: Sequence[QueuedRun] = (),
     setup: Sequence[str] = (),
     container: Container | None = None,
 ) -> str:
-    """Runs the command on the first node or, if it trains a `run`, on every node.
+    """Runs the command on the first node or, for each of the `runs` in turn, on every node.
 
     `setup` is shell code for the first node, outside the container. All else stays text.
     """
-    if not run:
+    if not runs:
         return f"{_preamble(options)}exec {shlex.join(command)}\n"
     parts = [
         _preamble(["--requeue", "--open-mode=append", *options]),
-        _TOPOLOGY.format(gpus=run.gpus_per_node, job_id=JOB_ID),
+        _TOPOLOGY.format(gpus=runs[0].gpus_per_node, job_id=JOB_ID),
     ]
     parts += [container.exports(), _prologue(setup), container.preparation()] if container else [_prologue(setup)]
-    words = (f"{container.entry()} \\\n    " if container else "") + shlex.join(command)
-    return "".join([*parts, "\n", _turn_variables(run), "\n", _TURN.read_text("utf-8"), f"\ntake_turn {words}\n"])
+    parts += ["\n", _TURN.read_text("utf-8")]
+    entry = f"{container.entry()} \\\n    " if container else ""
+    for run in runs:
+        words = shlex.join([*command, *run.arguments])
+        parts += ["\n", _turn_variables(run, is_last=run is runs[-1]), f"take_turn {entry}{words}\n"]
+    return "".join(parts)

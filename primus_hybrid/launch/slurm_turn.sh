@@ -1,6 +1,4 @@
-# One turn of the job: `take_turn SRUN_ARGUMENTS` trains, and then ends the job or requeues it.
-failures_file="$run_dir/.slurm-$SLURM_JOB_ID.failures"
-avoided_file="$run_dir/.slurm-$SLURM_JOB_ID.avoided"
+# One turn of the job: `take_turn SRUN_ARGUMENTS` trains, and then ends the job, requeues it or goes on to its next run.
 job_log=/proc/$$/fd/2
 
 say() { echo "job $SLURM_JOB_ID: $*" >&2; }
@@ -13,6 +11,13 @@ with_commas() { local IFS=,; echo "$*"; }
 end_job() {
     rm -f "$failures_file" "$avoided_file"
     exit "$1"
+}
+
+# A job goes on only if it has another run, and this one has reached its last step and was not stopped by hand.
+end_run() {
+    [ -d "$last_checkpoint" ] || end_job 0
+    rm -f "$failures_file" "$avoided_file"
+    trap : USR1 TERM # The next srun must not inherit that they are ignored.
 }
 
 # Only a run with a remote_run_dir has a spare config. Its launcher restores the other files from the bucket.
@@ -116,6 +121,8 @@ stop_ranks() {
 }
 
 take_turn() {
+    failures_file="$run_dir/.slurm-$SLURM_JOB_ID.failures"
+    avoided_file="$run_dir/.slurm-$SLURM_JOB_ID.avoided"
     remake_lost_folder
     saved_before=$(contents "$last_save_file") log_start=$(stat -L -c %s "$job_log") stopped_by=
     rm -f "$requeue_file"
@@ -134,7 +141,7 @@ take_turn() {
         status=${BASH_REMATCH[1]}
     fi
     case $status in
-    0) [ -n "$stopped_by" ] || [ -e "$requeue_file" ] || end_job 0 ;;
+    0) [ -n "$stopped_by" ] || [ -e "$requeue_file" ] || { end_run; return; } ;;
     2 | 3)
         say "training ended with status $status, which another turn would not mend."
         end_job "$status"

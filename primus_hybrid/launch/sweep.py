@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import statistics
 import sys
 
 from primus_hybrid import bucket, log
@@ -15,9 +14,11 @@ from primus_hybrid.launch.children import child_function
 from primus_hybrid.launch.prepare import AssumedMachine, ThisMachine, prepare_run
 from primus_hybrid.launch.start import launch
 from primus_hybrid.planning.machine import requested_topology
+from primus_hybrid.run.curves import RECENT_STEPS, Ending
 from primus_hybrid.training.signals import on_stop_signal, stopping_at_once
+from primus_hybrid.units import aligned
 
-RECENT_STEPS = 20
+_COLUMNS = ["run", "state", "step", "loss", "val_loss"]
 
 
 def _child(layers: Layers, machine: ThisMachine) -> None:
@@ -30,25 +31,14 @@ def _child(layers: Layers, machine: ThisMachine) -> None:
 
 
 def _row(name: str, config: Config, code: int | None) -> list[str]:
-    metrics = config.run.metrics_file
-    step = (metrics.last() or {}).get("step", 0)
-    recent = list(metrics.read(after=step - RECENT_STEPS))
-    losses = [record["loss"] for record in recent if record.get("loss") is not None and not record.get("skipped")]
-    val_loss = recent[-1].get("val_loss") if recent else None
-    state = "done" if step >= (config.training.train_iters or 0) else "stopped" if step else "not begun"
+    ending = Ending.read(config.run.metrics_file, config.training.train_iters or 0)
     if code and code != TERMINATED:
-        return [name, "refused" if code == MISTAKE else "failed", str(step), "", ""]
-    loss = f"{statistics.mean(losses):.4f}" if losses else ""
-    return [name, state, str(step), loss, "" if val_loss is None else f"{val_loss:.4f}"]
+        return [name, "refused" if code == MISTAKE else "failed", str(ending.step), "", ""]
+    losses = ("" if loss is None else f"{loss:.4f}" for loss in (ending.loss, ending.val_loss))
+    return [name, ending.state, str(ending.step), *losses]
 
 
-def _table(rows: list[list[str]]) -> str:
-    rows = [["run", "state", "step", "loss", "val_loss"], *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _checked(run: Combination, machine: ThisMachine) -> Config:
+def _checked(run: Combination, machine: ThisMachine, on_several_nodes: str) -> Config:
     """Memory is left to the run itself, because one that does not fit must not end the sweep."""
     ranks = AssumedMachine(lambda config: requested_topology(config, machine.nproc).ranks, may_download=True)
     try:
@@ -58,13 +48,24 @@ def _checked(run: Combination, machine: ThisMachine) -> Config:
         raise UserError(f"{run.name}: {error}") from None
     topology = requested_topology(config, machine.nproc)
     if topology.launched or topology.nodes > 1:
-        raise UserError("-m runs on one node, with our own launcher. `primus-cli slurm -m` makes a job for each run.")
+        raise UserError(on_several_nodes)
     return config
 
 
-def run_sweep(runs: list[Combination], machine: ThisMachine) -> None:
+def check_sweep(runs: list[Combination], machine: ThisMachine, on_several_nodes: str) -> dict[str, Config]:
+    """The config of each run by its name. The text is the refusal of a job on several nodes."""
+    return {run.name: _checked(run, machine, on_several_nodes) for run in runs}
+
+
+def _waits_for_its_parent(run: Combination, config: Config) -> bool:
+    if not run.parent or config.start:
+        return False
+    parent, step = run.parent
+    return max(parent.saved_steps(), default=0) < step
+
+
+def run_sweep(runs: list[Combination], configs: dict[str, Config], machine: ThisMachine) -> None:
     """A run that fails does not end the sweep, and a stop signal does. The same command resumes it."""
-    configs = {run.name: _checked(run, machine) for run in runs}
     codes: dict[str, int | None] = {}
     stops: list[signal.Signals] = []
 
@@ -75,14 +76,17 @@ def run_sweep(runs: list[Combination], machine: ThisMachine) -> None:
 
     with on_stop_signal(pass_on):
         for number, run in enumerate(runs, start=1):
-            if not stops:
-                print(f"\nRun {number} of {len(runs)}: {run.name}", flush=True)
-                with child_function(_child, run.layers, machine, spawn=bucket.was_used()) as child:
-                    child.join()
-                codes[run.name] = child.exitcode
-                if child.exitcode == TERMINATED:
-                    stops.append(signal.SIGTERM)
-    print(f"\n{_table([_row(name, config, codes.get(name)) for name, config in configs.items()])}")
+            if stops or _waits_for_its_parent(run, configs[run.name]):
+                continue
+            print(f"\nRun {number} of {len(runs)}: {run.name}", flush=True)
+            layers = run.layers.then(Layers(user={"checkpoint.branch": run.branch})) if run.branch else run.layers
+            with child_function(_child, layers, machine, spawn=bucket.was_used()) as child:
+                child.join()
+            codes[run.name] = child.exitcode
+            if child.exitcode == TERMINATED:
+                stops.append(signal.SIGTERM)
+    rows = [_row(name, config, codes.get(name)) for name, config in configs.items()]
+    print("", *aligned([_COLUMNS, *rows]), sep="\n")
     folder = configs[runs[0].name].run.path.parent
     print(f"The loss is the mean of the last {RECENT_STEPS} steps. The runs are in {folder}.")
     if signal.SIGTERM in stops:

@@ -62,6 +62,12 @@ def table(config: Config, corpus: Corpus, most_rows: int | None = MOST_ROWS) -> 
     return lines
 
 
+def most_epochs(config: Config, corpus: Corpus) -> tuple[str, float]:
+    """The source that the run reads most often, and how often."""
+    source, _, epochs = max(_epochs(config, corpus), key=lambda entry: entry[2])
+    return source.source.spec.name, epochs
+
+
 def warn_of_repeats(config: Config, corpus: Corpus) -> None:
     often = sorted((entry for entry in _epochs(config, corpus) if entry[2] > MANY_EPOCHS), key=lambda entry: -entry[2])
     named = some([f"{source.source.spec.name} {epochs:,.1f} times" for source, _, epochs in often])

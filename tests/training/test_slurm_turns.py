@@ -36,7 +36,7 @@ def turn(tmp_path, monkeypatch):
 
     def run(training, job=RUNNING, spare_config="", **variables):
         queued = QueuedRun(RunFolder(tmp_path / "run"), 1, tmp_path / "run/job.yaml", spare_config)
-        script = batch_script(["train"], [], queued)
+        script = batch_script(["train"], [], [queued])
         (tmp_path / "asked").write_text("")
         variables = {"SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.defpath}", "TRAINING": training} | variables
         done = subprocess.run(["bash", "-c", script], env=variables | {"JOB": job}, capture_output=True, text=True)
