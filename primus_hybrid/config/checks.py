@@ -71,7 +71,20 @@ def _check_attention(model: ModelConfig) -> None:
     _one_or_each(model, "attention_windows", "*")
 
 
+def _check_mup(model: ModelConfig) -> None:
+    base = model.mup_base_hidden_size
+    _require(
+        bool(base) or not model.use_mup,
+        "use_mup needs mup_base_hidden_size=N, the width at which the learning rate was tuned.",
+    )
+    _require(
+        model.use_mup or not base,
+        f"mup_base_hidden_size={base} has no effect without muP. Give use_mup=true, or mup_base_hidden_size=null.",
+    )
+
+
 def check_model(model: ModelConfig) -> None:
+    _check_mup(model)
     symbols = set(model.pattern.symbols)
     if symbols & {"K", "G"}:
         _multiple(

@@ -10,6 +10,7 @@ from primus_hybrid.config import step_law
 from primus_hybrid.config.checks import check_model
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.layers import Values
+from primus_hybrid.config.proportions import at_base_width
 from primus_hybrid.config.schedules import batch_schedule
 from primus_hybrid.config.schema import BARE_NAMES, SETTINGS, Config, Start, bare_name, default_value
 from primus_hybrid.config.timeline import Timeline
@@ -176,7 +177,7 @@ def _auto_lr(run: Resolver) -> float:
     model = Config.of({name: run[name] for name in SETTINGS if name.startswith("model.")}).model
     check_model(model)
     tokens = run["train_tokens"] or run.timeline.samples(run["train_iters"]) * run["seq_length"]
-    return step_law.learning_rate(step_law.counted_parameters(model), tokens)
+    return step_law.learning_rate(step_law.counted_parameters(at_base_width(model)), tokens)
 
 
 _WHEN_AUTO: dict[str, Callable[[Resolver], Any]] = {

@@ -69,6 +69,13 @@ class ModelConfig(Section):
         decides_losses=False,
     )
     init_method_std: float = key(0.02, FIXED, "Standard deviation of the initial matrices.", above=0)
+    use_mup: bool = key(
+        False,
+        FIXED,
+        "muP: `lr`, `weight_decay`, `adam_eps` and `init_method_std` are those of the model at "
+        "`mup_base_hidden_size`, and each tensor's own follow from them.",
+    )
+    mup_base_hidden_size: int | None = key(None, FIXED, "The width at which muP changes nothing.", least=1)
     max_position_embeddings: int = key(
         131072,
         RESUME,
@@ -193,6 +200,11 @@ class ModelConfig(Section):
     @property
     def has_linear_layer_norms(self) -> bool:
         return (self.linear_normalization or self.normalization) == "LayerNorm"
+
+    @property
+    def mup_ratio(self) -> float:
+        """The width over muP's base width, or 1 without muP."""
+        return self.hidden_size / (self.mup_base_hidden_size or self.hidden_size)
 
     @property
     def mamba_width(self) -> int:

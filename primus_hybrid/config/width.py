@@ -1,73 +1,16 @@
-"""`width=N`: the sizes of a model that is scaled to another width."""
+"""`width=N`: the layers of values with their model scaled to another width."""
 
-import math
 from collections.abc import Collection
 from dataclasses import replace
-from fractions import Fraction
 
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.interpolation import Reference
 from primus_hybrid.config.layers import RUN_DIR, WIDTH, Layers, Values, without
+from primus_hybrid.config.proportions import SIZES, scaled_sizes
 from primus_hybrid.config.schema import BARE_NAMES, default_value
 from primus_hybrid.errors import UserError
 
-CHANNEL_MULTIPLE = 8
 HIDDEN_SIZE = "model.hidden_size"
-_CHANNELS = (
-    *("ffn_hidden_size", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size"),
-    *("q_lora_rank", "kv_lora_rank", "moe_latent_size"),
-)
-_GROUPS_OF_HEADS = {
-    "linear_num_value_heads": "linear_num_key_heads",
-    "num_attention_heads": "num_query_groups",
-    "mamba_num_heads": "mamba_num_groups",
-}
-SIZES = tuple(
-    BARE_NAMES[name]
-    for name in ("hidden_size", "kv_channels", *_CHANNELS, *_GROUPS_OF_HEADS, *_GROUPS_OF_HEADS.values())
-)
-"""The settings that `width` may change."""
-
-
-def _nearest_multiple(size: Fraction, unit: int) -> int:
-    return unit * max(1, math.floor(size / unit + Fraction(1, 2)))
-
-
-def _nearest_divisor(size: Fraction, whole: int) -> int:
-    """Of two that are equally near, the larger."""
-    small = [number for number in range(1, math.isqrt(whole) + 1) if whole % number == 0]
-    divisors = small + [whole // number for number in small]
-    return min(divisors, key=lambda divisor: (abs(divisor - size), -divisor))
-
-
-def _scaled_sizes(model: Resolver, width: int, kept: Collection[str]) -> Values:
-    """By bare name. The sizes in `kept` stay, and the heads and groups beside them are made to fit."""
-    ratio = Fraction(width, model["hidden_size"])
-    sizes: Values = {"hidden_size": width}
-    for name in _CHANNELS:
-        if model[name]:
-            sizes[name] = _nearest_multiple(model[name] * ratio, CHANNEL_MULTIPLE)
-
-    heads_by_expansion = Fraction(model["mamba_expand"] * model["hidden_size"], model["mamba_head_dim"])
-    for heads_name, groups_name in _GROUPS_OF_HEADS.items():
-        heads, groups = model[heads_name], model[groups_name]
-        if not (heads and heads_name in kept):
-            unit = groups if groups and groups_name in kept else 1
-            heads = _nearest_multiple((heads or heads_by_expansion) * ratio, unit)
-        sizes[heads_name] = heads
-        if groups:
-            sizes[groups_name] = _nearest_divisor(groups * ratio, heads)
-
-    # These two follow from the width by default, and are spelt out only if that would change the size of a head.
-    symbols = model["hybrid_layer_pattern"]
-    expansion_fits = sizes["mamba_num_heads"] == heads_by_expansion * ratio
-    if not model["mamba_num_heads"] and (expansion_fits or "M" not in symbols):
-        del sizes["mamba_num_heads"]
-    if "*" in symbols and not model["kv_channels"] and "num_attention_heads" not in kept:
-        channels = model["hidden_size"] // model["num_attention_heads"]
-        if channels * sizes["num_attention_heads"] != width:
-            sizes["kv_channels"] = channels
-    return {name: size for name, size in sizes.items() if name not in kept}
 
 
 def at_width(values: Values, stated: Collection[str] = ()) -> Values:
@@ -83,7 +26,7 @@ def at_width(values: Values, stated: Collection[str] = ()) -> Values:
         raise _two_widths(width, model["hidden_size"])
     references = {name for name in SIZES if isinstance(values.get(name), Reference)} - {HIDDEN_SIZE}
     kept = [bare for bare, name in BARE_NAMES.items() if name in stated or name in references]
-    return values | {BARE_NAMES[name]: size for name, size in _scaled_sizes(model, width, kept).items()}
+    return values | {BARE_NAMES[name]: size for name, size in scaled_sizes(model, width, kept).items()}
 
 
 def _two_widths(width: int, hidden_size: int) -> UserError:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from primus_hybrid.config import Config
 from primus_hybrid.shapes import TensorSpec
+from primus_hybrid.shapes.mup import initial_factors
 
 DECAY_RATES = (1.0, 16.0)
 """exp(A_log) is uniform in this range."""
@@ -16,6 +17,16 @@ STEP_SIZES = (1e-3, 0.1)
 
 
 def initial_tensor(name: str, spec: TensorSpec, config: Config) -> Tensor:
+    tensor = _drawn(name, spec, config)
+    if config.model.use_mup:
+        rows = list(spec.interleaved or spec.shape[:1])
+        matrices = tensor.unflatten(0, (-1, sum(rows))).split(rows, 1)
+        for matrix, factor in zip(matrices, initial_factors(spec, config.model), strict=True):
+            matrix.mul_(factor)
+    return tensor
+
+
+def _drawn(name: str, spec: TensorSpec, config: Config) -> Tensor:
     kind, std, factor = spec.init, config.model.init_method_std, 1.0
     if config.model.init_method == "quiet" and spec.quiet:
         kind, factor = spec.quiet

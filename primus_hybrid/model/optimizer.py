@@ -109,7 +109,7 @@ class Optimizer:
         name = part.name
         rule = FROZEN if name in self.frozen else OptimizerShape.of(self.model.config, self.model.specs[name])
         rate = name if self.settings.relative_lr else self._lr_factors.multiplier(name)
-        return rule, rate, self.late_starts.get(name, 0)
+        return rule, (rate, self._lr_factors.scaling(name)), self.late_starts.get(name, 0)
 
     def _make_rules(self) -> None:
         model, elementwise, matrices = self.model, [], {}
@@ -127,7 +127,8 @@ class Optimizer:
         self._muon: Muon | None = None
         if self.settings.optimizer == MUON.name:
             empty = torch.empty(0, dtype=model.megatron.params_dtype, device=model.runtime.device)
-            self._muon = Muon(self.settings, matrices, model.specs, model.runtime.groups.tp_dp_cp, empty)
+            group, uneven_rates = model.runtime.groups.tp_dp_cp, self._lr_factors.uneven_muon_rates()
+            self._muon = Muon(self.settings, matrices, model.specs, group, empty, uneven_rates)
 
     def _make_shard(
         self, parts: list[ParamSlice], start: int, master: Tensor, decay: float, rule: OptimizerShape
@@ -142,8 +143,9 @@ class Optimizer:
             state = {kind: flat[within] for kind, flat in values.items()}
             self._local[part.param, part.start] = max(offset - part.start, 0), state
         name = parts[0].name
-        factor = self._lr_factors.multiplier(name)
-        return OptimizerShard(name, master, span, decay, values, parts[0].param, offset, factor)
+        factor, mup = self._lr_factors.multiplier(name), self._lr_factors.scaling(name)
+        decay /= mup.lr  # A step takes the same share of the weight at every width.
+        return OptimizerShard(name, master, span, decay, values, parts[0].param, offset, factor, mup.adam_eps)
 
     def defer_scaling(self, wanted: bool) -> None:
         """Saves a pass, but leaves `main_grad` a sum over tokens, not their mean. For steps where no one reads it."""

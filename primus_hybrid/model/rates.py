@@ -1,4 +1,4 @@
-"""The factor on each named tensor's learning rate."""
+"""The factors on each named tensor's learning rate: those of `lr_multipliers`, muP and `relative_lr`."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,8 @@ from primus_hybrid.compat.pinned import send
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.optim.shard import OptimizerShard
 from primus_hybrid.planning.frozen import rate_multipliers
+from primus_hybrid.shapes import mup
+from primus_hybrid.shapes.optimizer import OptimizerShape
 
 SMALLEST_SCALE = 1e-3
 """Under `relative_lr`, a smaller tensor moves as if it had this root mean square, so that zeros can learn."""
@@ -32,9 +34,23 @@ class LearningRateFactors:
     def __init__(self, model: ParallelModel) -> None:
         self._multipliers, self._device = rate_multipliers(model.config), model.runtime.device
         self._specs, self._places = model.specs, {name: place for place, name in enumerate(model.specs)}
+        self._config = model.config
+        self._scalings = {
+            name: mup.scaling(spec, model.config.model, OptimizerShape.of(model.config, spec))
+            for name, spec in model.specs.items()
+        }
+
+    def scaling(self, name: str) -> mup.Scaling:
+        return self._scalings[name]
 
     def multiplier(self, name: str) -> float:
-        return self._multipliers.get(name, 1.0)
+        return self._multipliers.get(name, 1.0) * self._scalings[name].lr
+
+    def uneven_muon_rates(self) -> dict[str, list[float]]:
+        """Where muP gives a tensor's matrices different rates, each one's over the tensor's `multiplier`."""
+        shared = {name: spec for name, spec in self._specs.items() if spec.interleaved}
+        rates = {name: mup.muon_rates(spec, self._config.model) for name, spec in shared.items()}
+        return {name: [rate / own[0] for rate in own] for name, own in rates.items() if len(set(own)) > 1}
 
     def follow_the_weights(self, shards: list[OptimizerShard], weights: Iterable[tuple[str, Tensor]]) -> None:
         """Sets the factors of `relative_lr`. All ranks call it, and their `weights` hold each trained value once."""
@@ -48,4 +64,5 @@ class LearningRateFactors:
         sums = squares.tolist()
         for shard in shards:
             scale = math.sqrt(sums[self._places[shard.name]] / math.prod(self._specs[shard.name].shape))
-            shard.factor = self.multiplier(shard.name) * max(scale, SMALLEST_SCALE)
+            at_base_width = scale / self._scalings[shard.name].size
+            shard.factor = self.multiplier(shard.name) * max(at_base_width, SMALLEST_SCALE)

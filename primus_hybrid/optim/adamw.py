@@ -15,10 +15,15 @@ class AdamW:
         self.shards = shards
         alike = defaultdict(list)
         for it in shards:
-            alike[it.weight_decay, it.name if settings.relative_lr else it.factor].append(it)
+            alike[it.weight_decay, it.eps_factor, it.name if settings.relative_lr else it.factor].append(it)
         self._groups = list(alike.values())
         groups: list[dict] = [
-            {"params": [it.weight for it in group], "weight_decay": group[0].weight_decay} for group in self._groups
+            {
+                "params": [it.weight for it in group],
+                "weight_decay": group[0].weight_decay,
+                "eps": settings.adam_eps * group[0].eps_factor,
+            }
+            for group in self._groups
         ]
         betas = settings.adam_beta1, settings.adam_beta2
         self._adam = torch.optim.AdamW(groups or [{"params": []}], betas=betas, eps=settings.adam_eps, fused=True)

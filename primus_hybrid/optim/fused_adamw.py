@@ -33,7 +33,8 @@ class FusedAdamW:
 
         self.shards, self._steps = shards, [0] * len(shards)
         betas = settings.adam_beta1, settings.adam_beta2
-        self._kernel = OnePassAdamW([it.weight for it in shards], betas, settings.adam_eps)
+        weights, eps_factors = [it.weight for it in shards], [it.eps_factor for it in shards]
+        self._kernel = OnePassAdamW(weights, betas, settings.adam_eps, eps_factors)
 
     def set_steps(self, steps_of: Callable[[str], int]) -> None:
         """How many updates the moments of each named tensor have behind them."""

@@ -46,9 +46,14 @@ class Muon:
         specs: dict[str, TensorSpec],
         group: dist.ProcessGroup,
         empty: Tensor,
+        uneven_rates: dict[str, list[float]] | None = None,
     ) -> None:
-        """`group` is the ranks of a pipeline stage. The iteration has the type and device of `empty`."""
+        """`group` is the ranks of a pipeline stage. The iteration has the type and device of `empty`.
+
+        `uneven_rates` has a further factor for each matrix of a tensor whose matrices differ in their learning rate.
+        """
         self.settings, self.specs, self.empty = settings, specs, empty
+        self.uneven_rates = uneven_rates or {}
         self.shards = {shard.name: shard for shard in shards}
         self.exchange = Exchange({shard.name: place for shard, place in shards.items()}, specs, group)
 
@@ -77,6 +82,8 @@ class Muon:
                 by_shape[view.shape].append(view)
         for views in by_shape.values():
             self._orthogonalise(views)
+        for name in matrices.keys() & self.uneven_rates.keys():
+            torch._foreach_mul_(_logical(matrices[name], self.specs[name]), self.uneven_rates[name])
         updates = self.exchange.scatter(round_, matrices, self.empty)
         for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
             shard = self.shards[name]

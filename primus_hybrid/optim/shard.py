@@ -43,6 +43,8 @@ class OptimizerShard:
     """Where these values begin in the model's flattened `parameter`."""
     factor: float = 1.0
     """On the learning rate. Under `relative_lr` it changes from step to step."""
+    eps_factor: float = 1.0
+    """On AdamW's epsilon."""
 
     @property
     def weight(self) -> Tensor:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from primus_hybrid.config import Config, step_law
+from primus_hybrid.config.proportions import at_base_width
 
 
 @dataclass(frozen=True)
@@ -11,6 +12,7 @@ class RuleValues:
 
     name: str
     parameters: int
+    """Under muP, those of the model at the base width."""
     tokens: int
     in_range: bool
     lr: float
@@ -20,7 +22,7 @@ class RuleValues:
 
 def rule_values(config: Config) -> RuleValues:
     training = config.training
-    parameters = step_law.counted_parameters(config.model)
+    parameters = step_law.counted_parameters(at_base_width(config.model))
     tokens = training.train_tokens or config.tokens_after(training.train_iters or 0)
     return RuleValues(
         name=step_law.NAME,

@@ -8,6 +8,7 @@ from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.shapes.base import (
     Activations,
     LayerShape,
+    Role,
     TensorSpec,
     Traffic,
     Workload,
@@ -114,7 +115,7 @@ class MLAShape(SoftmaxShape):
             tensors["g_proj"] = rows_spec(self.num_heads, self.hidden)
         latent, head = (self.kv_rank, self.rope_dim), (self.nope_dim, self.value_dim)
         return tensors | {
-            "kv_a_proj": TensorSpec((sum(latent), self.hidden), interleaved=latent),
+            "kv_a_proj": TensorSpec((sum(latent), self.hidden), interleaved=latent, role=("hidden", "output")),
             **self._norm_specs("kv", self.kv_rank),
             "kv_b_proj": TensorSpec((self.num_heads * sum(head), self.kv_rank), interleaved=head),
             "o_proj": output_spec(self.hidden, self.num_heads * self.value_dim),
@@ -201,7 +202,8 @@ class AttentionShape(SoftmaxShape):
             tensors["g_proj"] = TensorSpec((width, self.hidden))
         for name, heads in (("q_norm", self.num_heads), ("k_norm", self.groups)) if self.norm else ():
             size, split = (heads * self.head_dim, 0) if self.norm == "all" else (self.head_dim, None)
-            tensors |= norm_specs(name, size, self.layer_norm, split, self.fp32_norm)
+            role: Role = "input" if self.norm == "all" else "fixed"
+            tensors |= norm_specs(name, size, self.layer_norm, split, self.fp32_norm, role)
         return tensors | {"o_proj": output_spec(self.hidden, width)}
 
     def heads(self) -> dict[str, int]:

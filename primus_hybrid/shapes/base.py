@@ -11,6 +11,8 @@ from typing import Literal, Self
 from primus_hybrid.config.model import ModelConfig
 
 Init = Literal["normal", "uniform", "ones", "zeros", "a_log", "dt_bias"]
+Role = Literal["hidden", "input", "output", "fixed"]
+"""What grows with the model's width: a tensor's rows and columns, its rows, its columns, or neither."""
 FP8_ALIGNMENT = 16
 """Every size of a matrix product in FP8 is a multiple of this."""
 SMALLEST_MAP = 8
@@ -40,6 +42,23 @@ class TensorSpec:
     """Its `init` under `init_method=quiet`, and a factor on the deviation of `normal` or the steps of `dt_bias`."""
     precise: bool = False
     """Keeps a matrix from FP8 products, as that of a decay must be. An `elementwise` one is kept from them anyway."""
+    role: Role | tuple[Role, ...] | None = None
+    """For muP: one role, or one for each `interleaved` matrix. `roles` has the default."""
+
+    @property
+    def matrix_rows(self) -> tuple[int, ...]:
+        """All the rows of each matrix in it."""
+        rows = self.shape[0]
+        return tuple(rows * part // sum(self.interleaved) for part in self.interleaved) or (rows,)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """Of each matrix in it. By default a linear map and a row a head are `hidden`, and all else is `input`."""
+        if isinstance(self.role, tuple):
+            return self.role
+        is_wide = len(self.shape) == 2 and self.shape[0] < self.shape[1]
+        default: Role = "hidden" if self.is_linear_map or is_wide else "input"
+        return (self.role or default,) * len(self.matrix_rows)
 
     @property
     def is_linear_map(self) -> bool:
@@ -50,13 +69,13 @@ class TensorSpec:
         return math.prod(self.shape) * max(self.experts, 1)
 
 
-def rows_spec(rows: int, width: int, split: int | None = 0) -> TensorSpec:
+def rows_spec(rows: int, width: int, split: int | None = 0, role: Role = "hidden") -> TensorSpec:
     """A row for each head, expert or token."""
-    return TensorSpec((rows, width), split, elementwise=True)
+    return TensorSpec((rows, width), split, elementwise=True, role=role)
 
 
 def conv_spec(channels: int, width: int, quiet: tuple[Init, float] | None = None) -> TensorSpec:
-    return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True, quiet=quiet)
+    return TensorSpec((channels, width), init="uniform", fan_in=width, elementwise=True, quiet=quiet, role="input")
 
 
 def output_spec(hidden: int, width: int) -> TensorSpec:
@@ -64,17 +83,17 @@ def output_spec(hidden: int, width: int) -> TensorSpec:
     return TensorSpec((hidden, width), split=1, quiet=("normal", 0.1))
 
 
-def norm_spec(width: int, split: int | None = None, fp32: bool = False) -> TensorSpec:
-    return TensorSpec((width,), split, "ones", fp32=fp32)
+def norm_spec(width: int, split: int | None = None, fp32: bool = False, role: Role = "input") -> TensorSpec:
+    return TensorSpec((width,), split, "ones", fp32=fp32, role=role)
 
 
 def norm_specs(
-    name: str, width: int, layer_norm: bool, split: int | None = None, fp32: bool = False
+    name: str, width: int, layer_norm: bool, split: int | None = None, fp32: bool = False, role: Role = "input"
 ) -> dict[str, TensorSpec]:
     """The scale of a norm, and the bias if it is a LayerNorm."""
-    specs = {name: norm_spec(width, split, fp32)}
+    specs = {name: norm_spec(width, split, fp32, role)}
     if layer_norm:
-        specs[f"{name}_bias"] = TensorSpec((width,), split, "zeros", fp32=fp32)
+        specs[f"{name}_bias"] = TensorSpec((width,), split, "zeros", fp32=fp32, role=role)
     return specs
 
 

@@ -80,14 +80,14 @@ class MoEShape(LayerShape):
         return MLPShape(self.latent or self.hidden, self.width, self.limit, self.squared_relu)
 
     def tensors(self) -> dict[str, TensorSpec]:
-        tensors = {"router": rows_spec(self.experts, self.hidden, split=None)}
+        tensors = {"router": rows_spec(self.experts, self.hidden, split=None, role="output")}
         if self.expert_bias:
             tensors["expert_bias"] = TensorSpec((self.experts,), split=None, init="zeros", fp32=True, trained=False)
         if self.latent:
             tensors["latent_down_proj"] = TensorSpec((self.latent, self.hidden), split=None)
             tensors["latent_up_proj"] = TensorSpec((self.hidden, self.latent), split=None)
         if self.shared_gate:
-            tensors["shared_gate"] = rows_spec(1, self.hidden, split=None)
+            tensors["shared_gate"] = rows_spec(1, self.hidden, split=None, role="output")
         for name, spec in self.expert.tensors().items():
             tensors[f"experts.{{}}.{name}"] = TensorSpec(spec.shape, split=None, experts=self.experts)
         if self.shared:

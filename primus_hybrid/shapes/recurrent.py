@@ -81,7 +81,7 @@ class DeltaShape(LayerShape):
             },
             "b_proj": rows_spec(self.value_heads, self.hidden),
             "A_log": TensorSpec((self.value_heads,), init="a_log", fp32=True),
-            **norm_specs("o_norm", self.value_dim, self.layer_norm),
+            **norm_specs("o_norm", self.value_dim, self.layer_norm, role="fixed"),
             "o_proj": output_spec(self.hidden, self.values),
         }
 
@@ -217,8 +217,10 @@ class KDAShape(DeltaShape):
         for gate, width in (("f", self.decays), ("g", self.values)):
             matrix = partial(TensorSpec, precise=gate == "f")
             if self.low_rank:
-                tensors[f"{gate}_a_proj"] = matrix((self.value_dim, self.hidden))
-                tensors[f"{gate}_b_proj"] = matrix((width, self.value_dim), init="uniform", fan_in=self.value_dim)
+                tensors[f"{gate}_a_proj"] = matrix((self.value_dim, self.hidden), role="output")
+                tensors[f"{gate}_b_proj"] = matrix(
+                    (width, self.value_dim), init="uniform", fan_in=self.value_dim, role="input"
+                )
             else:
                 tensors[f"{gate}_proj"] = matrix((width, self.hidden))
         if self.gate_bias:

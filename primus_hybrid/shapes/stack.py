@@ -9,7 +9,7 @@ from primus_hybrid.config.kinds import KINDS
 from primus_hybrid.config.model import ModelConfig
 from primus_hybrid.errors import UserError
 from primus_hybrid.shapes.attention import AttentionShape
-from primus_hybrid.shapes.base import LayerShape, TensorSpec, norm_specs, rows_spec
+from primus_hybrid.shapes.base import LayerShape, Role, TensorSpec, norm_specs, rows_spec
 from primus_hybrid.shapes.feed_forward import MoEShape
 
 _KNOWN: dict[str, "ModelShape"] = {}
@@ -93,8 +93,12 @@ class ModelShape:
         """Every tensor by its checkpoint name, a layer's experts as one entry."""
         return self._specs
 
-    def _norm(self, name: str) -> dict[str, TensorSpec]:
-        return norm_specs(name, self.hidden, self.layer_norms, fp32=self.fp32_norms)
+    def _norm(self, name: str, role: Role = "input") -> dict[str, TensorSpec]:
+        return norm_specs(name, self.hidden, self.layer_norms, fp32=self.fp32_norms, role=role)
+
+    def _final_norm(self, prefix: str) -> dict[str, TensorSpec]:
+        """Under muP its scale takes the factor on the logits, which a tied head could not."""
+        return self._norm(prefix + "final_norm", role="output")
 
     def sublayer_norm(self, layer: LayerShape) -> dict[str, TensorSpec]:
         """The tensors that a sublayer has beside those of its layer."""
@@ -102,9 +106,9 @@ class ModelShape:
 
     def input_tables(self) -> dict[str, TensorSpec]:
         """The tensors from which the residual stream begins."""
-        tables = {"embedding": rows_spec(self.vocab_size, self.hidden)}
+        tables = {"embedding": rows_spec(self.vocab_size, self.hidden, role="input")}
         if self.positions:
-            tables["position_embedding"] = rows_spec(self.positions, self.hidden, split=None)
+            tables["position_embedding"] = rows_spec(self.positions, self.hidden, split=None, role="input")
         return tables
 
     @cached_property
@@ -116,13 +120,14 @@ class ModelShape:
                 for name, spec in (self.sublayer_norm(layer) | layer.specs).items()
             }
 
-        specs = self.input_tables() | stack("", self.layers) | self._norm("final_norm")
+        specs = self.input_tables() | stack("", self.layers) | self._final_norm("")
         if not self.tied:
             specs["output"] = specs["embedding"]
         for depth, block in enumerate(self.mtp_blocks):
             prefix = f"mtp.{depth}."
-            for name in ("enorm", "hnorm", "final_norm"):
+            for name in ("enorm", "hnorm"):
                 specs |= self._norm(prefix + name)
+            specs |= self._final_norm(prefix)
             specs |= {prefix + "eh_proj": TensorSpec((self.hidden, 2 * self.hidden)), **stack(prefix, block)}
         return specs
 

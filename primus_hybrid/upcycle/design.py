@@ -111,6 +111,8 @@ class Design:
         own = {*KINDS[MIXERS[self.mixer]].options, *KINDS["+"].options} - set(KINDS["*"].options)
         settings = {name: getattr(defaults, name) for name in own}
         settings |= self._recurrent_settings(old) | self._attention_settings(old)
+        # The recipe's learning rates are meant for the student as it is, however the teacher's were scaled.
+        settings |= {"use_mup": False, "mup_base_hidden_size": None}
         if len(teacher.attention_windows) > 1:
             settings["attention_windows"] = [teacher.attention_windows[layer] for layer in sorted(kept)]
         model = dataclasses.replace(teacher, preset="upcycled", hybrid_layer_pattern="".join(symbols), **settings)

@@ -70,7 +70,10 @@ def adamw_kernel(
 
 
 class OnePassAdamW:
-    def __init__(self, weights: list[Tensor], betas: tuple[float, float], eps: float) -> None:
+    def __init__(
+        self, weights: list[Tensor], betas: tuple[float, float], eps: float, eps_factors: Sequence[float] = ()
+    ) -> None:
+        self.eps_factors = eps_factors or [1.0] * len(weights)
         self.lengths, self.betas, self.eps = list(map(len, weights)), betas, float(eps)
         self.device = weights[0].device if weights else torch.device("cpu")
         blocks = torch.tensor([triton.cdiv(length, BLOCK) for length in self.lengths], dtype=torch.long)
@@ -100,9 +103,11 @@ class OnePassAdamW:
             return
         beta1, beta2 = map(float, self.betas)
         rows = [self._row(*row) for row in zip(slots, self.lengths, self.first_blocks, strict=True)]
+        lrs = lr if isinstance(lr, list) else [lr] * len(slots)
+        # The kernel has one epsilon. To divide both moments by a factor is to multiply that by it.
         rates = [
-            (rate * decay, rate / (1 - beta1**step), (1 - beta2**step) ** -0.5)
-            for rate, step, decay in zip(lr if isinstance(lr, list) else [lr] * len(slots), steps, decays, strict=True)
+            (rate * decay, rate / (1 - beta1**step) / eps_factor, (1 - beta2**step) ** -0.5 / eps_factor)
+            for rate, step, decay, eps_factor in zip(lrs, steps, decays, self.eps_factors, strict=True)
         ]
         tables = torch.tensor(rows, dtype=torch.long), torch.tensor(rates, dtype=torch.float32)
         numbers = self.one if scale is None else scale, float(clip), beta1, 1 - beta1, beta2, 1 - beta2, self.eps

@@ -8,7 +8,7 @@ UNREAD = frozenset(
     (
         # They only steer training.
         *("preset", "width", "init_method", "init_method_std", "mtp_loss_scaling_factor"),
-        *("moe_router_bias_update_rate", "moe_aux_loss_coeff"),
+        *("moe_router_bias_update_rate", "moe_aux_loss_coeff", "use_mup", "mup_base_hidden_size"),
         # The export has folded this one into the weights.
         "mla_layernorm_epsilon",
         # As in the modeling file, the top level of config.json decides these, and `derived` the rest.
