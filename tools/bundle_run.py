@@ -31,7 +31,13 @@ NEEDED = (
     *("numpy", "packaging", "yaml", "psutil", "safetensors", "tokenizers"),
     *("filelock", "tqdm", "einops", "transformers", "pyarrow"),
 )
-OPTIONAL = {"tensorboard": "tensorboard=true", "wandb": "wandb_project", "matplotlib": "report", "jinja2": "report"}
+OPTIONAL = {
+    "tensorboard": "tensorboard=true",
+    "wandb": "wandb_project",
+    "matplotlib": "report",
+    "jinja2": "report",
+    "scipy": "a ladder's report",
+}
 """Training goes on without these. Each is given with the setting or command that uses it."""
 CACHES = {
     "PYTHONPYCACHEPREFIX": "bytecode",

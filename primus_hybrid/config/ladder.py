@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 from primus_hybrid import log
 from primus_hybrid.config.changes import shown
 from primus_hybrid.config.layers import WIDTH, Layers, Values, without
+from primus_hybrid.config.proportions import SIZES
 from primus_hybrid.config.resolve import resolve_config
 from primus_hybrid.config.schema import BARE_NAMES, BY_THE_RULE, Config, bare_name, default_value, dotted
 from primus_hybrid.config.step_law import counted_parameters
 from primus_hybrid.config.sweep import Combination, in_folder
 from primus_hybrid.config.validation import SAME_MEASURE, require_validation
-from primus_hybrid.config.width import SIZES, widened
+from primus_hybrid.config.width import widened
 from primus_hybrid.errors import UserError
 
 FEWEST_WIDTHS = FEWEST_LENGTHS = 3
@@ -27,6 +28,8 @@ _SCHEDULE = dotted(
     "train_tokens train_iters lr_decay_style lr_decay_iters lr_wsd_decay_tokens lr_wsd_decay_iters lr_warmup_iters "
     "lr_warmup_tokens"
 )
+_BASE_WIDTH = "model.mup_base_hidden_size"
+"""It must not follow a rung's width, as it would if it referred to `hidden_size`."""
 _PLACES = dotted("run_dir remote_run_dir keep_steps load branch")
 _NOT_TAKEN = dotted(
     "tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size "
@@ -111,10 +114,10 @@ def own_decay_share(experiment: Config) -> float | None:
 
 def _scalable(layers: Layers, experiment: Config) -> Layers:
     """With the experiment's sizes as a preset's, so that `width` scales them all, wherever they were given."""
-    names = {*SIZES, WIDTH}
+    names = {*SIZES, WIDTH, _BASE_WIDTH}
     return replace(
         layers,
-        defaults=without(layers.defaults, names) | {name: experiment[name] for name in SIZES},
+        defaults=without(layers.defaults, names) | {name: experiment[name] for name in names - {WIDTH}},
         saved=without(layers.saved, names),
         user=without(layers.user, names),
         stated_in_saved=layers.stated_in_saved - names,

@@ -26,22 +26,25 @@ from primus_hybrid.report.charts import (
 )
 from primus_hybrid.report.goodput import TITLES, goodput
 from primus_hybrid.report.runs import RunData
+from primus_hybrid.report.study import Study
+from primus_hybrid.run.curves import RECENT_STEPS
 from primus_hybrid.units import duration
 
-RECENT_STEPS = 20
 MOST_EVENTS = 200
 _PLACES = (RUN_DIR, REMOTE_RUN_DIR)
 OWN_TITLE = b"<title>Training report: "
 
 
-def write_report(folders: Sequence[str | Path], out: Path) -> None:
+def write_report(folders: Sequence[str | Path], out: Path, study: Study | None = None) -> None:
     if out.suffix not in (".html", ".htm"):
         raise UserError(f"--out {out} must name an .html file.")
     if out.is_file() and out.stat().st_size:
         with out.open("rb") as file:
             if OWN_TITLE not in file.read(400):
                 raise UserError(f"{out} exists, and is not one of our reports. Choose another place with --out.")
-    page = render([RunData.read(folder) for folder in folders])
+    if not folders:
+        raise UserError("No run there has logged a step yet. Try again after the first one.")
+    page = render([RunData.read(folder) for folder in folders], study)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(page, encoding="utf-8", errors="replace")
@@ -49,24 +52,23 @@ def write_report(folders: Sequence[str | Path], out: Path) -> None:
         raise UserError(f"Cannot write {out}: {error.strerror}. Choose another place with --out.") from error
 
 
-def render(runs: Sequence[RunData]) -> str:
+def render(runs: Sequence[RunData], study: Study | None = None) -> str:
+    """A study has too many runs for the charts that each run has to itself."""
     settings = [{name: _shown(value) for name, value in _settings(run).items()} for run in runs]
     rows = {name: [values.get(name, "") for values in settings] for name in settings[0] if name not in _PLACES}
+    in_detail = [] if study else list(zip(_names(runs), runs, strict=True))
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True)
     return environment.get_template("page.html").render(
         runs=[
             {"name": name, "style": line_style(index), "summary": _summary(run)}
             | {"events": _events(run), "peaks": run.peaks(), "folder": shlex.quote(str(run.folder))}
             | {"time": _time(run), "failures": run.time.summary()["failures"][-MOST_EVENTS:]}
-            | {"layers": [(title, svg) for kind, title in FIGURES.items() if (svg := draw_layers(kind, run))]}
+            | {"layers": [] if study else _layer_charts(run)}
             for index, (name, run) in enumerate(zip(_names(runs), runs, strict=True))
         ],
         charts=[(chart.title, svg) for chart in CHARTS if (svg := draw(chart, runs))]
-        + [
-            (f"Validation loss by source: {name}", svg)
-            for name, run in zip(_names(runs), runs, strict=True)
-            if (svg := draw_sources(run))
-        ],
+        + [(f"Validation loss by source: {name}", svg) for name, run in in_detail if (svg := draw_sources(run))],
+        study=study,
         evaluations=draw_evaluations(runs),
         scores=last_scores(runs),
         differences={name: values for name, values in rows.items() if len(set(values)) > 1},
@@ -74,6 +76,10 @@ def render(runs: Sequence[RunData]) -> str:
         recent_steps=RECENT_STEPS,
         time_titles=TITLES.values(),
     )
+
+
+def _layer_charts(run: RunData) -> list[tuple[str, str]]:
+    return [(title, svg) for kind, title in FIGURES.items() if (svg := draw_layers(kind, run))]
 
 
 def _settings(run: RunData) -> dict[str, Any]:

@@ -10,8 +10,11 @@ from primus_hybrid.bench import time_to_loss
 SMALL = ["quickstart", "model=llama_tiny", "seq_length=32", "train_iters=8", "lr_warmup_iters=1", "eval_iters=1"]
 
 
-def run(variant, seed, losses, seconds=1.0):
-    points = [{"step": 10 * n, "seconds": 10 * n * seconds, "val_loss": loss} for n, loss in enumerate(losses, 1)]
+def run(variant, seed, losses, seconds=1.0, batch=100):
+    points = [
+        {"step": 10 * n, "tokens": 10 * n * batch, "seconds": 10 * n * seconds, "val_loss": loss}
+        for n, loss in enumerate(losses, 1)
+    ]
     return {"variant": variant, "seed": seed, "status": "ok", "curve": points}
 
 
@@ -28,6 +31,13 @@ def test_each_seed_has_the_baselines_last_loss_as_its_target():
     *table, verdict = time_to_loss.lines(summaries)
     assert "1.50 (1.00-2.00)" in table[2]
     assert verdict.startswith("`luck` never reached the final loss of `old` with seed 1,")
+
+
+def test_a_larger_batch_may_gain_steps_and_lose_tokens():
+    runs = [run("small", 1, [4, 3, 2.5, 2]), run("large", 1, [3, 2], batch=400)]
+    _, large = summaries = time_to_loss.summarise(runs, ["small", "large"])
+    assert (large["tokens"]["mean"], large["steps_ratio"]["mean"], large["tokens_ratio"]["mean"]) == (8000, 2, 0.5)
+    assert "2.00 (2.00-2.00)  0.50 (0.50-0.50)" in time_to_loss.lines(summaries)[2]
 
 
 def test_compiling_and_skipped_steps_are_not_training_time():
@@ -68,5 +78,6 @@ def test_a_better_rate_arrives_sooner_and_a_worse_one_never(tmp_path):
     report = json.loads(run.out)
     baseline, better, worse = report["variants"]
     assert (baseline["steps"]["mean"], better["steps"]["mean"] < 8, worse["reached"]) == (8, True, 0)
+    assert baseline["tokens"]["mean"] == 8 * 8 * 32
     assert "`lr=1e-5 min_lr=1e-6` never reached" in run.err
     assert [json.loads(path.read_text()) for path in tmp_path.glob("runs/bench/*")] == [report]

@@ -156,6 +156,7 @@ for line in ("presets", "validate kda_1B", "plan --config quickstart --search", 
     assert main(line.split()) == 0
 assert main("train --config hylo_llama_mamba_8B_BF16-pretrain memory_budget_gib=20".split()) == 2
 assert main("train --config quickstart --nproc 3 tensor_model_parallel_size=3".split()) == 2
+assert main("ladder --config quickstart split=9,1 --widths 32 64 96 --dry-run".split()) == 0
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -140,3 +140,21 @@ def test_the_overlay_of_the_nodes_gpu_reaches_a_config_that_was_frozen_without_o
     config = load_config(next((tmp_path / "r").glob("job-*.yaml")))
     assert (config.training.max_micro_batch_size, config.training.global_batch_size) == (56, 64)
     assert not config.parallel.overlap_grad_reduce
+
+
+@SLOW
+def test_a_ladder_has_one_job_for_each_width_which_trains_its_decays_after_its_stable_run(tmp_path, cluster):
+    words = ["ladder", "--config", "quickstart", *SHORT, "hybrid_layer_pattern=-", "split=9,1", "eval_samples=8"]
+    words += ["max_restarts=0", "run_dir=a ladder", "--widths", 8, 16, 24, "--tokens-per-parameter", 1, 1.5, 2]
+    cli(*words, "--gpus-per-node=1", "--out", "job.sh", "--submit", cwd=tmp_path, env=cluster).ok
+    assert (tmp_path / "submitted").read_text().count("#!/bin/bash") == 3
+    subprocess.run(["bash", tmp_path / "job-width=8.sh"], env=cluster, check=True, capture_output=True)
+    decays = sorted((records(folder) for folder in tmp_path.glob("a ladder/width=8_tokens=*")), key=len)
+    stable = records(tmp_path / "a ladder/width=8_stable")
+    assert [len(decay) for decay in decays] == [7, 10, 13] and all(decay[:5] == stable[:5] for decay in decays)
+    (tmp_path / "submitted").unlink()
+    cli(*words, "--gpus-per-node=1", "--submit", cwd=tmp_path, env=cluster).ok
+    assert re.findall(r"--job-name=(\S+)", (tmp_path / "submitted").read_text()) == [
+        "width_16_stable",
+        "width_24_stable",
+    ]

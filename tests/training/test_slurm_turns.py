@@ -34,9 +34,9 @@ def turn(tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(training, job=RUNNING, spare_config="", **variables):
-        queued = QueuedRun(RunFolder(tmp_path / "run"), 1, tmp_path / "run/job.yaml", spare_config)
-        script = batch_script(["train"], [], [queued])
+    def run(training, job=RUNNING, spare_config="", then=(), **variables):
+        queued = QueuedRun(RunFolder(tmp_path / "run"), 1, tmp_path / "run/job.yaml", spare_config, last_step=5)
+        script = batch_script(["train"], [], [queued, *then])
         (tmp_path / "asked").write_text("")
         variables = {"SLURM_JOB_ID": "7", "PATH": f"{tmp_path}:{os.defpath}", "TRAINING": training} | variables
         done = subprocess.run(["bash", "-c", script], env=variables | {"JOB": job}, capture_output=True, text=True)
@@ -62,6 +62,22 @@ def turn(tmp_path, monkeypatch):
 )
 def test_only_an_unfinished_run_that_may_go_on_comes_back(turn, training, job, status, comes_back):
     assert turn(training, job)[:2] == (status, ["requeue 7"] if comes_back else [])
+
+
+@pytest.mark.parametrize(
+    ("first", "status", "asked", "goes_on"),
+    [
+        ("mkdir -p run/checkpoints/step_00000005", 0, [], True),
+        ("mkdir -p run/checkpoints/step_00000003", 0, [], False),
+        ("touch run/.requeue", 0, ["requeue 7"], False),
+        ("exit 3", 3, [], False),
+    ],
+)
+def test_a_job_goes_on_to_its_next_run_only_after_the_last_step(turn, tmp_path, first, status, asked, goes_on):
+    second = QueuedRun(RunFolder(tmp_path / "next"), 1, tmp_path / "next/job.yaml", arguments=["second"])
+    training = f'case "$*" in *second) touch went_on ;; *) {first} ;; esac'
+    assert turn(training, then=[second])[:2] == (status, asked)
+    assert (tmp_path / "went_on").exists() == goes_on
 
 
 def test_a_cancelled_job_does_not_come_back_because_slurm_was_busy(turn):
