@@ -165,6 +165,9 @@ def test_the_tutorial_ends_in_a_model_that_answers(tmp_path):
     assert float(re.search(r"DPO loss: (\S+)", "".join(printed))[1]) < 0.68
     [served] = [line for line in statements(TUTORIAL, "bash") if line.startswith("vllm serve")]
     assert served in "".join(printed)
+    assert "The best is lr=0.01," in "".join(printed)
+    assert "predicted validation loss is" in "".join(printed)
+    assert len(losses(tmp_path / "runs/ladder/experiment")) == 5
 
 
 def run_python(code, folder):
