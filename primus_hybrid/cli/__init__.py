@@ -6,10 +6,12 @@ import gc
 import importlib
 import io
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Sequence
 from importlib.metadata import PackageNotFoundError, version
+from itertools import pairwise
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +25,8 @@ COMMANDS = (
     *("train", "prepare", "tokenizer", "eval", "generate", "report", "batch", "average", "convert", "upcycle"),
     *("presets", "validate", "plan", "tune", "ladder", "slurm", "kubernetes", "doctor", "bench"),
 )
+_END_OF_LIST = "--end-of-list"
+"""No command has this option, so argparse passes it on."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -88,16 +92,27 @@ def _from_primus_form(words: list[str]) -> list[str]:
     return ["train", *words[2:]] if words[:2] == ["train", "pretrain"] else words
 
 
+def _with_lists_ended(words: list[str]) -> list[str]:
+    """argparse would take the override in `--widths 256 384 lr=1e-3` for one more width."""
+    marked = words[:1]
+    for before, word in pairwise(words):
+        if re.fullmatch(r"[\d.][\d.e+-]*", before) and re.match(r"~\w|\+*[\w.]+=", word):
+            marked.append(_END_OF_LIST)
+        marked.append(word)
+    return marked
+
+
 def _dispatch(words: list[str]) -> None:
     words, parser = _from_primus_form(words), _parser()
     if words and not words[0].startswith("-") and words[0] not in COMMANDS:
         raise UserError(f"There is no command {words[0]!r}. Did you mean {nearest(words[0], COMMANDS)}?")
-    args, rest = parser.parse_known_args(words)
+    args, rest = parser.parse_known_args(_with_lists_ended(words) if words[:1] == ["ladder"] else words)
+    rest = [word for word in rest if word != _END_OF_LIST]
     if args.command is None:
         parser.print_help()
         return
     if hasattr(args, "overrides"):
-        args.overrides = [*args.overrides, *rest]
+        args.overrides = rest
     elif rest:
         raise UserError(
             f"{args.command} does not take {' '.join(rest)}. `primus-cli {args.command} --help` shows what it does."

@@ -9,6 +9,7 @@ Each width has one stable run, and a decay that branches from it at each length.
 import argparse
 import math
 import shlex
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from primus_hybrid import log
@@ -19,6 +20,7 @@ from primus_hybrid.training.signals import stopping_at_once
 
 if TYPE_CHECKING:
     from primus_hybrid.config import Config
+    from primus_hybrid.config.ladder import WidthRuns
     from primus_hybrid.launch.ladder import Ladder
 
 
@@ -32,27 +34,11 @@ def _length(text: str) -> float:
     return length
 
 
-class _NumbersThenOverrides(argparse.Action):
-    """A list of numbers ends at the first `KEY=VALUE`, which argparse would take for one more."""
-
-    def __call__(
-        self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: object, flag: object = None
-    ) -> None:
-        assert isinstance(words, list)
-        end = next((at for at, word in enumerate(words) if "=" in word or word.startswith("~")), len(words))
-        try:
-            setattr(args, self.dest, [self.const(word) for word in words[:end]])
-        except argparse.ArgumentTypeError as error:
-            raise argparse.ArgumentError(self, str(error)) from None
-        args.overrides = [*args.overrides, *words[end:]]
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config(parser)
     parser.add_argument(
         "--widths",
-        action=_NumbersThenOverrides,
-        const=positive,
+        type=positive,
         nargs="+",
         required=True,
         metavar="N",
@@ -60,8 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--tokens-per-parameter",
-        action=_NumbersThenOverrides,
-        const=_length,
+        type=_length,
         nargs="+",
         metavar="X",
         help="at least three lengths (default: half of the experiment's own, that, and twice that)",
@@ -74,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a setting for the rungs alone; may be repeated",
     )
     parser.add_argument("--gpus", type=positive, metavar="N", help="the experiment's devices, for its cost, as in plan")
-    parser.add_argument("--nproc", type=positive, metavar="N", help="ranks on this node (default: one per visible GPU)")
+    parser.add_argument(
+        "--nproc", type=positive, metavar="N", help="most ranks on this node (default: one per visible GPU)"
+    )
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their estimated cost, and stop")
     slurm.add_job_arguments(parser)
 
@@ -92,14 +79,17 @@ def _check_options(args: argparse.Namespace) -> None:
 
 
 def _prepared(args: argparse.Namespace) -> "Ladder":
-    from primus_hybrid.launch.ladder import LadderRequest, prepare_ladder
+    from primus_hybrid.launch.ladder import LadderRequest, prepare_ladder, usable_ranks
     from primus_hybrid.launch.prepare import likely_ranks
     from primus_hybrid.planning.machine import requested_topology
 
     def ranks(config: "Config") -> int:
-        if args.submit or args.out:
+        if args.nodes > 1:
             return args.nodes * args.gpus_per_node
-        return likely_ranks(config, args.nproc) if args.dry_run else requested_topology(config, args.nproc).ranks
+        if args.submit or args.out:
+            return usable_ranks(config, args.gpus_per_node)
+        here = likely_ranks(config, args.nproc) if args.dry_run else requested_topology(config, args.nproc).ranks
+        return usable_ranks(config, here)
 
     request = LadderRequest(
         args.config, args.overrides, args.config_dir, args.widths, args.tokens_per_parameter, args.rung, args.gpus
@@ -116,7 +106,7 @@ def _show(ladder: "Ladder") -> None:
 
     cost, own = ladder.record.cost, ladder.record.experiment
     unit = device_hours(ladder.plans[ladder.runs[0].name].config.hardware.profile)
-    table = [["run", "parameters", "tokens", "steps", "batch", "lr", "warm-up", unit]]
+    table = [["run", "parameters", "tokens", "steps", "batch", "lr", "warm-up", "ranks", unit]]
     total = 0.0
     for run in ladder.runs:
         plan = ladder.plans[run.name]
@@ -126,7 +116,7 @@ def _show(ladder: "Ladder") -> None:
         total += hours
         sizes = [count(counted_parameters(config.model)), count(total_tokens(config)), f"{inherited + 1:,} to {last:,}"]
         recipe = [config.timeline.batch_of(last), config.optimizer.lr, config.optimizer.lr_warmup_iters]
-        table.append([run.name, *sizes, *map(str, recipe), rounded(hours)])
+        table.append([run.name, *sizes, *map(str, recipe), str(plan.ranks), rounded(hours)])
     print("\n".join(aligned(table)))
     print(f"The whole ladder is estimated at {rounded(total)} {unit}, without validation and start-up.")
     print(
@@ -143,9 +133,13 @@ def _queue(args: argparse.Namespace, ladder: "Ladder") -> None:
         config = ladder.plans[name].config
         return config.steps_done < (config.training.train_iters or 0)
 
-    left = [width for width in ladder.widths if any(is_left(run.name) for run in width.runs)]
+    def job(width: "WidthRuns") -> slurm.PreparedJob:
+        ranks = min(ladder.plans[run.name].ranks for run in width.runs)
+        options = argparse.Namespace(**vars(args) | {"gpus_per_node": ranks // args.nodes})
+        return slurm.prepare_job(options, width.runs, f"width={width.width}")
+
     with log.each_once():
-        jobs = [slurm.prepare_job(args, width.runs, f"width={width.width}") for width in left]
+        jobs = [job(width) for width in ladder.widths if any(is_left(run.name) for run in width.runs)]
     if args.force:
         log.note("With --force the data is not opened, so whether a rung repeats it is not known.")
     else:
@@ -162,9 +156,10 @@ def _train(args: argparse.Namespace, ladder: "Ladder") -> None:
     from primus_hybrid.launch.sweep import check_sweep, run_sweep
 
     machine = ThisMachine(args.nproc, args.force)
-    configs = check_sweep(ladder.runs, machine, "A ladder runs on one node. --submit makes a Slurm job for each width.")
+    runs = [replace(run, nproc=ladder.plans[run.name].ranks) for run in ladder.runs]
+    configs = check_sweep(runs, machine, "A ladder runs on one node. --submit makes a Slurm job for each width.")
     with_data_checked(ladder, args.force).write()
-    run_sweep(ladder.runs, configs, machine)
+    run_sweep(runs, configs, machine)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -35,6 +35,8 @@ class Combination:
     """Without the `branch`, so that they can be checked before the parent has trained."""
     parent: tuple[RunFolder, int] | None = None
     """An earlier run of the sweep, and its step from which this one branches."""
+    nproc: int | None = None
+    """Its ranks on this node, if it has not those of the sweep."""
 
     @property
     def folder(self) -> RunFolder:

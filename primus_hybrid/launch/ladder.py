@@ -8,7 +8,7 @@ from pathlib import Path
 from primus_hybrid import log
 from primus_hybrid.bucket import refuse_url
 from primus_hybrid.config import Config, config_yaml
-from primus_hybrid.config.changes import comparable, described, shown
+from primus_hybrid.config.changes import comparable, shown
 from primus_hybrid.config.compose import read_layers, read_overrides
 from primus_hybrid.config.derived import Resolver
 from primus_hybrid.config.keys import LAUNCH
@@ -22,9 +22,10 @@ from primus_hybrid.config.ladder import (
     own_decay_share,
     total_tokens,
 )
-from primus_hybrid.config.layers import RUN_DIR, Layers, Values
+from primus_hybrid.config.layers import BATCH, RUN_DIR, Layers, Values
 from primus_hybrid.config.overrides import split_overrides
 from primus_hybrid.config.resolve import resolve_config
+from primus_hybrid.config.schedules import BATCH_SCHEDULE
 from primus_hybrid.config.schema import bare_name, on_change
 from primus_hybrid.config.step_law import counted_parameters
 from primus_hybrid.config.sweep import Combination, in_folder
@@ -32,6 +33,7 @@ from primus_hybrid.config.validation import other_measure
 from primus_hybrid.errors import UserError
 from primus_hybrid.launch.prepare import AssumedMachine, planned_ranks, prepare_run
 from primus_hybrid.planning.forecast import forecast
+from primus_hybrid.planning.layout import fewest_ranks, micro_batch_sizes
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.planning.plan import Plan, make_plan
@@ -72,8 +74,8 @@ class Ladder:
     def write(self) -> None:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self.folder / RECORD_FILE, self.record.text())
             write_atomically(self.folder / EXPERIMENT_FILE, config_yaml(self.experiment))
+            write_atomically(self.folder / RECORD_FILE, self.record.text())
         except OSError as error:
             raise UserError(f"Cannot write into run_dir {self.folder}: {error.strerror}. Give another.") from None
 
@@ -82,6 +84,16 @@ def cost_of(plan: Plan, tokens: int) -> Cost:
     hardware = plan.config.hardware.profile
     speed = forecast(plan, gpu=hardware != "cpu")
     return Cost(plan.ranks, hardware, tokens / speed.tokens_per_s / 3600, speed.spread, speed.assumption)
+
+
+def usable_ranks(config: Config, offered: int) -> int:
+    """The most that can share its batch, since a rung's `auto` batch may be smaller than a node."""
+    unit = fewest_ranks(config)
+    for ranks in range(offered - offered % unit, 0, -unit):
+        sizes = micro_batch_sizes(config, ranks)
+        if sizes and config.training.micro_batch_size in ("auto", *sizes):
+            return ranks
+    return offered
 
 
 def _digest(content: bytes) -> str:
@@ -124,6 +136,20 @@ def _decisive(values: Values) -> Values:
     return {name: value for name, value in values.items() if on_change(name) != LAUNCH}
 
 
+def _settings(experiment: Config, lengths: list[float], rung_settings: Values) -> Values:
+    """By the words with which a user gives them."""
+    settings = {bare_name(name): value for name, value in _decisive(comparable(experiment)).items()}
+    settings |= {f"--rung {bare_name(name)}": value for name, value in _decisive(rung_settings).items()}
+    return settings | {"--tokens-per-parameter": lengths}
+
+
+def _changes(before: Values, now: Values) -> list[str]:
+    """A key that only one release has is no change."""
+    names = [name for name in before | now if name.startswith("--rung") or (name in before and name in now)]
+    changed = [name for name in names if before.get(name) != now.get(name)]
+    return [f"{name} was {shown(before.get(name))} and is {shown(now.get(name))}" for name in changed]
+
+
 def _caveats(experiment: Config, rung_settings: Values) -> list[str]:
     caveats = []
     if own_decay_share(experiment) is None:
@@ -131,7 +157,7 @@ def _caveats(experiment: Config, rung_settings: Values) -> list[str]:
             f"The rungs hold their learning rate and decay over their last {DECAY_SHARE:.0%}, and the experiment has "
             "another schedule. The prediction is for the experiment under lr_decay_style=WSD."
         )
-    if experiment.training.step_batch_size_schedule:
+    if experiment.training.step_batch_size_schedule and not rung_settings.keys() & {BATCH, BATCH_SCHEDULE}:
         caveats.append("step_batch_size_schedule is not scaled, so a short rung has only its first batches.")
     if own := [f"{bare_name(name)}={shown(value)}" for name, value in rung_settings.items()]:
         caveats.append(f"Unlike the experiment, the rungs have {', '.join(own)}.")
@@ -150,12 +176,8 @@ def _check_folder(folder: Path, record: LadderRecord) -> None:
     queued = any(folder.glob("width=*_stable/job-*.yaml"))
     if not earlier or not (begun or queued):
         return
-    names = [*record.settings, *earlier.settings]
-    pairs = {name: (earlier.settings.get(name), record.settings.get(name)) for name in names}
-    is_new_key = {name for name in record.settings if name not in earlier.settings and not name.startswith("rung.")}
-    changes = {name: pair for name, pair in pairs.items() if pair[0] != pair[1] and name not in is_new_key}
-    if changes:
-        raise UserError(f"{folder} holds another ladder: {described(changes)}. Give those values, or another run_dir.")
+    if changes := _changes(earlier.settings, record.settings):
+        raise UserError(f"{folder} holds another ladder: {'; '.join(changes)}. Give those values, or another run_dir.")
     if left_out := [name for name in begun if name not in record.stable_runs]:
         log.note(f"--widths leaves out {', '.join(left_out)}, and so will the report. Its files stay.")
 
@@ -165,7 +187,7 @@ def _plan(run: Combination, ranks: Callable[[Config], int]) -> Plan:
         with log.captured():  # The run says its notes when it starts.
             return prepare_run(run.layers, AssumedMachine(ranks))
     except UserError as error:
-        raise UserError(f"{run.name}: {error}") from None
+        raise UserError(f"{run.name}: {error}\n--rung KEY=VALUE changes a setting for the rungs alone.") from None
 
 
 def prepare_ladder(request: LadderRequest, ranks: Callable[[Config], int]) -> Ladder:
@@ -181,14 +203,13 @@ def prepare_ladder(request: LadderRequest, ranks: Callable[[Config], int]) -> La
 
     lengths = chosen_lengths(experiment, request.lengths)
     rung_layers = read_layers(request.source, [*request.overrides, *request.rung_overrides], request.config_dir)
-    widths = ladder_runs(rung_layers.then(place), experiment, request.widths, lengths, rung_settings)
+    rung_layers = rung_layers.then(Layers(user=rung_settings)).then(place)  # So a batch replaces a schedule.
+    widths = ladder_runs(rung_layers, experiment, request.widths, lengths, rung_settings)
     plans = {run.name: _plan(run, ranks) for width in widths for run in width.runs}
     rungs = [_rung(run.name, plans[run.name].config) for width in widths for run in width.decays]
     if name := other_measure(resolve_config(layers, None), resolve_config(widths[0].stable.layers, None)):
         raise UserError(f"With --rung {name}, the rungs would validate on other text. Give valid_data_path.")
 
-    settings = _decisive(comparable(experiment)) | {"ladder.--tokens-per-parameter": lengths}
-    settings |= {f"rung.--rung {bare_name(name)}": value for name, value in _decisive(rung_settings).items()}
     record = LadderRecord(
         model=experiment.model.preset,
         experiment=_rung(EXPERIMENT_RUN, experiment),
@@ -196,7 +217,7 @@ def prepare_ladder(request: LadderRequest, ranks: Callable[[Config], int]) -> La
         rungs=rungs,
         stable_runs=[width.stable.name for width in widths],
         caveats=_caveats(experiment, _decisive(rung_settings)),
-        settings=settings,
+        settings=_settings(experiment, lengths, rung_settings),
         experiment_digest=_digest(config_yaml(experiment).encode()),
     )
     _check_folder(folder, record)

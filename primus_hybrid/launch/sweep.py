@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from dataclasses import replace
 
 from primus_hybrid import bucket, log
 from primus_hybrid.config import Config
@@ -38,6 +39,10 @@ def _row(name: str, config: Config, code: int | None) -> list[str]:
     return [name, ending.state, str(ending.step), *losses]
 
 
+def _machine_of(run: Combination, machine: ThisMachine) -> ThisMachine:
+    return replace(machine, nproc=run.nproc or machine.nproc)
+
+
 def _checked(run: Combination, machine: ThisMachine, on_several_nodes: str) -> Config:
     """Memory is left to the run itself, because one that does not fit must not end the sweep."""
     ranks = AssumedMachine(lambda config: requested_topology(config, machine.nproc).ranks, may_download=True)
@@ -54,7 +59,7 @@ def _checked(run: Combination, machine: ThisMachine, on_several_nodes: str) -> C
 
 def check_sweep(runs: list[Combination], machine: ThisMachine, on_several_nodes: str) -> dict[str, Config]:
     """The config of each run by its name. The text is the refusal of a job on several nodes."""
-    return {run.name: _checked(run, machine, on_several_nodes) for run in runs}
+    return {run.name: _checked(run, _machine_of(run, machine), on_several_nodes) for run in runs}
 
 
 def _waits_for_its_parent(run: Combination, config: Config) -> bool:
@@ -80,7 +85,7 @@ def run_sweep(runs: list[Combination], configs: dict[str, Config], machine: This
                 continue
             print(f"\nRun {number} of {len(runs)}: {run.name}", flush=True)
             layers = run.layers.then(Layers(user={"checkpoint.branch": run.branch})) if run.branch else run.layers
-            with child_function(_child, layers, machine, spawn=bucket.was_used()) as child:
+            with child_function(_child, layers, _machine_of(run, machine), spawn=bucket.was_used()) as child:
                 child.join()
             codes[run.name] = child.exitcode
             if child.exitcode == TERMINATED:

@@ -29,6 +29,7 @@ LONGEST_LABEL = 24
 class Trial:
     """The finished runs that differ in nothing but their seed."""
 
+    name: str
     values: dict[str, Any]
     losses: dict[str, float]
     """By the name of each run."""
@@ -64,7 +65,8 @@ def _trials(values: dict[str, dict[str, Any]], losses: dict[str, float]) -> list
     trials: dict[str, Trial] = {}
     for run, loss in losses.items():
         own = {label: value for label, value in values[run].items() if label != SEED} or values[run]
-        trials.setdefault(_words(own) or run, Trial(own, {})).losses[run] = loss
+        name = _words(own) or run
+        trials.setdefault(name, Trial(name, own, {})).losses[run] = loss
     return sorted(trials.values(), key=lambda trial: trial.loss)
 
 
@@ -150,8 +152,7 @@ def sweep_study(folder: Path) -> Study:
     else:
         best = trials[0]
         seeds = f", as the mean of {len(best.losses)} seeds" if len(best.losses) > 1 else ""
-        name = _words(best.values) or next(iter(best.losses))
-        findings = [f"The best is {name}, with a {measure} of {best.loss:.4f}{seeds}.", *_edges(best, values)]
+        findings = [f"The best is {best.name}, with a {measure} of {best.loss:.4f}{seeds}.", *_edges(best, values)]
 
     # Every finished run arrives at the highest final loss.
     common_loss = max(losses.values()) if by_validation and not reason else None
@@ -160,9 +161,7 @@ def sweep_study(folder: Path) -> Study:
     for trial in trials:
         tokens = _tokens_to(common_loss, folder, trial) if common_loss else None
         ranking.append({"values": trial.values, "loss": trial.loss, "runs": trial.losses, "tokens_to_loss": tokens})
-        table.append(
-            [_words(trial.values), str(len(trial.losses)), f"{trial.loss:.4f}", f"{tokens:,.0f}" if tokens else ""]
-        )
+        table.append([trial.name, str(len(trial.losses)), f"{trial.loss:.4f}", f"{tokens:,.0f}" if tokens else ""])
     figures = {
         "metric": "val_loss" if by_validation else "loss",
         "best": None if reason else ranking[0],

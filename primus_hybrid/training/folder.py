@@ -14,6 +14,7 @@ from primus_hybrid.errors import UserError
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.checkpoints import Manifest, remove_unfinished
 from primus_hybrid.run.files import write_atomically
+from primus_hybrid.run.ladder import EXPERIMENT_RUN, RECORD_FILE
 from primus_hybrid.run.migrate import has_saved
 from primus_hybrid.simulation import is_simulated
 
@@ -33,6 +34,8 @@ def check_run_dir(config: Config) -> None:
     """Refuses a folder in which this launch would replace something that it cannot make again."""
     run, steps = config.run, config.start.saved_steps if config.start else ()
     if not steps:
+        if (run.path / RECORD_FILE).exists():
+            raise UserError(f"run_dir {run} holds a ladder. Give another, such as {run.path / EXPERIMENT_RUN}.")
         _check_for_foreign_files(run)
         if run.has_own_config() and has_saved(run, read_run_config(run).values()):
             raise UserError(

@@ -127,6 +127,19 @@ def test_a_mistake_is_refused_and_nothing_is_written(tmp_path, capsys, words, sa
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_run_takes_the_devices_that_can_share_its_batch_and_the_last_override_wins(capsys):
+    words = "split=9,1 lr=0.5 step_batch_size_schedule=0:8 --rung global_batch_size=6 --widths 32 64 96 lr=0.25"
+    assert main(["ladder", "--config", "quickstart", *words.split(), "--nproc", "4", "--dry-run"]) == 0
+    _, *rows, _, _ = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert {(batch, lr, ranks) for *_, batch, lr, _, ranks, _ in rows} == {("6", "0.25", "3")}
+
+
+def test_the_experiment_does_not_train_into_its_ladders_folder(capsys):
+    ladder_of("run_dir=ladder").write()
+    assert main(["train", "--config", "ladder/experiment.yaml", "run_dir=ladder"]) == 2
+    assert "holds a ladder" in capsys.readouterr().err
+
+
 def test_a_dry_run_lists_the_runs_and_gives_the_cost_that_plan_does(tmp_path, capsys):
     words = ["--config", "kda_hybrid_1B_BF16-pretrain", *LARGE, "--gpus", "8"]
     assert main(["plan", *words, "--json"]) == 0

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -148,10 +149,11 @@ def test_a_ladder_has_one_job_for_each_width_which_trains_its_decays_after_its_s
     words += ["max_restarts=0", "run_dir=a ladder", "--widths", 8, 16, 24, "--tokens-per-parameter", 1, 1.5, 2]
     cli(*words, "--gpus-per-node=1", "--out", "job.sh", "--submit", cwd=tmp_path, env=cluster).ok
     assert (tmp_path / "submitted").read_text().count("#!/bin/bash") == 3
-    subprocess.run(["bash", tmp_path / "job-width=8.sh"], env=cluster, check=True, capture_output=True)
+    for command in re.findall(r"^take_turn .* primus_hybrid (.*)", (tmp_path / "job-width=8.sh").read_text(), re.M):
+        cli(*shlex.split(command), cwd=tmp_path, env={"GPUS_PER_NODE": 1}).ok
     decays = sorted((records(folder) for folder in tmp_path.glob("a ladder/width=8_tokens=*")), key=len)
     stable = records(tmp_path / "a ladder/width=8_stable")
-    assert [len(decay) for decay in decays] == [7, 10, 13] and all(decay[:5] == stable[:5] for decay in decays)
+    assert [len(decay) for decay in decays] == [6, 9, 12] and all(decay[:4] == stable[:4] for decay in decays)
     (tmp_path / "submitted").unlink()
     cli(*words, "--gpus-per-node=1", "--submit", cwd=tmp_path, env=cluster).ok
     assert re.findall(r"--job-name=(\S+)", (tmp_path / "submitted").read_text()) == [
