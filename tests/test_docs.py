@@ -166,7 +166,7 @@ def test_the_tutorial_ends_in_a_model_that_answers(tmp_path):
     [served] = [line for line in statements(TUTORIAL, "bash") if line.startswith("vllm serve")]
     assert served in "".join(printed)
     assert "The best is lr=0.01," in "".join(printed)
-    assert "predicted validation loss is" in "".join(printed)
+    assert "There is no prediction. The rungs scatter" in "".join(printed) and "Held out, width=32" in "".join(printed)
     assert len(losses(tmp_path / "runs/ladder/experiment")) == 5
 
 
