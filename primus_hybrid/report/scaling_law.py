@@ -61,6 +61,7 @@ class Prediction:
     loss: float | None = None
     interval: tuple[float, float] | None = None
     law: Law | None = None
+    """Also if it suits the rungs, and only the experiment lies too far beyond them."""
     noise: float | None = None
     """The standard deviation of a rung about the law."""
     held_out: HeldOut | None = None
@@ -94,7 +95,7 @@ class _Fit:
 
     @staticmethod
     def _log_losses(constants: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        return np.log(Law(*constants).loss(*sizes.T))
+        return np.log(np.asarray(Law(*constants).loss(*sizes.T)))
 
     def _residuals(self, constants: np.ndarray) -> np.ndarray:
         return self.whitening @ (self._log_losses(constants, self.sizes) - np.log(self.losses))
@@ -185,6 +186,6 @@ def predict(results: Sequence[Result], target: Rung) -> Prediction:
         reason = (
             f"The rungs leave the experiment's loss open by more than a factor of {WIDEST_INTERVAL}. Add larger widths."
         )
-        return Prediction(reason, noise=fit.noise, held_out=held_out)
+        return Prediction(reason, law=fit.law, noise=fit.noise, held_out=held_out)
     loss = fit.law.loss(target.parameters, target.tokens)
     return Prediction(None, loss, (loss / math.exp(below), loss * math.exp(above)), fit.law, fit.noise, held_out)

@@ -48,6 +48,7 @@ def test_the_interval_widens_with_distance_until_there_is_no_prediction():
     near, far, beyond = (predict(results, rung(width, 20)) for width in (640, 1024, 65536))
     assert far.interval[1] / far.interval[0] > 1.05 * near.interval[1] / near.interval[0]
     assert (beyond.loss, beyond.interval) == (None, None) and "Add larger widths" in beyond.reason
+    assert beyond.law == near.law
 
 
 def test_a_fourth_width_is_held_out_whole_and_its_error_is_not_hidden_by_the_fit():
