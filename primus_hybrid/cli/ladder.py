@@ -80,16 +80,15 @@ def _check_options(args: argparse.Namespace) -> None:
 
 def _prepared(args: argparse.Namespace) -> "Ladder":
     from primus_hybrid.launch.ladder import LadderRequest, prepare_ladder, usable_ranks
-    from primus_hybrid.launch.prepare import likely_ranks
-    from primus_hybrid.planning.machine import requested_topology
+    from primus_hybrid.planning.machine import requested_topology, runs_on_gpu
 
     def ranks(config: "Config") -> int:
         if args.nodes > 1:
             return args.nodes * args.gpus_per_node
-        if args.submit or args.out:
-            return usable_ranks(config, args.gpus_per_node)
-        here = likely_ranks(config, args.nproc) if args.dry_run else requested_topology(config, args.nproc).ranks
-        return usable_ranks(config, here)
+        is_for_other_gpus = args.dry_run and config.hardware.profile != "cpu" and not runs_on_gpu(config)
+        if args.submit or args.out or is_for_other_gpus:
+            return usable_ranks(config, args.nproc or args.gpus_per_node)
+        return usable_ranks(config, requested_topology(config, args.nproc).ranks)
 
     request = LadderRequest(
         args.config, args.overrides, args.config_dir, args.widths, args.tokens_per_parameter, args.rung, args.gpus

@@ -37,7 +37,7 @@ from primus_hybrid.planning.layout import fewest_ranks, micro_batch_sizes
 from primus_hybrid.planning.machine import profile_budget
 from primus_hybrid.planning.passes import step_flops
 from primus_hybrid.planning.plan import Plan, make_plan
-from primus_hybrid.planning.vocabulary import with_expected_vocabulary
+from primus_hybrid.planning.vocabulary import note_assumed_vocabulary, with_expected_vocabulary
 from primus_hybrid.run import RunFolder
 from primus_hybrid.run.files import write_atomically
 from primus_hybrid.run.ladder import EXPERIMENT_FILE, EXPERIMENT_RUN, RECORD_FILE, Cost, LadderRecord, Rung
@@ -125,6 +125,7 @@ def _experiments_plan(layers: Layers, widths: Sequence[int], gpus: int | None) -
     config = resolve_config(layers, None)
     check_experiment(config, widths)
     config = with_expected_vocabulary(config)
+    note_assumed_vocabulary(config)
     ranks = planned_ranks(config, gpus)
     try:
         return make_plan(config, ranks, profile_budget(config, ranks), gpu=config.hardware.profile != "cpu")
