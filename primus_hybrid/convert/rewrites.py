@@ -57,6 +57,20 @@ def untied(weights: Weights) -> Weights:
     )
 
 
+def with_mup_factor_in_head(weights: Weights) -> Weights:
+    """For a class that stores a norm's scale less one. In bf16, little would be left of muP's small final scale."""
+    ratio = weights.model.mup_ratio
+    if ratio <= 1:
+        return weights
+
+    def edit(_: str, name: str, read: Read) -> Tensor:
+        if name == "output":
+            return read(name) / ratio
+        return read(name) * ratio if "final_norm" in name else read(name)
+
+    return untied(weights).edited(edit, use_mup=False, mup_base_hidden_size=None)
+
+
 def in_blocks(weights: Weights, feed_forward: str = "-") -> Weights:
     return weights.rearranged(paired_slots(weights.model.pattern.trunk, feed_forward))
 

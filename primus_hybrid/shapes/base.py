@@ -12,7 +12,7 @@ from primus_hybrid.config.model import ModelConfig
 
 Init = Literal["normal", "uniform", "ones", "zeros", "a_log", "dt_bias"]
 Role = Literal["hidden", "input", "output", "fixed"]
-"""What grows with the model's width: a tensor's rows and columns, its rows, its columns, or neither."""
+"""What grows with the model's width: a tensor's inputs and outputs, only its outputs, only its inputs, or neither."""
 FP8_ALIGNMENT = 16
 """Every size of a matrix product in FP8 is a multiple of this."""
 SMALLEST_MAP = 8
@@ -53,7 +53,7 @@ class TensorSpec:
 
     @property
     def roles(self) -> tuple[Role, ...]:
-        """Of each matrix in it. By default a linear map and a row a head are `hidden`, and all else is `input`."""
+        """Of each matrix in it. By default a linear map or a wide matrix is `hidden`, and all else is `input`."""
         if isinstance(self.role, tuple):
             return self.role
         is_wide = len(self.shape) == 2 and self.shape[0] < self.shape[1]

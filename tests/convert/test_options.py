@@ -46,7 +46,7 @@ CARRIED = {
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     *("num_experts", "moe_ffn_hidden_size", "moe_shared_expert_intermediate_size", "moe_router_topk"),
     *("moe_router_num_groups", "moe_router_group_topk", "moe_router_bias_update_rate", "moe_aux_loss_coeff"),
-    *("mtp_loss_scaling_factor", "width"),
+    *("mtp_loss_scaling_factor", "width", "use_mup", "mup_base_hidden_size"),
 }
 
 

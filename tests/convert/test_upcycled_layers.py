@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from their_models import their_model
 from transformers import AutoModelForCausalLM
 
-from primus_hybrid import export, make_hybrid
+from primus_hybrid import export, load_config, make_hybrid
 from primus_hybrid.convert.hf.export import write_hf
 from primus_hybrid.convert.source import open_source
 from primus_hybrid.data.samples import Rows
@@ -84,6 +84,12 @@ def test_the_layer_that_builds_a_sink_is_found_and_distillation_leaves_it(tmp_pa
     assert sink_layers(trial.prominences) == [1]
     align, distill = (it.settings(design.student([3]), "G", [2], 1)["freeze"] for it in stages(TokenBudget(), 32))
     assert set(distill) - set(align) == {"layers.2.*"}
+
+
+def test_a_teachers_mup_does_not_scale_the_recipes_rates():
+    plain = load_config("quickstart", ["model=llama_tiny"]).model
+    under_mup = dataclasses.replace(plain, use_mup=True, mup_base_hidden_size=32)
+    assert Design(under_mup).student([0]) == Design(plain).student([0])
 
 
 def test_the_lags_are_those_of_transformers_attention(tmp_path):

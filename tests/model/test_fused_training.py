@@ -86,6 +86,10 @@ def rates_of_their_own_beside_frozen_tensors():
     assert_alike(["relative_lr=true", "lr_multipliers=[moe.*=50,*.o_proj=20]", "freeze=[*.1.up_proj,moe.router]"])
 
 
+def epsilons_and_decays_of_their_own_under_mup():
+    assert_alike(["use_mup=true", "mup_base_hidden_size=8"], off="unfused=[optimizer]")
+
+
 def shared_out_experts_in_bf16():
     """The other fusions round differently in bf16, so they stay on in both runs."""
     assert_alike(["precision=bf16", "optimizer=muon", "muon_num_ns_steps=1"], off="unfused=[optimizer]")
@@ -115,6 +119,7 @@ CASES = [
     expert_parallelism_with_muon_and_qk_clip,
     a_rank_without_tokens_and_tensors_of_different_ages,
     rates_of_their_own_beside_frozen_tensors,
+    epsilons_and_decays_of_their_own_under_mup,
     shared_out_experts_in_bf16,
     each_fault_stops_the_run_and_names_its_switch,
 ]

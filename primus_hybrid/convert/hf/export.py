@@ -44,7 +44,7 @@ def form_of(model: ModelConfig, tokenizer: Tokenizer | None = None, native: bool
 def _config(form: Form, generation: dict) -> PreTrainedConfig:
     config = hf_config(form.model, form.model_type, generation.get("eos_token_id"), generation.get("bos_token_id"))
     # Where the head is stored only for servers that never tie it, transformers keeps it tied.
-    config.tie_word_embeddings = form.record.ties and not form.trained.untie_embeddings_and_output_weights
+    config.tie_word_embeddings = form.record.ties and form.head_is_embedding
     return config
 
 

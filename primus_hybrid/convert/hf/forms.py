@@ -37,6 +37,12 @@ class Form:
     def parameters(self) -> int:
         return ModelShape.from_model(self.model).parameters()
 
+    @property
+    def head_is_embedding(self) -> bool:
+        """Whether they have the same values. A tied head that has taken muP's factor has its own."""
+        keeps_head = self.model.mup_ratio == self.trained.mup_ratio
+        return keeps_head and not self.trained.untie_embeddings_and_output_weights
+
     def unmet(self, engine: str) -> list[Limit]:
         limits = () if self.model_type == REMOTE_CODE else (*self.record.limits, *COMMON_LIMITS)
         # The fit folds this epsilon into the weights, which is exact only for an engine that has transformers' own.

@@ -18,8 +18,9 @@ from primus_hybrid.convert.hf.architectures.record import (
     head_settings,
 )
 from primus_hybrid.convert.naming import Naming, Rule, Table, gated_attention_rules, interleaved_rows
-from primus_hybrid.convert.rewrites import as_qwen_hybrid, untied
+from primus_hybrid.convert.rewrites import as_qwen_hybrid, untied, with_mup_factor_in_head
 from primus_hybrid.convert.rope import rope_parameters, rope_settings
+from primus_hybrid.convert.weights import Weights
 from primus_hybrid.shapes import DeltaShape
 from primus_hybrid.shapes.attention import AttentionShape
 from primus_hybrid.shapes.feed_forward import MoEShape
@@ -100,6 +101,10 @@ def _write_next(model: ModelConfig) -> Fields:
     return _write(model) | {"mlp_only_layers": dense, "norm_topk_prob": not model.moe_router_pre_softmax}
 
 
+def _rewrite(weights: Weights) -> Weights:
+    return as_qwen_hybrid(with_mup_factor_in_head(weights))
+
+
 def _interval(model: ModelConfig) -> Fields:
     """SGLang reads this, and not `layer_types`."""
     interval = attention_interval(model)
@@ -131,7 +136,7 @@ RECORDS = (
         DENSE_BLOCKS | GDN,
         lambda config, _: _read(config, "-" * config.num_hidden_layers),
         _write,
-        as_qwen_hybrid,
+        _rewrite,
         for_other_readers=_interval,
         limits=(_REGULAR,),
         **_COMMON,
@@ -143,7 +148,7 @@ RECORDS = (
         BLOCKS | GDN,
         lambda config, _: _read(config, "E" * config.num_hidden_layers),
         _write,
-        as_qwen_hybrid,
+        _rewrite,
         for_other_readers=_interval,
         limits=(_REGULAR,),
         imposed_split="qwen35",
@@ -156,7 +161,7 @@ RECORDS = (
         DENSE_BLOCKS | GDN,
         _read_next,
         _write_next,
-        lambda weights: as_qwen_hybrid(untied(weights)),  # Neither server's class ties.
+        lambda weights: _rewrite(untied(weights)),  # Neither server's class ties.
         for_other_readers=_next_for_other_readers,
         limits=(_REGULAR, _ONLY_EXPERTS),
         fixed={"norm_topk_prob": ()},
