@@ -87,7 +87,7 @@ def rates_of_their_own_beside_frozen_tensors():
 
 
 def epsilons_and_decays_of_their_own_under_mup():
-    assert_alike(["use_mup=true", "mup_base_hidden_size=8"], off="unfused=[optimizer]")
+    assert_alike(["use_mup=true", "mup_base_hidden_size=128"], off="unfused=[optimizer]")
 
 
 def shared_out_experts_in_bf16():
