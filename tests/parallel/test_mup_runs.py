@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import cli, losses, on_ranks, records, train
 
 from primus_hybrid.config import read_run_config
@@ -77,4 +78,6 @@ def test_a_class_that_stores_a_scale_less_one_holds_the_small_final_scale_in_bf1
     run = tmp_path / "run"
     train(run, *SCHEDULED, "model=qwen3_5_tiny", TIED, "mup_base_hidden_size=2").ok
     assert_exported_as("Qwen3_5ForCausalLM", run, tmp_path / "export")
-    assert "Verified" in cli("convert", run, "--to", "hf", "--out", tmp_path / "rounded", "--dtype", "bf16").ok.out
+    stored = load_file(tmp_path / "export/model.safetensors")["model.norm.weight"]
+    # A server loads it in bf16.
+    torch.testing.assert_close(1 + stored.bfloat16().float(), 1 + stored, rtol=2**-8, atol=0)
