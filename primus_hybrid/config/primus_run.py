@@ -121,14 +121,14 @@ def _training(saved: SavedRun, args: Args) -> Args:
     }
 
 
-def _differences(saved: SavedRun, args: Args, config: Config) -> list[str]:
+def _differences(args: Args, config: Config, has_optimizer: bool) -> list[str]:
     found = [text for text, applies in _DIFFERENCES.items() if applies(args)]
     pattern = config.model.hybrid_layer_pattern
     if "K" in pattern and config.optimizer.weight_decay:
         found.append("KDA's A_log has no weight decay")
     if set(pattern) & set("KGM") and config.training.precision != "fp32":
         found.append("A_log and dt_bias are not rounded to bf16")
-    if not saved.adam:
+    if not has_optimizer:
         found.append("AdamW's moments start at zero, because the checkpoint has no optimizer")
     return found
 
@@ -150,7 +150,8 @@ def earlier_run(saved: SavedRun, layers: Layers | None = None, with_optimizer: b
     config.provenance = Provenance(Layers(saved=values), copy.deepcopy(config.values()))
 
     manifest = Manifest(step, steps_taken)
-    manifest.primus = {"step": step, "samples": samples, "differences": _differences(saved, args, config)}
+    differences = _differences(args, config, has_optimizer=steps_taken is not None)
+    manifest.primus = {"step": step, "samples": samples, "differences": differences}
     if style and style not in _DECAY_STYLES:
         manifest.primus["unknown_decay_style"] = style
     tokens = f"{samples * config.training.seq_length:,} {'synthetic tokens' if config.data.mock_data else 'tokens'}"
