@@ -129,31 +129,43 @@ def _is_ours(run: RunFolder) -> bool:
     return bool(run.place) or run.config_file.is_file()
 
 
-def _start(flat: dict[str, Any], run_dir: str, is_typed: bool) -> dict[str, Any]:
+def _going_on_from(reference: str) -> dict[str, Any]:
+    """Mere weights have no step to go on from."""
+    return {"load" if holds_weights_only(RunFolder.named(reference)[0].path) else "branch": reference}
+
+
+def _start(flat: dict[str, Any], run_dir: str, typed: dict[str, str]) -> dict[str, Any]:
     """The `load` or `branch` that leads to a checkpoint of Primus's, if any. It then replaces the file's own `load`.
 
     Megatron goes on from `load`, unless `finetune` is set. As for any run here, the run's own checkpoints come first.
-    `is_typed` says that `load` is from the command line, which wins over those.
+    `typed` is the command line, whose `load` and `branch=null` win over those.
     """
     own = [Path(run_dir, "checkpoints")]
     if keys.plain(flat.get("save")):
         own.append(Path(str(flat["save"])).expanduser())
     saved = next((str(place) for place in own if holds_checkpoints(place)), None)
+    starts_afresh = "branch" in typed and keys.plain(typed["branch"]) is None
+    if starts_afresh:
+        saved = None
     load = flat.pop("load", None)
-    if load is None or keys.plain(load) is None:
-        return {"branch": saved} if saved else {}
+    if keys.plain(load) is None:
+        return _going_on_from(saved) if saved else {}
     source = RunFolder.named(load)[0]
     if any(source.is_same(RunFolder(place)) for place in own):
-        if not saved:
+        if saved:
+            return _going_on_from(load if holds_checkpoints(source.path) else saved)
+        if not starts_afresh:
             log.note(f"load: {load} is where this run saves. It resumes from there without being told.")
-        return {"branch": load if holds_checkpoints(source.path) else saved} if saved else {}
-    if saved and not is_typed:
+        return {}
+    if saved and "load" not in typed:
         log.note(f"load: {load} is left out, because the run has saved in {saved} since.")
-        return {"branch": saved}
+        return _going_on_from(saved)
     if _is_ours(source):
         flat["load"] = load
         return {}
-    return {"load" if keys.plain(flat.get("finetune")) or holds_weights_only(source.path) else "branch": load}
+    if "finetune" not in flat:
+        log.note("finetune is true by default, as in Primus. finetune=false goes on from the step that load has.")
+    return {"load": load} if keys.plain(flat.get("finetune", True)) else _going_on_from(load)
 
 
 def _named_by_mixer(preset: str, pattern: str) -> str:
@@ -176,7 +188,7 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     _data_path(flat, dict(overrides), where)
     ours = []
     for name, text in overrides:
-        if (keys.is_special(name) and name != "wandb_project") or (name == "load" and keys.plain(text)):
+        if (keys.is_special(name) and name != "wandb_project") or (name == "load" and text):
             flat[name] = text
         elif name != "data_path":
             ours.append((name, text))
@@ -187,7 +199,7 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     preset = _named_by_mixer(preset, stack["hybrid_layer_pattern"])
     run_dir = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))
     # As a default, it says nothing any more once the run has saved here.
-    start = _start(flat, run_dir, is_typed="load" in dict(overrides))
+    start = _start(flat, run_dir, dict(overrides))
     defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)} | start
     # What merely repeats the preset is not the user's wish, and gives way to a checkpoint's model.
     of_preset = catalog.preset_values("model", preset)

@@ -24,14 +24,22 @@ def _checkpoints_folder(path: Path) -> Path | None:
     return next((place for place in places if (place / TRACKER).exists() or _iterations(place)), None)
 
 
+def _last_named(folder: Path) -> str:
+    tracker = folder / TRACKER
+    return tracker.read_text("utf-8-sig", errors="replace").strip() if tracker.is_file() else ""
+
+
 def holds_checkpoints(path: Path) -> bool:
     """Whether this is one of the three folders. What it holds may still be damaged."""
     return bool(_checkpoints_folder(path)) or _is_iteration(path)
 
 
 def holds_weights_only(path: Path) -> bool:
-    """Whether its last checkpoint is no step of a run, as those of Primus's converters are."""
-    return holds_checkpoints(path) and find_iteration(path, None).name in (RELEASE, "iter_0000000")
+    """Whether its last checkpoint is no step of a run, as those of Primus's converters are. It may be gone."""
+    folder = _checkpoints_folder(path)
+    if not folder:
+        return path.name in (RELEASE, "iter_0000000")
+    return _last_named(folder) in (RELEASE, "0")
 
 
 def find_iteration(path: Path, step: int | None) -> Path:
@@ -39,12 +47,12 @@ def find_iteration(path: Path, step: int | None) -> Path:
     folder = _checkpoints_folder(path)
     if not folder:
         return path
-    saved, tracker = _iterations(folder), folder / TRACKER
+    saved = _iterations(folder)
     if step is None:
-        named = tracker.read_text("utf-8-sig", errors="replace").strip() if tracker.is_file() else ""
+        named = _last_named(folder)
         if named != RELEASE and not named.isdecimal():
             raise UserError(
-                f"{tracker} is missing or names no iteration, so the last whole checkpoint is not known. "
+                f"{folder / TRACKER} is missing or names no iteration, so the last whole checkpoint is not known. "
                 f"Name one as {path}@STEP. It has {some(list(saved)) or 'none'}."
             )
         step = 0 if named == RELEASE else int(named)

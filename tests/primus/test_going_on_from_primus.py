@@ -30,6 +30,7 @@ from support import cli, losses, notes_of, records
 
 from primus_hybrid import UserError, export, load_config
 from primus_hybrid.checkpoint import open_checkpoint
+from primus_hybrid.config.compose import read_layers
 from primus_hybrid.model.loading import model_of
 from primus_hybrid.training.data_table import _new_epochs
 from primus_hybrid.training.schedule import scheduled_rate
@@ -200,6 +201,10 @@ def test_the_same_primus_file_goes_on_beside_primus_s_checkpoints_and_leaves_the
         ({}, ["--load", "THEIRS"], "branch"),
         ({"load": "THEIRS", "finetune": True}, [], "load"),
         ({"save": "THEIRS"}, ["branch=null"], None),
+        ({"save": "THEIRS", "load": "THEIRS"}, ["branch=null"], None),
+        ({"save": "THEIRS", "load": str(SAMPLES / KDA[0]), "finetune": True}, ["branch=null"], "load"),
+        ({"save": "THEIRS"}, ["--load", "null"], "branch"),
+        ({"load": "THEIRS"}, ["--load", "null"], None),
     ],
 )
 def test_where_a_primus_file_starts(overrides, words, kind, tmp_path):
@@ -211,6 +216,40 @@ def test_where_a_primus_file_starts(overrides, words, kind, tmp_path):
     assert (config.start and config.start.kind) == kind
     assert config.model.hidden_size == (32 if kind else 2048)
     assert config.checkpoint.no_load_optim == (kind == "load")
+
+
+def test_a_file_that_is_silent_on_finetune_has_it_on_as_in_primus(tmp_path):
+    file = primus_file(tmp_path / "mine.yaml", load=str(SAMPLES / KDA[1]))
+    file.write_text(file.read_text().replace('"finetune": false, ', ""))
+    config = load_config(file)
+    assert (config.start.kind, config.checkpoint.no_load_optim) == ("load", True)
+    assert any("finetune=false" in note for note in notes_of(file))
+    assert load_config(file, ["finetune=false"]).start.kind == "branch"
+
+
+@pytest.mark.parametrize("has_load", [True, False])
+def test_converted_weights_in_the_folder_where_a_file_saves_begin_its_run(has_load, tmp_path):
+    folder = copy_of(KDA[0], tmp_path / "checkpoints")
+    (folder / "iter_0000003").rename(folder / "release")
+    (folder / "latest_checkpointed_iteration.txt").write_text("release")
+    file = primus_file(tmp_path / "mine.yaml", save=str(folder), load=str(folder) if has_load else None)
+    start = load_config(file).start
+    assert (start.kind, start.step) == ("load", 0)
+
+
+def test_a_file_is_still_read_after_primus_s_iterations_have_been_removed(tmp_path):
+    """A run that has saved here must resume, and the file that names the last iteration is easily left behind."""
+    folder = copy_of(KDA[0], tmp_path / "theirs")
+    shutil.rmtree(folder / "iter_0000003")
+    file = primus_file(tmp_path / "mine.yaml", load=str(folder))
+    assert read_layers(file).defaults["checkpoint.branch"] == str(folder)
+    with pytest.raises(UserError, match="no checkpoint of iteration 3"):
+        load_config(file)
+
+
+def test_a_branch_says_that_its_moments_were_left_out_in_the_conversion(tmp_path):
+    export(SAMPLES / KDA[0], tmp_path / "weights", to="checkpoint", weights_only=True)
+    assert any("moments start at zero" in note for note in notes_of("quickstart", f"branch={tmp_path / 'weights'}"))
 
 
 def test_the_config_that_a_job_gets_goes_on_as_the_file_does(tmp_path):
