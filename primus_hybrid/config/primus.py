@@ -175,6 +175,13 @@ def _named_by_mixer(preset: str, pattern: str) -> str:
     return next((name for name in named if name in catalog.preset_names("model")), preset)
 
 
+def _is_in_primus_terms(name: str, text: str) -> bool:
+    """Of an override. A `load` that is empty or refers to another setting is ours to refuse or to resolve."""
+    if name == "load":
+        return bool(text) and "${" not in text
+    return keys.is_special(name) and name != "wandb_project"
+
+
 def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, list[tuple[str, str]]]:
     """What the file says, and those of the overrides that are in our own terms."""
     document = _mapping(_read(path, Ancestry()), str(path), (*RUN_FOLDER_KEYS, "env", "platform", "modules"))
@@ -188,7 +195,7 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     _data_path(flat, dict(overrides), where)
     ours = []
     for name, text in overrides:
-        if (keys.is_special(name) and name != "wandb_project") or (name == "load" and text):
+        if _is_in_primus_terms(name, text):
             flat[name] = text
         elif name != "data_path":
             ours.append((name, text))

@@ -227,6 +227,12 @@ def test_a_file_that_is_silent_on_finetune_has_it_on_as_in_primus(tmp_path):
     assert load_config(file, ["finetune=false"]).start.kind == "branch"
 
 
+def test_load_on_the_command_line_may_refer_to_another_setting(tmp_path):
+    folder = copy_of(KDA[0], tmp_path / "seed_7")
+    config = load_config(primus_file(tmp_path / "mine.yaml"), ["seed=7", f"load={tmp_path}/seed_${{seed}}"])
+    assert config.checkpoint.load == str(folder)
+
+
 @pytest.mark.parametrize("has_load", [True, False])
 def test_converted_weights_in_the_folder_where_a_file_saves_begin_its_run(has_load, tmp_path):
     folder = copy_of(KDA[0], tmp_path / "checkpoints")
