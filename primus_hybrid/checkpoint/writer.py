@@ -1,7 +1,6 @@
 """Writing one file of a checkpoint, and a whole run from imported weights."""
 
 import dataclasses
-import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -61,22 +60,28 @@ def write_file(run: RunFolder, step: int, number: int, shards: list[TensorShard]
     return {path.name: file_record(path)}
 
 
+def _in_files(shards: Iterable[TensorShard]) -> Iterator[list[TensorShard]]:
+    """A file ends with the shard that fills it."""
+    file, size = [], 0
+    for shard in shards:
+        file.append(shard)
+        size += sum(values.nbytes for values in shard.values.values())
+        if size >= IMPORT_FILE_BYTES:
+            yield file
+            file, size = [], 0
+    if file:
+        yield file
+
+
 def _write_run(run: RunFolder, config: Config, manifest: Manifest, shards: Iterable[TensorShard]) -> None:
     """A few files are in memory at a time, each of them written and hashed by a thread of its own."""
     run.checkpoints_folder.mkdir(parents=True, exist_ok=True)
     files: list[Future[dict[str, dict[str, Any]]]] = []
-    pending: list[TensorShard] = []
-    pending_bytes = 0
     with ThreadPoolExecutor(IMPORT_THREADS) as threads:
-        for shard in itertools.chain(shards, [None]):
-            if shard:
-                pending.append(shard)
-                pending_bytes += sum(values.nbytes for values in shard.values.values())
-            if pending and (not shard or pending_bytes >= IMPORT_FILE_BYTES):
-                if len(files) >= IMPORT_THREADS:
-                    files[-IMPORT_THREADS].result()
-                files.append(threads.submit(write_file, run, manifest.step, len(files), pending))
-                pending, pending_bytes = [], 0
+        for number, own in enumerate(_in_files(shards)):
+            if number >= IMPORT_THREADS:
+                files[-IMPORT_THREADS].result()
+            files.append(threads.submit(write_file, run, manifest.step, number, own))
     for file in files:
         manifest.files |= file.result()
     write_atomically(run.config_file, config_yaml(config))

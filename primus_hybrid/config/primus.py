@@ -11,12 +11,11 @@ from primus_hybrid.config.files import PRIMUS_VARIABLE, Ancestry, as_hydra_varia
 from primus_hybrid.config.keys import nearest
 from primus_hybrid.config.layers import Layers, chosen_preset
 from primus_hybrid.config.pattern import MAX_LAYERS
+from primus_hybrid.config.primus_start import is_ours, start_of
 from primus_hybrid.config.schema import BARE_NAMES
 from primus_hybrid.config.unknown import advice
 from primus_hybrid.config.values import setting_value
 from primus_hybrid.errors import UserError
-from primus_hybrid.primus_format import holds_checkpoints, holds_weights_only
-from primus_hybrid.run import RunFolder
 
 RUN_FOLDER_KEYS = ("workspace", "work_group", "user_name", "exp_name")
 
@@ -125,49 +124,6 @@ def _data_path(flat: dict[str, Any], typed: dict[str, str], where: str) -> None:
     log.note("--data_path is Primus's folder for caches, and has no effect here. data_cache_path moves ours.")
 
 
-def _is_ours(run: RunFolder) -> bool:
-    return bool(run.place) or run.config_file.is_file()
-
-
-def _going_on_from(reference: str) -> dict[str, Any]:
-    """Mere weights have no step to go on from."""
-    return {"load" if holds_weights_only(RunFolder.named(reference)[0].path) else "branch": reference}
-
-
-def _start(flat: dict[str, Any], run_dir: str, typed: dict[str, str]) -> dict[str, Any]:
-    """The `load` or `branch` that leads to a checkpoint of Primus's, if any. It then replaces the file's own `load`.
-
-    Megatron goes on from `load`, unless `finetune` is set. As for any run here, the run's own checkpoints come first.
-    `typed` is the command line, whose `load` and `branch=null` win over those.
-    """
-    own = [Path(run_dir, "checkpoints")]
-    if keys.plain(flat.get("save")):
-        own.append(Path(str(flat["save"])).expanduser())
-    saved = next((str(place) for place in own if holds_checkpoints(place)), None)
-    starts_afresh = "branch" in typed and keys.plain(typed["branch"]) is None
-    if starts_afresh:
-        saved = None
-    load = flat.pop("load", None)
-    if keys.plain(load) is None:
-        return _going_on_from(saved) if saved else {}
-    source = RunFolder.named(load)[0]
-    if any(source.is_same(RunFolder(place)) for place in own):
-        if saved:
-            return _going_on_from(load if holds_checkpoints(source.path) else saved)
-        if not starts_afresh:
-            log.note(f"load: {load} is where this run saves. It resumes from there without being told.")
-        return {}
-    if saved and "load" not in typed:
-        log.note(f"load: {load} is left out, because the run has saved in {saved} since.")
-        return _going_on_from(saved)
-    if _is_ours(source):
-        flat["load"] = load
-        return {}
-    if "finetune" not in flat:
-        log.note("finetune is true by default, as in Primus. finetune=false goes on from the step that load has.")
-    return {"load": load} if keys.plain(flat.get("finetune", True)) else _going_on_from(load)
-
-
 def _named_by_mixer(preset: str, pattern: str) -> str:
     """Older files take the Mamba2 hybrid's model for every mixer, and choose theirs by `spec`."""
     mixers = {"K": "kda", "G": "gdn"}
@@ -180,6 +136,19 @@ def _is_in_primus_terms(name: str, text: str) -> bool:
     if name == "load":
         return bool(text) and "${" not in text
     return keys.is_special(name) and name != "wandb_project"
+
+
+def _note_differences(flat: dict[str, Any], overrides: list[tuple[str, str]], has_platform: bool) -> None:
+    unused = [*keys.without_effect(flat), *(["platform"] if has_platform else [])]
+    if unused:
+        log.note(f"These Primus keys have no effect here: {', '.join(unused)}.")
+    given = flat | {name.rpartition(".")[2]: text for name, text in overrides}
+    if str(given.get("optimizer")).lower() == "muon":
+        log.note("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
+    if keys.plain(given.get("use_mup")):
+        log.note("Unlike Megatron's, muP here also scales the weight decay and Muon, and leaves attention's scores.")
+    if "reset_at_documents" not in given:
+        log.note("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
 
 
 def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, list[tuple[str, str]]]:
@@ -205,8 +174,9 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
     stack = _stack(flat, catalog.preset_values("model", preset), where)
     preset = _named_by_mixer(preset, stack["hybrid_layer_pattern"])
     run_dir = str(Path(*(str(document.get(k, v)) for k, v in keys.run_folder_defaults(path).items())))
-    # As a default, it says nothing any more once the run has saved here.
-    start = _start(flat, run_dir, dict(overrides))
+    start = start_of(flat, run_dir, dict(overrides))
+    # A start in Primus's checkpoints is a default, so that it says nothing any more once the run has saved here.
+    flat["load"] = start.pop("load") if "load" in start and is_ours(start["load"]) else None
     defaults = keys.TRAINER_DEFAULTS | {"tokenizer_model": keys.TOKENIZERS.get(preset, keys.LLAMA_TOKENIZER)} | start
     # What merely repeats the preset is not the user's wish, and gives way to a checkpoint's model.
     of_preset = catalog.preset_values("model", preset)
@@ -218,18 +188,9 @@ def translate(path: Path, overrides: list[tuple[str, str]]) -> tuple[Layers, lis
         del settings["no_load_optim"]
         log.note("finetune and no_load_optim are for another run's weights. This run goes on with its optimizer.")
 
-    unused = keys.without_effect(flat)
-    if "platform" in document:
-        unused.append("platform")
-    if unused:
-        log.note(f"These Primus keys have no effect here: {', '.join(unused)}.")
+    _note_differences(flat, overrides, has_platform="platform" in document)
     if preset in keys.DIFFERENCES and not start:
         log.note(f"{preset} differs from what Primus builds: {keys.DIFFERENCES[preset]}.")
-    given = flat | {name.rpartition(".")[2]: text for name, text in overrides}
-    if str(given.get("optimizer")).lower() == "muon":
-        log.note("Unlike Megatron's, Muon here has Nesterov momentum, QK-clip and a default scale of 0.2.")
-    if "reset_at_documents" not in given:
-        log.note("State and attention cross documents, as in Primus. reset_at_documents=true isolates them.")
     silent, said = (
         {BARE_NAMES[name]: setting_value(BARE_NAMES[name], value, where) for name, value in part.items()}
         for part in (defaults, settings)

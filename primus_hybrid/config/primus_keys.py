@@ -63,7 +63,7 @@ NO_EFFECT = (
     *("tensorboard_dir", "tensorboard_log_interval", "use_pytorch_profiler", "ckpt_format", "no_save_optim"),
     *("no_save_rng", "no_load_rng", "disable_last_saving", "test_data_path", "fla_mla_attn"),
     *("enable_primus_turbo", "empty_cache_interval", "extends"),
-    *("norm_epsilon", "mamba_expand", "bases", "auto_continue_train", "add_position_embedding"),
+    *("norm_epsilon", "mamba_expand", "bases", "add_position_embedding"),
     *("use_rotary_position_embeddings", "backend_path", "export_config", "keep_explicit_save_path"),
     *("te_ce_overwrite_input", "cross_entropy_loss_fusion", "cross_entropy_fusion_impl", "kda_in_proj_pad_multiple"),
     *("disable_mlflow", "generate_tracelens_report", "disable_compile_dependencies", "disable_profiler_activity_cpu"),
@@ -74,7 +74,10 @@ NO_EFFECT_FAMILIES = ("use_fla_", "use_turbo_", "fused_ce_", "mlflow_", "torch_p
 """Beginnings of the names of switches for Primus's kernels and logs. Each of its releases adds some."""
 STACK = ("spec", "num_layers", "hybrid_attention_ratio", "hybrid_override_pattern", "multi_latent_attention")
 YARN = ("rotary_scaling_factor", "mscale", "mscale_all_dim", "original_max_position_embeddings")
-RENAMED = ("save", "finetune", "bf16", "fp8", "profile", "wandb_project", "disable_wandb", "disable_tensorboard")
+RENAMED = (
+    *("save", "finetune", "auto_continue_train", "bf16", "fp8", "profile"),
+    *("wandb_project", "disable_wandb", "disable_tensorboard"),
+)
 SPECIAL = frozenset((*FIXED, *NO_EFFECT, *STACK, *YARN, *RENAMED))
 
 _LAYER_NORM = "RMSNorm instead of LayerNorm"

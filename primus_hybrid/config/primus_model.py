@@ -38,7 +38,9 @@ _OTHER_MATHS: dict[str, dict[str, Any]] = {
 
 def _refuse_other_maths(args: Args, pattern: str) -> None:
     for symbols, usual in _OTHER_MATHS.items():
-        for name in usual if set(symbols) & set(pattern) else ():
+        if set(symbols).isdisjoint(pattern):
+            continue
+        for name in usual:
             if args.get(name) not in (None, usual[name]):
                 raise UserError(f"The checkpoint was trained with {name}={args[name]}, which no model here computes.")
     if args.get("num_layers") not in (None, len(pattern)):

@@ -109,7 +109,7 @@ def read_run_config(run: RunFolder | Path, step: int | None = None) -> Config:
 
 def trained_config(start: Start) -> Config:
     """The config under which a saved step ran. Its manifest knows better than `config.yaml`, which anyone may edit."""
-    if start.is_primus_folder:
+    if start.reads_primus_files:
         return start.config
     saved = read_run_config(start.run, start.step)
     trained = Config.of(saved.values() | (start.manifest.settings if start.manifest else {}))

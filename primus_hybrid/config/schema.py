@@ -524,7 +524,7 @@ class Start:
     """None if it is damaged, which the ranks then report."""
     saved_steps: tuple[int, ...] = ()
     """All that a resumed run has."""
-    is_primus_folder: bool = False
+    reads_primus_files: bool = False
     """Whether the checkpoint is in one of Primus's formats. No config, tokenizer or metrics lie beside it."""
 
     @property

@@ -48,7 +48,7 @@ def _from_primus(kind: Literal["branch", "load"], reference: str, layers: Layers
     run, step = RunFolder.named(reference)
     saved = open_saved_run(run, step)
     config, manifest = earlier_run(saved, layers)
-    return Start(kind, run, saved.iteration, config, manifest, is_primus_folder=True)
+    return Start(kind, run, saved.iteration, config, manifest, reads_primus_files=True)
 
 
 def _branch(reference: str) -> Start:

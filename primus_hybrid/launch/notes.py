@@ -11,6 +11,7 @@ from primus_hybrid.config.loading import SCALINGS, has_imported_bias
 from primus_hybrid.config.schema import Start, bare_name, decides_losses, default_value
 from primus_hybrid.launch.recipe_notes import note_recipe
 from primus_hybrid.planning.frozen import idle_multipliers
+from primus_hybrid.primus_format import holds_checkpoints
 
 SHORT_WARMUP_STEPS = 100
 SHORT_WARMUP_SHARE = 0.002
@@ -156,6 +157,8 @@ def _note_scaled_sizes(config: Config) -> None:
 def note_settings(config: Config) -> None:
     start = config.start
     if start and start.kind == "resume":
+        if holds_checkpoints(start.run.path) and not start.began_in_primus:
+            log.warn(f"This run did not go on from Primus's checkpoints in {start.run}. Another run_dir can.")
         _note_kept_values(config, start)
     if start and start.is_primus_step:
         _note_primus(config, start)

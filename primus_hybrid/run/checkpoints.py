@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from primus_hybrid import log
 from primus_hybrid.errors import RunError, UserError
@@ -55,6 +55,16 @@ def file_record(path: Path) -> dict[str, Any]:
     return {"bytes": size, "sha256": [_hash(path, _block(size, index, BLOCKS)) for index in range(BLOCKS)]}
 
 
+class Handover(TypedDict, total=False):
+    step: int
+    """The last that Primus made."""
+    samples: int
+    """Those that it had used by then."""
+    differences: list[str]
+    """What Primus did that a run here does not."""
+    unknown_decay_style: str
+
+
 @dataclass
 class Manifest:
     step: int
@@ -82,8 +92,8 @@ class Manifest:
     """The states of a program's callbacks, by their names. Left out when it is empty."""
     revision: int = 0
     """Which corrections of the losses the release that saved it had, as `training.corrections` counts them."""
-    primus: dict[str, Any] = field(default_factory=dict)
-    """Of a run that began in Primus: its last `step` there, the `samples` until then, and the `differences` here."""
+    primus: Handover = field(default_factory=Handover)
+    """Left out unless the run began in Primus."""
 
     @property
     def primus_steps(self) -> int:

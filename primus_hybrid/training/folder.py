@@ -131,7 +131,7 @@ def begin(config: Config, tokenizer: Tokenizer | None, start: Start | None, last
         _begin_a_resume(config, tokenizer, start.step, trained_config(start))
     else:
         _begin_a_new_folder(config, tokenizer)
-    if start and start.kind == "branch" and not start.is_primus_folder:
+    if start and start.kind == "branch" and not start.reads_primus_files:
         _copy_history(start.run, start.step, trained_config(start), run)
     run.metrics_file.cut_after(last_logged)
 

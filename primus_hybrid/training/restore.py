@@ -106,7 +106,7 @@ def open_checkpoint_of(config: Config, cpu_group: dist.ProcessGroup) -> Checkpoi
         return _newest_whole(start, cpu_group)
     named_step = RunFolder.named(config[f"checkpoint.{start.kind}"])[1]
     require_the_same({"the step that is named": named_step}, cpu_group, SAME_FILES)
-    if start.is_primus_folder:
+    if start.reads_primus_files:
         return _of_primus(config, start, cpu_group)
     # The source may be saving meanwhile, so one rank's step holds for all.
     return _named_step(start.run, from_all_ranks(start.step, cpu_group)[0], cpu_group)

@@ -255,7 +255,7 @@ def _check_loaded(config: Config, start: Start) -> None:
 def _check_primus(config: Config, start: Start) -> None:
     """Refuses tensors that do not make up the model and its optimizer, before any rank starts."""
     assert start.manifest
-    if start.is_primus_folder:
+    if start.reads_primus_files:
         shapes = {name: spec.shape for name, spec in ModelShape.from_model(start.config.model).tensors().items()}
         saved = open_saved_run(start.run, start.step)
         note_left_out([*sections(saved.weights, shapes)[1], *saved.left_out])

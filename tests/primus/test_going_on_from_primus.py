@@ -218,9 +218,11 @@ def test_where_a_primus_file_starts(overrides, words, kind, tmp_path):
     assert config.checkpoint.no_load_optim == (kind == "load")
 
 
-def test_a_file_that_is_silent_on_finetune_has_it_on_as_in_primus(tmp_path):
+def test_a_file_that_is_silent_on_finetune_has_it_on_unless_it_asks_to_continue(tmp_path):
     file = primus_file(tmp_path / "mine.yaml", load=str(SAMPLES / KDA[1]))
     file.write_text(file.read_text().replace('"finetune": false, ', ""))
+    assert load_config(file).start.kind == "branch"
+    file.write_text(file.read_text().replace('"auto_continue_train": true, ', ""))
     config = load_config(file)
     assert (config.start.kind, config.checkpoint.no_load_optim) == ("load", True)
     assert any("finetune=false" in note for note in notes_of(file))
@@ -269,7 +271,8 @@ def test_no_other_config_starts_afresh_in_primus_s_run_folder_without_being_told
     copy_of(KDA[0], tmp_path / "run" / "checkpoints")
     with pytest.raises(UserError, match=r"holds checkpoints of Primus's.* branch="):
         notes_of("quickstart", f"run_dir={tmp_path / 'run'}")
-    assert notes_of("quickstart", f"run_dir={tmp_path / 'run'}", "branch=null") == []
+    go_on(tmp_path / "run", "branch=null", "train_iters=1", "seq_length=16").ok
+    assert "did not go on from" in notes_of("quickstart", f"run_dir={tmp_path / 'run'}", "train_iters=2")[0]
 
 
 def test_what_a_primus_file_states_must_be_the_checkpoint_s_model(tmp_path):
