@@ -75,6 +75,10 @@ def test_the_public_names_are_documented():
     assert [name for name in primus_hybrid.__all__ if f"`{name}" not in text] == []
 
 
+def test_no_page_holds_the_marks_of_a_merge():
+    assert [page.name for page in PAGES if re.search(r"^(<{7}|>{7}) ", page.read_text(), re.M)] == []
+
+
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}) |" not in readme] == []
