@@ -1,6 +1,8 @@
 """The `model` section: everything that decides the function a checkpoint computes."""
 
+import copy
 from dataclasses import dataclass
+from typing import Any, Self
 
 from primus_hybrid.config.keys import FIXED, RESUME, Section, key
 from primus_hybrid.config.pattern import Pattern
@@ -192,6 +194,12 @@ class ModelConfig(Section):
     )
     moe_shared_swiglu_limits: list[float] = key([], FIXED, "The same for the shared expert.", least=0)
     mtp_loss_scaling_factor: float = key(0.1, RESUME, "Weight of the mean multi-token prediction loss.", least=0)
+
+    def with_settings(self, **settings: Any) -> Self:
+        """A copy. Unlike `dataclasses.replace`, it keeps the options of registered mixers."""
+        changed = copy.copy(self)
+        vars(changed).update(settings)
+        return changed
 
     @property
     def has_layer_norms(self) -> bool:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Protocol
 
@@ -77,4 +76,4 @@ def at_base_width(model: ModelConfig) -> ModelConfig:
     base = model.mup_base_hidden_size
     if base is None or base == model.hidden_size:
         return model
-    return replace(model, **scaled_sizes(vars(model), base, kept=()))
+    return model.with_settings(**scaled_sizes(vars(model), base, kept=()))

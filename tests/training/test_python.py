@@ -12,6 +12,7 @@ from support import ROOT, SHORT, cli, losses, on_ranks, records
 
 import primus_hybrid as ph
 from primus_hybrid.checkpoint import open_checkpoint
+from primus_hybrid.config.proportions import at_base_width
 
 SMALL = [*SHORT, "hybrid_layer_pattern=K-", "hidden_size=32", "train_iters=4", "adam_eps=1e-6"]
 
@@ -188,6 +189,8 @@ def mixer_with_an_option(run):
     assert gains[0].metrics()[0]["loss"] != gains[1].metrics()[0]["loss"]
     with pytest.raises(ph.UserError, match=r"conv_gain was 50\.0 and is 2\.0"):
         ph.train(config(run / "50", "hybrid_layer_pattern=S-", "conv_gain=2"))
+    wide = config(run / "wide", "hybrid_layer_pattern=S-", "conv_gain=2", "use_mup=true", "mup_base_hidden_size=16")
+    assert at_base_width(wide.model).conv_gain == 2
     with pytest.raises(ValueError, match="a setting already"):
         ph.register_mixer("T", Shape, Scaled, options={"lr": 1.0})
 
