@@ -48,12 +48,11 @@ def sweep_folders(folder: Path) -> list[Path]:
 
 def _swept_values(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
     """For each run, the settings that its folder is named after and that differ between the runs."""
-    swept = {}
-    for label, name in (BARE_NAMES | PRESET_KEYS).items():
-        is_named = any(re.search(rf"(^|_){label}=", run) for run in configs)
-        if is_named and len({shown(config[name]) for config in configs.values()}) > 1:
-            swept[label] = name
-    return {run: {label: config[swept[label]] for label in sorted(swept)} for run, config in configs.items()}
+    names = BARE_NAMES | PRESET_KEYS
+    label_pattern = re.compile(rf"(?:^|_)({'|'.join(names)})=")  # The first match is `min_lr`, and not its `lr`.
+    named = sorted({label for run in configs for label in label_pattern.findall(run)})
+    swept = [label for label in named if len({shown(config[names[label]]) for config in configs.values()}) > 1]
+    return {run: {label: config[names[label]] for label in swept} for run, config in configs.items()}
 
 
 def _words(values: dict[str, Any]) -> str:

@@ -70,6 +70,12 @@ def test_a_sweeps_page_draws_each_swept_value_and_keeps_the_users_text_as_text(t
     assert "<script" not in page and "<img" not in page
 
 
+def test_a_setting_whose_name_ends_a_swept_ones_is_not_swept(tmp_path, report):
+    for config in sweep(tmp_path, "width=32,64", "lr=auto", "min_lr=0,1e-4", "ffn_hidden_size=64,128").values():
+        write_run(config, 2.0)
+    assert list(report(tmp_path)["best"]["values"]) == ["ffn_hidden_size", "min_lr", "width"]
+
+
 def test_losses_that_measure_different_things_have_no_best(tmp_path, report):
     for config in sweep(tmp_path, "seq_length=64,128").values():
         write_run(config, 2.0)
