@@ -114,7 +114,7 @@ def _folder(layers: Layers) -> Path:
                 f"A ladder's rungs begin with random weights, so it cannot follow {name}=. Give {name}=null."
             )
     refuse_url(given["run_dir"], "run_dir")
-    folder = Path(given["run_dir"] + ("-ladder" if RUN_DIR in layers.defaults else ""))
+    folder = Path(given["run_dir"] if RUN_DIR in layers.user else f"{given['run_dir']}-ladder")
     if RunFolder(folder).config_file.exists():
         raise UserError(f"run_dir {folder} holds a run. Give the ladder a run_dir of its own.")
     return folder

@@ -85,6 +85,11 @@ def test_a_saved_config_is_an_experiment_too():
     assert narrow.optimizer.lr > wide.optimizer.lr
 
 
+def test_a_saved_configs_run_dir_is_left_to_its_own_run():
+    ladder_of("run_dir=ladder").write()
+    assert ladder_of(source="ladder/experiment.yaml").folder == Path("ladder/experiment-ladder")
+
+
 def test_the_layout_is_the_experiments_alone_and_whatever_else_differs_is_said():
     words = ["tensor_model_parallel_size=4", "iterations_to_skip=[7]", "step_batch_size_schedule=0:4 1M:8"]
     said = " ".join(messages_of(ladder_of, *words, rung=["adam_beta2=0.99"], lengths=[1, 2, 4]))
