@@ -35,9 +35,12 @@ def _optimizer(config: Config, shape: ModelShape) -> str:
         rest = {name: spec for name, spec in shape.specs().items() if spec.trained and not spec.is_linear_map}
         kinds = dict.fromkeys(name.rpartition(".")[2] for name, spec in rest.items() if len(spec.shape) > 1)
         matrices = shape.parameters() - sum(spec.size for spec in rest.values())
-        text = f"Muon for {matrices:,} parameters, and AdamW for {', '.join(kinds)} and all vectors"
+        rule = "NorMuon" if settings.muon_normalize_rows else "Muon"
+        text = f"{rule} for {matrices:,} parameters, and AdamW for {', '.join(kinds)} and all vectors"
     if settings.clips_logits and config.model.pattern.has_attention:
         text += f"; QK-clip at {settings.qk_clip_threshold:g}"
+    if config.model.use_mup:
+        text += f"; muP from a base width of {config.model.mup_base_hidden_size}"
     if settings.relative_lr:
         text += "; rates relative to each tensor's scale"
     if frozen:

@@ -40,7 +40,7 @@ def test_another_layout_has_the_same_losses(run, kind, tmp_path):
 def test_a_branch_and_a_load_keep_it(run, tmp_path):
     train(tmp_path / "branch", f"branch={run}@1", "step_batch_size_schedule=0:4 200:8").ok
     assert losses(tmp_path / "branch") == losses(run)
-    train(tmp_path / "load", f"load={run}", "train_iters=1").ok
+    assert "muP from a base width of 32" in train(tmp_path / "load", f"load={run}", "train_iters=1").ok.out
     assert read_run_config(tmp_path / "load").model.mup_base_hidden_size == 32
     train(tmp_path / "off", f"branch={run}@1", "use_mup=false", "mup_base_hidden_size=null").refused("use_mup")
 

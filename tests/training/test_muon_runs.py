@@ -16,7 +16,7 @@ MUON = ["optimizer=muon", "qk_clip_threshold=0.1", "qk_clip_interval=2", "muon_n
 def whole(tmp_path_factory):
     run = tmp_path_factory.mktemp("muon") / "run"
     out = train(run, *JOB, *MUON).ok.out
-    assert "optimizer: Muon for" in out and "AdamW for embedding, q_conv" in out and "QK-clip at 0.1" in out
+    assert "optimizer: NorMuon for" in out and "AdamW for embedding, q_conv" in out and "QK-clip at 0.1" in out
     return run
 
 
