@@ -33,7 +33,5 @@ FROZEN = OptimizerShape("frozen", ())
 
 def newton_schulz_flops(spec: TensorSpec) -> float:
     """Of one step: the Gram matrix, its square, and the product with that."""
-    rows, columns = spec.shape
-    parts = [rows * part / sum(spec.interleaved) for part in spec.interleaved] or [rows]
-    sides = (sorted((part, columns)) for part in parts)
+    sides = (sorted((rows, spec.shape[1])) for rows in spec.matrix_rows)
     return max(spec.experts, 1) * sum(4 * short**2 * long + 2 * short**3 for short, long in sides)
