@@ -43,7 +43,7 @@ class Weights:
         return cls(model, read)
 
     def with_settings(self, **settings: Any) -> Weights:
-        return Weights(dataclasses.replace(self.model, **settings), self.read)
+        return Weights(self.model.with_settings(**settings), self.read)
 
     def edited(self, edit: Edit, **settings: Any) -> Weights:
         """Every tensor passes through `edit` when it is read. Those outside the layers have the symbol ''."""
@@ -57,7 +57,7 @@ class Weights:
             symbol = (pattern.mtp if in_mtp else pattern.trunk)[int(index)]
             return edit(symbol, leaf, lambda sibling: self.read(prefix + sibling))
 
-        return Weights(dataclasses.replace(self.model, **settings), read)
+        return Weights(self.model.with_settings(**settings), read)
 
     def rearranged(self, slots: list[Slot], **settings: Any) -> Weights:
         """A trunk of the given sublayers. One of zeros adds nothing to the residual stream."""
@@ -69,7 +69,7 @@ class Weights:
                 sources = [index for own, index in slots if own == symbol]
                 kept = [0 if index is None else values[trunk[:index].count(symbol)] for index in sources]
                 moved[setting] = kept + values[trunk.count(symbol) :]
-        model = dataclasses.replace(self.model, hybrid_layer_pattern=str(pattern), **moved | settings)
+        model = self.model.with_settings(hybrid_layer_pattern=str(pattern), **moved | settings)
         specs = ModelShape.from_model(model).tensors()
 
         def read(name: str) -> Tensor:

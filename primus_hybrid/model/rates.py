@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from primus_hybrid.compat.pinned import send
+from primus_hybrid.config.proportions import at_base_width
 from primus_hybrid.model.model import ParallelModel
 from primus_hybrid.optim.shard import OptimizerShard
 from primus_hybrid.planning.frozen import rate_multipliers
-from primus_hybrid.shapes import mup
+from primus_hybrid.shapes import ModelShape, mup
 from primus_hybrid.shapes.optimizer import OptimizerShape
 
 SMALLEST_SCALE = 1e-3
@@ -35,8 +36,9 @@ class LearningRateFactors:
         self._multipliers, self._device = rate_multipliers(model.config), model.runtime.device
         self._specs, self._places = model.specs, {name: place for place, name in enumerate(model.specs)}
         self._config = model.config
+        self._base_specs = ModelShape.from_model(at_base_width(model.config.model)).tensors()
         self._scalings = {
-            name: mup.scaling(spec, model.config.model, OptimizerShape.of(model.config, spec))
+            name: mup.scaling(spec, self._base_specs[name], model.config.model, OptimizerShape.of(model.config, spec))
             for name, spec in model.specs.items()
         }
 
@@ -49,7 +51,9 @@ class LearningRateFactors:
     def uneven_muon_rates(self) -> dict[str, list[float]]:
         """Where muP gives a tensor's matrices different rates, each one's over the tensor's `multiplier`."""
         shared = {name: spec for name, spec in self._specs.items() if spec.interleaved}
-        rates = {name: mup.muon_rates(spec, self._config.model) for name, spec in shared.items()}
+        rates = {
+            name: mup.muon_rates(spec, self._base_specs[name], self._config.model) for name, spec in shared.items()
+        }
         return {name: [rate / own[0] for rate in own] for name, own in rates.items() if len(set(own)) > 1}
 
     def follow_the_weights(self, shards: list[OptimizerShard], weights: Iterable[tuple[str, Tensor]]) -> None:

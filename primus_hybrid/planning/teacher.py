@@ -23,7 +23,7 @@ def teacher_model(config: Config) -> ModelConfig:
     run, step = RunFolder.parse(name)
     if run.has_own_config():
         return read_run_config(run, step).model
-    return dataclasses.replace(config.model, hybrid_layer_pattern=re.sub(r"[^E-]", "*", config.model.pattern.trunk))
+    return config.model.with_settings(hybrid_layer_pattern=re.sub(r"[^E-]", "*", config.model.pattern.trunk))
 
 
 def _is_mixer(layer: LayerShape) -> bool:
@@ -66,10 +66,10 @@ def teacher_config(config: Config) -> Config:
     Its vocabulary is padded or cut to the student's, so that a rank has the same rows of both heads.
     """
     model, parallel, training = teacher_model(config), config.parallel, config.training
-    model = dataclasses.replace(model, hybrid_layer_pattern=model.pattern.trunk, vocab_size=config.model.vocab_size)
+    model = model.with_settings(hybrid_layer_pattern=model.pattern.trunk, vocab_size=config.model.vocab_size)
     if training.needs.layerwise:
         trunk = model.pattern.trunk[: new_mixers(config)[-1] + 1]
-        model = dataclasses.replace(model, hybrid_layer_pattern=trunk, untie_embeddings_and_output_weights=False)
+        model = model.with_settings(hybrid_layer_pattern=trunk, untie_embeddings_and_output_weights=False)
     parallel = dataclasses.replace(
         parallel,
         virtual_pipeline_model_parallel_size=virtual_stages(config),

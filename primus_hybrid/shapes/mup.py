@@ -43,22 +43,29 @@ def initial_factors(spec: TensorSpec, model: ModelConfig) -> list[float]:
     return [_size(role, model) for role in spec.roles]
 
 
-def muon_rates(spec: TensorSpec, model: ModelConfig) -> list[float]:
-    """On the learning rate of each of the tensor's matrices.
+def _growth_of_matrices(spec: TensorSpec, base: TensorSpec, model: ModelConfig) -> list[tuple[float, float]]:
+    """A hidden matrix's rows are counted, because a group of heads that is alone at the base width grows later."""
+    growths = []
+    for role, rows, base_rows in zip(spec.roles, spec.matrix_rows, base.matrix_rows, strict=True):
+        outputs, inputs = _growth(role, model)
+        growths.append((rows / base_rows if role == "hidden" else outputs, inputs))
+    return growths
+
+
+def muon_rates(spec: TensorSpec, base: TensorSpec, model: ModelConfig) -> list[float]:
+    """On the learning rate of each of the tensor's matrices. `base` is the tensor at the base width.
 
     An update's spectral norm should follow the root of outputs over inputs. Muon's follows that of the longer side.
     """
     columns, rates = spec.shape[1], []
-    for role, rows in zip(spec.roles, spec.matrix_rows, strict=True):
-        outputs, inputs = _growth(role, model)
+    for rows, (outputs, inputs) in zip(spec.matrix_rows, _growth_of_matrices(spec, base, model), strict=True):
         longer_side = max(rows, columns) / max(rows / outputs, columns / inputs)
         rates.append(math.sqrt(outputs / inputs / longer_side))
     return rates
 
 
-def scaling(spec: TensorSpec, model: ModelConfig, rule: OptimizerShape) -> Scaling:
+def scaling(spec: TensorSpec, base: TensorSpec, model: ModelConfig, rule: OptimizerShape) -> Scaling:
     """Of a tensor that `rule` updates. Where several matrices share it, this is the first one's."""
-    role = spec.roles[0]
-    outputs, inputs = _growth(role, model)
-    lr = muon_rates(spec, model)[0] if rule is MUON else 1 / inputs
-    return Scaling(_size(role, model), lr, adam_eps=1 / outputs)
+    outputs, inputs = _growth_of_matrices(spec, base, model)[0]
+    lr = muon_rates(spec, base, model)[0] if rule is MUON else 1 / inputs
+    return Scaling(_size(spec.roles[0], model), lr, adam_eps=1 / outputs)

@@ -1,6 +1,5 @@
 """What a launch may change about the run that it resumes or branches from. Nothing here imports torch."""
 
-import dataclasses
 import math
 import shlex
 
@@ -138,11 +137,14 @@ def _check_annealing(config: Config, start: Start) -> None:
             f"Give lr_decay_iters={config.training.train_iters}."
         )
     is_annealing = has_new_length or (has_new_last_step and "optimizer.lr_decay_iters" not in config.derived)
-    if not is_annealing or has_own_end or ours.lr != parents.lr:
+    # A decay of so many tokens before a fixed step begins elsewhere under another batch.
+    decays_by_tokens = "optimizer.lr_wsd_decay_iters" in config.derived and not config.has_token_schedule
+    has_moved_decay = decays_by_tokens and config.timeline != start.config.timeline
+    if not (is_annealing or has_moved_decay) or has_own_end or ours.lr != parents.lr:
         return
     new_rate = scheduled_rate(config, start.step)
     drops = new_rate < (1 - LARGEST_JUMP) * rate
-    rises = new_rate > (1 + LARGEST_JUMP) * rate and ours.lr_decay_style != parents.lr_decay_style
+    rises = new_rate > (1 + LARGEST_JUMP) * rate and (has_moved_decay or ours.lr_decay_style != parents.lr_decay_style)
     if drops or rises:
         raise UserError(
             f"The learning rate would jump from {rate:.3g} to {new_rate:.3g} at step {start.step}. {remedy}. "
@@ -229,7 +231,7 @@ def _mismatch(config: Config, source: Config, unused: list[str]) -> str:
 def _check_loaded(config: Config, start: Start) -> None:
     """Refuses a model that is not the loaded one."""
     source = trained_config(start)
-    grown = dataclasses.replace(source.model, vocab_size=config.model.vocab_size)
+    grown = source.model.with_settings(vocab_size=config.model.vocab_size)
     ours, theirs = (ModelShape.from_model(model).tensors() for model in (config.model, grown))
     for name, spec in ours.items():
         if name not in theirs or theirs[name].shape != spec.shape:

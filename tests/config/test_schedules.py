@@ -144,6 +144,15 @@ def test_a_branch_anneals_by_tokens_and_another_blend_drops_the_schedule():
     assert not prepared(*start, "train_data_path=builtin:pydoc").blend_changes
 
 
+@pytest.mark.parametrize("batch", [4, 32])
+def test_another_batch_must_not_move_a_decay_in_tokens_that_has_begun(batch):
+    saved("run", *GROWING[:2], "train_iters=300", "lr_decay_style=WSD", "lr_wsd_decay_tokens=240K")
+    words = ["run", "branch=run@150", "run_dir=branch", f"global_batch_size={batch}"]
+    with pytest.raises(UserError, match="would jump"):
+        prepared(*words)
+    prepared(*words, "lr_decay_iters=300")
+
+
 def test_a_sweep_keeps_the_weights_of_one_entry_together():
     runs = combinations("quickstart", [TWO_SOURCES, "blend_schedule=1K:a=1,b=2,2K:a=1,b=2"])
     assert [run.layers.user["data.blend_schedule"] for run in runs] == ["1K:a=1,b=2", "2K:a=1,b=2"]

@@ -259,3 +259,28 @@ def test_an_automatic_lr_is_that_of_the_base_width():
     base, wide = config_at(512), config_at(2048, "use_mup=true", "mup_base_hidden_size=512")
     assert wide.optimizer.lr == base.optimizer.lr > config_at(2048).optimizer.lr
     assert rule_values(wide) == rule_values(base)
+
+
+def gains_of_a_muon_step(width):
+    """How much the first update of Mamba2's matrices can change an output, for an input of root mean square 1."""
+    from primus_hybrid.model.optimizer import Optimizer
+    from primus_hybrid.training.step import Stepper
+
+    settings = ["hybrid_layer_pattern=M", "mamba_num_groups=1", "optimizer=muon", "weight_decay=0", *MUP]
+    settings += [f"hidden_size={width}", f"seq_length={LENGTH}", "global_batch_size=4", "micro_batch_size=4"]
+    model = build_model(load_config("quickstart", settings))
+    stepper = Stepper(model, Optimizer(model), OneBatch())
+    before = {name: tensor.clone() for name, tensor in model.whole_tensors(lambda param: param).items()}
+    stepper.train(1, 0.01)
+    updates = {name: tensor - before[name] for name, tensor in model.whole_tensors(lambda param: param).items()}
+    matrices = (updates[f"layers.0.{name}_proj"].detach() for name in "xB")
+    return [float(torch.linalg.matrix_norm(it, 2) * (it.shape[1] / it.shape[0]) ** 0.5) for it in matrices]
+
+
+def gains_at_two_widths():
+    return gains_of_a_muon_step(BASE), gains_of_a_muon_step(8 * BASE)
+
+
+def test_muon_s_update_has_the_same_gain_at_any_width_also_for_a_group_that_does_not_grow():
+    narrow, wide = on_ranks(1, gains_at_two_widths)[0]
+    assert wide == pytest.approx(narrow, rel=0.2)
