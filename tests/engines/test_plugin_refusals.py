@@ -17,6 +17,7 @@ KERNEL_MLA = {"kv_lora_rank": 512, "qk_pos_emb_head_dim": 64, "qk_head_dim": 128
 EDGES = {
     "rope_type": ("*", 1, "llama3", "longrope"),
     "moe_router_score_function": ("GE", 1, "softmax", "tanh"),
+    "linear_normalization": ("K", 1, "RMSNorm", "LayerNorm"),
     "linear_conv_kernel_dim": ("M", 1, 7, 8),
     "linear_key_head_dim": ("G", 1, 256, 264),
     "linear_value_head_dim": ("K", 1, 256, 264),
