@@ -30,7 +30,7 @@ VALUES = {
     **{"attention_windows": [5], "moe_swiglu_limits": [0.5], "moe_shared_swiglu_limits": [0.5], "rotary_percent": 0.5},
     **{"linear_layernorm_epsilon": 0.01, "moe_latent_size": 32, "moe_router_topk_scaling_factor": 1.7},
     **{"mamba_num_heads": 12, "mamba_pre_norm": False, "mamba_layernorm_epsilon": 0.01},
-    **{"normalization": "LayerNorm", "num_learned_positions": 128},
+    **{"normalization": "LayerNorm", "linear_normalization": "LayerNorm", "num_learned_positions": 128},
 }
 # Every target takes these over, checks them by itself, or computes the same whatever they are.
 CARRIED = {
