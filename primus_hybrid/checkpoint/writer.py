@@ -38,6 +38,10 @@ class TensorShard:
     values: dict[str, Tensor]
     """The run of the weight, and of each part of its optimizer's state."""
 
+    @property
+    def saved_bytes(self) -> int:
+        return sum(4 * values.numel() for values in self.values.values())
+
 
 def write_file(run: RunFolder, step: int, number: int, shards: list[TensorShard]) -> dict[str, dict[str, Any]]:
     """Writes shards on the host into the step's unfinished folder, and gives the file's entry for the manifest."""
@@ -65,7 +69,7 @@ def _in_files(shards: Iterable[TensorShard]) -> Iterator[list[TensorShard]]:
     file, size = [], 0
     for shard in shards:
         file.append(shard)
-        size += sum(values.nbytes for values in shard.values.values())
+        size += shard.saved_bytes
         if size >= IMPORT_FILE_BYTES:
             yield file
             file, size = [], 0

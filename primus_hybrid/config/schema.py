@@ -613,6 +613,11 @@ class Config:
         return self.provenance.start
 
     @property
+    def declines_optimizer_state(self) -> bool:
+        """`no_load_optim` applies to `load` alone."""
+        return bool(self.start and self.start.kind == "load" and self.checkpoint.no_load_optim)
+
+    @property
     def exports(self) -> dict[str, str]:
         return self.provenance.layers.exports
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from primus_hybrid.config import Config
+from primus_hybrid.optim.muon import logical_matrices
 from primus_hybrid.shapes import TensorSpec
 from primus_hybrid.shapes.mup import initial_factors
 
@@ -19,9 +20,7 @@ STEP_SIZES = (1e-3, 0.1)
 def initial_tensor(name: str, spec: TensorSpec, config: Config) -> Tensor:
     tensor = _drawn(name, spec, config)
     if config.model.use_mup:
-        rows = list(spec.interleaved or spec.shape[:1])
-        matrices = tensor.unflatten(0, (-1, sum(rows))).split(rows, 1)
-        for matrix, factor in zip(matrices, initial_factors(spec, config.model), strict=True):
+        for matrix, factor in zip(logical_matrices(tensor, spec), initial_factors(spec, config.model), strict=True):
             matrix.mul_(factor)
     return tensor
 

@@ -68,5 +68,5 @@ class LearningRateFactors:
         sums = squares.tolist()
         for shard in shards:
             scale = math.sqrt(sums[self._places[shard.name]] / math.prod(self._specs[shard.name].shape))
-            at_base_width = scale / self._scalings[shard.name].size
-            shard.factor = self.multiplier(shard.name) * max(at_base_width, SMALLEST_SCALE)
+            base_scale = scale / self._scalings[shard.name].size
+            shard.factor = self.multiplier(shard.name) * max(base_scale, SMALLEST_SCALE)

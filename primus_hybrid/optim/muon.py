@@ -42,8 +42,8 @@ def normalise_rows(updates: Tensor, moments: Tensor) -> None:
     updates *= factors * (before / after.clamp(min=SMALLEST_NORM**2)).sqrt()
 
 
-def _logical(matrix: Tensor, spec: TensorSpec) -> tuple[Tensor, ...]:
-    """Views [repeats, rows, columns] of the matrices whose rows take turns in this tensor."""
+def logical_matrices(matrix: Tensor, spec: TensorSpec) -> tuple[Tensor, ...]:
+    """Views [repeats, rows, ...] of the matrices whose rows take turns in this tensor."""
     rows = spec.interleaved or (len(matrix),)
     return matrix.unflatten(0, (-1, sum(rows))).split(list(rows), 1)
 
@@ -96,14 +96,14 @@ class Muon:
         matrices = self.exchange.gather(round_, self._directions(round_))
         by_shape, moments = defaultdict(list), defaultdict(list)
         for name, matrix in matrices.items():
-            for index, view in enumerate(_logical(matrix, self.specs[name])):
+            for index, view in enumerate(logical_matrices(matrix, self.specs[name])):
                 by_shape[view.shape].append(view)
                 if self.row_moments:
-                    moments[view.shape].append(_logical(self.row_moments[name], self.specs[name])[index])
+                    moments[view.shape].append(logical_matrices(self.row_moments[name], self.specs[name])[index])
         for shape, views in by_shape.items():
             self._orthogonalise(views, moments[shape])
         for name in matrices.keys() & self.uneven_rates.keys():
-            torch._foreach_mul_(_logical(matrices[name], self.specs[name]), self.uneven_rates[name])
+            torch._foreach_mul_(logical_matrices(matrices[name], self.specs[name]), self.uneven_rates[name])
         updates = self.exchange.scatter(round_, matrices, self.empty)
         for (_, name, _), update in zip(round_.taken_back, updates, strict=True):
             shard = self.shards[name]

@@ -86,7 +86,7 @@ def _newest_whole(start: Start, cpu_group: dist.ProcessGroup) -> Checkpoint:
 def _of_primus(config: Config, start: Start, cpu_group: dist.ProcessGroup) -> Checkpoint:
     """Each rank maps the files, and later reads its own share from them."""
     step, mistake = from_all_ranks(start.step, cpu_group)[0], None
-    with_optimizer = start.kind == "branch" or not config.checkpoint.no_load_optim
+    with_optimizer = not config.declines_optimizer_state
     try:
         checkpoint = PrimusCheckpoint(start.run, step, config.provenance.layers, with_optimizer)
         checkpoint.verify(cpu_group.rank(), cpu_group.size())

@@ -261,7 +261,7 @@ def _check_primus(config: Config, start: Start) -> None:
         shapes = {name: spec.shape for name, spec in ModelShape.from_model(start.config.model).tensors().items()}
         saved = open_saved_run(start.run, start.step)
         note_left_out([*sections(saved.weights, shapes)[1], *saved.left_out])
-        if start.manifest.optimizer_steps and (start.continues or not config.checkpoint.no_load_optim):
+        if start.manifest.optimizer_steps and not config.declines_optimizer_state:
             saved.state()
     style = start.manifest.primus.get("unknown_decay_style")
     if style and start.continues and "optimizer.lr_decay_style" not in config.stated:

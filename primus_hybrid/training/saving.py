@@ -26,19 +26,15 @@ from primus_hybrid.training.agreement import from_all_ranks
 from primus_hybrid.training.corrections import REVISION
 
 
-def _bytes(shard: TensorShard) -> int:
-    return sum(4 * values.numel() for values in shard.values.values())
-
-
 def _in_files_of(limit: float, shards: Iterable[TensorShard]) -> list[list[TensorShard]]:
     """A shard that is larger than the limit has a file to itself."""
     files: list[list[TensorShard]] = [[]]
     size = 0
     for shard in shards:
-        size += _bytes(shard)
+        size += shard.saved_bytes
         if size > limit and files[-1]:
             files.append([])
-            size = _bytes(shard)
+            size = shard.saved_bytes
         files[-1].append(shard)
     return files
 
@@ -73,7 +69,7 @@ class Saver:
         manifest.revision = REVISION
         manifest.callbacks = callback_states
         manifest.settings, manifest.late_starts = self._decisive, self.optimizer.late_starts
-        if self.settings.async_save and not last and len(files) == 1 and sum(map(_bytes, files[0])) <= room:
+        if self.settings.async_save and not last and len(files) == 1 and sum(it.saved_bytes for it in files[0]) <= room:
             self._pending = self._writer.submit(self._write, manifest, [_on_host(files[0], copy=True)], by_clock)
         else:
             self._write(manifest, files, by_clock)

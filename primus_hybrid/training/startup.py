@@ -134,8 +134,7 @@ def _takes_optimizer_state(config: Config) -> bool:
     start = config.start
     if not (start and start.manifest) or start.manifest.optimizer_steps is None:
         return False
-    is_declined = start.kind == "load" and config.checkpoint.no_load_optim
-    return not (is_declined or resume.unsuited_state(trained_config(start), config))
+    return not (config.declines_optimizer_state or resume.unsuited_state(trained_config(start), config))
 
 
 def _note_changes(config: Config, corpus: Corpus) -> None:

@@ -1,9 +1,12 @@
 """Schedules by tokens and `auto` values, as far as the config and the planner decide them."""
 
 import json
+from functools import partial
 from itertools import pairwise
 
 import pytest
+import saved_configs
+from saved_configs import prepared
 from support import cli, notes_of
 
 from primus_hybrid import UserError, load_config
@@ -11,7 +14,7 @@ from primus_hybrid.config import config_yaml, step_law
 from primus_hybrid.config.compose import read_layers
 from primus_hybrid.config.resolve import finish
 from primus_hybrid.config.sweep import combinations
-from primus_hybrid.launch.prepare import AssumedMachine, prepare_config, prepare_run
+from primus_hybrid.launch.prepare import AssumedMachine, prepare_run
 from primus_hybrid.training.schedule import scheduled_rate
 from primus_hybrid.training.watchdog import Watchdog
 
@@ -26,15 +29,7 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def prepared(source, *words):
-    return prepare_config(read_layers(source, words))
-
-
-def saved(name, *words, source="quickstart", step=150):
-    config = prepared(source, f"run_dir={name}", *words)
-    config.run.step_folder(step).mkdir(parents=True)
-    config.run.config_file.write_text(config_yaml(config))
-    return config
+saved = partial(saved_configs.saved, step=150)
 
 
 def rates(config, steps):

@@ -7,6 +7,7 @@ import pytest
 import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from saved_configs import prepared, saved
 from support import cli, notes_of
 
 from primus_hybrid import UserError, load_config
@@ -25,17 +26,6 @@ STABLE = ["lr=0.01", "lr_decay_style=WSD", "train_iters=1000"]
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def prepared(source, *words):
-    return prepare_config(read_layers(source, words))
-
-
-def saved(name, *words, source="quickstart", step=100):
-    config = prepared(source, f"run_dir={name}", *words)
-    config.run.step_folder(step).mkdir(parents=True)
-    config.run.config_file.write_text(config_yaml(config))
-    return config
 
 
 def outcome(make_layers):
